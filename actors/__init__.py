@@ -1,0 +1,1 @@
+"""What runs in workers: capture inside vLLM, model families, and the actor that feeds the service."""

@@ -1,0 +1,1 @@
+"""Ray Data: corpus sources, resume and the extraction job."""

@@ -1,0 +1,33 @@
+"""The errors that users see. Each message is one line that names the cause and the fix."""
+
+
+class VlmtapError(Exception):
+    """A run cannot go on."""
+
+
+class UsageError(VlmtapError, ValueError):
+    """A setting, tap or input is wrong, and trying again will not help."""
+
+
+class RequestError(VlmtapError):
+    """One request failed. Its neighbours and the engine are unaffected."""
+
+
+class BadRequestError(RequestError, UsageError):
+    """The request itself is at fault: its image, prompt, embeddings or taps."""
+
+
+class TooLargeError(BadRequestError):
+    """The request is past a stated limit, which the message names."""
+
+
+class CaptureError(RequestError):
+    """The engine could not deliver exactly the rows that the request asked for."""
+
+
+class UnavailableError(VlmtapError):
+    """The service is overloaded or its engine died. The same request may succeed later."""
+
+
+class StoreError(VlmtapError):
+    """The store cannot be read or written, even after retries."""

@@ -1,0 +1,63 @@
+"""What an engine is asked, whichever route the question came by."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from vlmtap.settings import Prompting, Sampling
+from vlmtap.taps import DEFAULT_TAP
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class ImageSlot:
+    """Where the request's next image goes in a message."""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant"]
+    content: tuple[str | ImageSlot, ...]
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """An image given as `[rows, width]` features instead of pixels."""
+
+    values: "torch.Tensor"
+    stage: Literal["auto", "before_projector", "after_projector"] = "auto"
+    """`auto` tells them apart by their width."""
+    grid: tuple[int, int] | None = None
+    """Rows and columns of image tokens, for models whose positions depend on it (Qwen-VL)."""
+
+
+Image = np.ndarray | bytes | Embeddings
+"""Decoded `[height, width, 3]` uint8 RGB pixels, an image file's bytes, or embeddings."""
+
+Prompt = tuple[Message, ...] | str | list[int]
+"""Turns for the chat template, raw text, or token ids."""
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Prompt
+    images: tuple[Image, ...] = ()
+    taps: tuple[str, ...] = (DEFAULT_TAP,)
+    sampling: Sampling = field(default_factory=Sampling)
+    meta: dict[str, Any] = field(default_factory=dict)
+
+
+def single_turn(prompting: Prompting, image_count: int, answer: str | None = None) -> Prompt:
+    """The images, then the prompt's text, then the supplied answer if there is one."""
+    if prompting.raw_prompt:
+        return prompting.prompt + (answer or "")
+    turns = [Message("user", (*[ImageSlot()] * image_count, prompting.prompt))]
+    if prompting.system is not None:
+        turns.insert(0, Message("system", (prompting.system,)))
+    if answer is not None:
+        turns.append(Message("assistant", (answer,)))
+    return tuple(turns)

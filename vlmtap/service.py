@@ -1,0 +1,30 @@
+"""The messages between an engine replica and those who call it by Serve handle."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vlmtap.catalog import Catalog
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    catalog: Catalog
+    """The points that this engine can deliver."""
+    identity: dict[str, Any]
+    """The model settings that change the numbers, as a store records them."""
+    default_taps: tuple[str, ...]
+    max_tokens: int
+    """The longest prompt and output together."""
+    can_generate: bool
+    batch_size: int
+    """How many requests one replica runs at once."""
+    replicas: int
+    """How many replicas there can be."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bounds on one request that can only be checked once its prompt is tokenised."""
+
+    max_tokens: int | None = None
+    max_feature_bytes: int | None = None

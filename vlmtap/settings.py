@@ -1,0 +1,88 @@
+"""Every setting, defined once. The CLI's flags, YAML keys and Python arguments all come from here."""
+
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from vlmtap.errors import UsageError
+
+DEFAULT_PROMPT = "What is the content of this image?"
+
+DType = Literal["float32", "bfloat16", "float16"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+
+class ModelSettings(Settings):
+    """Which model runs, and everything about it that changes the numbers."""
+
+    model: str = Field(min_length=1, description="a Hugging Face model name, or a checkpoint folder")
+    revision: str | None = Field(None, description="the model's branch, tag or commit")
+    dtype: Literal["auto"] | DType = Field(
+        "auto", description="auto is the checkpoint's, or float32 on a CPU without fast bfloat16"
+    )
+    processor_args: dict[str, Any] = Field({}, description="an argument of the image processor")
+    projector: str | None = Field(None, description="a file of projector weights to use")
+    vision_tower: str | None = Field(None, description="a CLIP or SigLIP tower to join to the model")
+    trust_remote_code: bool = Field(False, description="allow the checkpoint's own Python code to run")
+
+
+class EngineSettings(ModelSettings):
+    """A model, and how it is spread over devices."""
+
+    tensor_parallel: int = Field(1, ge=1, description="ranks that share each layer")
+    pipeline_parallel: int = Field(1, ge=1, description="stages that share the layers")
+    replicas: int = Field(1, ge=1, description="engines to run")
+    max_replicas: int | None = Field(None, ge=1, description="add engines under load, up to this many")
+    engine_args: dict[str, Any] = Field({}, description="an argument of vLLM's engine")
+
+    @model_validator(mode="after")
+    def _check_replicas(self) -> Self:
+        if self.max_replicas is not None and self.max_replicas < self.replicas:
+            raise ValueError("max_replicas must be at least replicas")
+        return self
+
+
+class Prompting(Settings):
+    """The text that goes with each image, unless its row brings its own."""
+
+    prompt: str = Field(DEFAULT_PROMPT, description="the user's turn, wrapped by the chat template")
+    raw_prompt: bool = Field(False, description="send the prompt as written, with no chat template")
+    system: str | None = Field(None, description="a system message")
+
+    @model_validator(mode="after")
+    def _check_system(self) -> Self:
+        if self.raw_prompt and self.system is not None:
+            raise ValueError("a raw prompt is sent as written; put the system message into it")
+        return self
+
+
+class Sampling(Settings):
+    """What is generated after the prompt."""
+
+    max_new_tokens: int = Field(0, ge=0, description="tokens to generate")
+    temperature: float = Field(0.0, ge=0, le=100, description="0 decodes greedily")
+    stop: tuple[str, ...] = Field((), description="text that ends generation")
+    seed: int = Field(0, ge=0, lt=2**63, description="with a row's id, seeds sampling and sampleK")
+
+    @model_validator(mode="after")
+    def _check_stop(self) -> Self:
+        if "" in self.stop:
+            raise ValueError("a stop text cannot be empty")
+        return self
+
+
+SettingsT = TypeVar("SettingsT", bound=BaseModel)
+
+
+def take_settings(kind: type[SettingsT], values: dict[str, Any]) -> SettingsT:
+    """Build `kind` from those of `values` that are its fields, or say in one line what is wrong."""
+    try:
+        return kind(**{name: values[name] for name in kind.model_fields if name in values})
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        reason = first["msg"].removeprefix("Value error, ")
+        raise UsageError(f"{where}: {reason}" if where else reason) from None
