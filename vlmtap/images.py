@@ -1,0 +1,118 @@
+"""The one image policy. Files, archives, URLs and HTTP bodies all become pixels here."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from vlmtap.errors import BadRequestError, TooLargeError
+
+MAX_PIXELS = 80_000_000
+
+IMAGE_POLICY: dict[str, Any] = {
+    "orientation": "exif",
+    "transparency": "composited on white",
+    "color": "8-bit RGB, ICC profile ignored",
+    "16_bit": "scaled",
+    "frame": "first",
+    "max_pixels": MAX_PIXELS,
+}
+
+# Pillow also knows formats that hand the bytes to another program, such as EPS.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
+_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
+
+
+def decode_image(data: bytes) -> np.ndarray:
+    """An image file's upright `[height, width, 3]` uint8 RGB pixels, or `BadRequestError`."""
+    with _opened(data) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+
+
+def pixel_count(data: bytes) -> int:
+    """Width times height, from the header alone."""
+    with _opened(data) as image:
+        return image.width * image.height
+
+
+def array_to_rgb(pixels: np.ndarray) -> np.ndarray:
+    """The same policy for `[height, width]` or `[height, width, channels]` pixels that are already decoded."""
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[:, :, 0]
+    grey = pixels.ndim == 2 and pixels.dtype in (np.uint8, np.uint16, np.bool_)
+    color = pixels.ndim == 3 and pixels.shape[2] <= 4 and pixels.dtype == np.uint8
+    if not (grey or color) or pixels.size == 0:
+        raise BadRequestError(
+            f"pixels must be uint8 [height, width, channels], not {pixels.dtype} {list(pixels.shape)}"
+        )
+    _check_size(pixels.shape[1], pixels.shape[0])
+    return _to_rgb(Image.fromarray(pixels))
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=_formats()) as image:
+            _check_size(image.width, image.height)
+            yield image
+    except BadRequestError:
+        raise
+    except UnidentifiedImageError:
+        raise BadRequestError(_why_unknown(data)) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise TooLargeError(f"the image has more than {MAX_PIXELS:,} pixels; scale it down") from None
+    except Exception as error:  # Pillow's decoders raise anything from SyntaxError to struct.error
+        raise BadRequestError(f"the image is damaged: {' '.join(str(error).split())}") from error
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    try:
+        import pillow_heif
+    except ImportError:
+        return _FORMATS
+    pillow_heif.register_heif_opener()
+    return (*_FORMATS, "HEIF")
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise TooLargeError(f"the image is {width}x{height}, more than {MAX_PIXELS:,} pixels; scale it down")
+
+
+def _why_unknown(data: bytes) -> str:
+    if not data:
+        return "the image file is empty"
+    if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and "HEIF" not in _formats():
+        return "the image is HEIC; install vlmtap[heic] to read it"
+    if data[:256].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        return "the file holds HTML or XML, not an image"
+    if data.startswith(b"version https://git-lfs"):
+        return "the file is a Git LFS pointer, not an image; run git lfs pull"
+    return f"the file is damaged or not an image; the formats read are {', '.join(_formats())}"
+
+
+def _to_rgb(image: Image.Image) -> np.ndarray:
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey, which Pillow's `convert` would clip to white."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise BadRequestError(f"the image's values are outside 0 to {white}; save it with 8 or 16 bits")
+    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
