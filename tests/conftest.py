@@ -17,6 +17,8 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
 )
 
+pytest_plugins = ["tests.s3_server"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

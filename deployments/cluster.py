@@ -1,0 +1,79 @@
+"""Joining a Ray cluster, or starting one that listens on loopback and reports nothing."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import node, ray_constants, utils
+
+_PRIVATE_CLUSTER = {
+    # Despite its name, this switch binds every Ray process to loopback, on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+@contextmanager
+def connect(verbose: bool = False, new: bool = False) -> Iterator[None]:
+    """Use the caller's Ray, else the cluster that is running, else a new one. Stops only what it starts."""
+    if ray.is_initialized():
+        yield
+        return
+    # Under `uv run`, Ray would upload the working folder and build an environment for each worker.
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    logs = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
+    address = None if new else _running_cluster()
+    if address is None:
+        with _private_cluster(logs):
+            yield
+        return
+    ray.init(address=address, **logs)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _running_cluster() -> str | None:
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    # `ray start` notes its address in a file, which outlives a cluster that was killed.
+    if address := utils.read_ray_address():
+        with suppress(OSError):
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+            return address
+    return None
+
+
+@contextmanager
+def _private_cluster(logs: dict[str, object]) -> Iterator[None]:
+    before = set(psutil.Process().children(recursive=True))
+    started: set[psutil.Process] = set()
+    with (
+        mock.patch.dict(os.environ, _PRIVATE_CLUSTER),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        try:
+            # Without a dashboard, the API server's only job is usage reporting, and even when that
+            # is off it asks cloud metadata services who they are. Ray has no switch for it.
+            with mock.patch.object(node.Node, "start_api_server"):
+                ray.init(address="local", include_dashboard=False, **logs)
+            started = set(psutil.Process().children(recursive=True)) - before
+            yield
+        finally:
+            for process in list(started):
+                with suppress(psutil.NoSuchProcess):
+                    started.update(process.children(recursive=True))
+            ray.shutdown()
+            # Ray ends its workers, but not the engine processes that they spawned.
+            for process in started:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(started, timeout=5)
