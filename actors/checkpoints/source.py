@@ -1,0 +1,84 @@
+"""A checkpoint as its author published it: a folder, or a hub repository pinned to one commit."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from vlmtap.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A hub name, or an absolute folder."""
+    commit: str | None
+    """None for a folder."""
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, role: str = "model") -> "Source":
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            if revision is not None:
+                raise UsageError(f"{role} {name!r} is a folder, which has no revisions; drop the revision")
+            if not (folder / "config.json").is_file():
+                raise UsageError(f"{role} folder {name!r} has no config.json; name the checkpoint's folder")
+            return cls(str(folder.resolve()), None)
+        if folder.exists() or name.startswith(("/", ".", "~")):
+            raise UsageError(f"{role} {name!r} is not a folder; give a checkpoint folder or a hub name")
+        return cls(name, _pin(name, revision, role))
+
+    def file(self, name: str) -> Path | None:
+        """The file on this machine, downloaded if need be, or None if the checkpoint has no such file."""
+        if self.commit is None:
+            path = Path(self.name, name)
+            return path if path.is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.commit))
+        except (RemoteEntryNotFoundError, LocalEntryNotFoundError):
+            return None
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The file's object, which is empty if there is no such file."""
+        path = self.file(name)
+        if path is None:
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UsageError(f"{name} of {self.name!r} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise UsageError(f"{name} of {self.name!r} does not hold a JSON object")
+        return content
+
+
+def _pin(name: str, revision: str | None, role: str) -> str:
+    try:
+        config = hf_hub_download(name, "config.json", revision=revision)
+    except RevisionNotFoundError:
+        raise UsageError(f"{role} {name!r} has no revision {revision!r}; check its branches") from None
+    except GatedRepoError:
+        raise UsageError(f"{role} {name!r} is gated; accept its terms on the hub and set HF_TOKEN") from None
+    except (RepositoryNotFoundError, HFValidationError):
+        raise UsageError(
+            f"{role} {name!r} is neither a folder nor on the hub; check the name, or set HF_TOKEN"
+        ) from None
+    except (RemoteEntryNotFoundError, LocalEntryNotFoundError, HfHubHTTPError):
+        at = f" at revision {revision!r}" if revision else ""
+        raise UsageError(
+            f"{role} {name!r} is not a folder, and the hub gave no config.json for it{at}; "
+            "check the name, the network and HF_TOKEN"
+        ) from None
+    # The hub's cache keeps each file under snapshots/<commit>/, so this works offline too.
+    return Path(config).parent.name
