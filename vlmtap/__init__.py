@@ -1,0 +1,61 @@
+"""Internal features of vision-language models, at vLLM speed, on Ray."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from vlmtap.errors import (
+    BadRequestError,
+    CaptureError,
+    RequestError,
+    StoreError,
+    TooLargeError,
+    UnavailableError,
+    UsageError,
+    VlmtapError,
+)
+
+if TYPE_CHECKING:
+    from vlmtap.client import Client
+    from vlmtap.jobs.extraction import extract
+    from vlmtap.jobs.summary import Summary
+    from vlmtap.record import Record
+    from vlmtap.request import Embeddings
+    from vlmtap.store import open_store as open
+
+__all__ = [
+    "BadRequestError",
+    "CaptureError",
+    "Client",
+    "Embeddings",
+    "Record",
+    "RequestError",
+    "StoreError",
+    "Summary",
+    "TooLargeError",
+    "UnavailableError",
+    "UsageError",
+    "VlmtapError",
+    "extract",
+    "open",
+]
+
+# Imported on first use, so that reading a store or calling a service does not load Ray.
+_LAZY = {
+    "Client": ("vlmtap.client", "Client"),
+    "Embeddings": ("vlmtap.request", "Embeddings"),
+    "Record": ("vlmtap.record", "Record"),
+    "Summary": ("vlmtap.jobs.summary", "Summary"),
+    "extract": ("vlmtap.jobs.extraction", "extract"),
+    "open": ("vlmtap.store", "open_store"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'vlmtap' has no attribute {name!r}")
+    module, attribute = _LAZY[name]
+    return getattr(import_module(module), attribute)
+
+
+def __dir__() -> list[str]:
+    return __all__
