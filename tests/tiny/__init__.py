@@ -1,0 +1,55 @@
+"""Tiny random-weight checkpoints of each model family, and pictures to show them. Nothing is downloaded."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from tests.tiny.families import FAMILIES, TEXT_ONLY
+
+__all__ = ["FAMILIES", "TEXT_ONLY", "build", "picture", "randomise"]
+
+
+def build(name, folder, *, seed=0, layers=4, heads=4, kv_heads=2, **config_overrides) -> Path:
+    """Write a float32 checkpoint with its processor into `folder`. Other overrides go to the model's config."""
+    decoder = {
+        "hidden_size": 256,
+        "intermediate_size": 384,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": 4096,
+    }
+    config, processor = FAMILIES[name](decoder, config_overrides)
+    auto_class = AutoModelForCausalLM if name in TEXT_ONLY else AutoModelForImageTextToText
+    model = auto_class.from_config(config, dtype=torch.float32)
+    randomise(model, seed)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return Path(folder)
+
+
+@torch.no_grad()
+def randomise(model, seed=0):
+    """Draw every weight so that activations stay of order 1. Unit norms and zero biases would hide mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            noise = torch.randn(weight.shape, generator=generator)
+            if name == "bias":
+                weight.copy_(0.2 * noise)
+            elif isinstance(module, torch.nn.Linear | torch.nn.Conv2d | torch.nn.Conv3d):
+                weight.copy_(noise / weight[0].numel() ** 0.5)
+            elif "Norm" in type(module).__name__ or name.startswith("lambda"):
+                weight.copy_(1 + 0.2 * noise)
+            else:
+                weight.copy_(noise)
+
+
+def picture(width, height, seed=0) -> np.ndarray:
+    """`[height, width, 3]` uint8: coloured blocks under noise, so that no two patches look alike at any scale."""
+    random = np.random.default_rng(seed)
+    blocks = random.integers(0, 192, (8, 8, 3))
+    coarse = blocks[np.arange(height) * 8 // height][:, np.arange(width) * 8 // width]
+    return (coarse + random.integers(0, 64, coarse.shape)).astype(np.uint8)
