@@ -1,0 +1,153 @@
+"""The Serve applications: an engine alone, for a job, and an engine behind the HTTP ingress."""
+
+import logging
+import re
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve import Application
+from ray.serve.handle import DeploymentHandle
+
+from vlmtap.actors.plan import EnginePlan, plan_engine
+from vlmtap.deployments.cluster import connect
+from vlmtap.deployments.ingress.deployment import bind_ingress
+from vlmtap.deployments.placement import cluster_has_gpus, cluster_nodes, place
+from vlmtap.deployments.replica import EngineReplica
+from vlmtap.deployments.service_settings import ServiceSettings
+from vlmtap.errors import UsageError, VlmtapError
+from vlmtap.settings import EngineSettings, Settings, take_settings
+
+APP_NAME = "vlmtap"
+
+_EXCEPTION_LINE = re.compile(r"^[\w.]*(?:Error|Exception): (.+)$", re.MULTILINE)
+
+
+class _Taps(Settings):
+    taps: tuple[str, ...] | None = None
+
+
+def build_engine(plan: EnginePlan) -> Application:
+    placement = place(plan, cluster_nodes())
+    engine = serve.deployment(
+        EngineReplica,
+        name="engine",
+        # Twice a batch, so that the next requests are already prepared when a step ends.
+        max_ongoing_requests=2 * plan.info.batch_size,
+        # A replica whose cores are all in one long step is slow to answer, not dead.
+        health_check_period_s=10,
+        health_check_timeout_s=300,
+        # Loading takes minutes, and what fails once fails again.
+        max_constructor_retry_count=1,
+        graceful_shutdown_wait_loop_s=0.2,
+        logging_config={"enable_access_log": False},
+        **_scaling(plan),
+        **placement.options,
+    )
+    return engine.bind(plan, spans_nodes=placement.spans_nodes)
+
+
+def build_service(plan: EnginePlan, service_settings: ServiceSettings) -> Application:
+    return bind_ingress(build_engine(plan), plan.info, service_settings)
+
+
+def build(args: dict[str, Any]) -> Application:
+    """The entry point of a Serve config file. `args` holds engine settings, service settings and `taps`."""
+    known = {*EngineSettings.model_fields, *ServiceSettings.model_fields, *_Taps.model_fields}
+    for name in args:
+        if name in ("host", "port"):
+            raise UsageError(f"Serve takes {name} from the config's http_options; move it there")
+        if name not in known:
+            raise UsageError(f"unknown argument {name!r}; use {', '.join(sorted(known - {'host', 'port'}))}")
+    engine_settings = take_settings(EngineSettings, args)
+    service_settings = take_settings(ServiceSettings, args)
+    taps = take_settings(_Taps, args).taps
+    if not ray.is_initialized():
+        raise UsageError("the application is built on its cluster; give `serve run` a config file")
+    plan = plan_engine(engine_settings, taps or None, generate=not taps, gpu=cluster_has_gpus())
+    return build_service(plan, service_settings)
+
+
+def deploy(application: Application, name: str, route_prefix: str | None = None) -> DeploymentHandle:
+    """`serve.run`, with the cause of a failed start in one line."""
+    try:
+        return serve.run(application, name=name, route_prefix=route_prefix)
+    except RuntimeError as error:
+        causes = _EXCEPTION_LINE.findall(str(error)) or [" ".join(str(error).split())]
+        raise VlmtapError(f"the engine did not start: {causes[-1]}") from error
+
+
+def serve_forever(
+    engine_settings: EngineSettings,
+    service_settings: ServiceSettings,
+    taps: Sequence[str] | None = None,
+    verbose: bool = False,
+) -> None:
+    """Serve until Ctrl-C or SIGTERM, then stop what was started."""
+    host, port = service_settings.host, service_settings.port
+    _check_port(host, port)
+    try:
+        with connect(verbose=verbose):
+            # After connecting, because Ray installs a handler of its own.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            if not verbose:
+                logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+            plan = plan_engine(engine_settings, taps or None, generate=not taps, gpu=cluster_has_gpus())
+            application = build_service(plan, service_settings)
+            _start_serve(host, port)
+            try:
+                print(f"Loading {engine_settings.model}", file=sys.stderr)
+                deploy(application, APP_NAME, route_prefix="/")
+                print(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+                while True:
+                    signal.pause()
+            finally:
+                _stop_serve()
+    except KeyboardInterrupt:
+        print("Stopped", file=sys.stderr)
+
+
+def _scaling(plan: EnginePlan) -> dict[str, Any]:
+    fewest, most = plan.settings.replicas, plan.settings.max_replicas
+    if most in (None, fewest):
+        return {"num_replicas": fewest}
+    target = plan.info.batch_size
+    return {
+        "autoscaling_config": {
+            "min_replicas": fewest,
+            "max_replicas": most,
+            "target_ongoing_requests": target,
+        }
+    }
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise UsageError(
+            f"cannot listen on {host}:{port}: {reason}; choose another --port or --host"
+        ) from None
+
+
+def _start_serve(host: str, port: int) -> None:
+    # A cluster has one HTTP address, fixed by whoever started Serve on it.
+    if running := serve.status().applications:
+        raise UsageError(
+            f"Serve already runs {', '.join(running)} on this Ray cluster; add vlmtap to its config file, "
+            "or set RAY_ADDRESS=local for a cluster of its own"
+        )
+    serve.shutdown()
+    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+
+
+def _stop_serve() -> None:
+    if serve.status().applications.keys() - {APP_NAME}:
+        serve.delete(APP_NAME)
+    else:
+        serve.shutdown()

@@ -1,0 +1,12 @@
+# serve run deployments/configs/llava-1.5-7b-2gpu.yaml
+proxy_location: HeadOnly
+http_options:
+  host: 127.0.0.1
+  port: 8000
+applications:
+  - name: vlmtap
+    route_prefix: /
+    import_path: vlmtap.deployments.app:build
+    args:
+      model: llava-hf/llava-1.5-7b-hf
+      tensor_parallel: 2

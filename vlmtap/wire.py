@@ -1,0 +1,104 @@
+"""How tensors, records and errors travel over HTTP. The server and the client both use this."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+import pybase64
+import safetensors.torch
+import torch
+
+from vlmtap import errors
+from vlmtap.errors import BadRequestError
+from vlmtap.record import Column, Record
+
+JSON = "application/json"
+SAFETENSORS = "application/x-safetensors"
+
+ERROR_STATUS: dict[type[errors.VlmtapError], int] = {
+    errors.TooLargeError: 413,
+    errors.BadRequestError: 400,
+    errors.UsageError: 400,
+    errors.CaptureError: 500,
+    errors.UnavailableError: 503,
+    errors.VlmtapError: 500,
+}
+"""Subclasses come before their bases."""
+
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int32")}
+
+
+def encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
+    """`data` is base64 of the little-endian values in row-major order."""
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in _DTYPES:
+        raise BadRequestError(f"a {dtype} tensor cannot be sent; convert it to float32")
+    data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy() if tensor.numel() else b""
+    return {"shape": list(tensor.shape), "dtype": dtype, "data": pybase64.b64encode_as_string(data)}
+
+
+def decode_tensor(shape: list[int], dtype: str, data: str) -> torch.Tensor:
+    raw = decode_base64(data, "a tensor's data")
+    expected = math.prod(shape) * _DTYPES[dtype].itemsize
+    if len(raw) != expected:
+        raise BadRequestError(
+            f"a {dtype} tensor of shape {shape} has {expected} bytes, but data has {len(raw)}"
+        )
+    if not raw:
+        return torch.empty(shape, dtype=_DTYPES[dtype])
+    return torch.frombuffer(bytearray(raw), dtype=_DTYPES[dtype]).reshape(shape)
+
+
+def decode_base64(text: str, what: str) -> bytes:
+    try:
+        # The base64 command wraps its lines.
+        return pybase64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise BadRequestError(f"{what} is not valid base64") from None
+
+
+def record_to_json(record: Record) -> bytes:
+    body = _description(record) | {
+        "features": {
+            name: None if tensor is None else encode_tensor(tensor)
+            for name, tensor in record.features.items()
+        },
+        "positions": {name: tensor.tolist() for name, tensor in record.positions.items()},
+        "patches": {name: tensor.tolist() for name, tensor in record.patches.items()},
+    }
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
+def record_to_safetensors(record: Record) -> bytes:
+    """Tensors are `NAME`, `NAME.positions` and `NAME.patches`. The rest is JSON under the metadata's `record`."""
+    tensors = {name: tensor for name, tensor in record.features.items() if tensor is not None}
+    tensors |= {f"{name}.positions": tensor for name, tensor in record.positions.items()}
+    tensors |= {f"{name}.patches": tensor for name, tensor in record.patches.items()}
+    # safetensors refuses tensors that share memory, as the positions of two taps may.
+    owned = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    return safetensors.torch.save(owned, {"record": json.dumps(_description(record))})
+
+
+def record_from_safetensors(data: bytes) -> Record:
+    tensors = safetensors.torch.load(data)
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    description = json.loads(header["__metadata__"]["record"])
+    columns = {name: Column(**fields) for name, fields in description.pop("columns").items()}
+    return Record(
+        columns=columns,
+        features={name: tensors.get(name) for name in columns},
+        positions={name: tensors[key] for name in columns if (key := f"{name}.positions") in tensors},
+        patches={name: tensors[key] for name in columns if (key := f"{name}.patches") in tensors},
+        **description,
+    )
+
+
+def _description(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "prompt_token_ids": record.prompt_token_ids,
+        "output_token_ids": record.output_token_ids,
+        "output_text": record.output_text,
+        "columns": {name: dataclasses.asdict(column) for name, column in record.columns.items()},
+    }
