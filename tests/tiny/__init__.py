@@ -12,7 +12,7 @@ __all__ = ["FAMILIES", "TEXT_ONLY", "build", "picture", "randomise"]
 
 
 def build(name, folder, *, seed=0, layers=4, heads=4, kv_heads=2, **config_overrides) -> Path:
-    """Write a float32 checkpoint with its processor into `folder`. Other overrides go to the model's config."""
+    """Write a float32 checkpoint and its processor. Other overrides go to the model's config."""
     decoder = {
         "hidden_size": 256,
         "intermediate_size": 384,
@@ -32,7 +32,7 @@ def build(name, folder, *, seed=0, layers=4, heads=4, kv_heads=2, **config_overr
 
 @torch.no_grad()
 def randomise(model, seed=0):
-    """Draw every weight so that activations stay of order 1. Unit norms and zero biases would hide mistakes."""
+    """Draw every weight, keeping activations of order 1. Unit norms and zero biases hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
@@ -48,7 +48,7 @@ def randomise(model, seed=0):
 
 
 def picture(width, height, seed=0) -> np.ndarray:
-    """`[height, width, 3]` uint8: coloured blocks under noise, so that no two patches look alike at any scale."""
+    """`[height, width, 3]` uint8: coloured blocks under noise, so that no two patches look alike."""
     random = np.random.default_rng(seed)
     blocks = random.integers(0, 192, (8, 8, 3))
     coarse = blocks[np.arange(height) * 8 // height][:, np.arange(width) * 8 // width]

@@ -1,0 +1,105 @@
+"""One request's trip through a transformers model, and each point's rows in vlmtap's order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vlmtap.catalog import Point
+from vlmtap.verify.hooks import DEEPSTACK
+from vlmtap.verify.rows import Rows
+
+
+def hooks_for(point: Point) -> set[str]:
+    """What must be recorded to tell the point's rows and their kinds."""
+    if point.name == "image_embeds":
+        return {"embed", DEEPSTACK, "projector", "vision.0"}
+    return {point.name} if point.per_token else {point.name, "vision.0"}
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    model: Any
+    calls: dict[str, list[torch.Tensor]]
+    prompt_ids: list[int]
+    output_ids: list[int]
+    answer: set[int]
+    has_images: bool
+    grids: list[list[int]] | None
+    """Qwen-VL: frames, patch rows and patch columns of each image."""
+
+    def rows(self, point: Point) -> Rows:
+        if point.per_token:
+            return self._token_rows(point.name)
+        if not self.has_images:
+            return Rows(torch.empty(0, point.width, dtype=self.model.dtype), {"cls": (), "patches": ()})
+        return self._image_embeds() if point.name == "image_embeds" else self._tower_rows(point.name)
+
+    def _joined(self, name: str) -> torch.Tensor:
+        return torch.cat([call.flatten(0, -2) for call in self.calls[name]])
+
+    def _image_positions(self) -> list[int]:
+        if not self.has_images:
+            return []
+        return [at for at, token in enumerate(self.prompt_ids) if token == self.model.config.image_token_id]
+
+    def _token_rows(self, name: str) -> Rows:
+        values = self._joined(name)
+        prompt, image = set(range(len(self.prompt_ids))), set(self._image_positions())
+        generated = range(len(prompt), len(values))
+        groups = {"prompt": prompt, "image": image, "text": prompt - image, "answer": self.answer}
+        return Rows(values, {**groups, "generated": generated})
+
+    def _tower_rows(self, name: str) -> Rows:
+        values = self._joined(name)
+        class_rows = range(0)
+        if self.grids is not None:
+            order = _packed_order(self.grids, self.model.config.vision_config, merged=name == "projector")
+            values = values[torch.tensor(order).argsort()]
+        else:
+            # Tiles are square, so a tile has a row too many exactly when it has a class token.
+            tile_rows = self.calls["vision.0"][0].shape[-2]
+            if int(tile_rows**0.5) ** 2 + 1 == tile_rows == self.calls[name][0].shape[-2]:
+                class_rows = range(0, len(values), tile_rows)
+        return Rows(values, {"cls": class_rows, "patches": set(range(len(values))) - set(class_rows)})
+
+    def _image_embeds(self) -> Rows:
+        values = self._joined("embed")[self._image_positions()]
+
+        def equal_to(row: torch.Tensor) -> set[int]:
+            return set((values == row).all(dim=1).nonzero().flatten().tolist())
+
+        # Unpadding moves rows about without changing them, so they are known by value.
+        projected = self._tower_rows("projector")
+        class_rows = {
+            at
+            for source, row in enumerate(projected.values)
+            if source in projected.groups["cls"]
+            for at in equal_to(row)
+        }
+        newline = getattr(self.model.base_model, "image_newline", None)
+        patches = set(range(len(values))) - class_rows - (set() if newline is None else equal_to(newline))
+        return Rows(
+            torch.cat([values, *self.calls[DEEPSTACK]], dim=1), {"cls": class_rows, "patches": patches}
+        )
+
+
+def _packed_order(grids: list[list[int]], config: Any, merged: bool) -> list[int]:
+    """The raster index of each row of a Qwen-VL tower: window by window, token by token, patch by patch."""
+    merge = config.spatial_merge_size
+    side = 1 if merged else merge
+    order: list[int] = []
+    for _, patch_rows, patch_columns in grids:
+        height, width = patch_rows // merge, patch_columns // merge
+        window = max(height, width)
+        if hasattr(config, "window_size"):
+            window = config.window_size // config.patch_size // merge
+        tokens = sorted((y // window, x // window, y, x) for y in range(height) for x in range(width))
+        first = len(order)
+        order += [
+            first + (y * side + down) * width * side + x * side + across
+            for _, _, y, x in tokens
+            for down in range(side)
+            for across in range(side)
+        ]
+    return order

@@ -1,0 +1,98 @@
+"""Where each point is in a transformers model, and the hooks that record it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from vlmtap.errors import BadRequestError
+
+DEEPSTACK = "deepstack"
+"""Not a point: the features that Qwen3-VL adds to its first blocks' outputs, side by side."""
+
+# Each part's module, under the names that different architectures give it.
+_DECODER_PARTS = {
+    "attn": ("self_attn",),
+    "mlp": ("mlp",),
+    "q": ("self_attn.q_proj",),
+    "k": ("self_attn.k_proj",),
+    "v": ("self_attn.v_proj",),
+    "input_layernorm": ("input_layernorm",),
+    "post_attention_layernorm": ("post_attention_layernorm",),
+    "gate": ("mlp.gate_proj",),
+    "up": ("mlp.up_proj",),
+    "gate_act": ("mlp.act_fn",),
+}
+_DECODER_INPUTS = {
+    "mid": ("pre_feedforward_layernorm", "post_attention_layernorm"),
+    "mlp_act": ("mlp.down_proj",),
+    "attn_heads": ("self_attn.o_proj",),
+}
+_VISION_PARTS = {
+    "norm1": ("layer_norm1", "layernorm_before", "norm1"),
+    "attn": ("self_attn", "attention", "attn"),
+    "norm2": ("layer_norm2", "layernorm_after", "norm2"),
+    "mlp": ("mlp",),
+}
+
+
+@contextmanager
+def recording(model: Any, names: Iterable[str]) -> Iterator[dict[str, list[torch.Tensor]]]:
+    """What passes each named point, one tensor per call of its module."""
+    calls: dict[str, list[torch.Tensor]] = {name: [] for name in names}
+    with ExitStack() as hooks:
+        for name, seen in calls.items():
+            if name == DEEPSTACK:
+                module, keep = model.get_decoder(), _keep_deepstack
+            else:
+                module, is_input = _locate(model, name)
+                keep = _keep_input if is_input else _keep_output
+            hooks.enter_context(module.register_forward_hook(partial(keep, seen), with_kwargs=True))
+        yield calls
+
+
+def _keep_output(seen: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    seen.append((output[0] if isinstance(output, tuple) else output).clone())
+
+
+def _keep_input(seen: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    seen.append((args[0] if args else kwargs["hidden_states"]).clone())
+
+
+def _keep_deepstack(seen: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    if (levels := kwargs.get("deepstack_visual_embeds")) is not None:
+        seen.append(torch.cat(list(levels), dim=-1))
+
+
+def _locate(model: Any, name: str) -> tuple[nn.Module, bool]:
+    """The point's module, and whether the point is its input rather than its output."""
+
+    def find(parent: nn.Module, *paths: str) -> Any:
+        modules = dict(parent.named_modules())
+        for path in paths:
+            if path in modules:
+                return modules[path]
+        raise BadRequestError(f"cannot find {name} in transformers' {type(model).__name__}; drop that tap")
+
+    decoder = model.get_decoder()
+    match name.split("."):
+        case ["embed"]:
+            return find(decoder, "layers.0"), True
+        case ["final"]:
+            return find(decoder, "norm"), False
+        case ["layer", block]:
+            return find(decoder, f"layers.{block}"), False
+        case ["layer", block, part] if part in _DECODER_INPUTS:
+            return find(find(decoder, f"layers.{block}"), *_DECODER_INPUTS[part]), True
+        case ["layer", block, part]:
+            return find(find(decoder, f"layers.{block}"), *_DECODER_PARTS.get(part, ())), False
+        case ["projector"]:
+            return find(model.base_model, "multi_modal_projector", "connector", "visual.merger"), False
+        case ["vision", block, *parts]:
+            tower = find(model.base_model, "vision_tower", "vision_model", "visual")
+            module = find(tower, f"encoder.layers.{block}", f"encoder.layer.{block}", f"blocks.{block}")
+            return (find(module, *_VISION_PARTS.get(parts[0], ())) if parts else module), False
+    return find(model), False

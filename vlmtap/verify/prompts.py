@@ -1,0 +1,114 @@
+"""A request as transformers' model inputs, made by the checkpoint's own processor."""
+
+from dataclasses import replace
+from typing import Any
+
+import PIL.Image
+import torch
+
+from vlmtap.errors import BadRequestError
+from vlmtap.images import decode_image
+from vlmtap.request import Embeddings, Image, Message, Prompt
+
+_MARK = "\ue000"  # a private-use character, which no template writes
+
+
+def open_image(image: Image) -> PIL.Image.Image:
+    if isinstance(image, Embeddings):
+        raise BadRequestError("the transformers reference takes pixels, not embeddings")
+    # Given an array, a processor guesses which axis holds the colours, wrongly for thin images.
+    return PIL.Image.fromarray(decode_image(image) if isinstance(image, bytes) else image)
+
+
+class PromptEncoder:
+    def __init__(self, processor: Any, processor_args: dict[str, Any]) -> None:
+        self._processor = processor
+        self._processor_args = processor_args
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self._text_only = self.tokenizer is processor
+
+    def encode(self, prompt: Prompt, images: list[PIL.Image.Image]) -> tuple[dict[str, Any], set[int]]:
+        """The model's inputs, and the positions of the supplied answers."""
+        if images and self._text_only:
+            raise BadRequestError("this model takes no images")
+        if isinstance(prompt, list):
+            return self._from_ids(prompt, images), set()
+        if isinstance(prompt, str):
+            return self._process(prompt, images), set()
+
+        text = self._render(prompt)
+        bos = self.tokenizer.bos_token
+        options = {"add_special_tokens": False} if self._text_only or (bos and text.startswith(bos)) else {}
+        inputs = self._process(text, images, return_offsets_mapping=True, **options)
+        offsets = torch.as_tensor(inputs.pop("offset_mapping")).reshape(-1, 2).tolist()
+        turns = [turn for turn, message in enumerate(prompt) if message.role == "assistant"]
+        expansions = self._expansions(text, images) if turns else []
+        answer: set[int] = set()
+        for turn in turns:
+            start, end = (_after_expansion(at, expansions) for at in self._answer_span(prompt, turn, text))
+            answer |= {at for at, (first, last) in enumerate(offsets) if first < end and last > start}
+        return inputs, answer
+
+    def _process(self, text: str, images: list[PIL.Image.Image], **options: Any) -> dict[str, Any]:
+        if images:
+            options |= {"images": [images], **self._processor_args}
+        return dict(self._processor(text=[text], return_tensors="pt", **options))
+
+    def _expansions(self, text: str, images: list[PIL.Image.Image]) -> list[dict[str, Any]]:
+        """Where each placeholder is in `text`, and what the processor writes in its place."""
+        if not images:
+            return []
+        inputs = self._process(text, images, return_text_replacement_offsets=True)
+        return inputs["text_replacement_offsets"][0]
+
+    def _from_ids(self, ids: list[int], images: list[PIL.Image.Image]) -> dict[str, Any]:
+        inputs = {}
+        if images:
+            placeholder = self._processor.image_token_id
+            if ids.count(placeholder) != len(images):
+                raise BadRequestError(f"give one placeholder (token {placeholder}) for each image")
+            text = self._processor.image_token * len(images)
+            inputs = self._process(text, images)
+            expanded = (
+                self.tokenizer.encode(expansion["replacement"], add_special_tokens=False)
+                for expansion in self._expansions(text, images)
+            )
+            ids = [new for old in ids for new in (next(expanded) if old == placeholder else [old])]
+            if "mm_token_type_ids" in inputs:
+                inputs["mm_token_type_ids"] = (torch.tensor([ids]) == placeholder).long()
+        input_ids = torch.tensor([ids])
+        return inputs | {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+
+    def _render(self, messages: tuple[Message, ...]) -> str:
+        turns = [{"role": message.role, "content": self._content(message)} for message in messages]
+        return self._processor.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=messages[-1].role != "assistant"
+        )
+
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        if self._text_only:
+            return "".join(part for part in message.content if isinstance(part, str))
+        return [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            for part in message.content
+        ]
+
+    def _answer_span(self, messages: tuple[Message, ...], turn: int, text: str) -> tuple[int, int]:
+        """The characters of a turn's content, and of the special token that ends it."""
+        marked = (*messages[:turn], replace(messages[turn], content=(_MARK,)), *messages[turn + 1 :])
+        before, _, after = self._render(marked).partition(_MARK)
+        if not (text.startswith(before) and text.endswith(after)):
+            raise BadRequestError(
+                "the chat template rewrites the text around an answer, which hides its span"
+            )
+        end = len(text) - len(after)
+        following = after.lstrip()
+        for token in self.tokenizer.added_tokens_decoder.values():
+            if token.special and following.startswith(token.content):
+                end = max(end, len(text) - len(following) + len(token.content))
+        return len(before), end
+
+
+def _after_expansion(character: int, expansions: list[dict[str, Any]]) -> int:
+    earlier = [one for one in expansions if one["span"][1] <= character]
+    return character + sum(len(one["replacement"]) - len(one["text"]) for one in earlier)

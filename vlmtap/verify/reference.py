@@ -1,0 +1,127 @@
+"""Answers a request with transformers, in the form that the engine answers it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import PIL.Image
+import torch
+import transformers
+
+from vlmtap.catalog import BoundTap
+from vlmtap.errors import BadRequestError, UsageError
+from vlmtap.record import Record
+from vlmtap.request import Request
+from vlmtap.settings import DType
+from vlmtap.verify.forward import ForwardPass, hooks_for
+from vlmtap.verify.hooks import recording
+from vlmtap.verify.prompts import PromptEncoder, open_image
+from vlmtap.verify.rows import reduce, select
+
+_CACHED_PASSES = 32
+
+
+def model_class(checkpoint: str, revision: str | None = None) -> Any:
+    """The transformers class that the checkpoint names. Reads only its config."""
+    config, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint, revision=revision)
+    # Not by `model_type`: Tarsier's says llava, and would load as a different model.
+    name = (config.get("architectures") or ["this architecture"])[0]
+    if not hasattr(transformers, name):
+        raise UsageError(
+            f"transformers {transformers.__version__} does not implement {name}, so there is nothing to "
+            "compare this model with; `vlmtap extract` and `vlmtap serve` do not need it"
+        )
+    return getattr(transformers, name)
+
+
+class Reference:
+    """A transformers model on the CPU."""
+
+    def __init__(
+        self,
+        checkpoint: str,
+        dtype: DType | torch.dtype,
+        processor_args: Mapping[str, Any] | None = None,
+        revision: str | None = None,
+    ) -> None:
+        checkpoint = str(checkpoint)
+        self.model, loading = model_class(checkpoint, revision).from_pretrained(
+            checkpoint, dtype=dtype, revision=revision, output_loading_info=True
+        )
+        # transformers fills missing weights with noise. A tower's pooling head feeds no point.
+        if missing := sorted(key for key in loading["missing_keys"] if ".head." not in key):
+            raise UsageError(f"transformers finds no {missing[0]} in {checkpoint}, so it cannot be the judge")
+        self.processor = transformers.AutoProcessor.from_pretrained(
+            checkpoint, revision=revision, trust_remote_code=False
+        )
+        self._encoder = PromptEncoder(self.processor, dict(processor_args or {}))
+        self._end_tokens = self.model.generation_config.eos_token_id or self._encoder.tokenizer.eos_token_id
+        # A checkpoint's own settings may sample or penalise repeats.
+        self.model.generation_config = transformers.GenerationConfig()
+        self._passes: dict[str, ForwardPass] = {}
+
+    def extract(
+        self, request: Request, taps: Sequence[BoundTap], output_token_ids: list[int] | None = None
+    ) -> Record:
+        """Generates greedily, or follows `output_token_ids`, of which all but the last are fed back."""
+        hooks = {name for bound in taps for name in hooks_for(bound.point)}
+        done = self._cached_pass(request, hooks, output_token_ids)
+        features, positions = {}, {}
+        for bound in taps:
+            rows = done.rows(bound.point)
+            kept = select(rows, bound.tap, f"{request.sampling.seed}:{request.id}")
+            features[bound.column.name] = reduce(rows.values[kept], bound.tap)
+            if not bound.tap.one_row:
+                positions[bound.column.name] = torch.tensor(kept, dtype=torch.int32)
+        text = self._encoder.tokenizer.decode(done.output_ids, skip_special_tokens=True)
+        for stop in request.sampling.stop:
+            text = text.partition(stop)[0]
+        return Record(
+            id=request.id,
+            columns={bound.column.name: bound.column for bound in taps},
+            features=features,
+            positions=positions,
+            patches={},
+            prompt_token_ids=list(done.prompt_ids),
+            output_token_ids=list(done.output_ids),
+            output_text=text,
+            meta=request.meta,
+        )
+
+    def _cached_pass(self, request: Request, hooks: set[str], forced: list[int] | None) -> ForwardPass:
+        images = [open_image(image) for image in request.images]
+        digests = [(image.size, hashlib.sha256(image.tobytes()).digest()) for image in images]
+        key = repr((request.prompt, digests, request.sampling if forced is None else forced))
+        done = self._passes.pop(key, None)
+        # Only the points asked for are kept: all those of a 7B model would take gigabytes.
+        if done is None or not hooks <= done.calls.keys():
+            done = self._run(request, images, hooks.union(done.calls if done else ()), forced)
+        self._passes[key] = done
+        if len(self._passes) > _CACHED_PASSES:
+            del self._passes[next(iter(self._passes))]
+        return done
+
+    def _run(
+        self, request: Request, images: list[PIL.Image.Image], hooks: set[str], forced: list[int] | None
+    ) -> ForwardPass:
+        inputs, answer = self._encoder.encode(request.prompt, images)
+        if images:
+            inputs["pixel_values"] = inputs["pixel_values"].to(self.model.dtype)
+        prompt_ids = inputs["input_ids"][0].tolist()
+        count = request.sampling.max_new_tokens if forced is None else len(forced)
+
+        options: dict[str, Any] = {}
+        if forced:
+            options["prefix_allowed_tokens_fn"] = lambda _, ids: [forced[len(ids) - len(prompt_ids)]]
+        elif count:
+            if request.sampling.temperature:
+                raise BadRequestError("the reference decodes greedily; give it the tokens that were sampled")
+            options["eos_token_id"] = self._end_tokens
+            if request.sampling.stop:
+                options |= {"stop_strings": list(request.sampling.stop), "tokenizer": self._encoder.tokenizer}
+        with recording(self.model, hooks) as calls:
+            sequence = self.model.generate(**inputs, max_new_tokens=max(count, 1), pad_token_id=0, **options)
+
+        output_ids = sequence[0, len(prompt_ids) :][:count].tolist()
+        grids = inputs["image_grid_thw"].tolist() if "image_grid_thw" in inputs else None
+        return ForwardPass(self.model, calls, prompt_ids, output_ids, answer, bool(images), grids)

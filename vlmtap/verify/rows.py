@@ -1,0 +1,46 @@
+"""Selection and pooling, written as plainly as possible over a point's complete rows."""
+
+import hashlib
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from vlmtap.taps import Sample, Slice, Tap
+
+
+@dataclass(frozen=True)
+class Rows:
+    values: torch.Tensor
+    """`[rows, width]`: every row of one point, in order of position."""
+    groups: Mapping[str, Container[int]]
+    """The positions that each named selection admits."""
+
+
+def select(rows: Rows, tap: Tap, sample_seed: str) -> list[int]:
+    kept = list(range(len(rows.values)))
+    for selection in tap.selections:
+        if isinstance(selection, Slice):
+            kept = kept[selection.start : selection.stop]
+        elif isinstance(selection, Sample):
+            stream = hashlib.shake_256(sample_seed.encode()).digest(8 * len(kept))
+            keys = [int.from_bytes(stream[at : at + 8], "little") for at in range(0, len(stream), 8)]
+            kept = sorted(row for _, row in sorted(zip(keys, kept, strict=True))[: selection.count])
+        elif selection == "last":
+            kept = [row for row in kept if row in rows.groups["prompt"]][-1:]
+        elif selection == "last_step":
+            kept = kept[-1:]
+        elif selection != "all":
+            kept = [row for row in kept if row in rows.groups[selection]]
+    return kept
+
+
+def reduce(selected: torch.Tensor, tap: Tap) -> torch.Tensor | None:
+    values = selected.float()
+    if tap.one_row:
+        if not len(values):
+            return None
+        values = values.amax(0) if tap.pool == "max" else values.mean(0)
+    if tap.l2:
+        values = torch.nn.functional.normalize(values, dim=-1)
+    return values if tap.one_row else values.to(selected.dtype)
