@@ -1,0 +1,86 @@
+"""What a store needs from the place that holds it."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+
+class Entry(NamedTuple):
+    name: str
+    """Relative to the location, with `/` between folders."""
+    size: int
+
+
+class Upload(ABC):
+    """A file that appears whole, on `publish`, or not at all. pyarrow can write to it."""
+
+    closed = False
+    size = 0
+    _discarded = False
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        # A Parquet writer adds its footer when it is closed or collected, even after a failure.
+        if not self._discarded:
+            self._append(view)
+        self.size += view.nbytes
+        return view.nbytes
+
+    def discard(self) -> None:
+        """Drop whatever is not published. This never raises: `Location.clean` gets what it misses."""
+        if not self._discarded:
+            self._discarded = True
+            self._drop()
+
+    @abstractmethod
+    def publish(self, *, replace: bool, guard: Callable[[], None]) -> bool:
+        """Give the file its name. False if the name is taken and `replace` is not set.
+
+        `guard` runs last, and may raise. A `Location.clean` after it makes publishing fail.
+        """
+
+    @abstractmethod
+    def _append(self, data: memoryview) -> None: ...
+
+    @abstractmethod
+    def _drop(self) -> None: ...
+
+
+class Location(ABC):
+    """A folder or an S3 prefix. A missing file is a FileNotFoundError, any other fault a StoreError."""
+
+    url: str
+
+    @abstractmethod
+    def list(self, prefix: str = "") -> Iterator[Entry]:
+        """Every file, at any depth, whose name starts with `prefix`."""
+
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def open(self, name: str) -> BinaryIO | io.RawIOBase:
+        """A seekable file that fetches only what is read."""
+
+    @abstractmethod
+    def put(self, name: str, data: bytes, *, replace: bool) -> bool:
+        """Write a small file at once. False if the name is taken and `replace` is not set."""
+
+    @abstractmethod
+    def upload(self, name: str) -> Upload: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def clean(self, prefixes: tuple[str, ...]) -> None:
+        """End every unpublished upload whose name starts with one of `prefixes`."""
+
+    @abstractmethod
+    def probe(self) -> None:
+        """Raise StoreError unless files can be written here. Leaves nothing behind."""

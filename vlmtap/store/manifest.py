@@ -1,0 +1,93 @@
+"""`_vlmtap.json`: what a store holds, and the settings that made it."""
+
+import base64
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from vlmtap.errors import StoreError, UsageError
+from vlmtap.record import Column
+from vlmtap.store.location import Location
+
+MANIFEST = "_vlmtap.json"
+FORMAT_VERSION = 1
+_OWN_COLUMNS = ("id", "prompt_token_ids", "output_token_ids", "output_text", "meta")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    settings: dict[str, Any]
+    """Whatever changes the numbers. A resumed job must bring the same."""
+    columns: tuple[Column, ...]
+    meta_type: pa.StructType | None = None
+    """The corpus's own columns."""
+    versions: dict[str, Any] = field(default_factory=dict)
+    """Of the first job's libraries. A resumed job may bring others."""
+
+    def __post_init__(self) -> None:
+        if self.meta_type is not None and not self.meta_type.num_fields:
+            object.__setattr__(self, "meta_type", None)  # Parquet has no empty struct
+        taken = set(_OWN_COLUMNS)
+        for column in self.columns:
+            if column.name.lower() in taken:  # SQL readers ignore case
+                raise UsageError(f"the store has another column called {column.name!r}; rename that tap")
+            taken.add(column.name.lower())
+
+    @property
+    def meta_columns(self) -> dict[str, str]:
+        return {item.name: str(item.type) for item in self.meta_type or ()}
+
+    def to_json(self) -> bytes:
+        meta_schema = pa.schema(list(self.meta_type or ())).serialize()
+        content = {
+            "format_version": FORMAT_VERSION,
+            "settings": self.settings,
+            "columns": [asdict(column) for column in self.columns],
+            "meta_schema": base64.b64encode(meta_schema).decode(),
+            "versions": self.versions,
+        }
+        return json.dumps(content, indent=2).encode() + b"\n"
+
+    def differences(self, stored: "Manifest") -> list[str]:
+        """Why a job with this manifest may not add to a store that has `stored`."""
+        return list(_differences("", stored._comparable(), self._comparable()))
+
+    def _comparable(self) -> dict[str, Any]:
+        columns = {column.name: f"{column.tap} ({column.width} x {column.dtype})" for column in self.columns}
+        return {
+            **json.loads(json.dumps(self.settings)),
+            "column": columns,
+            "corpus column": self.meta_columns,
+        }
+
+
+def _differences(path: str, old: Any, new: Any) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(f"{path} {key}".lstrip(), old.get(key), new.get(key))
+    elif old != new:
+        was, now = ("absent" if value is None else repr(value) for value in (old, new))
+        yield f"{path} was {was}, now {now}"
+
+
+def read_manifest(location: Location) -> Manifest | None:
+    try:
+        content = json.loads(location.read(MANIFEST))
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise UsageError(
+                f"{location.url} has store format {version}, and this vlmtap reads up to {FORMAT_VERSION}; "
+                "upgrade vlmtap"
+            )
+        meta_schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(content["meta_schema"])))
+        columns = tuple(Column(**column) for column in content["columns"])
+        return Manifest(content["settings"], columns, pa.struct(list(meta_schema)), content["versions"])
+    except FileNotFoundError:
+        return None
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, OSError) as error:
+        raise StoreError(f"{location.url}/{MANIFEST} is damaged ({error!r}); restore it") from error

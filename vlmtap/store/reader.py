@@ -1,0 +1,145 @@
+"""Reading a store: what `vlmtap.open` returns."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyarrow as pa
+
+from vlmtap.errors import StoreError, UsageError
+from vlmtap.record import Column, Failure, Record
+from vlmtap.store.failures import read_failures
+from vlmtap.store.index import Duplicates, Index, read_index, update_index
+from vlmtap.store.location import Entry
+from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
+from vlmtap.store.rows import decode, shard_schema
+from vlmtap.store.shards import SHARDS, list_parquet, read_row, read_row_groups
+from vlmtap.store.urls import HASTY_SECONDS, open_location
+
+if TYPE_CHECKING:
+    import ray.data
+
+
+class _Contents(NamedTuple):
+    shards: list[Entry]
+    index: Index
+    duplicates: Duplicates
+
+
+class Store:
+    """Records by id. The shards are listed once, when first needed; open it again to see later ones."""
+
+    def __init__(self, url: str, manifest: Manifest) -> None:
+        self.url = url
+        self.columns: dict[str, Column] = {column.name: column for column in manifest.columns}
+        self.settings = manifest.settings
+        self._manifest = manifest
+        self._location = open_location(url)
+
+    @cached_property
+    def _stored_index(self) -> Index | None:
+        return read_index(self._location)
+
+    @cached_property
+    def _contents(self) -> _Contents:
+        shards = list_parquet(self._location, SHARDS)
+        return _Contents(shards, *update_index(self._location, shards, self._stored_index))
+
+    def __len__(self) -> int:
+        return len(self._contents.index)
+
+    def ids(self) -> list[str]:
+        """Every stored id, sorted."""
+        return [row_id for table in self._contents.index.tables(["id"]) for row_id in table["id"].to_pylist()]
+
+    def __contains__(self, row_id: object) -> bool:
+        return isinstance(row_id, str) and self._contents.index.find(row_id) is not None
+
+    def __getitem__(self, row_id: str) -> Record:
+        if not isinstance(row_id, str):
+            raise TypeError(f"ids are strings, not {type(row_id).__name__}; store.ids() lists them")
+        # The stored index usually answers, and then the shards need not even be listed.
+        row = self._read_row(self._stored_index, row_id) or self._read_row(self._contents.index, row_id)
+        if row is None:
+            raise KeyError(row_id)
+        return next(decode(row, self._manifest))
+
+    def _read_row(self, index: Index | None, row_id: str) -> pa.Table | None:
+        name = None if index is None else index.find(row_id)
+        if name is None or not self._location.exists(name):
+            return None
+        return read_row(self._location, name, row_id)
+
+    def __iter__(self) -> Iterator[Record]:
+        """Every record, shard by shard, holding one row group at a time."""
+        shards, _, duplicates = self._contents
+        for name, _ in shards:
+            for table in read_row_groups(self._location, name, duplicates.get(name, ())):
+                yield from decode(table, self._manifest)
+
+    def errors(self) -> list[Failure]:
+        """The rows that failed and are not stored, each with its newest cause, sorted by id."""
+        return [Failure(**row) for table in self._failures() for row in table.to_pylist()]
+
+    def _failures(self) -> Iterator[pa.Table]:
+        return read_failures(self._location, self._contents.index)
+
+    def to_ray(self, columns: Sequence[str] | None = None) -> "ray.data.Dataset":
+        """The Parquet rows as a Ray Dataset. With `columns`, only `id` and those are fetched."""
+        import ray.data
+
+        url, schema = self.url, shard_schema(self._manifest)
+        wanted = list(dict.fromkeys(["id", *(schema.names if columns is None else columns)]))
+        if unknown := [name for name in wanted if name not in schema.names]:
+            raise UsageError(f"{url} has no column {unknown[0]!r}; it has {', '.join(schema.names)}")
+        shards, _, duplicates = self._contents
+        if not shards:
+            return ray.data.from_arrow(schema.empty_table().select(wanted))
+
+        def read(batch: pa.Table) -> Iterator[pa.Table]:
+            for shard in batch.to_pylist():
+                yield from read_row_groups(open_location(url), shard["name"], set(shard["skip"]), wanted)
+
+        work = [{"name": name, "skip": list(duplicates.get(name, ()))} for name, _ in shards]
+        return ray.data.from_items(work).map_batches(read, batch_size=None, batch_format="pyarrow")
+
+    def summary(self) -> dict[str, Any]:
+        """What `vlmtap inspect` shows, as plain JSON values."""
+        shards, index, _ = self._contents
+        failed, examples = 0, list[dict[str, str]]()
+        for table in self._failures():
+            failed += len(table)
+            examples += table.slice(0, 5 - len(examples)).to_pylist()
+        return {
+            "url": self.url,
+            "rows": len(index),
+            "failed": failed,
+            "shards": len(shards),
+            "bytes": sum(shard.size for shard in shards),
+            "reconciled": index is self._stored_index,
+            "columns": [asdict(column) for column in self.columns.values()],
+            "meta": self._manifest.meta_columns,
+            "settings": self.settings,
+            "versions": self._manifest.versions,
+            "first_errors": examples,
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.url, self._manifest)
+
+    def __repr__(self) -> str:
+        return f"<vlmtap store {self.url}: {', '.join(self.columns)}>"
+
+
+def open_store(url: str | os.PathLike[str]) -> Store:
+    """Open the output of a job, finished or not, in a folder or at `s3://bucket/prefix`."""
+    location = open_location(url, HASTY_SECONDS)
+    try:
+        manifest = read_manifest(location)
+    except StoreError as error:
+        raise UsageError(str(error)) from None
+    if manifest is None:
+        raise UsageError(f"{location.url} is not a vlmtap store: it has no {MANIFEST}")
+    return Store(location.url, manifest)

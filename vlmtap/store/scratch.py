@@ -1,0 +1,77 @@
+"""Room to sort and join more ids than fit in memory."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from vlmtap.errors import StoreError
+
+MEMORY_LIMIT = "384MB"
+BATCH_ROWS = 1 << 16
+
+Item = TypeVar("Item")
+
+
+class Scratch:
+    """A DuckDB database that spills to a temporary folder. It sees only the rows that it is handed."""
+
+    def __init__(self, database: Any) -> None:
+        self._database = database
+
+    def load(self, table: str, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
+        self._database.from_arrow(schema.empty_table()).create(table)
+        pending: list[pa.Table] = []
+        rows = 0
+        for piece in pieces:
+            pending.append(piece)
+            rows += len(piece)
+            if rows >= BATCH_ROWS or len(pending) >= 1024:
+                self._insert(table, pending)
+                pending, rows = [], 0
+        if pending:
+            self._insert(table, pending)
+
+    def _insert(self, table: str, pieces: list[pa.Table]) -> None:
+        self._database.from_arrow(pa.concat_tables(pieces).combine_chunks()).insert_into(table)
+
+    def query(self, sql: str) -> Iterator[pa.Table]:
+        for batch in self._database.execute(sql).to_arrow_reader(BATCH_ROWS):
+            if len(batch):
+                yield pa.table(batch)
+
+
+@contextmanager
+def open_scratch() -> Iterator[Scratch]:
+    import duckdb  # reading a finished store does without it
+
+    config: dict[str, Any] = {
+        "memory_limit": MEMORY_LIMIT,
+        "threads": 2,
+        "autoinstall_known_extensions": False,
+    }
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix="vlmtap-") as folder,
+            duckdb.connect(Path(folder, "scratch.db"), config=config) as database,
+        ):
+            database.execute("SET enable_progress_bar = false")
+            yield Scratch(database)
+    except (OSError, duckdb.OperationalError) as error:
+        cause = str(error).partition("\n")[0]
+        raise StoreError(
+            f"cannot sort the store's ids in {tempfile.gettempdir()} (TMPDIR): {cause}"
+        ) from error
+
+
+def read_each(read: Callable[[Item], pa.Table], items: Iterable[Item]) -> Iterator[pa.Table]:
+    """Read many small files at once, holding only a window of the results."""
+    remaining = iter(items)
+    with ThreadPoolExecutor(16) as pool:
+        while window := list(islice(remaining, 64)):
+            yield from pool.map(read, window)

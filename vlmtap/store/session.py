@@ -1,0 +1,116 @@
+"""A job's hold on a store, from taking the lease to reconciling."""
+
+import io
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from vlmtap.errors import StoreError, UsageError
+from vlmtap.store.failures import ERRORS, reconcile_failures
+from vlmtap.store.folder import UPLOADS
+from vlmtap.store.index import INDEX, read_index, update_index
+from vlmtap.store.lease import LEASES, Lease
+from vlmtap.store.location import Location
+from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
+from vlmtap.store.shards import SHARDS, list_parquet
+from vlmtap.store.target import ShardTarget
+from vlmtap.store.urls import HASTY_SECONDS, open_location
+from vlmtap.store.writer import remove_rows
+
+_UPLOADED = (SHARDS, ERRORS, INDEX, MANIFEST)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Of the whole store, earlier jobs included."""
+
+    stored: int
+    failed: int
+
+
+def check_writable(url: str | os.PathLike[str]) -> None:
+    """Raise UsageError, within seconds, unless a store can be made or continued at `url`."""
+    location = open_location(url, HASTY_SECONDS)
+    try:
+        location.probe()
+        _existing_manifest(location)
+    except StoreError as error:
+        raise UsageError(str(error)) from None
+
+
+def _existing_manifest(location: Location) -> Manifest | None:
+    if manifest := read_manifest(location):
+        return manifest
+    for entry in location.list():
+        if not entry.name.startswith((".", LEASES, UPLOADS, MANIFEST)):
+            raise UsageError(
+                f"{location.url} is not a vlmtap store, and holds other files such as {entry.name!r}; "
+                "give a new or empty folder"
+            )
+    return None
+
+
+class WriteSession:
+    """Entering takes the lease and checks the manifest. Leaving releases the lease."""
+
+    def __init__(self, url: str | os.PathLike[str], manifest: Manifest) -> None:
+        self._location = open_location(url)
+        self._manifest = manifest
+
+    def __enter__(self) -> Self:
+        self._matching_manifest()  # refuse before writing or waiting for anything
+        self._lease = Lease(self._location)
+        try:
+            self._location.clean(_UPLOADED)
+            if stored := self._matching_manifest():
+                self._manifest = stored  # it fixes the order of the columns
+            else:
+                self.target.copy_in(MANIFEST, io.BytesIO(self._manifest.to_json()))
+        except BaseException:
+            self._lease.release()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lease.release()
+
+    @property
+    def target(self) -> ShardTarget:
+        """What writers need. It is good until `finish` or the end of the session."""
+        return ShardTarget(self._location.url, self._lease.token, self._manifest)
+
+    def check(self) -> None:
+        """Raise StoreError if the lease is lost. This does not block."""
+        self._lease.check()
+
+    def shards(self) -> list[str]:
+        return [shard.name for shard in list_parquet(self._location, SHARDS)]
+
+    def finish(self) -> Totals:
+        """Leave every id once, in a shard or under `_errors/`. Dying at any point loses no row."""
+        # A call that timed out may still be writing.
+        self._lease.rotate()
+        self._location.clean(_UPLOADED)
+
+        target, stored_index = self.target, read_index(self._location)
+        index, duplicates = update_index(self._location, list_parquet(self._location, SHARDS), stored_index)
+        if duplicates:
+            for name, ids in duplicates.items():
+                remove_rows(target, name, ids)
+            index, duplicates = update_index(self._location, list_parquet(self._location, SHARDS), index)
+        if duplicates:
+            raise StoreError(f"something else is changing {target.url}; stop it and run the job again")
+        if index is not stored_index:
+            index.file.seek(0)
+            target.copy_in(INDEX, index.file, replace=True)
+        return Totals(stored=len(index), failed=reconcile_failures(target, index))
+
+    def _matching_manifest(self) -> Manifest | None:
+        stored = _existing_manifest(self._location)
+        if stored is not None and (differences := self._manifest.differences(stored)):
+            more = f" (and {len(differences) - 4} more)" if len(differences) > 4 else ""
+            raise UsageError(
+                f"{self._location.url} was written with other settings: {'; '.join(differences[:4])}{more}. "
+                "Use the same settings, or another output"
+            )
+        return stored

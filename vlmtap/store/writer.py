@@ -1,0 +1,132 @@
+"""Streaming records into a shard."""
+
+from collections.abc import Collection, Sequence
+from contextlib import closing
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vlmtap.errors import BadRequestError, StoreError, UnavailableError
+from vlmtap.record import Record
+from vlmtap.store.rows import encode, shard_schema
+from vlmtap.store.shards import read_row_groups, read_shard_ids, shard_name
+from vlmtap.store.target import ShardTarget
+
+ROW_GROUP_BYTES = 16 << 20
+
+
+class _ShardFile:
+    """Parquet on its way into the store."""
+
+    def __init__(self, target: ShardTarget, name: str) -> None:
+        self._target = target
+        self._upload = target.location.upload(name)
+        # Features do not compress, and trying costs ten times the write itself.
+        small = ["id", "output_text", "prompt_token_ids.list.element"]
+        for column in target.manifest.columns:
+            small += [f"_positions_{column.name}.list.element"]
+            small += [f"_patches_{column.name}.list.element.list.element"]
+        self._parquet = pq.ParquetWriter(
+            self._upload,
+            shard_schema(target.manifest),
+            compression=dict.fromkeys(small, "zstd"),
+            use_dictionary=False,
+            write_statistics=["id"],
+        )
+
+    def write_row_group(self, table: pa.Table) -> None:
+        self._parquet.write_table(table)
+
+    def publish(self, *, replace: bool = False) -> int:
+        """The size of the file, or 0 if its name was taken."""
+        self._parquet.close()
+        return self._upload.size if self._target.publish(self._upload, replace=replace) else 0
+
+    def close(self) -> None:
+        self._upload.discard()
+
+
+class ShardWriter:
+    """The shard of one batch of ids. Every method blocks; call them from one thread at a time."""
+
+    def __init__(self, target: ShardTarget, ids: Sequence[str]) -> None:
+        self.name = shard_name(ids)
+        self._target = target
+        self._schema = shard_schema(target.manifest)
+        self._batch = set(ids)
+        self._written: set[str] = set()
+        self._rows: list[pa.RecordBatch] = []
+        self._row_bytes = 0
+        self._file: _ShardFile | None = None
+        self._ended = False
+
+    def exists(self) -> bool:
+        return self._target.location.exists(self.name)
+
+    def stored_ids(self) -> set[str]:
+        """Those in the shard that is already there. The rest of the batch needs a writer of its own."""
+        return set(read_shard_ids(self._target.url, self.name).to_pylist()) if self.exists() else set()
+
+    def write(self, record: Record) -> None:
+        """Add a row. After a RequestError the row is left out, and the writer can go on."""
+        self._check_open()
+        if record.id in self._written:
+            raise BadRequestError(f"the id {record.id!r} occurs twice; ids must be unique")
+        if record.id not in self._batch:
+            raise BadRequestError(f"the id {record.id!r} is not in this shard's batch")
+        row = encode(record, self._target.manifest, self._schema)
+        self._written.add(record.id)
+        self._rows.append(row)
+        self._row_bytes += row.get_total_buffer_size()
+        if self._row_bytes >= ROW_GROUP_BYTES:
+            try:
+                self._flush()
+            except BaseException:
+                self.abort()
+                raise
+
+    def commit(self) -> int:
+        """Publish the shard, and return the bytes added to the store. Every written row is then stored.
+
+        Raises UnavailableError if another writer came first with fewer rows; retry the batch then.
+        """
+        self._check_open()
+        try:
+            self._flush()
+            if self._file is None:
+                return 0
+            size = self._file.publish()
+            if not size and not self._written <= self.stored_ids():
+                raise UnavailableError(f"another attempt stored {self.name} first, with other rows")
+            return size
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """Drop whatever is not committed. Safe at any time, and more than once."""
+        self._ended = True
+        self._rows = []
+        if self._file is not None:
+            self._file.close()
+
+    def _check_open(self) -> None:
+        if self._ended:
+            raise StoreError(f"the writer of {self.name} has already committed, failed or been aborted")
+
+    def _flush(self) -> None:
+        if self._rows:
+            self._file = self._file or _ShardFile(self._target, self.name)
+            self._file.write_row_group(pa.Table.from_batches(self._rows))
+            self._rows, self._row_bytes = [], 0
+
+
+def remove_rows(target: ShardTarget, name: str, ids: Collection[str]) -> None:
+    """Replace a shard, in one step, by a copy without `ids`, or delete it if nothing else is left."""
+    if all(row_id in ids for row_id in read_shard_ids(target.url, name).to_pylist()):
+        target.check()
+        target.location.delete(name)
+        return
+    with closing(_ShardFile(target, name)) as copy:
+        for table in read_row_groups(target.location, name, skip=ids):
+            copy.write_row_group(table.cast(shard_schema(target.manifest)))
+        copy.publish(replace=True)
