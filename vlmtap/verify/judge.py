@@ -1,0 +1,46 @@
+"""Which taps to check, and the transformers runs that check them."""
+
+from collections.abc import Callable
+
+from vlmtap.catalog import Catalog
+from vlmtap.record import Record
+from vlmtap.request import Request
+from vlmtap.settings import DType
+from vlmtap.verify.compare import Verdict, compare
+from vlmtap.verify.reference import Reference
+
+
+def default_taps(catalog: Catalog) -> tuple[str, ...]:
+    """Every kind of point that the model has, from the image to the final norm."""
+    last = catalog.block_counts["layer"] - 1
+    middle = f"layer.{last // 2}"
+    taps = (
+        "vision.0",
+        f"vision.{catalog.block_counts.get('vision', 0) - 1}",
+        "projector",
+        "image_embeds",
+        "embed:all",
+        "layer.0:all",
+        *(f"{middle}.{part}:all" for part in ("q", "k", "v", "attn", "mid", "mlp_act", "mlp")),
+        f"{middle}:all",
+        f"{middle}:image:mean",
+        f"{middle}:text/sample8+l2",
+        f"layer.{last}:all",
+        "final:all",
+        "final:last",
+        "final:last_step",
+    )
+    return tuple(tap for tap in dict.fromkeys(taps) if tap.partition(":")[0] in catalog.points)
+
+
+def judge(
+    record: Record, request: Request, catalog: Catalog, load: Callable[[DType], Reference]
+) -> list[Verdict]:
+    """Replays the request in transformers, with the engine's output tokens. One model at a time."""
+    taps = catalog.bind(request.taps)
+
+    def replay(dtype: DType) -> Record:
+        return load(dtype).extract(request, taps, record.output_token_ids)
+
+    yardstick = None if catalog.dtype == "float32" else replay(catalog.dtype)
+    return compare(record, replay("float32"), catalog.dtype, yardstick)
