@@ -1,6 +1,9 @@
+import PIL.Image
 import pytest
 
+from tests.tiny import build, picture
 from vlmtap.cli import main
+from vlmtap.verify import hooks
 
 
 @pytest.mark.parametrize(
@@ -17,3 +20,20 @@ def test_bad_usage_is_refused_before_the_model_is_looked_for(tmp_path, monkeypat
     (tmp_path / "empty.jpg").touch()
     assert main(["verify", "--model", str(tmp_path), *words]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.engine
+@pytest.mark.full
+def test_only_the_layer_that_is_off_by_one_fails(tmp_path, monkeypatch, capfd):
+    image = tmp_path / "picture.png"
+    PIL.Image.fromarray(picture(400, 300)).save(image)
+    locate = hooks._locate
+    monkeypatch.setattr(
+        hooks, "_locate", lambda model, name: locate(model, "layer.2" if name == "layer.1" else name)
+    )
+
+    assert main(["verify", "--model", str(build("llava", tmp_path / "llava")), str(image)]) == 1
+    lines = capfd.readouterr().out.splitlines()
+    failed = [line.split()[0] for line in lines if "MISMATCH" in line]
+    assert failed == ["layer.1:all", "layer.1:image:mean", "layer.1:text/sample8+l2"]
+    assert lines[-1] == "3 of 22 checks fail."

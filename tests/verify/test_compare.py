@@ -8,7 +8,7 @@ from tests.verify.asking import CATALOG, ask
 from vlmtap.request import Request, single_turn
 from vlmtap.settings import Prompting
 from vlmtap.verify import Reference
-from vlmtap.verify.compare import compare, format_table
+from vlmtap.verify.compare import compare, verdict_table
 from vlmtap.verify.judge import default_taps, judge
 
 IMAGE = picture(100, 80)
@@ -46,8 +46,7 @@ def test_rounding_passes_and_a_layer_that_is_off_by_one_fails(checkpoint, dtype)
     verdicts = judge(record, request, catalog, lambda dtype: Reference(checkpoint, dtype))
     assert problems(verdicts) == {"layer.1:all": "values differ"}
     assert verdicts[-1].largest_error > 0
-    [line] = [line for line in format_table(verdicts).splitlines() if "MISMATCH" in line]
-    assert line.split()[0] == "layer.1:all"
+    assert [line[0] for line in verdict_table(verdicts)[1:] if line[-1] != "ok"] == ["layer.1:all"]
 
 
 def test_default_taps_are_those_that_the_model_has():
@@ -96,4 +95,4 @@ def test_a_record_of_the_wrong_form_fails(record, spoil, problem):
     verdicts = compare(spoil(record), record, "float32")
     [found] = problems(verdicts).values()
     assert problem in found
-    assert f"MISMATCH: {found}" in format_table(verdicts)
+    assert f"MISMATCH: {found}" in [line[-1] for line in verdict_table(verdicts)]

@@ -2,11 +2,8 @@
 
 import argparse
 import asyncio
-import os
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vlmtap.cli.flags import add_settings_flags, add_tap_flag, add_verbose_flag
+from vlmtap.cli.output import logs_to_file, print_table
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image
 from vlmtap.record import Record
@@ -48,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     import transformers
 
     from vlmtap.actors.plan import plan_engine
-    from vlmtap.verify.compare import format_table
+    from vlmtap.verify.compare import verdict_table
     from vlmtap.verify.judge import default_taps, judge
     from vlmtap.verify.reference import Reference, model_class
 
@@ -64,7 +62,10 @@ def run(args: argparse.Namespace) -> int:
     request = replace(request, taps=tuple(args.taps or default_taps(catalog)))
 
     _say(f"Running {settings.model} in vLLM ({catalog.dtype})")
-    with nullcontext() if args.verbose else _logs_to_file():
+    with ExitStack() as stack:
+        if not args.verbose:
+            console, log = stack.enter_context(logs_to_file())
+            print(f"Log: {log}", file=console)
         record = asyncio.run(_ask_engine(plan, request))
     _say("Running it in transformers")
     if not args.verbose:
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         lambda dtype: Reference(plan.checkpoint, dtype, plan.settings.processor_args, catalog.revision),
     )
     failed = sum(not verdict.ok for verdict in verdicts)
-    print(format_table(verdicts))
+    print_table(verdict_table(verdicts))
     print(f"\n{failed} of {len(verdicts)} checks fail." if failed else f"\nAll {len(verdicts)} checks pass.")
     return 1 if failed else 0
 
@@ -103,21 +104,3 @@ async def _ask_engine(plan: "EnginePlan", request: Request) -> Record:
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-@contextmanager
-def _logs_to_file() -> Iterator[None]:
-    """Redirects the descriptors, not Python's streams, so that the engine's processes follow."""
-    with tempfile.NamedTemporaryFile(prefix="vlmtap-verify-", suffix=".log", delete=False) as log:
-        _say(f"Its log is {log.name}")
-        originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-        for descriptor in originals:
-            os.dup2(log.fileno(), descriptor)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        for descriptor, original in originals.items():
-            os.dup2(original, descriptor)
-            os.close(original)

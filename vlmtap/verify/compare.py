@@ -109,7 +109,7 @@ def _format_shape(shape: tuple[int, ...] | None) -> str:
     return "null" if shape is None else str(list(shape))
 
 
-def format_table(verdicts: Sequence[Verdict]) -> str:
+def verdict_table(verdicts: Sequence[Verdict]) -> list[list[str]]:
     lines = [
         ["tap", "shape", "largest error", "cosine", "median row / limit", "worst row / limit", "verdict"]
     ]
@@ -124,5 +124,4 @@ def format_table(verdicts: Sequence[Verdict]) -> str:
             ]
         outcome = "ok" if verdict.ok else f"MISMATCH: {verdict.problem}"
         lines.append([verdict.name, _format_shape(verdict.shape), *figures, outcome])
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return lines
