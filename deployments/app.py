@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve import Application
+from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from vlmtap.actors.plan import EnginePlan, plan_engine
@@ -77,7 +78,10 @@ def deploy(application: Application, name: str, route_prefix: str | None = None)
     try:
         return serve.run(application, name=name, route_prefix=route_prefix)
     except RuntimeError as error:
-        causes = _EXCEPTION_LINE.findall(str(error)) or [" ".join(str(error).split())]
+        # Serve's error names only the deployment. The replica's traceback is in its status.
+        status = serve.status().applications.get(name)
+        messages = [deployment.message for deployment in status.deployments.values()] if status else []
+        causes = _EXCEPTION_LINE.findall("\n".join(messages)) or [" ".join(str(error).split())]
         raise VlmtapError(f"the engine did not start: {causes[-1]}") from error
 
 
@@ -136,13 +140,12 @@ def _check_port(host: str, port: int) -> None:
 
 
 def _start_serve(host: str, port: int) -> None:
-    # A cluster has one HTTP address, fixed by whoever started Serve on it.
-    if running := serve.status().applications:
+    # A cluster has one HTTP address, and Serve ignores a second one with only a warning.
+    if _get_global_client(raise_if_no_controller_running=False) is not None:
         raise UsageError(
-            f"Serve already runs {', '.join(running)} on this Ray cluster; add vlmtap to its config file, "
-            "or set RAY_ADDRESS=local for a cluster of its own"
+            "Serve already runs on this Ray cluster; add vlmtap to its config file, stop it with "
+            "`serve shutdown`, or set RAY_ADDRESS=local for a cluster of its own"
         )
-    serve.shutdown()
     serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
 
 

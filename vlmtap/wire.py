@@ -71,7 +71,7 @@ def record_to_json(record: Record) -> bytes:
 
 
 def record_to_safetensors(record: Record) -> bytes:
-    """Tensors are `NAME`, `NAME.positions` and `NAME.patches`. The rest is JSON under the metadata's `record`."""
+    """Tensors are `NAME`, `NAME.positions` and `NAME.patches`. The metadata's `record` has the rest."""
     tensors = {name: tensor for name, tensor in record.features.items() if tensor is not None}
     tensors |= {f"{name}.positions": tensor for name, tensor in record.positions.items()}
     tensors |= {f"{name}.patches": tensor for name, tensor in record.patches.items()}

@@ -49,6 +49,9 @@ async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], lis
     async def stream() -> AsyncGenerator[bytes]:
         yield body
 
+    # The parser drops a part that is cut short without a word.
+    if not body.rstrip().endswith(b"--"):
+        raise BadRequestError("the multipart body is malformed: it has no closing boundary")
     try:
         form = await MultiPartParser(headers, stream(), max_part_size=len(body)).parse()
     except (MultiPartException, ValueError) as error:

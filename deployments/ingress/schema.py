@@ -59,7 +59,7 @@ class MessageBody(Settings):
 
 class FeaturesBody(Prompting, Sampling):
     id: str | None = Field(None, min_length=1, max_length=1024)
-    images: list[ImageBody] = []
+    images: tuple[ImageBody, ...] = ()
     messages: list[MessageBody] | None = Field(None, min_length=1)
     prompt_token_ids: list[TokenId] | None = Field(None, min_length=1)
     taps: tuple[str, ...] | None = None

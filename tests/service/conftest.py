@@ -1,0 +1,50 @@
+import socket
+import threading
+
+import httpx
+import pytest
+import uvicorn
+
+from tests.service.fakes import FakeBackend
+from vlmtap.deployments.ingress.api import build_api
+from vlmtap.deployments.service_settings import ServiceSettings
+
+
+class Server:
+    """One real HTTP server on loopback, whose API each test replaces."""
+
+    def __init__(self, listener):
+        self.address = listener.getsockname()
+        self.url = f"http://127.0.0.1:{self.address[1]}"
+        self.http = httpx.Client(
+            base_url=self.url, timeout=60, limits=httpx.Limits(max_keepalive_connections=0)
+        )
+
+    def configure(self, **settings):
+        self.backend = FakeBackend()
+        self.api = build_api(self.backend, ServiceSettings(**settings))
+
+    def post(self, **fields):
+        return self.http.post("/v1/features", json=fields)
+
+    async def __call__(self, scope, receive, send):
+        await self.api(scope, receive, send)
+
+
+@pytest.fixture(scope="package")
+def running_server():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = Server(listener)
+        runner = uvicorn.Server(uvicorn.Config(server, lifespan="off", ws="none", log_config=None))
+        thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
+        thread.start()
+        yield server
+        runner.should_exit = True
+        thread.join(30)
+
+
+@pytest.fixture
+def server(running_server, monkeypatch):
+    monkeypatch.delenv("VLMTAP_API_KEY", raising=False)
+    running_server.configure()
+    return running_server

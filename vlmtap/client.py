@@ -1,0 +1,193 @@
+"""A client of the HTTP service. It needs neither Ray nor vLLM."""
+
+import asyncio
+import io
+import os
+import random
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+import httpx
+import numpy as np
+import PIL.Image
+import pybase64
+
+from vlmtap import wire
+from vlmtap.errors import BadRequestError, UnavailableError, UsageError, VlmtapError
+from vlmtap.images import array_to_rgb
+from vlmtap.record import Record
+from vlmtap.request import Embeddings
+
+ImageInput = str | os.PathLike[str] | bytes | PIL.Image.Image | np.ndarray | Embeddings
+
+_OVERLOADED = (429, 503)
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+
+
+class Fields(TypedDict, total=False):
+    """The fields of `POST /v1/features` that are sent as they are. None means the default."""
+
+    prompt: str | None
+    raw_prompt: bool | None
+    system: str | None
+    messages: Sequence[Mapping[str, Any]] | None
+    prompt_token_ids: Sequence[int] | None
+    taps: str | Sequence[str] | None
+    max_new_tokens: int | None
+    temperature: float | None
+    stop: str | Sequence[str] | None
+    seed: int | None
+    id: str | None
+
+
+class Client:
+    """`Client(url).extract(image="cat.jpg", taps=["final:last"])` returns a `Record`.
+
+    `api_key` defaults to VLMTAP_API_KEY. `timeout` is the seconds to wait for an answer, and
+    `retry_for` the seconds to keep trying while the service is overloaded.
+    """
+
+    def __init__(
+        self, url: str, *, api_key: str | None = None, timeout: float = 600, retry_for: float = 120
+    ) -> None:
+
+        self._retry_for = retry_for
+        self._http = httpx.Client(**_connection(url, api_key, timeout))
+
+    def extract(
+        self, image: ImageInput | None = None, *, images: Sequence[ImageInput] = (), **fields: Unpack[Fields]
+    ) -> Record:
+        body = _body(image, images, fields)
+        deadline = time.monotonic() + self._retry_for
+        while True:
+            try:
+                response = self._http.post("/v1/features", json=body)
+            except httpx.TransportError as error:
+                raise _unreachable(self._http.base_url, error) from error
+            if (delay := _retry_delay(response, deadline)) is None:
+                return _record(response)
+            time.sleep(delay)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Requests that are awaited together share the engine's batch."""
+
+    def __init__(
+        self, url: str, *, api_key: str | None = None, timeout: float = 600, retry_for: float = 120
+    ) -> None:
+        self._retry_for = retry_for
+        self._http = httpx.AsyncClient(**_connection(url, api_key, timeout))
+
+    async def extract(
+        self, image: ImageInput | None = None, *, images: Sequence[ImageInput] = (), **fields: Unpack[Fields]
+    ) -> Record:
+        body = await asyncio.to_thread(_body, image, images, fields)
+        deadline = time.monotonic() + self._retry_for
+        while True:
+            try:
+                response = await self._http.post("/v1/features", json=body)
+            except httpx.TransportError as error:
+                raise _unreachable(self._http.base_url, error) from error
+            if (delay := _retry_delay(response, deadline)) is None:
+                return await asyncio.to_thread(_record, response)
+            await asyncio.sleep(delay)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _connection(url: str, api_key: str | None, timeout: float) -> dict[str, Any]:
+    if not url.startswith(("http://", "https://")):
+        raise UsageError(f"{url!r} is not the URL of a service; write it as http://127.0.0.1:8000")
+    headers = {"Accept": wire.SAFETENSORS}
+    if api_key := api_key or os.environ.get("VLMTAP_API_KEY"):
+        headers["Authorization"] = f"Bearer {api_key}"
+    return {
+        "base_url": url,
+        "headers": headers,
+        "timeout": httpx.Timeout(timeout, connect=min(timeout, 10), pool=None),
+        "limits": httpx.Limits(max_connections=512),
+    }
+
+
+def _body(image: ImageInput | None, images: Sequence[ImageInput], fields: Fields) -> dict[str, Any]:
+    if isinstance(images, str | bytes | os.PathLike) or (image is not None and len(images)):
+        raise UsageError("give one image as image=, or a list as images=")
+    body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+    return body | {"images": [_encode_image(one) for one in (images if image is None else [image])]}
+
+
+def _encode_image(image: ImageInput) -> str | dict[str, Any]:
+    if isinstance(image, Embeddings):
+        return wire.encode_tensor(image.values) | {"stage": image.stage, "grid": image.grid}
+    return pybase64.b64encode_as_string(_file_bytes(image))
+
+
+def _file_bytes(image: object) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, str | os.PathLike):
+        try:
+            return Path(image).read_bytes()
+        except OSError as error:
+            raise BadRequestError(
+                f"cannot read the image file {str(image)[:200]!r}: {error.strerror}"
+            ) from None
+    if isinstance(image, np.ndarray):
+        image = PIL.Image.fromarray(array_to_rgb(image))
+    if not isinstance(image, PIL.Image.Image):
+        kind = type(image).__name__
+        raise UsageError(f"an image is a path, bytes, a PIL image, a NumPy array or Embeddings, not {kind}")
+    # Lossless, with its mode and orientation, so that the service treats it as it would the file.
+    file = io.BytesIO()
+    if image.mode in _PNG_MODES:
+        image.save(file, "PNG", compress_level=1, exif=image.getexif())
+    else:
+        image.save(file, "TIFF", compression="raw", exif=image.getexif())
+    return file.getvalue()
+
+
+def _retry_delay(response: httpx.Response, deadline: float) -> float | None:
+    if response.status_code not in _OVERLOADED:
+        return None
+    advice = response.headers.get("retry-after", "")
+    # Jitter keeps clients that were refused together from coming back together.
+    delay = (int(advice) if advice.isdecimal() else 1) * random.uniform(1, 2)
+    return delay if time.monotonic() + delay < deadline else None
+
+
+def _record(response: httpx.Response) -> Record:
+    if response.status_code == 200 and response.headers.get("content-type") == wire.SAFETENSORS:
+        return wire.record_from_safetensors(response.content)
+    try:
+        reply = response.json()["error"]
+        error = {kind.__name__: kind for kind in wire.ERROR_STATUS}[reply["type"]](reply["message"])
+    except (ValueError, KeyError, TypeError):  # not the service's own reply, but a proxy's
+        kind = UnavailableError if response.status_code in _OVERLOADED else VlmtapError
+        error = kind(
+            f"{response.url} answered {response.status_code}: {' '.join(response.text[:200].split())}"
+        )
+    raise error
+
+
+def _unreachable(url: httpx.URL, error: httpx.TransportError) -> UnavailableError:
+    return UnavailableError(
+        f"no answer from {url} ({str(error) or type(error).__name__}); is `vlmtap serve` running?"
+    )
