@@ -8,14 +8,14 @@ from vlmtap.record import Failure
 from vlmtap.request import Request
 
 if TYPE_CHECKING:
-    from vlmtap.store import Target
+    from vlmtap.store import ShardTarget
 
 
 @dataclass(frozen=True)
 class ShardBatch:
     """The requests whose records make up one shard."""
 
-    target: "Target"
+    target: "ShardTarget"
     requests: tuple[Request, ...]
 
 

@@ -1,0 +1,70 @@
+"""The `vlmtap` command. A command's module imports Ray, torch and the like only when it runs."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from types import FrameType
+from typing import NoReturn
+
+from vlmtap.errors import UsageError, VlmtapError
+
+_COMMANDS = {
+    "extract": "store the features of a corpus; the same command again resumes",
+    "serve": "answer feature requests over HTTP",
+    "taps": "list a model's points and their widths, without loading weights",
+    "verify": "compare each tap with transformers",
+    "inspect": "describe a store",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 3 done with failed rows, 2 bad usage, 128 plus a signal's number, else 1."""
+    words = sys.argv[1:] if argv is None else argv
+    handlers = {number: signal.signal(number, _interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        args = _parser(words[0] if words else None).parse_args(words)
+        return args.run(args)
+    except VlmtapError as error:
+        print(f"vlmtap: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("vlmtap: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except SystemExit as stop:
+        if stop.code != signal.SIGTERM:
+            raise
+        print("vlmtap: terminated", file=sys.stderr)
+        return 128 + signal.SIGTERM
+    except BrokenPipeError:  # as in `vlmtap taps | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = _Parser(prog="vlmtap", description="Internal features of vision-language models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name == chosen:
+            module = import_module(f"vlmtap.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    # A second Ctrl-C would cut the clean-up short and leave processes behind.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # `ray.init` replaces the SIGTERM handler with one that raises the same.
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(number)

@@ -1,0 +1,157 @@
+"""The extraction job, from arguments to summary."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TextIO
+
+import ray
+from ray.data import Dataset
+
+from vlmtap.deployments.app import build_engine
+from vlmtap.deployments.cluster import connect
+from vlmtap.deployments.placement import cluster_has_gpus
+from vlmtap.errors import StoreError, UsageError
+from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
+from vlmtap.jobs.execution import plain_errors, ray_logs
+from vlmtap.jobs.feeding import Feed, Tally
+from vlmtap.jobs.job import Job, machine_has_gpus
+from vlmtap.jobs.resume import Backlog, find_backlog
+from vlmtap.jobs.shared_folder import check_shared
+from vlmtap.jobs.summary import Summary, count_rows, progress_bar
+from vlmtap.service import EngineInfo
+from vlmtap.store import WriteSession, check_writable
+
+if TYPE_CHECKING:
+    from vlmtap.actors.plan import EnginePlan
+
+
+def extract(
+    source: str | os.PathLike[str] | Dataset,
+    output: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    taps: Sequence[str] | None = None,
+    limit: int | None = None,
+    service: str | None = None,
+    batch_size: int | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Summary:
+    """Store the features of every row of `source` that `output` does not hold yet.
+
+    `source` is a Ray dataset or anything that `vlmtap extract` reads, and `output` a folder or an S3 URL.
+    `settings` are that command's flags, such as `prompt`, `max_new_tokens` and `engine_args={...}`.
+    Rows that fail are counted in the summary; anything that stops the job raises a `VlmtapError`.
+    """
+    values = {"model": model, "limit": limit, "service": service, "batch_size": batch_size, **settings}
+    with ray_logs(verbose):
+        return run_job(Job.check(source, output, taps, values), sys.stderr, verbose)
+
+
+def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) -> Summary:
+    """Report progress on `console`. `log` is where the caller keeps everything else."""
+    check_writable(job.output)
+    with planned(job, verbose) as (plan, info), WriteSession(job.output, job.manifest(info)) as session:
+        if log:
+            print(f"Log: {log}", file=console)
+        if "://" not in job.output:
+            check_shared(job.output)
+        delete_leftovers(job.output)
+        backlog = find_backlog(job.corpus.ids(), job.settings.limit, job.output, session.shards())
+        if not backlog.rows:
+            raise UsageError("the corpus has no rows")
+        tally = Tally(backlog.rows - backlog.pending, job.settings.max_failed_share)
+        seconds = 0.0
+        if backlog.pending:
+            with _engines(job, plan, backlog, console) as app:
+                feed = Feed(app, info, session.target, job.loader(), job.settings.batch_size)
+                seconds = _run_feed(feed, backlog, job, tally, session, console)
+        totals = session.finish()
+    _check_counts(backlog, tally, totals.stored, totals.failed)
+    return Summary(job.output, tally.stored, tally.skipped, tally.failed, seconds, tally.example)
+
+
+@contextmanager
+def planned(job: Job, verbose: bool) -> "Iterator[tuple[EnginePlan | None, EngineInfo]]":
+    """Join the cluster and say what the job's engines are. A service has no plan: it runs already."""
+    # Planning comes first so that a mistake is refused before Ray starts.
+    plan = None if job.settings.service else job.plan(machine_has_gpus())
+    with connect(verbose=verbose), plain_errors():
+        if plan is None:
+            yield None, _check_service(job)
+            return
+        if plan.gpu != cluster_has_gpus():
+            plan = job.plan(not plan.gpu)
+        yield plan, plan.info
+
+
+def _check_service(job: Job) -> EngineInfo:
+    service = str(job.settings.service)
+    info = describe_service(service)
+    if job.sampling.max_new_tokens and not info.can_generate:
+        raise UsageError(
+            f"service {service!r} loaded only part of the model; start it without taps to generate"
+        )
+    if job.engine is not None:
+        if job.engine.dtype == "auto":
+            job = replace(job, engine=job.engine.model_copy(update={"dtype": info.catalog.dtype}))
+        wanted = job.plan(cluster_has_gpus()).info.identity
+        for name in {**wanted, **info.identity}:
+            if wanted.get(name) != info.identity.get(name):
+                raise UsageError(
+                    f"service {service!r} runs with {name} {info.identity.get(name)!r}, "
+                    f"not {wanted.get(name)!r}; match it, or drop --model to take the service's"
+                )
+    return info
+
+
+@contextmanager
+def _engines(job: Job, plan: "EnginePlan | None", backlog: Backlog, console: TextIO) -> Iterator[str]:
+    say = partial(print, file=console, flush=True)
+    if plan is None:
+        say(f"Sending {count_rows(backlog.pending)} to service {job.settings.service}")
+        yield str(job.settings.service)
+        return
+    application = build_engine(plan)
+    device = "GPU" if plan.gpu else "CPU"
+    say(
+        f"Loading {plan.settings.model} ({plan.info.catalog.dtype}, {device}) for {count_rows(backlog.pending)}"
+    )
+    if plan.gpu and ray.available_resources().get("GPU", 0) < plan.ranks * plan.settings.replicas:
+        say("Waiting for GPUs that other work holds; `ray status` shows it")
+    with own_engines(application, job.output) as app:
+        yield app
+
+
+def _run_feed(
+    feed: Feed, backlog: Backlog, job: Job, tally: Tally, session: WriteSession, console: TextIO
+) -> float:
+    started = time.monotonic()
+    with progress_bar(backlog.pending, console) as bar:
+
+        def report() -> None:
+            session.check()
+            if tally.failed:
+                bar.set_postfix_str(f"{tally.failed:,} failed", refresh=False)
+            bar.update(tally.stored + tally.failed - bar.n)
+
+        feed.run(backlog.select(job.corpus.dataset()), backlog.pending, tally, report)
+    return time.monotonic() - started
+
+
+def _check_counts(backlog: Backlog, tally: Tally, stored: int, failed: int) -> None:
+    if tally.stored + tally.failed != backlog.pending:
+        raise StoreError(
+            f"{count_rows(backlog.pending)} had to run but {tally.stored + tally.failed:,} did, so the corpus "
+            "changed while the job read it; run the same command again"
+        )
+    if stored < backlog.in_store + tally.stored or stored + failed < backlog.in_store + backlog.pending:
+        raise StoreError(
+            f"the store holds {count_rows(stored)} and lists {failed:,} as failed, fewer than were written; "
+            "check that nothing else deletes or replaces its files, and run the same command again"
+        )

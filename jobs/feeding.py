@@ -1,0 +1,117 @@
+"""The Ray Data pipeline that drives pending rows through the engines, and the tally of what comes back."""
+
+import math
+import pickle
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+
+import ray
+from ray.data import ActorPoolStrategy, Dataset
+
+from vlmtap.actors.feeder import Feeder, Loader, Outcome
+from vlmtap.errors import VlmtapError
+from vlmtap.jobs.engines import engine_handle
+from vlmtap.jobs.execution import configured
+from vlmtap.record import Failure
+from vlmtap.service import EngineInfo
+from vlmtap.store import ShardTarget
+
+ROWS_BEFORE_JUDGING = 200
+"""The share of failed rows means little before this many have run."""
+
+_SHARDS_PER_FEEDER = 4  # one running, one queued behind it, and two being decoded
+
+
+@dataclass
+class Tally:
+    skipped: int
+    max_failed_share: float
+    stored: int = 0
+    failed: int = 0
+    example: Failure | None = None
+    suspects: list[ray.ObjectRef] = field(default_factory=list)
+    crashes_in_a_row: int = 0
+
+    def add(self, outcome: Outcome) -> None:
+        """Count one batch, and raise if the job should not go on."""
+        if outcome.error:
+            raise outcome.error
+        self.stored += outcome.stored
+        self.failed += outcome.failed
+        self.example = outcome.example or self.example
+        if outcome.suspects is not None:
+            self.suspects.append(ray.put(outcome.suspects))
+        self.crashes_in_a_row = 0 if outcome.stored else self.crashes_in_a_row + (outcome.crash is not None)
+
+    def check_share(self, pending: int) -> None:
+        # Stored rows count too: a rerun begins with just the rows that failed before.
+        done = self.stored + self.failed
+        seen = self.skipped + done
+        too_many = seen >= ROWS_BEFORE_JUDGING and self.failed > self.max_failed_share * seen
+        if self.example and too_many and done < pending:
+            raise VlmtapError(
+                f"stopped because {self.failed:,} of {seen:,} rows failed, such as {self.example.id!r}: "
+                f"{self.example.cause}; fix that, or raise --max-failed-share"
+            )
+
+
+@dataclass(frozen=True)
+class Feed:
+    app: str
+    info: EngineInfo
+    target: ShardTarget
+    load: Loader
+    batch_size: int | None
+
+    def run(self, rows: Dataset, pending: int, tally: Tally, report: Callable[[], None]) -> None:
+        # By default a shard fills an engine twice over, unless that would leave a replica without work.
+        size = self.batch_size or min(2 * self.info.batch_size, math.ceil(pending / self.info.replicas))
+        feeders = min(self.info.replicas, math.ceil(pending / size))
+
+        def drain(outcomes: Iterator[Outcome]) -> None:
+            for outcome in outcomes:
+                tally.add(outcome)
+                report()
+                tally.check_share(pending)
+                if tally.crashes_in_a_row > 3 * _SHARDS_PER_FEEDER * feeders:
+                    raise VlmtapError(f"stopped because the engine dies on every shard: {outcome.crash}")
+
+        with closing(self._outcomes(rows, size, feeders, alone=False)) as outcomes:
+            drain(outcomes)
+        if tally.suspects:
+            suspects = ray.data.from_arrow_refs(tally.suspects)
+            with closing(self._outcomes(suspects, size, 1, alone=True)) as outcomes:
+                drain(outcomes)
+
+    def _outcomes(
+        self, rows: Dataset, size: int, feeders: int, alone: bool
+    ) -> Generator[Outcome, None, None]:
+        calls = 1 if alone else _SHARDS_PER_FEEDER
+        pool = ActorPoolStrategy(
+            size=feeders,
+            max_concurrent_calls_per_actor=calls,
+            max_tasks_in_flight_per_actor=calls,
+            enable_true_multi_threading=True,
+        )
+        outcomes = (
+            configured(rows)
+            .repartition(target_num_rows_per_block=size, strict=True)
+            .map_batches(
+                Feeder,
+                fn_constructor_args=(partial(engine_handle, self.app), self.target, self.load, alone),
+                batch_format="pyarrow",
+                batch_size=None,
+                compute=pool,
+                num_cpus=_feeder_cpus(feeders),
+            )
+        )
+        for table in outcomes.iter_batches(batch_format="pyarrow", batch_size=None, prefetch_batches=0):
+            yield from map(pickle.loads, table["outcome"].to_pylist())
+
+
+def _feeder_cpus(feeders: int) -> float:
+    """Feeders must leave a whole CPU for the read tasks, or those never run and the job hangs."""
+    spare = max(0.0, ray.available_resources().get("CPU", 0) - 1)
+    return math.floor(100 * min(0.25, spare / (2 * feeders))) / 100

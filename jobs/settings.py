@@ -1,0 +1,18 @@
+"""The settings of a job itself, as opposed to those of its corpus, prompt or model."""
+
+from pydantic import Field
+
+from vlmtap.settings import Settings
+
+
+class JobSettings(Settings):
+    limit: int | None = Field(None, ge=1, description="use only the corpus's first N rows")
+    service: str | None = Field(
+        None, min_length=1, description="feed this running Serve application instead of starting engines"
+    )
+    batch_size: int | None = Field(
+        None, ge=1, description="rows in a shard (default: twice the engine's batch)"
+    )
+    max_failed_share: float = Field(
+        0.5, ge=0, le=1, description="stop when more than this share of rows fail"
+    )

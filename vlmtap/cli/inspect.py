@@ -1,0 +1,55 @@
+"""`vlmtap inspect`."""
+
+import argparse
+import json
+
+from tqdm import tqdm
+
+from vlmtap.cli.output import print_table
+from vlmtap.record import Column
+from vlmtap.store import open_store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output", metavar="OUTPUT", help="a folder, or s3://bucket/prefix")
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    summary = open_store(args.output).summary()
+    if args.json:
+        print(json.dumps(summary, indent=2))
+        return 0
+    facts = {
+        "store": summary["url"],
+        "rows": f"{summary['rows']:,} stored, {summary['failed']:,} failed",
+        "shards": f"{summary['shards']:,}, {tqdm.format_sizeof(summary['bytes'], 'B')}",
+        "state": None
+        if summary["reconciled"]
+        else "a job is writing, or stopped early; run it again to finish",
+        "meta": ", ".join(summary["meta"]),
+        **{
+            name: value for name, value in summary["settings"].items() if name not in ("taps", "image_policy")
+        },
+    }
+    print_table([(name, _one_line(value)) for name, value in facts.items() if value])
+    print()
+    print_table(
+        [("column", "tap", "shape", "dtype"), *(_describe(Column(**one)) for one in summary["columns"])]
+    )
+    if errors := summary["first_errors"]:
+        print()
+        print_table(
+            [("failed id", "stage", "cause"), *(list(map(_one_line, one.values())) for one in errors)]
+        )
+    return 0
+
+
+def _describe(column: Column) -> tuple[str, ...]:
+    shape = f"[{column.width}]" if column.one_row else f"[rows, {column.width}]"
+    return column.name, column.tap, shape, column.dtype
+
+
+def _one_line(value: object) -> str:
+    """Ids and prompts may hold line breaks and terminal escapes."""
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
