@@ -7,8 +7,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 from urllib.parse import quote, unquote
+
+import pyarrow as pa
 
 from vlmtap.errors import StoreError
 from vlmtap.store.location import Entry, Location, Upload
@@ -97,9 +98,10 @@ class Folder(Location):
         with explain_os_errors("read", self._root / name, missing_passes=True):
             return (self._root / name).read_bytes()
 
-    def open(self, name: str) -> BinaryIO:
+    def open(self, name: str) -> pa.NativeFile:
         with explain_os_errors("read", self._root / name, missing_passes=True):
-            return (self._root / name).open("rb")
+            # Arrow reads by position, so forked processes, such as a DataLoader's, can share the file.
+            return pa.OSFile(os.fsencode(self._root / name))
 
     def put(self, name: str, data: bytes, *, replace: bool) -> bool:
         path = self._root / name

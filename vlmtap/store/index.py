@@ -4,10 +4,8 @@ import hashlib
 import io
 import tempfile
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,9 +30,8 @@ def fingerprint(shards: Sequence[Entry]) -> str:
 
 
 class Index:
-    def __init__(self, file: IO[bytes] | io.RawIOBase) -> None:
+    def __init__(self, file: pa.NativeFile | io.RawIOBase) -> None:
         self.file = file
-        weakref.finalize(self, file.close)
         self._parquet = pq.ParquetFile(file, pre_buffer=False)
         self._lock = threading.Lock()
         self.fingerprint = (self._parquet.schema_arrow.metadata or {}).get(b"shards", b"").decode()
@@ -92,7 +89,7 @@ def update_index(location: Location, shards: Sequence[Entry], old: Index | None)
 
     listing = pa.table([[s.name for s in shards], [s.size for s in shards]], schema=_SCHEMA.remove(0))
     duplicates: Duplicates = defaultdict(set)
-    with open_scratch() as scratch:
+    with open_scratch() as scratch, tempfile.NamedTemporaryFile(prefix="vlmtap-") as file:
         scratch.load("listing", listing.schema, [listing])
         scratch.load("known", _SCHEMA, () if old is None else old.tables())
         changed = [
@@ -110,9 +107,8 @@ def update_index(location: Location, shards: Sequence[Entry], old: Index | None)
             "  UNION ALL SELECT *, true FROM fresh"
             ") ORDER BY id, is_fresh, shard"
         )
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (the Index closes it)
         schema = _SCHEMA.with_metadata({"shards": fingerprint(shards)})
-        with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=["id"]) as writer:
+        with pq.ParquetWriter(file.name, schema, compression="zstd", write_statistics=["id"]) as writer:
             previous = pa.nulls(1, pa.string())
             for table in ordered:
                 ids = table["id"].combine_chunks()
@@ -121,5 +117,4 @@ def update_index(location: Location, shards: Sequence[Entry], old: Index | None)
                 for row in table.filter(repeated).to_pylist():
                     duplicates[row["shard"]].add(row["id"])
                 writer.write_table(table.filter(pc.invert(repeated)))
-        file.flush()
-    return Index(file), dict(duplicates)
+        return Index(pa.OSFile(file.name)), dict(duplicates)  # the open file outlives its name

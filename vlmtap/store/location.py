@@ -3,7 +3,9 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 
 class Entry(NamedTuple):
@@ -63,7 +65,7 @@ class Location(ABC):
     def read(self, name: str) -> bytes: ...
 
     @abstractmethod
-    def open(self, name: str) -> BinaryIO | io.RawIOBase:
+    def open(self, name: str) -> pa.NativeFile | io.RawIOBase:
         """A seekable file that fetches only what is read."""
 
     @abstractmethod

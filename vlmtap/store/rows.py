@@ -55,9 +55,20 @@ def encode(record: Record, manifest: Manifest, schema: pa.Schema) -> pa.RecordBa
         raise BadRequestError(
             f"the id or corpus columns of {record.id!r} cannot be stored: {error}"
         ) from None
+    if meta and _loses_a_fraction(record.meta, meta[0][0].as_py()):
+        raise BadRequestError(f"{record.id!r} has a fraction in a corpus column of whole numbers")
     for column in manifest.columns:
         arrays += _encode_tap(record, column)
     return pa.RecordBatch.from_arrays(arrays + meta, schema=schema)
+
+
+def _loses_a_fraction(given: Any, stored: Any) -> bool:
+    """pyarrow turns 1.5 into 1 without a word."""
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return any(_loses_a_fraction(value, stored.get(key)) for key, value in given.items())
+    if isinstance(given, list) and isinstance(stored, list):
+        return any(map(_loses_a_fraction, given, stored))
+    return isinstance(given, float) and isinstance(stored, int) and given != stored
 
 
 def _encode_tap(record: Record, column: Column) -> list[pa.Array]:

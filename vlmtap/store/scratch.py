@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -41,7 +40,7 @@ class Scratch:
         self._database.from_arrow(pa.concat_tables(pieces).combine_chunks()).insert_into(table)
 
     def query(self, sql: str) -> Iterator[pa.Table]:
-        for batch in self._database.execute(sql).to_arrow_reader(BATCH_ROWS):
+        for batch in self._database.sql(sql).to_arrow_reader(BATCH_ROWS):
             if len(batch):
                 yield pa.table(batch)
 
@@ -58,7 +57,7 @@ def open_scratch() -> Iterator[Scratch]:
     try:
         with (
             tempfile.TemporaryDirectory(prefix="vlmtap-") as folder,
-            duckdb.connect(Path(folder, "scratch.db"), config=config) as database,
+            duckdb.connect(config={**config, "temp_directory": folder}) as database,
         ):
             database.execute("SET enable_progress_bar = false")
             yield Scratch(database)

@@ -1,0 +1,19 @@
+import pytest
+
+from vlmtap.store import lease
+
+
+@pytest.fixture(params=["folder", "s3"])
+def url(request, tmp_path):
+    return str(tmp_path / "run") if request.param == "folder" else request.getfixturevalue("s3_url")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def quick_lease(monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.02)
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 0.1)

@@ -1,0 +1,142 @@
+import socket
+
+import boto3
+import pytest
+from botocore.exceptions import ClientError, ReadTimeoutError
+
+from tests.store.records import MANIFEST, assert_same, make_record, write_shard
+from vlmtap.errors import StoreError, UsageError
+from vlmtap.store import WriteSession, check_writable, open_location, open_store, read_shard_ids, s3_client
+from vlmtap.store import writer as writer_module
+from vlmtap.store.s3_client import S3Client
+
+
+class Clock:
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(s3_client, "time", Clock())
+    return s3_client.time
+
+
+@pytest.fixture
+def intercept(monkeypatch):
+    """Pass each call to S3 through `handler(operation, send)`."""
+    real = S3Client._call_once
+
+    def install(handler):
+        monkeypatch.setattr(
+            S3Client, "_call_once", lambda s, op, args: handler(op, lambda: real(s, op, args))
+        )
+
+    return install
+
+
+def refusal(code, status):
+    answer = {"Error": {"Code": code, "Message": "refused"}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    return ClientError(answer, "PutObject")
+
+
+def test_a_large_shard_goes_in_parts_and_is_read_in_ranges(s3_url, intercept, monkeypatch):
+    monkeypatch.setattr(writer_module, "ROW_GROUP_BYTES", 1 << 20)
+    rows, calls = 100_000, []
+
+    def count(operation, send):
+        answer = send()
+        calls.append((operation, len(answer.get("Body", b""))))
+        return answer
+
+    intercept(count)
+    with WriteSession(s3_url, MANIFEST) as session:
+        calls.clear()
+        size = write_shard(session.target, list("abcdef"), rows=rows)
+        assert [operation for operation, _ in calls].count("upload_part") > 1
+        session.finish()
+        (name,) = session.shards()
+
+    calls.clear()
+    assert read_shard_ids(s3_url, name).to_pylist() == list("abcdef")
+    assert sum(fetched for _, fetched in calls) < 100_000
+    assert_same(open_store(s3_url)["e"], make_record("e", rows))
+    assert sum(fetched for _, fetched in calls) < size / 4
+
+
+@pytest.mark.parametrize("fault", [refusal("SlowDown", 503), ReadTimeoutError(endpoint_url="http://s3")])
+def test_a_pause_of_a_minute_and_a_half_is_outlasted(s3_url, intercept, clock, fault):
+    def paused(operation, send):
+        if clock.now < 90:
+            raise fault
+        return send()
+
+    intercept(paused)
+    assert open_location(s3_url).put("file", b"data", replace=False)
+    clock.now = -1000
+    with pytest.raises(StoreError, match=r"SlowDown|timeout"):
+        open_location(s3_url).read("file")
+
+
+def test_a_commit_whose_answer_is_lost_still_counts(s3_url, intercept, clock):
+    def lose_the_answer(operation, send):
+        if operation != "complete_multipart_upload":
+            return send()
+        if clock.now:
+            raise refusal("NoSuchUpload", 404)
+        send()
+        raise ReadTimeoutError(endpoint_url="http://s3")
+
+    with WriteSession(s3_url, MANIFEST) as session:
+        intercept(lose_the_answer)
+        write_shard(session.target, ["a"])
+    assert open_store(s3_url).ids() == ["a"]
+
+
+def test_lost_credentials_are_named_at_once(intercept, clock):
+    def expired(operation, send):
+        raise refusal("ExpiredToken", 400)
+
+    intercept(expired)
+    with pytest.raises(StoreError, match=r"ExpiredToken.*credentials"):
+        open_location("s3://bucket/run").upload("part-1.parquet")
+    assert clock.now == 0
+
+
+def test_a_missing_bucket(s3_server):
+    for use in (check_writable, open_store):
+        with pytest.raises(UsageError, match=r"NoSuchBucket.*create the bucket"):
+            use("s3://no-such-bucket/run")
+
+
+def test_an_endpoint_that_does_not_answer(monkeypatch, clock):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{not_listening.getsockname()[1]}")
+        with pytest.raises(UsageError, match=r"^[^\n]*Could not connect[^\n]*AWS_ENDPOINT_URL$"):
+            check_writable("s3://bucket/run")
+    assert clock.now < 5
+
+
+def test_only_this_stores_abandoned_uploads_are_aborted(s3_server, s3_url):
+    others = ["run-2/part-1.parquet", "run/part-2/part-1.parquet"]
+    client, bucket = boto3.client("s3", endpoint_url=s3_server), s3_url.split("/")[2]
+    for key in ["run/part-1.parquet", "run/_errors/1.parquet", *others]:
+        client.create_multipart_upload(Bucket=bucket, Key=key)
+    with WriteSession(s3_url, MANIFEST):
+        assert (
+            sorted(item["Key"] for item in client.list_multipart_uploads(Bucket=bucket)["Uploads"]) == others
+        )
+
+
+def test_listing_follows_pages(s3_url, monkeypatch):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
+    location = open_location(s3_url)
+    for name in "abcde":
+        location.put(name, b"", replace=True)
+    assert [entry.name for entry in location.list()] == list("abcde")
