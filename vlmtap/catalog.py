@@ -25,8 +25,6 @@ class Point:
     width: int
     per_token: bool
     """One row per decoder token, as opposed to rows per image."""
-    depth: int = 0
-    """How many decoder blocks must run to reach it."""
     listed: bool = True
     """False for a point that is reached only through its module path."""
 

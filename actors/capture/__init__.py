@@ -1,0 +1,1 @@
+"""The arithmetic of capture and its transport. Nothing here knows vLLM."""

@@ -1,0 +1,81 @@
+"""Connects a loaded model to a recorder."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from vlmtap.actors.capture.recorder import Recorder
+from vlmtap.actors.engine.probes import Decoder, Probe, stream
+from vlmtap.actors.engine.tickets import TICKET_INPUT, read_tickets
+from vlmtap.actors.families import VisionFamily
+from vlmtap.actors.families.base import EMBEDDINGS_INPUT, FEATURES_INPUT
+
+
+def attach(probe: Probe, recorder: Recorder) -> None:
+    def observe(values: Any) -> None:
+        try:
+            recorder.record(probe.point, *probe.read(values))
+        except Exception as error:  # The step's requests fail with the cause; the engine lives.
+            logging.getLogger(__name__).exception("capturing %s failed", probe.point)
+            recorder.fail(f"capturing {probe.point} failed: {error!r}", probe.point)
+
+    def before(_: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
+        if recorder.wants(probe.point):
+            observe([value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)])
+
+    def after(_: object, args: object, output: object) -> None:
+        if recorder.wants(probe.point):
+            observe(output)
+
+    if probe.before:
+        probe.module.register_forward_pre_hook(before, with_kwargs=True)
+    else:
+        probe.module.register_forward_hook(after)
+
+
+def wrap_encoder(model: Any, family: VisionFamily, recorder: Recorder) -> None:
+    """Attribute the tower's rows by each image's ticket, and let embeddings stand in for pixels."""
+    encode = model.embed_multimodal
+
+    def embed_multimodal(**inputs: Any) -> Any:
+        if TICKET_INPUT not in inputs:  # vLLM is measuring memory.
+            return encode(**inputs)
+        for space, segments in read_tickets(inputs.pop(TICKET_INPUT)).items():
+            recorder.expect(space, segments)
+        if EMBEDDINGS_INPUT in inputs:
+            images = list(inputs[EMBEDDINGS_INPUT])
+        elif FEATURES_INPUT in inputs:
+            images = [family.project(model, features) for features in inputs[FEATURES_INPUT]]
+        else:
+            images = encode(**inputs)
+        if recorder.wants("image_embeds"):
+            for rows in images:
+                recorder.record("image_embeds", rows)
+        recorder.settle_images()
+        return images
+
+    model.embed_multimodal = embed_multimodal
+
+
+def guard_residual_stream(decoder: Decoder, recorder: Recorder) -> None:
+    """For a decoder of unknown design, check in every step that its blocks' outputs sum to the stream.
+
+    The final norm of the last block's sum must be what the model's own final norm returns.
+    """
+    last_row: list[torch.Tensor] = []
+
+    def remember(_: object, args: object, output: object) -> None:
+        last_row[:] = [torch.stack([term[:1] for term in stream(output)]).sum(0)]
+
+    def compare(norm: Any, args: object, output: object) -> None:
+        expected, actual = stream(norm.forward(last_row[0]))[0].float(), stream(output)[0][:1].float()
+        # A few roundings apart at most; a stream that was summed wrongly is off by its own size.
+        if (expected - actual).norm() > 8 * torch.finfo(last_row[0].dtype).eps * actual.norm():
+            recorder.fail(
+                "this decoder's blocks do not return the residual stream; tap embed or final", "layer."
+            )
+
+    decoder.blocks[-1].register_forward_hook(remember)
+    decoder.norm.register_forward_hook(compare)

@@ -1,0 +1,87 @@
+"""Starts vLLM's async engine with the settings that capture needs."""
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+
+from vlmtap.actors.engine.tickets import KEY, RankSettings
+from vlmtap.actors.families import Family, VisionFamily
+from vlmtap.actors.plan import EnginePlan
+from vlmtap.actors.points import head_size, kv_heads
+from vlmtap.errors import UsageError
+
+_MIN_CPU_KV_BYTES = 1 << 29
+
+
+def launch(plan: EnginePlan, family: Family, ranks: RankSettings, engines_on_node: int) -> Any:
+    spans_nodes = ranks.owner_pid is None
+    _set_environment(plan, spans_nodes, engines_on_node)
+
+    from vllm import AsyncEngineArgs
+    from vllm.platforms import current_platform
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    if plan.gpu == current_platform.is_cpu() or not current_platform.device_type:
+        raise UsageError(
+            f"the installed vLLM cannot run on this {'GPU' if plan.gpu else 'CPU'}; "
+            f"install vlmtap[{'cuda' if plan.gpu else 'cpu'}]"
+        )
+    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    if unknown := sorted(set(plan.settings.engine_args) - known):
+        raise UsageError(f"vLLM has no engine argument {unknown[0]}; see vllm.AsyncEngineArgs")
+    args = _defaults(plan, family, spans_nodes) | plan.settings.engine_args | _required(plan, ranks)
+    return AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
+
+
+def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> None:
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    if not spans_nodes:
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if not plan.gpu:
+        # vLLM's own binding keeps a core idle and refuses more ranks than NUMA nodes.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ["OMP_NUM_THREADS"] = str(
+            max(len(os.sched_getaffinity(0)) // (plan.ranks * engines_on_node), 1)
+        )
+        # A single rank then lives in the engine core, which saves a process and its start.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+
+def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, Any]:
+    args: dict[str, Any] = {
+        "max_model_len": plan.info.max_tokens,
+        "max_num_seqs": plan.info.batch_size,
+        "distributed_executor_backend": "ray" if spans_nodes else "mp" if plan.ranks > 1 else "uni",
+        "disable_log_stats": True,
+    }
+    if family.takes_images:
+        args |= {"limit_mm_per_prompt": {"video": 0}, "skip_mm_profiling": not plan.gpu}
+    if isinstance(family, VisionFamily):  # vlmtap runs the processor itself.
+        args |= {"mm_processor_cache_gb": 0, "mm_device_do_normalize": False}
+    if not plan.gpu:
+        # vLLM would otherwise take most of the machine's memory.
+        text, itemsize = family.text_config, getattr(torch, plan.info.catalog.dtype).itemsize
+        per_token = 2 * text.num_hidden_layers * kv_heads(text) * head_size(text) * itemsize
+        args["kv_cache_memory_bytes"] = max(2 * plan.info.max_tokens * per_token, _MIN_CPU_KV_BYTES)
+    return args
+
+
+def _required(plan: EnginePlan, ranks: RankSettings) -> dict[str, Any]:
+    settings = plan.settings
+    return {
+        "model": plan.source.path,
+        "revision": plan.source.revision,
+        "dtype": plan.info.catalog.dtype,
+        "trust_remote_code": settings.trust_remote_code,
+        "tensor_parallel_size": settings.tensor_parallel,
+        "pipeline_parallel_size": settings.pipeline_parallel,
+        "mm_processor_kwargs": settings.processor_args or None,
+        "model_impl": "vllm",
+        "enforce_eager": True,
+        "worker_cls": "vlmtap.actors.engine.worker.CaptureWorker",
+        "scheduler_cls": "vlmtap.actors.engine.scheduler.CappedScheduler",
+        "additional_config": {KEY: dataclasses.asdict(ranks)},
+    }

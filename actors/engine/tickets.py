@@ -1,0 +1,61 @@
+"""How vlmtap's own data rides through vLLM to the ranks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+
+from vlmtap.actors.capture.layout import ImageLayout
+from vlmtap.actors.capture.ledger import Segment
+from vlmtap.actors.capture.messages import IMAGE_SPACES, Order, Space
+
+KEY = "vlmtap"
+TICKET_INPUT = "vlmtap_ticket"
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    """Rides in vLLM's `additional_config`."""
+
+    address: str
+    secret: str
+    vision_blocks: int
+    owner_pid: int | None
+    """The process without which the rank should not live, if it is on the same node."""
+
+
+def order_args(order: Order) -> dict[str, bytes]:
+    return {KEY: msgspec.msgpack.encode(order)}
+
+
+def read_order(sampling_params: Any) -> Order | None:
+    """None for the requests that vLLM makes up to warm itself."""
+    encoded = ((sampling_params and sampling_params.extra_args) or {}).get(KEY)
+    return msgspec.msgpack.decode(encoded, type=Order) if encoded else None
+
+
+def image_tickets(key: int, images: Sequence[ImageLayout]) -> Iterator[torch.Tensor]:
+    """For each image, `[spaces, 3]`: its request's key, its first position and its row count.
+
+    A ticket is one of the image's inputs, so it stays with the image however the engine batches.
+    """
+    for index, image in enumerate(images):
+        earlier = images[:index]
+        yield torch.tensor(
+            [
+                (key, sum(other.count(space) for other in earlier), image.count(space))
+                for space in IMAGE_SPACES
+            ]
+        )
+
+
+def read_tickets(tickets: torch.Tensor) -> dict[Space, list[Segment]]:
+    segments: dict[Space, list[Segment]] = {}
+    for space, entries in zip(IMAGE_SPACES, tickets.transpose(0, 1).tolist(), strict=True):
+        segments[space], offset = [], 0
+        for key, position, count in entries:
+            segments[space].append(Segment(key, offset, position, count))
+            offset += count
+    return segments

@@ -1,0 +1,119 @@
+"""What vlmtap needs to know of a model. A family overrides only what differs."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from vlmtap.actors.capture.layout import ImageLayout, tiled, unplaced
+from vlmtap.errors import BadRequestError
+from vlmtap.request import Embeddings
+
+EMBEDDINGS_INPUT = "vlmtap_embeddings"
+FEATURES_INPUT = "vlmtap_features"
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """One image, ready for the engine."""
+
+    inputs: dict[str, torch.Tensor]
+    """Its share of the arguments of the model's `embed_multimodal`."""
+    text: str
+    """What replaces its placeholder in the prompt."""
+    layout: ImageLayout
+
+
+@dataclass(frozen=True)
+class Paths:
+    """One module's path in vLLM's model, and its paths in transformers'."""
+
+    engine: str
+    transformers: tuple[str, ...]
+
+
+class Family:
+    """The generic path: the decoder's points, for any model that vLLM runs."""
+
+    architectures: ClassVar[tuple[str, ...]] = ()
+    decoder = Paths("model", ("model",))
+    """The module that holds `layers` and `norm`. It names modules; the engine finds it by its shape."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.text_config = config.get_text_config()
+
+    @property
+    def takes_images(self) -> bool:
+        return self.text_config is not self.config
+
+    def check(self, tensor_parallel: int) -> None:
+        """Raise a UsageError if this checkpoint cannot be run exactly on so many ranks."""
+
+    def vision_blocks_for(self, tapped: int) -> int:
+        """How many tower blocks the engine builds when taps reach the first `tapped` of them."""
+        return 0
+
+    def loading(self, vision_blocks: int) -> AbstractContextManager[object]:
+        """A context around vLLM's loading of the model, with so many tower blocks."""
+        return nullcontext()
+
+
+class VisionFamily(Family):
+    """A tower, a projector and a decoder. The defaults are those of transformers' usual layout."""
+
+    decoder = Paths("language_model.model", ("model.language_model", "language_model"))
+    tower_blocks: Paths
+    projector = Paths("multi_modal_projector", ("model.multi_modal_projector", "multi_modal_projector"))
+    block_parts: ClassVar[dict[str, str]] = {
+        "norm1": "layer_norm1",
+        "attn": "self_attn",
+        "norm2": "layer_norm2",
+        "mlp": "mlp",
+    }
+    stacked_inputs: ClassVar[tuple[str, ...]] = ()
+    """Inputs that gain a batch dimension. The others are concatenated along their first."""
+    host_inputs: ClassVar[tuple[str, ...]] = ()
+    """Stacked inputs that stay off the GPU."""
+
+    @property
+    def vision_blocks(self) -> int:
+        return self.config.vision_config.num_hidden_layers
+
+    @property
+    def vision_width(self) -> int:
+        return self.config.vision_config.hidden_size
+
+    @property
+    def vision_heads(self) -> int | None:
+        return self.config.vision_config.num_attention_heads
+
+    @property
+    def embeds_width(self) -> int:
+        return self.text_config.hidden_size
+
+    def vision_blocks_for(self, tapped: int) -> int:
+        return self.vision_blocks
+
+    def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
+        """Share out the processor's output for one request's images, given the text it made for each."""
+        raise NotImplementedError
+
+    def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
+        rows, width = image.values.shape
+        if image.stage == "before_projector" or width != self.embeds_width:
+            raise BadRequestError(
+                f"this model takes image embeddings from after its projector, {self.embeds_width} wide; "
+                f"these are {width} wide"
+                + (" and from before it" if image.stage == "before_projector" else "")
+            )
+        if image.grid is not None and (min(image.grid) < 1 or image.grid[0] * image.grid[1] != rows):
+            raise BadRequestError(f"a grid of {image.grid} does not hold the {rows} rows of these embeddings")
+        patches = tiled(1, *image.grid) if image.grid else unplaced(rows)
+        layout = ImageLayout({"image_embeds": patches})
+        return ImageInput({EMBEDDINGS_INPUT: image.values}, processor.image_token * rows, layout)
+
+    def project(self, model: torch.nn.Module, features: torch.Tensor) -> torch.Tensor:
+        """The decoder's rows for one image's features from before the projector."""
+        return model.get_submodule(self.projector.engine)(features)

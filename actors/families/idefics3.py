@@ -1,0 +1,67 @@
+"""SmolVLM and Idefics3: tiles with marker tokens between them, and a pixel-shuffle connector."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from vlmtap.actors.capture.layout import ImageLayout, tiled
+from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
+from vlmtap.errors import BadRequestError
+from vlmtap.request import Embeddings
+
+
+class Idefics3(VisionFamily):
+    architectures: ClassVar[tuple[str, ...]] = (
+        "Idefics3ForConditionalGeneration",
+        "SmolVLMForConditionalGeneration",
+    )
+    decoder = Paths("model.text_model", ("model.text_model", "text_model"))
+    tower_blocks = Paths("model.vision_model.encoder.layers", ("vision_model.encoder.layers",))
+    projector = Paths("model.connector", ("connector",))
+    stacked_inputs = host_inputs = ("num_patches",)
+
+    def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
+        size = self.config.vision_config.image_size
+        pixels, masks = batch["pixel_values"][0], batch["pixel_attention_mask"][0]
+        if pixels.shape[-2:] != (size, size):
+            raise BadRequestError(
+                f"the processor made tiles of {tuple(pixels.shape[-2:])} pixels, but the tower takes "
+                f"{size} by {size}; check the processor arguments"
+            )
+        counts = [text.count(processor.image_token) // self._token_side**2 for text in texts]
+        images = []
+        for text, tiles, mask in zip(texts, pixels.split(counts), masks.split(counts), strict=True):
+            inputs = {
+                "pixel_values": tiles,
+                "pixel_attention_mask": mask,
+                "num_patches": torch.tensor(len(tiles)),
+            }
+            tokens = tiled(len(tiles), self._token_side, self._token_side)
+            vision = tiled(len(tiles), self._patch_side, self._patch_side)
+            layout = ImageLayout({"vision": vision, "projector": tokens, "image_embeds": tokens})
+            images.append(ImageInput(inputs, text, layout))
+        return images
+
+    def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
+        side = self._token_side
+        rows, columns = (length // side for length in image.grid or (0, 0))
+        tiles = rows * columns + 1
+        if len(image.values) != tiles * side**2:
+            raise BadRequestError(
+                f"these embeddings have {len(image.values)} rows, but an image has {side**2} for each tile; "
+                f"for one that was split, set grid to its rows and columns of tiles, each times {side}"
+            )
+        text = processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+        layout = ImageLayout({"image_embeds": tiled(tiles, side, side)})
+        return replace(
+            super().from_embeddings(processor, replace(image, grid=None)), text=text, layout=layout
+        )
+
+    @property
+    def _patch_side(self) -> int:
+        return self.config.vision_config.image_size // self.config.vision_config.patch_size
+
+    @property
+    def _token_side(self) -> int:
+        return self._patch_side // self.config.scale_factor

@@ -1,0 +1,52 @@
+"""InternVL in transformers' layout: tiles and a thumbnail, pixel-shuffled before the projector."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from vlmtap.actors.capture.layout import ImageLayout, tiled
+from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
+from vlmtap.errors import UsageError
+from vlmtap.request import Embeddings
+
+
+class InternVL(VisionFamily):
+    architectures: ClassVar[tuple[str, ...]] = ("InternVLForConditionalGeneration",)
+    tower_blocks = Paths("vision_tower.encoder.layer", ("model.vision_tower.encoder.layer",))
+    block_parts: ClassVar[dict[str, str]] = {
+        "norm1": "layernorm_before",
+        "norm2": "layernorm_after",
+        "mlp": "mlp",
+    }
+    stacked_inputs = host_inputs = ("image_num_patches", "image_token_id")
+
+    @property
+    def vision_heads(self) -> None:
+        """vLLM does not split this tower's attention over ranks."""
+
+    def check(self, tensor_parallel: int) -> None:
+        if (self.config.vision_feature_layer, self.config.vision_feature_select_strategy) != (-1, "default"):
+            raise UsageError("vLLM runs InternVL only from the tower's last layer, without its class token")
+
+    def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
+        vision = self.config.vision_config
+        side = vision.image_size[0] // vision.patch_size[0]
+        token_side = int(side * self.config.downsample_ratio)
+        counts = [text.count(processor.image_token) // token_side**2 for text in texts]
+        images = []
+        for text, tiles in zip(texts, batch["pixel_values"].split(counts), strict=True):
+            inputs = {
+                "pixel_values": tiles,
+                "image_num_patches": torch.tensor(len(tiles)),
+                "image_token_id": torch.tensor(processor.image_token_id),
+            }
+            tokens = tiled(len(tiles), token_side, token_side)
+            patches = tiled(len(tiles), side, side, class_tokens=1)
+            layout = ImageLayout({"vision": patches, "projector": tokens, "image_embeds": tokens})
+            images.append(ImageInput(inputs, text, layout))
+        return images
+
+    def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
+        bare = super().from_embeddings(processor, image)
+        return replace(bare, text=processor.start_image_token + bare.text + processor.end_image_token)

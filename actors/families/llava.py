@@ -1,0 +1,104 @@
+"""LLaVA-1.5, with a CLIP or SigLIP tower and one or several feature layers."""
+
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from vlmtap.actors.capture.layout import ImageLayout, tiled
+from vlmtap.actors.families.base import FEATURES_INPUT, ImageInput, Paths, VisionFamily
+from vlmtap.errors import BadRequestError, UsageError
+from vlmtap.request import Embeddings
+
+_CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
+
+
+class Llava(VisionFamily):
+    architectures: ClassVar[tuple[str, ...]] = ("LlavaForConditionalGeneration",)
+    tower_blocks = Paths(
+        "vision_tower.vision_model.encoder.layers",
+        (
+            "model.vision_tower.encoder.layers",
+            "model.vision_tower.vision_model.encoder.layers",
+            "vision_tower.encoder.layers",
+        ),
+    )
+
+    @property
+    def side(self) -> int:
+        """Patches along one side of a tile."""
+        return self.config.vision_config.image_size // self.config.vision_config.patch_size
+
+    @property
+    def feature_depths(self) -> list[int]:
+        """How many blocks lie before each hidden state that the projector reads."""
+        layers = self.config.vision_feature_layer
+        return [
+            layer % (self.vision_blocks + 1) for layer in ([layers] if isinstance(layers, int) else layers)
+        ]
+
+    @property
+    def dropped_rows(self) -> int:
+        """Leading rows of a tile that the projector does not get, class token or not."""
+        return int(self.config.vision_feature_select_strategy == "default")
+
+    @property
+    def feature_width(self) -> int:
+        return self.vision_width * len(self.feature_depths)
+
+    def check(self, tensor_parallel: int) -> None:
+        if (tower := self.config.vision_config.model_type) not in _CLASS_TOKENS:
+            raise UsageError(f"this LLaVA has a {tower} tower; only CLIP and SigLIP towers can be captured")
+
+    def vision_blocks_for(self, tapped: int) -> int:
+        return max(tapped, *self.feature_depths)
+
+    def loading(self, vision_blocks: int) -> AbstractContextManager[object]:
+        from vlmtap.actors.engine.llava_loading import loading_llava
+
+        return loading_llava(vision_blocks, self.feature_depths, self.dropped_rows)
+
+    def tile_layout(self, tiles: int) -> ImageLayout:
+        vision = tiled(tiles, self.side, self.side, _CLASS_TOKENS[self.config.vision_config.model_type])
+        projector = vision.reshape(tiles, -1, 3)[:, self.dropped_rows :].reshape(-1, 3)
+        return ImageLayout(
+            {"vision": vision, "projector": projector, "image_embeds": self.arrange(projector)}
+        )
+
+    def arrange(self, projected: np.ndarray) -> np.ndarray:
+        """The patches of the decoder's rows, given those of the projector's."""
+        return projected
+
+    def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
+        self.check_tiles(batch["pixel_values"])
+        layout = self.tile_layout(1)
+        text = processor.image_token * layout.count("image_embeds")
+        return [ImageInput({"pixel_values": pixels[None]}, text, layout) for pixels in batch["pixel_values"]]
+
+    def check_tiles(self, pixels: torch.Tensor) -> None:
+        size = self.config.vision_config.image_size
+        if pixels.shape[-2:] != (size, size):
+            raise BadRequestError(
+                f"the processor made tiles of {tuple(pixels.shape[-2:])} pixels, but the tower takes "
+                f"{size} by {size}; check the processor arguments"
+            )
+
+    def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
+        rows, width = image.values.shape
+        if image.stage == "auto" and width == self.feature_width == self.embeds_width:
+            raise BadRequestError(
+                f"embeddings are {width} wide both before and after this model's projector; "
+                "set their stage to before_projector or after_projector"
+            )
+        if image.stage == "after_projector" or (image.stage == "auto" and width == self.embeds_width):
+            return super().from_embeddings(processor, image)
+        layout = self.tile_layout(1)
+        if (rows, width) != (layout.count("projector"), self.feature_width):
+            raise BadRequestError(
+                f"embeddings of shape [{rows}, {width}] fit neither before this model's projector, "
+                f"[{layout.count('projector')}, {self.feature_width}], nor after it, [rows, {self.embeds_width}]"
+            )
+        layout = ImageLayout({space: rows for space, rows in layout.patches.items() if space != "vision"})
+        text = processor.image_token * layout.count("image_embeds")
+        return ImageInput({FEATURES_INPUT: image.values}, text, layout)

@@ -1,0 +1,84 @@
+"""LLaVA-NeXT and OneVision: a thumbnail, then an unpadded grid of tiles with a newline after each row."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from vlmtap.actors.capture.layout import NO_PATCH, ImageLayout, unplaced
+from vlmtap.actors.families.base import ImageInput, VisionFamily
+from vlmtap.actors.families.llava import Llava
+from vlmtap.errors import UsageError
+from vlmtap.request import Embeddings
+
+_ONEVISION_MAX_TILES = 9
+
+
+class LlavaNext(Llava):
+    architectures: ClassVar[tuple[str, ...]] = ("LlavaNextForConditionalGeneration",)
+    stacked_inputs = ("pixel_values", "image_sizes")
+    host_inputs = ("image_sizes",)
+
+    def check(self, tensor_parallel: int) -> None:
+        super().check(tensor_parallel)
+        if self.tile_layout(1).count("projector") != self.side**2:
+            raise UsageError("this vision_feature_select_strategy does not leave a square grid of patches")
+
+    def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
+        from transformers.models.llava_next.modeling_llava_next import get_anyres_image_grid_shape
+
+        self.check_tiles(batch["pixel_values"])
+        images = []
+        for pixels, size in zip(batch["pixel_values"], batch["image_sizes"], strict=True):
+            pinpoints, tile_size = self.config.image_grid_pinpoints, self.config.vision_config.image_size
+            grid = get_anyres_image_grid_shape(size.tolist(), pinpoints, tile_size)
+            tiles = 1 + math.prod(grid) if self.tiles_images(len(texts)) else 1
+            patches = self.tile_layout(tiles).patches
+            rows = self._pack(patches["projector"], grid, size.tolist())
+            inputs = {"pixel_values": pixels[:tiles], "image_sizes": size}
+            layout = ImageLayout({**patches, "image_embeds": rows})
+            images.append(ImageInput(inputs, processor.image_token * len(rows), layout))
+        return images
+
+    def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
+        # Features from before the projector do not say how their tiles are unpadded.
+        return VisionFamily.from_embeddings(self, processor, image)
+
+    def tiles_images(self, image_count: int) -> bool:
+        return True
+
+    def shrink(self, canvas: torch.Tensor) -> torch.Tensor:
+        return canvas
+
+    def _pack(self, projected: np.ndarray, grid: tuple[int, int], size: list[int]) -> np.ndarray:
+        from transformers.models.llava_next.modeling_llava_next import unpad_image
+
+        thumbnail, tiles = np.split(projected, [self.side**2])
+        if not len(tiles):
+            return np.concatenate([thumbnail, unplaced(1)])
+        canvas = torch.from_numpy(tiles).view(*grid, self.side, self.side, 3).permute(4, 0, 2, 1, 3)
+        canvas = self.shrink(unpad_image(canvas.flatten(1, 2).flatten(2, 3), size))
+        canvas = torch.nn.functional.pad(canvas, (0, 1), value=NO_PATCH)
+        return np.concatenate([thumbnail, canvas.flatten(1).T.numpy()])
+
+
+class LlavaOnevision(LlavaNext):
+    architectures: ClassVar[tuple[str, ...]] = ("LlavaOnevisionForConditionalGeneration",)
+
+    def check(self, tensor_parallel: int) -> None:
+        super().check(tensor_parallel)
+        if (ratio := self.config.vision_aspect_ratio) != f"anyres_max_{_ONEVISION_MAX_TILES}":
+            raise UsageError(f"vLLM runs OneVision only with anyres_max_9, and this checkpoint has {ratio}")
+
+    def tiles_images(self, image_count: int) -> bool:
+        return image_count == 1
+
+    def shrink(self, canvas: torch.Tensor) -> torch.Tensor:
+        """The model interpolates a large canvas down; each row is then traced to its nearest patch."""
+        _, height, width = canvas.shape
+        ratio = math.sqrt(height * width / (_ONEVISION_MAX_TILES * self.side**2))
+        if ratio <= 1.1:
+            return canvas
+        size = (int(height // ratio), int(width // ratio))
+        return torch.nn.functional.interpolate(canvas[None].float(), size, mode="nearest-exact")[0].long()

@@ -1,0 +1,93 @@
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: one grid of any size, whose patches the tower keeps out of order."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from vlmtap.actors.capture.layout import ImageLayout, tiled
+from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
+from vlmtap.errors import BadRequestError
+from vlmtap.request import Embeddings
+
+
+class Qwen2VL(VisionFamily):
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen2VLForConditionalGeneration",)
+    tower_blocks = Paths("visual.blocks", ("model.visual.blocks",))
+    projector = Paths("visual.merger", ("model.visual.merger",))
+    block_parts: ClassVar[dict[str, str]] = {part: part for part in ("norm1", "attn", "norm2", "mlp")}
+    stacked_inputs = host_inputs = ("image_grid_thw",)
+
+    @property
+    def vision_blocks(self) -> int:
+        return self.config.vision_config.depth
+
+    @property
+    def vision_width(self) -> int:
+        return self.config.vision_config.embed_dim
+
+    @property
+    def vision_heads(self) -> int:
+        return self.config.vision_config.num_heads
+
+    def token_places(self, height: int, width: int) -> np.ndarray:
+        """`[height, width]`: where the tower keeps each group of patches that becomes one token."""
+        return np.arange(height * width).reshape(height, width)
+
+    def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
+        grids = batch["image_grid_thw"]
+        pixels = batch["pixel_values"].split(grids.prod(1).tolist())
+        return [
+            ImageInput(
+                {"pixel_values": patches, "image_grid_thw": grid}, text, self._layout(*grid[1:].tolist())
+            )
+            for patches, grid, text in zip(pixels, grids, texts, strict=True)
+        ]
+
+    def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
+        bare = super().from_embeddings(processor, image)
+        if image.grid is None:
+            raise BadRequestError("Qwen-VL's positions follow the image's shape; give the embeddings' grid")
+        merge = self.config.vision_config.spatial_merge_size
+        grid = torch.tensor([1, image.grid[0] * merge, image.grid[1] * merge])
+        return replace(bare, inputs={**bare.inputs, "image_grid_thw": grid})
+
+    def _layout(self, height: int, width: int) -> ImageLayout:
+        merge = self.config.vision_config.spatial_merge_size
+        places = self.token_places(height // merge, width // merge)
+        row, column = np.indices((height, width))
+        patch_places = places[row // merge, column // merge] * merge**2 + row % merge * merge + column % merge
+        tokens = tiled(1, *places.shape)
+        return ImageLayout(
+            {"vision": tiled(1, height, width), "projector": tokens, "image_embeds": tokens},
+            {"vision": patch_places.ravel(), "projector": places.ravel()},
+        )
+
+
+class Qwen25VL(Qwen2VL):
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen2_5_VLForConditionalGeneration",)
+
+    @property
+    def vision_width(self) -> int:
+        return self.config.vision_config.hidden_size
+
+    def token_places(self, height: int, width: int) -> np.ndarray:
+        vision = self.config.vision_config
+        window = vision.window_size // vision.spatial_merge_size // vision.patch_size
+        row, column = np.indices((height, width)).reshape(2, -1)
+        window_by_window = np.lexsort((column, row, column // window, row // window))
+        return np.argsort(window_by_window).reshape(height, width)
+
+
+class Qwen3VL(Qwen2VL):
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3VLForConditionalGeneration",)
+
+    @property
+    def vision_width(self) -> int:
+        return self.config.vision_config.hidden_size
+
+    @property
+    def embeds_width(self) -> int:
+        """The deepstack features travel beside the main ones."""
+        return super().embeds_width * (1 + len(self.config.vision_config.deepstack_visual_indexes))

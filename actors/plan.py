@@ -1,0 +1,188 @@
+"""Everything that can be decided, or refused, before an engine starts. Loads no weights and no vLLM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from vlmtap.actors.capture.assembly import Assembly
+from vlmtap.actors.checkpoints import Checkpoint, resolve_checkpoint
+from vlmtap.actors.families import Family, VisionFamily, find_family
+from vlmtap.actors.modes import check_engine_args, check_engine_version, numeric_engine_args
+from vlmtap.actors.points import build_catalog, is_llama_like, kv_heads
+from vlmtap.actors.prompts import Prompter
+from vlmtap.catalog import Catalog
+from vlmtap.errors import UsageError
+from vlmtap.request import Request
+from vlmtap.service import EngineInfo
+from vlmtap.settings import DType, EngineSettings
+from vlmtap.taps import DEFAULT_TAP
+
+# Longer contexts cost KV-cache memory that few extraction jobs use. max_model_len overrides this.
+_DEFAULT_MAX_TOKENS = {"gpu": 16384, "cpu": 8192}
+_DEFAULT_BATCH_SIZE = {"gpu": 128, "cpu": 16}
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    settings: EngineSettings
+    gpu: bool
+    info: EngineInfo
+    source: Checkpoint
+    vision_blocks: int
+    """How many tower blocks must be built, even if the projector reads an earlier one."""
+
+    @property
+    def ranks(self) -> int:
+        return self.settings.tensor_parallel * self.settings.pipeline_parallel
+
+    @property
+    def checkpoint(self) -> str:
+        return self.source.path
+
+    def load_family(self) -> Family:
+        return _load_family(self.source, self.settings)
+
+    def load_prompter(self, family: Family) -> Prompter:
+        from transformers import AutoProcessor, AutoTokenizer
+
+        loader = AutoProcessor if family.takes_images else AutoTokenizer
+        processor = _load(loader, self.source, self.settings)
+        return Prompter(family, processor, self.settings.processor_args, self.info.catalog.dtype)
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return self.load_prompter(self.load_family())
+
+
+def plan_engine(
+    settings: EngineSettings, taps: Sequence[str] | None, generate: bool, *, gpu: bool
+) -> EnginePlan:
+    """Plan an engine for these taps, or for any tap if None."""
+    check_engine_version()
+    check_engine_args(settings.engine_args)
+    source = resolve_checkpoint(settings)
+    family = _load_family(source, settings)
+    _check_ranks(family, settings)
+    family.check(settings.tensor_parallel)
+    _check_processor_args(family, source, settings)
+
+    dtype = _choose_dtype(family.config, settings, gpu)
+    catalog = build_catalog(family, settings.model, source.revision, dtype)
+    bound = catalog.bind(taps or [DEFAULT_TAP])
+    vision_blocks = catalog.block_counts.get("vision", 0)
+    if taps is not None:
+        tapped = [int(tap.point.name.split(".")[1]) for tap in bound if tap.point.name.startswith("vision.")]
+        vision_blocks = family.vision_blocks_for(max(tapped, default=-1) + 1)
+        _refuse_unbuilt_blocks(catalog, vision_blocks)
+
+    device = "gpu" if gpu else "cpu"
+    longest = min(getattr(family.text_config, "max_position_embeddings", 2048), _DEFAULT_MAX_TOKENS[device])
+    identity = {
+        **source.identity,
+        "dtype": dtype,
+        "processor_args": settings.processor_args,
+        "engine_args": numeric_engine_args(settings.engine_args),
+    }
+    info = EngineInfo(
+        catalog,
+        identity,
+        default_taps=tuple(taps or [DEFAULT_TAP]),
+        max_tokens=settings.engine_args.get("max_model_len", longest),
+        can_generate=True,
+        batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),
+        replicas=settings.max_replicas or settings.replicas,
+    )
+    return EnginePlan(settings, gpu, info, source, vision_blocks)
+
+
+def measure(plan: EnginePlan, request: Request) -> dict[str, int]:
+    """The rows that each column would have for this request, if it generated all that it may."""
+    taps = plan.info.catalog.bind(request.taps)
+    assembly = Assembly(0, request, taps, plan._prompter.prepare(request).layout)
+    fed_back = max(request.sampling.max_new_tokens - 1, 0)
+    return {
+        tap.column.name: 1 if tap.column.one_row else len(assembly.positions(tap, fed_back)) for tap in taps
+    }
+
+
+def _load(loader: Any, source: Checkpoint, settings: EngineSettings) -> Any:
+    try:
+        return loader.from_pretrained(
+            source.path, revision=source.revision, trust_remote_code=settings.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot load {settings.model}: {str(error).strip().splitlines()[0]}") from error
+
+
+def _load_family(source: Checkpoint, settings: EngineSettings) -> Family:
+    from transformers import AutoConfig
+
+    return find_family(_load(AutoConfig, source, settings))
+
+
+def _refuse_unbuilt_blocks(catalog: Catalog, built: int) -> None:
+    for block in range(built, catalog.block_counts.get("vision", 0)):
+        for name in [name for name in catalog.points if name.split(".")[:2] == ["vision", str(block)]]:
+            del catalog.points[name]
+        catalog.refusals[rf"vision\.{block}(\..*)?"] = (
+            f"this engine loaded only the {built} tower blocks that its taps need; start it with this tap, or with none"
+        )
+
+
+def _check_ranks(family: Family, settings: EngineSettings) -> None:
+    text, ranks, stages = family.text_config, settings.tensor_parallel, settings.pipeline_parallel
+    if not all(hasattr(text, size) for size in ("num_attention_heads", "num_hidden_layers", "hidden_size")):
+        raise UsageError(f"{settings.model} is not a language model with a transformer decoder")
+    heads, shared = text.num_attention_heads, kv_heads(text)
+    tower = family.vision_heads if isinstance(family, VisionFamily) else None
+    valid = [
+        count
+        for count in range(1, heads + 1)
+        if heads % count == 0
+        and (shared % count == 0 or count % shared == 0)
+        and (tower or count) % count == 0
+    ]
+    if ranks not in valid:
+        raise UsageError(
+            f"{settings.model} has {heads} query heads and {shared} KV heads"
+            + (f", and {tower} in its tower" if tower else "")
+            + f", which {ranks} tensor-parallel ranks cannot share; use {' or '.join(map(str, valid))}"
+        )
+    if stages > text.num_hidden_layers:
+        raise UsageError(f"{settings.model} has {text.num_hidden_layers} layers, too few for {stages} stages")
+    if stages > 1 and not is_llama_like(text):
+        raise UsageError(f"capture cannot follow a {text.model_type} decoder over pipeline stages; use one")
+
+
+def _check_processor_args(family: Family, source: Checkpoint, settings: EngineSettings) -> None:
+    """A processor ignores an argument that it does not know, which would silently change nothing."""
+    if not settings.processor_args:
+        return
+    from transformers import AutoProcessor
+
+    known: list[str] = []
+    if family.takes_images:
+        known = sorted(_load(AutoProcessor, source, settings).image_processor.valid_kwargs.__annotations__)
+    if unknown := sorted(set(settings.processor_args) - set(known)):
+        raise UsageError(
+            f"the image processor has no argument {unknown[0]}; it has {', '.join(known) or 'none'}"
+        )
+
+
+def _choose_dtype(config: Any, settings: EngineSettings, gpu: bool) -> DType:
+    if settings.dtype != "auto":
+        return settings.dtype
+    saved = config.dtype or config.get_text_config().dtype
+    if saved not in (torch.bfloat16, torch.float16):
+        return "float32"
+    if gpu:
+        return "bfloat16" if saved == torch.bfloat16 else "float16"
+    # Without these instructions, bfloat16 is several times slower than float32.
+    return (
+        "bfloat16"
+        if torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+        else "float32"
+    )
