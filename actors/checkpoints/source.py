@@ -1,11 +1,12 @@
 """A checkpoint as its author published it: a folder, or a hub repository pinned to one commit."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -16,7 +17,10 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from vlmtap.errors import UsageError
+from vlmtap.errors import UsageError, VlmtapError
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,15 @@ class Source:
             return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.name, name, revision=self.commit))
-        except (RemoteEntryNotFoundError, LocalEntryNotFoundError):
+        except RemoteEntryNotFoundError:
             return None
+        except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+            # Mirrors answer a bare 404. A hub that is out of reach must not make a file look absent.
+            cause = error.__cause__
+            absent = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
+            if absent or is_offline_mode() or try_to_load_from_cache(self.name, name, revision=self.commit):
+                return None
+            raise VlmtapError(f"cannot download {name} of {self.name!r}; check the network") from error
 
     def json(self, name: str) -> dict[str, Any]:
         """The file's object, which is empty if there is no such file."""
@@ -61,6 +72,42 @@ class Source:
         if not isinstance(content, dict):
             raise UsageError(f"{name} of {self.name!r} does not hold a JSON object")
         return content
+
+    def shard_names(self) -> list[str]:
+        """The files that hold the weights. A hub checkpoint without an index is downloaded to find out."""
+        for name in _WEIGHT_FILES:
+            if index := self.json(f"{name}.index.json"):
+                return sorted(set(index["weight_map"].values()))
+            if self.file(name):
+                return [name]
+        raise UsageError(
+            f"{self.name!r} has no {' or '.join(_WEIGHT_FILES)}; merge an adapter into its base model first"
+        )
+
+    def version(self) -> str:
+        """The commit or, for a folder, a digest of its config and of samples of its weights.
+
+        The digest survives a copy, and changes when further training overwrites the folder.
+        """
+        if self.commit is not None:
+            return self.commit
+        digest = hashlib.sha256(Path(self.name, "config.json").read_bytes())
+        for path in self._local_files():
+            if path.suffix == ".safetensors" or path.match("pytorch_model*.bin"):
+                size = path.stat().st_size
+                with path.open("rb", buffering=0) as file:
+                    for sample in range(_SAMPLES):
+                        file.seek(size * sample // _SAMPLES)
+                        digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()[:40]
+
+    def stamp(self) -> object:
+        """Changes whenever any file does."""
+        files = [] if self.commit else self._local_files()
+        return self.name, self.commit, [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+
+    def _local_files(self) -> list[Path]:
+        return sorted(path for path in Path(self.name).iterdir() if path.is_file())
 
 
 def _pin(name: str, revision: str | None, role: str) -> str:
