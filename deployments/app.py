@@ -1,11 +1,13 @@
 """The Serve applications: an engine alone, for a job, and an engine behind the HTTP ingress."""
 
+import io
 import logging
 import re
 import signal
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stderr
 from typing import Any
 
 import ray
@@ -95,7 +97,7 @@ def serve_forever(
     host, port = service_settings.host, service_settings.port
     _check_port(host, port)
     try:
-        with connect(verbose=verbose):
+        with ExitStack() as until_disconnected, connect(verbose=verbose):
             # After connecting, because Ray installs a handler of its own.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             if not verbose:
@@ -110,6 +112,9 @@ def serve_forever(
                 while True:
                     signal.pause()
             finally:
+                if not verbose:
+                    # Serve stops by killing its controller, which Ray then reports as a failure.
+                    until_disconnected.enter_context(redirect_stderr(io.StringIO()))
                 _stop_serve()
     except KeyboardInterrupt:
         print("Stopped", file=sys.stderr)

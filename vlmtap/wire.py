@@ -34,7 +34,9 @@ def encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in _DTYPES:
         raise BadRequestError(f"a {dtype} tensor cannot be sent; convert it to float32")
-    data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy() if tensor.numel() else b""
+    data = (
+        tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data if tensor.numel() else b""
+    )
     return {"shape": list(tensor.shape), "dtype": dtype, "data": pybase64.b64encode_as_string(data)}
 
 
