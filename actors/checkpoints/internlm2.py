@@ -1,9 +1,9 @@
 """InternLM2, the decoder of several InternVL sizes. It is a Llama under other names."""
 
 import torch
-from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 from transformers import TokenizersBackend
+from transformers.convert_slow_tokenizer import import_protobuf
 from transformers.tokenization_utils_base import generate_merges
 
 from vlmtap.actors.checkpoints.shards import Tensors
@@ -41,7 +41,7 @@ def load_internlm2_tokenizer(source: Source) -> TokenizersBackend:
     path = source.file("tokenizer.model")
     if path is None:
         raise UsageError(f"{source.name!r} has no tokenizer.model; copy it from the base checkpoint")
-    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    model = import_protobuf().ModelProto.FromString(path.read_bytes())
     spec = model.normalizer_spec
     rewrites_text = spec.add_dummy_prefix or spec.remove_extra_whitespaces or spec.precompiled_charsmap
     if rewrites_text or model.trainer_spec.model_type != model.trainer_spec.BPE:
@@ -51,7 +51,7 @@ def load_internlm2_tokenizer(source: Source) -> TokenizersBackend:
     special = {int(index): token["content"] for index, token in settings["added_tokens_decoder"].items()}
     # The chat tokens take over the ids of unused pieces.
     pieces = {index: piece.piece for index, piece in enumerate(model.pieces)} | special
-    kinds = sentencepiece_model_pb2.ModelProto.SentencePiece
+    kinds = model.SentencePiece
     ordinary = {index: piece for index, piece in enumerate(model.pieces) if index not in special}
     scores = {piece.piece: piece.score for piece in ordinary.values() if piece.type == kinds.NORMAL}
     vocabulary = {piece: index for index, piece in pieces.items()}

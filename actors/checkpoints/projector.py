@@ -4,6 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -56,7 +57,7 @@ class ProjectorFile:
             layers[layer] = tensor.detach()
         return layers
 
-    def settings(self, features: int, width: int, activation: str = "gelu") -> dict[str, object]:
+    def settings(self, features: int, width: int, activation: str = "gelu") -> dict[str, Any]:
         """The config's entries for this projector, which must map `features` to `width`."""
         shapes = {name: list(tensor.shape) for name, tensor in self.layers().items()}
         linear = not any(name.startswith("linear_2") for name in shapes)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from PIL import Image
 from transformers import BatchFeature
 from vllm.config import VllmConfig
 from vllm.model_executor.models.llava import (
@@ -18,7 +17,7 @@ from vllm.model_executor.models.llava import (
 from vllm.model_executor.models.utils import maybe_prefix
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
-from vlmtap.images import MAX_PIXELS
+from vlmtap.actors.checkpoints.tarsier import stretch
 
 
 class TarsierProcessingInfo(LlavaProcessingInfo):
@@ -32,17 +31,6 @@ class TarsierMultiModalProcessor(LlavaMultiModalProcessor):
         side = self.info.get_hf_config().vision_config.image_size
         images = [stretch(image, side) for image in hf_data["images"]]
         return super()._call_hf_processor({**hf_data, "images": images}, hf_kwargs)
-
-
-def stretch(image: Image.Image, side: int) -> Image.Image:
-    """Two resamplings, as in the published model: out to a square, then to the tower's size."""
-    longest = max(image.size)
-    if longest**2 > MAX_PIXELS:
-        raise ValueError(
-            f"the image's longer side is {longest}; Tarsier takes {math.isqrt(MAX_PIXELS)} at most"
-        )
-    bicubic = Image.Resampling.BICUBIC
-    return image.resize((longest, longest), bicubic).resize((side, side), bicubic)
 
 
 @MULTIMODAL_REGISTRY.register_processor(
