@@ -1,13 +1,14 @@
 """The one image policy. Files, archives, URLs and HTTP bodies all become pixels here."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlmtap.errors import BadRequestError, TooLargeError
 
@@ -25,14 +26,22 @@ IMAGE_POLICY: dict[str, Any] = {
 # Pillow also knows formats that hand the bytes to another program, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode_image(data: bytes) -> np.ndarray:
     """An image file's upright `[height, width, 3]` uint8 RGB pixels, or `BadRequestError`."""
     with _opened(data) as image:
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return _to_rgb(_upright(image))
 
 
 def pixel_count(data: bytes) -> int:
@@ -42,7 +51,7 @@ def pixel_count(data: bytes) -> int:
 
 
 def array_to_rgb(pixels: np.ndarray) -> np.ndarray:
-    """The same policy for `[height, width]` or `[height, width, channels]` pixels that are already decoded."""
+    """The same policy for `[height, width]` or `[height, width, channels]` pixels, already decoded."""
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[:, :, 0]
     grey = pixels.ndim == 2 and pixels.dtype in (np.uint8, np.uint16, np.bool_)
@@ -96,6 +105,15 @@ def _why_unknown(data: bytes) -> str:
     if data.startswith(b"version https://git-lfs"):
         return "the file is a Git LFS pointer, not an image; run git lfs pull"
     return f"the file is damaged or not an image; the formats read are {', '.join(_formats())}"
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    # Pillow's exif_transpose also rewrites the other tags, and fails on any that a camera got wrong.
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # as in a viewer, unreadable EXIF means upright
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _to_rgb(image: Image.Image) -> np.ndarray:

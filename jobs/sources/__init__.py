@@ -1,4 +1,4 @@
-"""Corpora: recognise a path or a Dataset, and turn it into rows of one schema. Importing this loads no Ray."""
+"""Corpora: recognise a path or a Dataset, and turn it into rows of one schema."""
 
 from vlmtap.jobs.sources.corpus import Corpus
 from vlmtap.jobs.sources.find import find_corpus

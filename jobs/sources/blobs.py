@@ -51,19 +51,21 @@ def embedding_blobs(value: Any, root: str, stage: str) -> list[Blob]:
     match value:
         case str() if value.lstrip().startswith("[["):
             return embedding_blobs(json.loads(value), root, stage)
-        case np.ndarray():
-            blobs = [_array_blob(value)]
-        case [list() | np.ndarray() | int() | float(), *_]:
-            try:
-                array = np.array(value)
-            except ValueError:
-                raise ValueError("the embeddings' rows differ in length") from None
-            if array.dtype.kind not in "fi":
-                raise ValueError("the embeddings hold something other than numbers")
-            blobs = [_array_blob(array if array.dtype == np.float16 else array.astype(np.float32))]
+        case np.ndarray() | [list() | np.ndarray() | int() | float(), *_]:
+            blobs = [_array_blob(_as_floats(value))]
         case _:
             blobs = image_blobs(value, root)
     return [{"embeddings": stage, **blob} for blob in blobs]
+
+
+def _as_floats(value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError("the embeddings' rows differ in length") from None
+    if array.dtype.kind not in "fi":
+        raise ValueError("the embeddings hold something other than numbers")
+    return array if array.dtype in (np.float16, np.float32) else array.astype(np.float32)
 
 
 def _array_blob(array: np.ndarray) -> Blob:

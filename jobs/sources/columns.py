@@ -35,8 +35,9 @@ _PROMPT = ({"prompt"}, {"question", "instruction"})
 _MESSAGES = {"messages", "conversations", "conversation"}
 _EMBEDDINGS = {"imageembeds", "imageembedsall", "imageembeddings", "embeddings"}
 
-CONTENT_NAMES = _IMAGE.union(_MESSAGES, *_PROMPT, {"answer"})
-KNOWN_NAMES = CONTENT_NAMES.union(_IMAGE_FILE, _EMBEDDINGS, *_ID)
+_CONTENT = {"image": _IMAGE, "prompt": set.union(*_PROMPT), "messages": _MESSAGES, "answer": {"answer"}}
+
+KNOWN_NAMES = _IMAGE_FILE.union(_EMBEDDINGS, *_ID, *_CONTENT.values())
 
 Sample = Mapping[str, Sequence[Any]]
 """Some values of each column, none of them null."""
@@ -115,6 +116,12 @@ def choose_columns(sample: Sample, settings: CorpusSettings) -> Columns:
     used = {id_column, prompt, messages, None if keep_path else media}
     own = tuple(name for name in sample if name not in used)
     return Columns(id_column, image, embeddings, prompt, messages, answer, own, by_path)
+
+
+def unseen_names(sample: Sample, settings: CorpusSettings) -> frozenset[str]:
+    """Names that would have changed the requests, had the sample held such a column."""
+    guessed = [names for role, names in _CONTENT.items() if getattr(settings, f"{role}_column") is None]
+    return frozenset().union(*guessed).difference(sample)
 
 
 def _choose(role: str, given: str | None, guesses: Sequence[list[str]], names: list[str]) -> str | None:

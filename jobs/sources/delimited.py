@@ -22,8 +22,7 @@ def read_delimited(location: str, settings: CorpusSettings) -> Iterator[Entry]:
     known = KNOWN_NAMES | {plain_name(value) for key, value in settings if key.endswith("_column") and value}
     with open_text(location, settings.encoding) as file:
         head = list(islice(file, _HEAD_LINES))
-        tabs_first = location.lower().removesuffix(".gz").endswith((".tsv", ".txt"))
-        delimiter = max("\t,;|" if tabs_first else ",;\t|", key=lambda mark: _score(head, mark, known))
+        delimiter = _find_delimiter(head, location.lower().removesuffix(".gz").rpartition(".")[2], known)
         header_line, header = _find_header(list(_split(head, delimiter)), known)
         names = _names(header)
         for number, cells in _split(chain(head, file), delimiter):
@@ -81,7 +80,7 @@ def _split_loosely(line: str, delimiter: str) -> list[str] | None:
 
 
 def _is_comment(cells: list[str]) -> bool:
-    return len(cells) == 1 and cells[0].startswith("#") and not is_reference(cells[0])
+    return len(cells) == 1 and cells[0].startswith(("#", "```")) and not is_reference(cells[0])
 
 
 def _find_header(lines: list[Line], known: set[str]) -> tuple[int, list[str]]:
@@ -100,7 +99,17 @@ def _find_header(lines: list[Line], known: set[str]) -> tuple[int, list[str]]:
     return -place, cells
 
 
+def _find_delimiter(head: list[str], extension: str, known: set[str]) -> str:
+    marks = ",;\t|" if extension == "csv" else "\t,;|"
+    if extension == "txt" and not any(_score(head, mark, known)[0] for mark in marks):
+        # A bare list keeps the commas and spaces in its paths. Otherwise a label may follow a space.
+        lines = [line for line in head if line.strip()]
+        marks = "\t" if 2 * sum(map(is_reference, lines)) > len(lines) else marks + " "
+    return max(marks, key=lambda mark: _score(head, mark, known))
+
+
 def _score(head: list[str], delimiter: str, known: set[str]) -> tuple[int, bool, int, int]:
+    """How well a delimiter fits: known names in the header, then paths in cells, then rows of equal length."""
     lines = list(_split(head, delimiter))
     start, header = _find_header(lines, known)
     rows = [cells for number, cells in lines if number > start and cells]

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from vlmtap.errors import UsageError
-from vlmtap.jobs.sources import files, meta, stored
+from vlmtap.jobs.sources import files, meta, s3, stored
 from vlmtap.jobs.sources.archives import read_tar
-from vlmtap.jobs.sources.columns import CONTENT_NAMES, KEY, choose_columns
+from vlmtap.jobs.sources.columns import KEY, choose_columns, unseen_names
 from vlmtap.jobs.sources.corpus import Corpus, DatasetCorpus, FileCorpus
 from vlmtap.jobs.sources.layout import Layout
 from vlmtap.jobs.sources.locate import locate
@@ -26,8 +26,9 @@ if TYPE_CHECKING:
     from ray.data import Dataset
 
 SAMPLE_ENTRIES = 50_000
-_SAMPLE_FILES = 4
-_PROBES = 20
+_SAMPLE_MANIFESTS = 32
+_SAMPLE_TABLES = 4
+_PROBES = 16
 
 
 def find_corpus(source: "str | os.PathLike[str] | Dataset", settings: CorpusSettings) -> Corpus:
@@ -36,8 +37,13 @@ def find_corpus(source: "str | os.PathLike[str] | Dataset", settings: CorpusSett
         settings = settings.model_copy(update={"image_root": files.absolute(settings.image_root)})
     if not isinstance(source, str | os.PathLike):
         return _find_dataset(source, settings)
+    with s3.impatient():
+        return _find_files(os.fspath(source), settings)
 
-    path = os.fspath(source)
+
+def _find_files(path: str, settings: CorpusSettings) -> Corpus:
+    if not path:
+        raise UsageError("the corpus's path is empty")
     parts = locate(path)
     file_parts = [part for part in parts if isinstance(part, FilePart) and part.kind != "images"]
     if not file_parts:
@@ -79,7 +85,7 @@ def _sample_tables(parts: Sequence[FilePart]) -> list[pa.Table]:
             tables.append(sample_parquet(part.origin.location))
         except DamagedFileError as error:
             damage = damage or error
-        if sum(len(table) > 0 for table in tables) == _SAMPLE_FILES:
+        if sum(len(table) > 0 for table in tables) == _SAMPLE_TABLES:
             break
     if damage and not tables:
         raise damage
@@ -102,7 +108,7 @@ def _table_layout(
     else:
         columns = choose_columns(sample, settings)
     own = {name: meta.plain_type(types[name]) for name in columns.own}
-    return Layout(columns, pa.struct(own) if own else None, settings, _unseen(sample)), sample
+    return Layout(columns, pa.struct(own) if own else None, settings, unseen_names(sample, settings)), sample
 
 
 def _entry_layout(
@@ -121,7 +127,7 @@ def _entry_layout(
     own = {name: meta.infer_type(sample[name]) for name in columns.own if name != meta.EXTRA or whole}
     if not whole and parts[0].kind != "zip" and (len(parts) > 1 or parts[0].kind not in ("csv", "txt")):
         own[meta.EXTRA] = pa.string()
-    return Layout(columns, pa.struct(own) if own else None, settings, _unseen(sample)), sample
+    return Layout(columns, pa.struct(own) if own else None, settings, unseen_names(sample, settings)), sample
 
 
 def _sample_entries(parts: Sequence[FilePart], settings: CorpusSettings) -> tuple[list[Entry], bool]:
@@ -142,15 +148,11 @@ def _sample_entries(parts: Sequence[FilePart], settings: CorpusSettings) -> tupl
             if len(parts) == 1 and not is_tar:
                 raise
             damage = damage or error
-        if entries and count < len(parts) and (is_tar or count >= _SAMPLE_FILES):
+        if entries and count < len(parts) and (part.kind in ("tar", "zip") or count >= _SAMPLE_MANIFESTS):
             return entries, False
     if damage and not entries:
         raise damage
     return entries, parts[0].kind != "tar"
-
-
-def _unseen(sample: dict[str, list[Any]]) -> frozenset[str]:
-    return frozenset(CONTENT_NAMES - sample.keys())
 
 
 def _find_images(layout: Layout, sample: dict[str, list[Any]], parts: Sequence[FilePart]) -> Layout:
@@ -159,7 +161,7 @@ def _find_images(layout: Layout, sample: dict[str, list[Any]], parts: Sequence[F
     paths = [value.strip() for value in values if isinstance(value, str) and value.strip()]
     if not paths:
         return layout
-    paths = paths[:: len(paths) // _PROBES + 1]
+    paths = paths[:_PROBES] + paths[_PROBES :: len(paths) // _PROBES + 1]
 
     def holds_any(root: str) -> bool:
         locations = [files.resolve(root, path) for path in paths]

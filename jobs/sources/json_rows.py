@@ -14,7 +14,7 @@ from vlmtap.jobs.sources.text import open_text
 
 _CHUNK = 1 << 20
 _DECODER = json.JSONDecoder(strict=False)
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*\n)*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*\n|```(?:[^\n]*\n|\Z))*")
 
 
 def read_json(location: str, settings: CorpusSettings) -> Iterator[Entry]:
@@ -40,7 +40,7 @@ def _entry(number: int, value: Any) -> Entry:
 def _lines(file: IO[str]) -> Iterator[Entry]:
     for number, line in enumerate(file, 1):
         text = line.strip(" \t\n,\ufeff\x1a")
-        if text and not text.startswith(("#", "//")):
+        if text and not text.startswith(("#", "//", "```")):
             try:
                 yield _entry(number, _DECODER.decode(text))
             except json.JSONDecodeError as error:
@@ -56,7 +56,7 @@ def _values(file: IO[str], location: str) -> Iterator[Any]:
         start = position
         position = _BETWEEN_VALUES.match(text, position).end()  # type: ignore[union-attr]
         if text[position : position + 1] == ("]" if in_array else "["):
-            in_array, position = not in_array, position + 1
+            in_array, position, last_failure = not in_array, position + 1, None
             continue
         try:
             value, end = _DECODER.raw_decode(text, position)

@@ -35,7 +35,7 @@ class Layout:
     meta_type: pa.StructType | None
     settings: CorpusSettings
     unseen: frozenset[str] = frozenset()
-    """Names that would have changed the requests, had the sample held such a column."""
+    """A row with one of these columns fails, because the sample gave no warning of it."""
 
     def ids(self, entries: Sequence[Entry], origin: Origin) -> pa.Table:
         return pa.table({"id": pa.array([self._id(entry, origin) for entry in entries], pa.string())})

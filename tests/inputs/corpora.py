@@ -1,0 +1,72 @@
+"""Making small corpora, and reading them as a job does but without Ray."""
+
+import io
+import tarfile
+
+import pyarrow as pa
+from PIL import Image
+
+from vlmtap.jobs.rows import load_rows
+from vlmtap.jobs.sources import CorpusSettings, find_corpus
+from vlmtap.request import ImageSlot, Message
+from vlmtap.settings import Prompting, Sampling
+
+SLOT = ImageSlot()
+
+
+def encode(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def png(shade):
+    """An image that is known by its shade."""
+    return encode(Image.new("RGB", (4, 3), (shade,) * 3))
+
+
+def write(folder, files):
+    for name, data in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return path
+
+
+def tar_of(members, mode="w"):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode=mode) as tar:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return file.getvalue()
+
+
+def user(*content):
+    return Message("user", content)
+
+
+def load(table, **prompting):
+    requests, failures = load_rows(table, Prompting(**prompting), Sampling(), ("final",))
+    assert len(requests) + len(failures) == len(table)
+    return {request.id: request for request in requests}, {failure.id: failure for failure in failures}
+
+
+def rows_of(path, **settings):
+    corpus = find_corpus(str(path), CorpusSettings(**settings))
+    table = pa.concat_tables(corpus.tables())
+    assert pa.concat_tables(corpus.tables(ids_only=True)) == table.select(["id"])
+    assert corpus.meta_type == (table["meta"].type if "meta" in table.column_names else None)
+    return table
+
+
+def read(path, **settings):
+    """Requests and failures by id."""
+    table = rows_of(path, **settings)
+    assert len(table["id"].unique()) == len(table)
+    return load(table)
+
+
+def shades(requests):
+    return {name: [int(image[0, 0, 0]) for image in request.images] for name, request in requests.items()}

@@ -1,0 +1,134 @@
+import importlib.util
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.inputs.corpora import encode
+from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.images import array_to_rgb, decode_image
+
+UPRIGHT = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
+AS_STORED = {
+    1: UPRIGHT,
+    2: UPRIGHT[:, ::-1],
+    3: UPRIGHT[::-1, ::-1],
+    4: UPRIGHT[::-1],
+    5: UPRIGHT.swapaxes(0, 1),
+    6: np.rot90(UPRIGHT),
+    7: UPRIGHT[::-1, ::-1].swapaxes(0, 1),
+    8: np.rot90(UPRIGHT, -1),
+}
+
+
+def oriented(orientation, format="PNG"):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return encode(Image.fromarray(AS_STORED[orientation]), format, exif=exif, lossless=True)
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", AS_STORED)
+def test_every_orientation_comes_out_upright(orientation, format):
+    assert np.array_equal(decode_image(oriented(orientation, format)), UPRIGHT)
+
+
+def test_a_phone_jpeg_is_turned():
+    assert decode_image(oriented(6, "JPEG")).shape == UPRIGHT.shape
+
+
+def test_broken_exif_does_not_cost_the_image():
+    assert np.array_equal(decode_image(encode(Image.fromarray(UPRIGHT), exif=b"Exif\0\0rubbish")), UPRIGHT)
+
+
+@pytest.mark.parametrize(
+    ("mode", "color", "format", "options", "expected"),
+    [
+        ("RGBA", (255, 0, 0, 0), "PNG", {}, (255, 255, 255)),
+        ("RGBA", (0, 0, 0, 128), "PNG", {}, (127, 127, 127)),
+        ("LA", (0, 0), "PNG", {}, (255, 255, 255)),
+        ("P", 0, "PNG", {"transparency": 0}, (255, 255, 255)),
+        ("P", 0, "GIF", {"transparency": 0}, (255, 255, 255)),
+        ("RGB", (1, 2, 3), "PNG", {"transparency": (1, 2, 3)}, (255, 255, 255)),
+        ("CMYK", (0, 255, 255, 0), "JPEG", {"quality": 100}, (255, 0, 0)),
+        ("1", 1, "PNG", {}, (255, 255, 255)),
+        ("I;16", 100 * 257, "PNG", {}, (100, 100, 100)),
+        ("I;16", 100 * 257, "TIFF", {}, (100, 100, 100)),
+        ("I;16B", 100 * 257 + 1, "TIFF", {}, (100, 100, 100)),
+        ("F", 0.2, "TIFF", {}, (51, 51, 51)),
+        ("RGB", (255, 255, 255), "AVIF", {}, (255, 255, 255)),
+    ],
+)
+def test_modes_become_rgb_on_white(mode, color, format, options, expected):
+    pixels = decode_image(encode(Image.new(mode, (8, 8), color), format, **options))
+    assert pixels.dtype == np.uint8
+    assert np.array_equal(pixels, np.broadcast_to(expected, (8, 8, 3)))
+
+
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG"])
+def test_an_animation_gives_its_first_frame(format):
+    first, second = (Image.new("RGB", (8, 8), color) for color in ("red", "blue"))
+    data = encode(first, format, save_all=True, append_images=[second], lossless=True)
+    assert decode_image(data)[0, 0].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1000, 1), (500, 3), (26, 28)])
+def test_odd_sizes_keep_their_axes(size):
+    assert decode_image(encode(Image.new("L", size))).shape == (size[1], size[0], 3)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (oriented(1, "JPEG")[:-200], "truncated"),
+        (b"", "empty"),
+        (b"\n<!DOCTYPE html><p>Not found", "HTML"),
+        (b"version https://git-lfs", "Git LFS"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),
+        (encode(Image.new("F", (2, 2), 300.0), "TIFF"), "outside 0 to 1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_names_its_cause(data, cause):
+    with pytest.raises(BadRequestError, match=cause):
+        decode_image(data)
+
+
+def test_heic_is_read_or_names_the_extra():
+    if importlib.util.find_spec("pillow_heif"):
+        import pillow_heif
+
+        file = io.BytesIO()
+        pillow_heif.from_pillow(Image.fromarray(UPRIGHT)).save(file)
+        assert decode_image(file.getvalue()).shape == UPRIGHT.shape
+    else:
+        with pytest.raises(BadRequestError, match=r"vlmtap\[heic\]"):
+            decode_image(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(64))
+
+
+@pytest.mark.parametrize("side", [9_000, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    with pytest.raises(TooLargeError, match="80,000,000 pixels"):
+        decode_image(f"P6 {side} {side} 255\n".encode())
+
+
+@given(st.sampled_from(["JPEG", "PNG", "WEBP"]), st.integers(0, 600), st.binary(min_size=1, max_size=4))
+@pytest.mark.filterwarnings("ignore")
+def test_any_damage_gives_pixels_or_a_bad_request(format, place, noise):
+    data = oriented(6, format)
+    try:
+        pixels = decode_image(data[:place] + noise + data[place + len(noise) :])
+    except BadRequestError as error:
+        assert "\n" not in str(error)
+    else:
+        assert (pixels.dtype, pixels.shape[2]) == (np.uint8, 3)
+
+
+def test_arrays_follow_the_same_policy():
+    assert array_to_rgb(np.zeros((2, 2, 4), np.uint8)).min() == 255
+    assert array_to_rgb(np.full((2, 5), 257 * 9, np.uint16)).tolist() == [[[9] * 3] * 5] * 2
+    with pytest.raises(BadRequestError, match="uint8"):
+        array_to_rgb(np.zeros((2, 2, 3), np.float32))
