@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 async def write_shard(engine: "Engine", batch: ShardBatch) -> Receipt:
     """Store every request that can be stored, or raise and store none. Safe to call again."""
-    await engine.check_health()  # a batch that finds the engine dead is not what killed it
+    engine.check_health()  # a batch that finds the engine dead is not what killed it
     requests = batch.requests
     failures: list[Failure] = []
     while requests:

@@ -119,9 +119,8 @@ def _engines(job: Job, plan: "EnginePlan | None", backlog: Backlog, console: Tex
         return
     application = build_engine(plan)
     device = "GPU" if plan.gpu else "CPU"
-    say(
-        f"Loading {plan.settings.model} ({plan.info.catalog.dtype}, {device}) for {count_rows(backlog.pending)}"
-    )
+    dtype = plan.info.catalog.dtype
+    say(f"Loading {plan.settings.model} ({dtype}, {device}) for {count_rows(backlog.pending)}")
     if plan.gpu and ray.available_resources().get("GPU", 0) < plan.ranks * plan.settings.replicas:
         say("Waiting for GPUs that other work holds; `ray status` shows it")
     with own_engines(application, job.output) as app:
@@ -147,8 +146,8 @@ def _run_feed(
 def _check_counts(backlog: Backlog, tally: Tally, stored: int, failed: int) -> None:
     if tally.stored + tally.failed != backlog.pending:
         raise StoreError(
-            f"{count_rows(backlog.pending)} had to run but {tally.stored + tally.failed:,} did, so the corpus "
-            "changed while the job read it; run the same command again"
+            f"{count_rows(backlog.pending)} had to run but {tally.stored + tally.failed:,} did, "
+            "so the corpus changed while the job read it; run the same command again"
         )
     if stored < backlog.in_store + tally.stored or stored + failed < backlog.in_store + backlog.pending:
         raise StoreError(

@@ -19,7 +19,7 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 @contextmanager
 def logs_to_file() -> Iterator[tuple[TextIO, str]]:
-    """Send this process's output, and its children's, to a file. Yields the real stderr and the file's path."""
+    """Send this process's output, and its children's, to a file. Yields the real stderr and the path."""
     log, path = tempfile.mkstemp(prefix=time.strftime("vlmtap-%Y%m%d-%H%M%S-"), suffix=".log")
     with open(os.dup(1), "w") as stdout, open(os.dup(2), "w", buffering=1, errors="replace") as stderr:
         _point_at(log, log)

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
 
     print_table(point_table(plan_engine(settings, None, generate=False, gpu=False).info.catalog))
     print(
-        "\nA tap is [NAME=]POINT[:TOKENS[:POOL]], such as layer.-2:image:mean. A module's path is a point too."
+        "\nA tap is [NAME=]POINT[:TOKENS[:POOL]], such as layer.-2:image:mean. A module path works as POINT."
     )
     return 0
 

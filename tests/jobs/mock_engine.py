@@ -1,0 +1,112 @@
+"""An engine with no model behind the real shard writer. A row's id says how it should go wrong."""
+
+import asyncio
+import io
+import os
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from PIL import Image
+
+from vlmtap.catalog import Catalog, Point
+from vlmtap.deployments.shards import write_shard
+from vlmtap.errors import BadRequestError, CaptureError, StoreError, UnavailableError
+from vlmtap.record import Record
+from vlmtap.service import EngineInfo
+
+INFO = EngineInfo(
+    catalog=Catalog("mock", None, "float32", {"final": Point("final", 3, per_token=True)}, {}),
+    identity={"model": "mock", "dtype": "float32"},
+    default_taps=("final:last",),
+    max_tokens=64,
+    can_generate=False,
+    batch_size=2,
+    replicas=1,
+)
+
+
+def color(number):
+    return [number % 256, number // 256, 7]
+
+
+def png(number):
+    data = io.BytesIO()
+    Image.new("RGB", (4, 4), tuple(color(number))).save(data, "PNG")
+    return data.getvalue()
+
+
+class MockEngine:
+    """A row's feature is its first pixel. After a crash it stays dead for one call, as if being replaced."""
+
+    def __init__(self):
+        self.ran = []
+        self.crashes = 0
+        self.dead = False
+        self.admitted = 0
+        self.most_admitted = 0
+
+    def check_health(self):
+        if self.dead:
+            self.dead = False
+            raise UnavailableError("the engine is dead")
+
+    @asynccontextmanager
+    async def admit(self, request):
+        self.admitted += 1
+        self.most_admitted = max(self.most_admitted, self.admitted)
+        try:
+            yield lambda: self._run(request)
+        finally:
+            self.admitted -= 1
+
+    async def _run(self, request):
+        import torch
+
+        crashes = self.crashes
+        self.ran.append(request.id)
+        await asyncio.sleep(0.01)
+        kind, _, marker = request.id.partition(":")
+        if kind == "poison":
+            self.crashes += 1
+            self.dead = True
+        if self.crashes > crashes:
+            raise UnavailableError("the engine core exited")
+        if kind == "preempt" and not os.path.exists(marker):
+            Path(marker).touch()
+            os._exit(1)
+        errors = {"bad": BadRequestError, "lost": CaptureError, "full": StoreError}
+        if kind in errors:
+            raise errors[kind](f"mock trouble: {kind}")
+        columns = {bound.column.name: bound.column for bound in INFO.catalog.bind(request.taps)}
+        features = {name: torch.tensor(request.images[0][0, 0].tolist()).float() for name in columns}
+        return Record(request.id, columns, features, {}, {}, [1, 2], [], "")
+
+
+class MockReplica:
+    def __init__(self, refusal=None):
+        if refusal:
+            raise MemoryError(refusal)
+        self._engine = MockEngine()
+
+    async def describe(self):
+        return INFO
+
+    async def write_shard(self, batch):
+        return await write_shard(self._engine, batch)
+
+    async def take_ran(self):
+        ran, self._engine.ran = self._engine.ran, []
+        return sorted(ran)
+
+
+def mock_application(refusal=None):
+    from ray import serve
+
+    return serve.deployment(
+        MockReplica,
+        name="engine",
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=16,
+        max_constructor_retry_count=1,
+        graceful_shutdown_wait_loop_s=0.1,
+    ).bind(refusal)

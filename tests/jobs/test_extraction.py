@@ -1,0 +1,171 @@
+"""Whole jobs on one two-CPU Ray cluster, against the mock engine."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import duckdb
+import pyarrow as pa
+import pytest
+import ray
+from ray import serve
+
+import vlmtap
+from tests.jobs.mock_engine import INFO, color, mock_application, png
+from vlmtap.cli import main
+from vlmtap.deployments.cluster import connect
+from vlmtap.jobs import engines, extraction, resume
+from vlmtap.jobs.job import Job
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with connect(new=True):
+        serve.start(proxy_location="Disabled")
+        yield serve.run(mock_application(), name="mock", route_prefix=None)
+        serve.shutdown()
+
+
+@pytest.fixture
+def ran(engine):
+    """Returns the ids that reached the engine since it was last called."""
+    engine.take_ran.remote().result()
+    return lambda: engine.take_ran.remote().result()
+
+
+@pytest.fixture
+def own_engine(engine, monkeypatch):
+    """Makes `model="mock"` start the mock engine as the job's own application."""
+    plan = SimpleNamespace(gpu=extraction.cluster_has_gpus(), info=INFO, ranks=1)
+    plan.settings = SimpleNamespace(model="mock", replicas=0)
+    monkeypatch.setattr(Job, "plan", lambda job, gpu: plan)
+    monkeypatch.setattr(extraction, "build_engine", lambda plan: mock_application())
+    return plan
+
+
+def photos(folder, count):
+    folder.mkdir(exist_ok=True)
+    for number in range(count):
+        (folder / f"{number:02}.png").write_bytes(png(number))
+    return folder
+
+
+def dataset(ids):
+    numbers = range(len(ids))
+    return ray.data.from_arrow(pa.table({"id": ids, "image": list(map(png, numbers)), "label": numbers}))
+
+
+def stored(output):
+    return duckdb.execute(
+        "select id, final_last from read_parquet(?) order by id", [f"{output}/*.parquet"]
+    ).fetchall()
+
+
+def failed(output):
+    files = [str(path) for path in output.glob("_errors/*.parquet")]
+    return (
+        duckdb.execute("select id, stage from read_parquet(?) order by id", [files]).fetchall()
+        if files
+        else []
+    )
+
+
+def test_a_rerun_does_only_missing_and_failed_rows(ran, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    folder = photos(tmp_path / "photos", 9)
+    (folder / "04.png").write_bytes(b"<html>")
+    command = ["extract", "photos", "out", "--service", "mock"]
+
+    assert main(command) == 3
+    assert "1 row failed, such as '04.png'" in capsys.readouterr().out
+    assert failed(tmp_path / "out") == [("04.png", "decode")]
+    assert len(ran()) == 8
+
+    photos(folder, 11)
+    assert main([*command, "--batch-size", "2"]) == 0
+    assert ran() == ["04.png", "09.png", "10.png"]
+    assert [(name, list(row)) for name, row in stored("out")] == [
+        (f"{n:02}.png", color(n)) for n in range(11)
+    ]
+    assert failed(tmp_path / "out") == []
+
+    assert main([*command, "--prompt", "Why?"]) == 2
+    assert "prompt" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_limit_means_the_same_rows_on_every_run(ran, tmp_path):
+    folder = photos(tmp_path / "photos", 12)
+    assert vlmtap.extract(folder, tmp_path / "out", service="mock", limit=3).stored == 3
+    summary = vlmtap.extract(folder, tmp_path / "out", service="mock", limit=5)
+    assert (summary.stored, summary.skipped) == (2, 3)
+    assert ran() == [f"{number:02}.png" for number in range(5)]
+
+
+def test_only_the_row_that_kills_the_engine_is_blamed(engine, tmp_path):
+    ids = [f"{number:02}" for number in range(12)]
+    ids[2], ids[5], ids[9] = "poison:", "bad:", "lost:"
+    summary = vlmtap.extract(dataset(ids), tmp_path, service="mock")
+    assert (summary.stored, summary.failed) == (9, 3)
+    assert failed(tmp_path) == [("bad:", "request"), ("lost:", "capture"), ("poison:", "engine")]
+    assert [name for name, _ in stored(tmp_path)] == [name for name in ids if name.isdigit()]
+    assert vlmtap.open(str(tmp_path))["07"].meta == {"label": 7}
+
+
+def test_rows_of_a_lost_replica_run_again(engine, tmp_path):
+    ids = [*"abcdefg", f"preempt:{tmp_path}/died"]
+    assert vlmtap.extract(dataset(ids), tmp_path / "out", service="mock").failed == 0
+    assert (tmp_path / "died").exists()
+    assert [name for name, _ in stored(tmp_path / "out")] == ids
+
+
+def test_a_store_error_stops_the_job_with_its_cause(engine, tmp_path):
+    with pytest.raises(vlmtap.StoreError, match=r"^mock trouble: full$"):
+        vlmtap.extract(dataset(["a", "full:"]), tmp_path, service="mock", batch_size=1)
+    assert "full:" not in vlmtap.open(str(tmp_path)).ids()
+
+
+def test_a_repeated_id_is_named(ran, tmp_path):
+    with pytest.raises(vlmtap.UsageError, match="'b' appears more than once"):
+        vlmtap.extract(dataset([*"abcb"]), tmp_path, service="mock")
+    assert ran() == []
+
+
+def test_keys_compared_in_several_parts(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "KEYS_PER_PART", 10)
+    ids = [f"{number:02}" for number in range(30)]
+    vlmtap.extract(dataset(ids[::2]), tmp_path, service="mock", batch_size=15)
+    shards = [path.name for path in tmp_path.glob("*.parquet")]
+    backlog = resume.find_backlog(dataset(ids[4:]), None, str(tmp_path), shards)
+    assert (backlog.rows, backlog.pending, backlog.in_store, len(backlog.pending_keys)) == (26, 13, 15, 3)
+    assert sorted(row["id"] for row in backlog.select(dataset(ids)).take_all()) == ids[5::2]
+
+
+def test_the_wrong_service_is_refused(own_engine, tmp_path):
+    folder = photos(tmp_path / "photos", 1)
+    with pytest.raises(vlmtap.UsageError, match="no vlmtap service named 'mick'; it has mock"):
+        vlmtap.extract(folder, tmp_path / "out", service="mick")
+    with pytest.raises(vlmtap.UsageError, match="only part of the model"):
+        vlmtap.extract(folder, tmp_path / "out", service="mock", max_new_tokens=2)
+    own_engine.info = replace(INFO, identity={**INFO.identity, "model": "other"})
+    with pytest.raises(vlmtap.UsageError, match="runs with model 'mock', not 'other'"):
+        vlmtap.extract(folder, tmp_path / "out", service="mock", model="other")
+
+
+def test_a_job_deletes_its_engines_and_a_killed_job_s(own_engine, tmp_path, monkeypatch):
+    folder, output = photos(tmp_path / "photos", 2), str(tmp_path / "out")
+    leftover = serve.deployment(lambda: None, num_replicas=1, ray_actor_options={"num_cpus": 0})
+    leftover = leftover.options(graceful_shutdown_wait_loop_s=0.1).bind()
+    serve.run(leftover, name=engines._prefix(output) + "killed", route_prefix=None)
+    assert vlmtap.extract(folder, output, model="mock").stored == 2
+    assert list(serve.status().applications) == ["mock"]
+
+    monkeypatch.setattr(extraction, "build_engine", lambda plan: pytest.fail("nothing is left to run"))
+    assert str(vlmtap.extract(folder, output, model="mock")).startswith("Nothing to do: 2 rows")
+
+
+def test_an_engine_that_cannot_start_gives_its_cause(own_engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(extraction, "build_engine", lambda plan: mock_application("no room for the weights"))
+    with pytest.raises(vlmtap.VlmtapError, match=r"^the engine did not start: no room for the weights$"):
+        vlmtap.extract(photos(tmp_path / "photos", 1), tmp_path / "out", model="mock")
+    assert list(serve.status().applications) == ["mock"]
