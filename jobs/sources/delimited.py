@@ -109,7 +109,7 @@ def _find_delimiter(head: list[str], extension: str, known: set[str]) -> str:
 
 
 def _score(head: list[str], delimiter: str, known: set[str]) -> tuple[int, bool, int, int]:
-    """How well a delimiter fits: known names in the header, then paths in cells, then rows of equal length."""
+    """How well a delimiter fits: known names in the header, then paths in cells, then even rows."""
     lines = list(_split(head, delimiter))
     start, header = _find_header(lines, known)
     rows = [cells for number, cells in lines if number > start and cells]
