@@ -128,7 +128,8 @@ def _refuse_unbuilt_blocks(catalog: Catalog, built: int) -> None:
         for name in [name for name in catalog.points if name.split(".")[:2] == ["vision", str(block)]]:
             del catalog.points[name]
         catalog.refusals[rf"vision\.{block}(\..*)?"] = (
-            f"this engine loaded only the {built} tower blocks that its taps need; start it with this tap, or with none"
+            f"this engine loaded only the {built} tower blocks that its taps need; "
+            "start it with this tap, or with none"
         )
 
 

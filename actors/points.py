@@ -26,8 +26,8 @@ _LISTED_PARTS = ("attn", "mid", "mlp", "mlp_act", "q", "k", "v")
 _REFUSED_MODULES = {
     r"(.*\.)?lm_head": "the engine computes logits only for the rows that it samples; tap final instead",
     r".*\bembed_tokens": "the engine looks up tokens outside the model's forward pass; tap embed instead",
-    r".*\.qkv_proj": "this module's columns depend on the number of ranks; tap layer.N.q, .k or .v",
-    r".*\.gate_up_proj": "this module's columns depend on the number of ranks; tap mlp.gate_proj or mlp.up_proj",
+    r".*\.qkv_proj": "its columns depend on the number of ranks; tap layer.N.q, .k or .v",
+    r".*\.gate_up_proj": "its columns depend on the number of ranks; tap mlp.gate_proj or mlp.up_proj",
     r".*\brotary_emb": "its output has no rows that belong to a request",
 }
 

@@ -35,7 +35,7 @@ class Prompter:
         }
 
     def prepare(self, request: Request) -> Prompt:
-        """For a model with no vision family, images are left to the engine and their placeholders as they are."""
+        """Without a vision family, images are left to the engine and their placeholders stay."""
         if request.images and not self._family.takes_images:
             raise BadRequestError("this is a text model; send no images, or join a vision tower to it")
         family = self._family

@@ -109,7 +109,8 @@ class Catalog:
             count, index = self.block_counts[match["stack"]], int(match["index"])
             if not -count <= index < count:
                 raise BadRequestError(
-                    f"tap '{tap}': {match['stack']} has {count} blocks; use 0 to {count - 1}, or -1 for the last"
+                    f"tap '{tap}': {match['stack']} has {count} blocks; "
+                    f"use 0 to {count - 1}, or -1 for the last"
                 )
             name = f"{match['stack']}.{index % count}{match['part'] or ''}"
         name = self.aliases.get(name, name)

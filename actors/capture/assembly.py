@@ -53,10 +53,6 @@ class Assembly:
         """The points that still owe rows, now that the request's length is known."""
         return [g.point for g in self._gathers if not g.has_rows_before(self._end(g, output_token_ids))]
 
-    def surplus_rows(self, output_token_ids: Sequence[int]) -> int:
-        """Rows from steps that the engine ran past the request's end."""
-        return sum(gather.rows_past(self._end(gather, output_token_ids)) for gather in self._gathers)
-
     def record(self, output_token_ids: list[int], output_text: str) -> Record:
         columns = {parts.bound.column.name: parts.bound.column for parts in self._parts}
         record = Record(self._id, columns, {}, {}, {}, self._layout.token_ids, output_token_ids, output_text)

@@ -30,9 +30,6 @@ class Gather:
         needed = int(self.positions.searchsorted(end))
         return needed == 0 or self._width_with(needed) == self.width
 
-    def rows_past(self, end: int) -> int:
-        return max(self._received[0] - int(self.positions.searchsorted(end)), 0)
-
     def rows(self, positions: np.ndarray) -> torch.Tensor:
         """`[len(positions), width]`, for a want that is not pooled."""
         index = self.positions.searchsorted(positions)

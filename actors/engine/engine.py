@@ -37,6 +37,7 @@ class Engine:
     ) -> None:
         self.info = plan.info
         self._family, self._prompter, self._llm, self._receiver = family, prompter, llm, receiver
+        self._suppressed_tokens = plan.source.suppress_tokens
         self._keys = itertools.count()
         self._budget = ByteBudget(_BUDGET_BYTES)
         self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
@@ -139,14 +140,14 @@ class Engine:
                 raise BadRequestError(f"tap '{tap.tap}': these embeddings enter the model after that point")
             if "answer" in tap.tap.selections and not isinstance(request.prompt, tuple):
                 raise BadRequestError(
-                    f"tap '{tap.tap}': a raw prompt does not mark its answers; send messages"
+                    f"tap '{tap.tap}': a raw prompt marks no answers; send messages"
                 )
 
     async def _run(self, request: Request, engine_input: Any, assembly: Assembly) -> Record:
         from vlmtap.actors.engine import inputs
 
         with self._naming_errors(), self._inbox.expecting(assembly) as delivery:
-            params = inputs.sampling_params(request, assembly.order)
+            params = inputs.sampling_params(request, assembly.order, self._suppressed_tokens)
             results = [
                 result async for result in self._llm.generate(engine_input, params, str(assembly.order.key))
             ]
@@ -156,7 +157,6 @@ class Engine:
             token_ids = list(output.token_ids)[: request.sampling.max_new_tokens]
             await delivery.complete(token_ids)
         self._counts["cached_tokens"] += results[-1].num_cached_tokens or 0
-        self._counts["surplus_rows"] += assembly.surplus_rows(token_ids)
         return await asyncio.to_thread(assembly.record, token_ids, output.text if token_ids else "")
 
     @contextmanager

@@ -29,13 +29,14 @@ from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings, Request
 
 
-def sampling_params(request: Request, order: Order) -> SamplingParams:
+def sampling_params(request: Request, order: Order, suppressed: tuple[int, ...]) -> SamplingParams:
     sampling = request.sampling
     seed = hashlib.shake_256(f"{sampling.seed}:{request.id}".encode()).digest(4)
     return SamplingParams(
         max_tokens=max(sampling.max_new_tokens, 1),  # vLLM refuses 0, so one token is sampled and dropped.
         temperature=sampling.temperature,
         seed=int.from_bytes(seed, "little") if sampling.temperature else None,
+        logit_bias=dict.fromkeys(suppressed, -100.0) or None,  # The most that vLLM allows.
         stop=list(sampling.stop),
         detokenize=sampling.max_new_tokens > 0 or bool(sampling.stop),
         output_kind=RequestOutputKind.FINAL_ONLY,

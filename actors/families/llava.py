@@ -97,7 +97,8 @@ class Llava(VisionFamily):
         if (rows, width) != (layout.count("projector"), self.feature_width):
             raise BadRequestError(
                 f"embeddings of shape [{rows}, {width}] fit neither before this model's projector, "
-                f"[{layout.count('projector')}, {self.feature_width}], nor after it, [rows, {self.embeds_width}]"
+                f"[{layout.count('projector')}, {self.feature_width}], "
+                f"nor after it, [rows, {self.embeds_width}]"
             )
         layout = ImageLayout({space: rows for space, rows in layout.patches.items() if space != "vision"})
         text = processor.image_token * layout.count("image_embeds")

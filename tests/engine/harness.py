@@ -1,0 +1,125 @@
+"""Runs a real engine beside the tests, and holds its answers against transformers'."""
+
+import asyncio
+import os
+import threading
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from vlmtap.actors.engine import Engine
+from vlmtap.actors.plan import plan_engine
+from vlmtap.request import Request, single_turn
+from vlmtap.settings import EngineSettings, Prompting, Sampling
+
+TOLERANCE = 1e-4
+
+
+def ask(taps, *images, prompt="What is this?", id="row", answer=None, **sampling):
+    turns = single_turn(Prompting(prompt=prompt), len(images), answer)
+    return Request(id, turns, images, tuple(taps), Sampling(**sampling))
+
+
+def assert_same(record, expected):
+    assert record.prompt_token_ids == expected.prompt_token_ids
+    assert record.output_token_ids == expected.output_token_ids
+    assert list(record.features) == list(expected.features)
+    for name, feature in expected.features.items():
+        torch.testing.assert_close(
+            record.features[name], feature, atol=TOLERANCE, rtol=0, msg=lambda text, name=name: f"{name}: {text}"
+        )
+    for name, positions in expected.positions.items():
+        assert record.positions[name].tolist() == positions.tolist(), name
+
+
+@cache
+def reference_for(checkpoint):
+    from vlmtap.verify import Reference
+
+    return Reference(checkpoint, "float32")
+
+
+class RunningEngine:
+    def __init__(self, plan, loop):
+        self.plan, self._loop = plan, loop
+        self.engine = self.run(Engine.start(plan, engines_on_node=os.cpu_count()))  # One thread for each rank.
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def extract(self, *requests):
+        """The records of requests that are in flight together."""
+
+        async def together():
+            return await asyncio.gather(*map(self.engine.extract, requests))
+
+        return self.run(together())
+
+    def stats(self):
+        return self.run(self.engine.stats())
+
+    @cached_property
+    def reference(self):
+        return reference_for(self.plan.checkpoint)
+
+    def expected(self, request, output_token_ids=None):
+        return self.reference.extract(request, self.plan.info.catalog.bind(request.taps), output_token_ids)
+
+    def check(self, *requests):
+        records = self.extract(*requests)
+        for request, record in zip(requests, records, strict=True):
+            followed = record.output_token_ids if request.sampling.temperature else None
+            assert_same(record, self.expected(request, followed))
+        return records
+
+    def assert_feeds_back(self, request, grid=None):
+        from vlmtap import Embeddings
+
+        (pixels,) = self.extract(replace(request, taps=(*request.taps, "embeds=image_embeds")))
+        embeddings = Embeddings(pixels.features.pop("embeds"), "after_projector", grid)
+        del pixels.positions["embeds"]
+        assert_same(self.extract(replace(request, images=(embeddings,)))[0], pixels)
+
+
+@contextmanager
+def running_engine(model, *, v2=False, overlap=False, taps=None, engine_args=None, **settings):
+    """`v2` picks vLLM's V2 model runner, and `overlap` its async scheduling."""
+    settings = EngineSettings(model=str(model), dtype="float32", engine_args=engine_args or {}, **settings)
+    plan = plan_engine(settings, taps, generate=True, gpu=False)
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    with ExitStack() as starting:
+        starting.enter_context(mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER=str(int(v2))))
+        if v2:
+            site = os.pathsep.join([str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH", "")])
+            os.environ.update(TRITON_INTERPRET="1", PYTHONPATH=site.rstrip(os.pathsep))
+            starting.enter_context(mock.patch("vllm.config.vllm.HAS_TRITON", True))
+        if overlap:
+            starting.enter_context(_async_scheduling())
+        running = RunningEngine(plan, loop)
+
+    async def stop():
+        running.engine.shutdown()
+
+    try:
+        yield running
+    finally:
+        running.run(stop())
+        loop.call_soon_threadsafe(loop.stop)
+
+
+def _async_scheduling():
+    """vLLM turns it off on every CPU."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def update_and_restore(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    return mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(update_and_restore))

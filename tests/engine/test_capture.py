@@ -1,0 +1,255 @@
+"""Every point and selection, under everything the engine does, on tiny LLaVA."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.engine.harness import TOLERANCE, ask, assert_same, running_engine
+from tests.tiny import build, picture
+from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.request import Embeddings, ImageSlot, Message, Request
+
+pytestmark = pytest.mark.engine
+
+STEP_BUDGET = 128
+LAYOUTS = [
+    pytest.param({}, id="v1-one-rank"),
+    pytest.param({"tensor_parallel": 2}, id="v1-two-ranks"),
+    pytest.param({"pipeline_parallel": 2}, id="v1-two-stages"),
+    pytest.param({"v2": True, "overlap": True}, id="v2-one-rank"),
+    pytest.param({"v2": True, "overlap": True, "tensor_parallel": 2, "kv_heads": 1}, id="v2-two-ranks-one-kv"),
+    pytest.param({"v2": True, "pipeline_parallel": 2}, id="v2-two-stages", marks=pytest.mark.full),
+    pytest.param(
+        {"tensor_parallel": 2, "pipeline_parallel": 2, "kv_heads": 1},
+        id="v1-two-by-two-one-kv",
+        marks=pytest.mark.full,
+    ),
+]
+POINTS = [
+    *(f"{point}:all" for point in ("embed", "layer.*", "final")),
+    *(f"layer.*.{part}:all" for part in ("attn", "mid", "mlp", "mlp_act", "q", "k", "v")),
+    *("vision.*", "projector", "image_embeds"),
+]
+TOKENS = ["last", "last_step", "prompt", "image", "text", "generated", "all", "image/sample7", "text/1..", "-4.."]
+CAT, DOG = picture(400, 300, seed=1), picture(120, 500, seed=2)
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def llava(request, tmp_path_factory):
+    layout = dict(request.param)
+    model = build("llava", tmp_path_factory.mktemp("llava"), kv_heads=layout.pop("kv_heads", 2))
+    # Room for two prompts with an image, and too little for both to generate for long.
+    engine_args = {
+        "max_num_batched_tokens": STEP_BUDGET,
+        "max_model_len": 1280,
+        "block_size": 32,
+        "num_gpu_blocks_override": 42,
+    }
+    with running_engine(model, engine_args=engine_args, **layout) as running:
+        stats = running.stats()
+        assert stats["async_scheduling"] == layout.get("overlap", False)
+        assert [rank["v2_runner"] for rank in stats["ranks"]] == [layout.get("v2", 0)] * running.plan.ranks
+        yield running
+
+
+def count(running, name):
+    stats = running.stats()
+    return stats.get(name) or stats["ranks"][0].get(name, 0)
+
+
+def test_every_point(llava):
+    steps = count(llava, "steps")
+    record, _ = llava.check(
+        ask(POINTS, CAT, max_new_tokens=4), ask(POINTS, DOG, prompt="A longer question? " * 3, max_new_tokens=2)
+    )
+    assert count(llava, "steps") - steps > 2 * 576 // STEP_BUDGET
+    assert count(llava, "shared_steps")
+    assert record.features["vision_3_all"].shape[0] == 577  # The block past the feature layer.
+    assert (record.features["layer_3_all"] - record.features["final_all"]).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("new_tokens", [0, 1, 5])
+def test_every_selection_and_pool(llava, new_tokens):
+    taps = [
+        f"{point}:{tokens}{pool}"
+        for point in ("embed", "layer.-2", "layer.1.mlp_act", "final")
+        for tokens in TOKENS
+        for pool in ("", "+l2", ":mean", ":max", ":mean+l2")
+    ]
+    taps += ["vision.1:cls", "vision.-1:patches:mean", "projector:sample5", "image_embeds:3..9:max"]
+    llava.check(ask(taps, CAT, max_new_tokens=new_tokens, seed=3), ask(taps, max_new_tokens=new_tokens))
+
+
+def test_module_paths(llava):
+    request = ask(
+        [
+            "hf=model.language_model.norm:all",
+            "engine=language_model.model.norm:all",
+            *(
+                f"language_model.layers.-1.{module}:all"
+                for module in ("input_layernorm", "post_attention_layernorm", "self_attn.k_proj", "mlp.up_proj")
+            ),
+            *(f"language_model.layers.0.mlp.{module}:all" for module in ("gate_proj", "act_fn")),
+            *(f"model.vision_tower.encoder.layers.1.{m}" for m in ("layer_norm1", "self_attn", "layer_norm2", "mlp")),
+        ],
+        DOG,
+    )
+    llava.check(request)
+
+
+def test_last_step_is_what_an_overwriting_hook_holds(llava):
+    (record,) = llava.extract(ask(["language_model.norm:last_step"], CAT, max_new_tokens=6))
+    model, held = llava.reference.model, {}
+    pixels = llava.reference.processor.image_processor(CAT, return_tensors="pt")["pixel_values"]
+    with model.get_submodule("model.language_model.norm").register_forward_hook(
+        lambda module, args, output: held.update(output=output)
+    ):
+        input_ids = torch.tensor([record.prompt_token_ids])
+        model.generate(input_ids=input_ids, pixel_values=pixels, max_new_tokens=6, do_sample=False)
+    assert held["output"].shape == (1, 1, 256)
+    feature = record.features["language_model_norm_last_step"]
+    torch.testing.assert_close(feature, held["output"][0, 0], atol=TOLERANCE, rtol=0)
+
+
+def test_caches_hide_no_row(llava):
+    taps = ["layer.1:all", "final:text:mean"]
+    a, b = ask(taps, CAT), ask(taps, DOG)
+    tower = replace(a, taps=("vision.0", "projector", "final:last"))
+    for request in (a, a, b, a, tower, tower):
+        llava.check(request)
+    llava.check(a, a, tower, tower)
+
+
+def test_questions_about_one_image_share_its_prefill(llava):
+    image = picture(200, 200, seed=7)
+    llava.check(ask(["final:last"], image))
+    cached = count(llava, "cached_tokens")
+    llava.check(*(ask(["final:last"], image, prompt=f"Question {n}?") for n in range(20)))
+    assert count(llava, "cached_tokens") - cached >= 20 * 544
+
+    cached = count(llava, "cached_tokens")
+    llava.check(ask(["final:300.."], image))
+    assert count(llava, "cached_tokens") - cached == 288  # The whole blocks before the first row wanted.
+
+
+def test_neighbours_change_nothing(llava):
+    taps = ["layer.2.q:all", "final:image:max", "projector:all:mean"]
+    llava.check(*(ask(taps, picture(40 + 31 * n, 400 - 17 * n, n), prompt="Why? " * n) for n in range(16)))
+
+
+def test_the_same_request_twenty_times(llava):
+    llava.check(*[ask(["layer.0.mlp_act:last", "layer.3.k:last", "final"], CAT)] * 20)
+
+
+def test_preemption_neither_doubles_nor_drops_rows(llava):
+    taps = ["layer.1.v:all", "final:all:mean", "final:generated", "vision.1:patches:mean"]
+    before = count(llava, "preemptions")
+    # Each prompt ends just short of its share of the cache, so that generating overflows it.
+    length = len(llava.expected(ask(taps, CAT, prompt="")).prompt_token_ids)
+    requests = [ask(taps, picture(90, 90, n), prompt="?" * (636 - length), max_new_tokens=12) for n in range(3)]
+    llava.check(*requests)
+    assert count(llava, "preemptions") > before
+
+
+def test_requests_that_stop_at_different_steps(llava):
+    taps = ["final:generated", "final:last_step", "layer.0:all:mean", "layer.2.mlp_act:generated:max"]
+    requests = [ask(taps, prompt=f"Count to {n}.", id=str(n), max_new_tokens=24, temperature=1) for n in range(4)]
+    stopping = []
+    for n, (request, free) in enumerate(zip(requests, llava.extract(*requests), strict=True)):
+        letters = [letter for letter in free.output_text if letter.isascii() and letter.isalnum()]
+        stopping.append(replace(request, sampling=request.sampling.model_copy(update={"stop": (letters[n // 2],)})))
+    lengths = [len(record.output_token_ids) for record in llava.check(*stopping)]
+    assert len(set(lengths)) > 1
+    assert min(lengths) < 24
+
+    def runs_a_surplus_step():
+        steps = count(llava, "steps")
+        (record,) = llava.check(stopping[lengths.index(min(lengths))])
+        return count(llava, "steps") - steps > len(record.output_token_ids)
+
+    # The engine hears of a stop text late, and runs on. Without async scheduling that is a race.
+    assert any(runs_a_surplus_step() for _ in range(10))
+
+
+def test_several_images_and_turns(llava):
+    turns = (
+        Message("system", ("Be brief.",)),
+        Message("user", (ImageSlot(), "One?")),
+        Message("assistant", ("Cat.",)),
+        Message("user", ("Two?", ImageSlot())),
+        Message("assistant", ("Dog.",)),
+    )
+    taps = ("answer=final:answer", "image=layer.0:image", "vision=vision.0", "cls=vision.2:cls", "projector")
+    (record,) = llava.check(Request("chat", turns, (CAT, DOG), taps))
+    answer = llava.reference.processor.decode(record.token_ids("answer"), skip_special_tokens=True)
+    assert "".join(answer.split()) == "Cat.Dog."
+    assert record.patches["image"][576 + 25].tolist() == [1, 0, 1, 1]
+    assert record.patches["cls"].tolist() == [[0, 0, -1, -1], [1, 0, -1, -1]]
+    assert (record.patches["answer"] == -1).all()
+
+
+def test_raw_text_and_token_ids(llava):
+    (text,) = llava.check(Request("raw", "Look: <image> What?", (CAT,), ("final:all",)))
+    (expanded,) = llava.extract(Request("raw", text.prompt_token_ids, (CAT,), ("final:all",)))
+    assert_same(expanded, text)
+    image_token = llava.reference.processor.image_token_id
+    llava.check(Request("ids", [40, image_token, 41], (CAT,), ("final:all",)), Request("ids", [40, 41, 42]))
+
+
+def test_embeddings_in(llava):
+    request = ask(["layer.1:all", "final:last_step"], CAT, max_new_tokens=3)
+    llava.assert_feeds_back(request)
+    (tower,) = llava.extract(ask(["features=vision.-2:patches"], CAT))
+    request = replace(request, taps=(*request.taps, "projector"))
+    features = replace(request, images=(Embeddings(tower.features["features"], "before_projector"),))
+    for record in llava.extract(features, request):
+        assert_same(record, llava.expected(request))
+
+
+@pytest.mark.parametrize(
+    ("bad", "error", "cause"),
+    [
+        (ask(["final"], Embeddings(torch.zeros(576, 17))), BadRequestError, r"\[576, 17\] fit neither"),
+        (ask(["final"], Embeddings(torch.zeros(1, 5, 256))), BadRequestError, "shape"),
+        (ask(["vision.0"], Embeddings(torch.zeros(5, 256), "after_projector")), BadRequestError, "after that point"),
+        (ask(["final"], b"<html>"), BadRequestError, "image"),
+        (ask(["final"], CAT, prompt="<image>"), BadRequestError, "2 <image> placeholders for 1"),
+        (ask(["layer.4"], CAT), BadRequestError, "4 blocks"),
+        (ask(["final"], CAT, CAT, CAT), TooLargeError, "limit of 1280 tokens"),
+        (Request("ids", [10**7]), BadRequestError, "vocabulary"),
+    ],
+)
+def test_a_bad_request_fails_alone(llava, bad, error, cause):
+    with pytest.raises(error, match=cause):
+        llava.extract(bad)
+    llava.check(ask(["final"]))
+
+
+def test_extreme_image_sizes(llava):
+    llava.check(*(ask(["final"], picture(*size)) for size in [(1, 1), (1000, 1), (500, 3), (26, 28)]))
+
+
+def test_no_state_outlives_500_requests_with_aborts(llava):
+    async def one(n):
+        request = ask(["layer.1.q:all", "final:all:mean"], prompt=str(n), max_new_tokens=200 if n % 5 == 0 else 0)
+        async with llava.engine.admit(request) as run:
+            running = asyncio.ensure_future(run())
+            if n % 5 == 0:
+                await asyncio.sleep(n % 7 / 20)
+                running.cancel()
+            await asyncio.wait([running])
+            return running.cancelled() or running.result() is None
+
+    async def all_of_them():
+        return [aborted for start in range(0, 500, 20) for aborted in await asyncio.gather(*map(one, range(start, start + 20)))]
+
+    assert sum(llava.run(all_of_them())) >= 90  # A few may reach their end token first.
+    for _ in range(100):  # Ranks hear of the last request's end one step later.
+        stats = llava.stats()
+        if not any(rank["held"] for rank in stats["ranks"]):
+            break
+        time.sleep(0.1)
+    assert [stats["held"], *(rank["held"] for rank in stats["ranks"])] == [0] * (1 + llava.plan.ranks)
