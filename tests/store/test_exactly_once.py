@@ -81,7 +81,7 @@ def test_errors_keep_the_newest_cause_until_the_row_is_stored(url):
         assert [failure.id for failure in open_store(url).errors()] == ["b", "c"]
         write_failures(session.target, [Failure("b", "engine", "newer")])
         write_failures(session.target, expected[:1])
-        assert open_store(url).errors() == expected
+        assert open_store(url).errors() == expected and not open_store(url).summary()["reconciled"]
         assert session.finish() == Totals(stored=1, failed=2)
     assert [Failure(**row) for row in plain_rows(url, "_errors/")] == open_store(url).errors() == expected
 

@@ -40,7 +40,7 @@ def write_failures(target: ShardTarget, failures: Sequence[Failure]) -> None:
     target.copy_in(_new_name(target, uuid.uuid4().hex), file)
 
 
-def _is_reconciled(files: Sequence[Entry], index: Index) -> bool:
+def is_reconciled(files: Sequence[Entry], index: Index) -> bool:
     return len(files) == 1 and files[0].name.endswith(f"-{index.fingerprint}.parquet")
 
 
@@ -55,7 +55,7 @@ def _merge(location: Location, files: Sequence[Entry], index: Index) -> Iterator
             table = file.read(use_threads=False)
         return table.append_column("file", pa.repeat(entry.name, len(table)))
 
-    if _is_reconciled(files, index):
+    if is_reconciled(files, index):
         yield from read_row_groups(location, files[0].name)
     elif files:
         with open_scratch() as scratch:
@@ -71,7 +71,7 @@ def reconcile_failures(target: ShardTarget, index: Index) -> int:
     """Leave one file, which may be empty, in `_errors/`, and return its number of rows."""
     location = target.location
     files = list_parquet(location, ERRORS)
-    if _is_reconciled(files, index):
+    if is_reconciled(files, index):
         with open_parquet(location, files[0].name) as reconciled:
             return reconciled.metadata.num_rows
     count = 0

@@ -97,7 +97,7 @@ class Lease:
         """The token of the last holder, once it has released the lease or stopped renewing it."""
         first = claim = _latest_claim(self._location)
         if first is None or first.released:
-            return first and first.token
+            return first.token if first else None
         # The holder's clock may be off, so even a lease that looks old is watched for some renewals.
         wait = min(max(first.renewed + LAPSE_SECONDS - time.time(), 3 * RENEW_SECONDS), LAPSE_SECONDS)
         logger.warning("waiting up to %.0f s to see whether %s is still writing", wait, first.holder)
@@ -107,7 +107,7 @@ class Lease:
             claim = _latest_claim(self._location)
         if claim is not None and claim != first and not claim.released:
             raise self._refusal(claim.holder)
-        return claim and claim.token
+        return claim.token if claim else None
 
     def _take_after(self, previous: str | None) -> None:
         number = int(previous.partition("-")[0]) + 1 if previous else 1

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.record import Column, Failure, Record
-from vlmtap.store.failures import read_failures
+from vlmtap.store.failures import ERRORS, is_reconciled, read_failures
 from vlmtap.store.index import Duplicates, Index, read_index, update_index
 from vlmtap.store.location import Entry
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     import ray.data
 
 
-class _Contents(NamedTuple):
+@dataclass(frozen=True)
+class _Contents:
     shards: list[Entry]
     index: Index
     duplicates: Duplicates
@@ -74,7 +75,7 @@ class Store:
 
     def __iter__(self) -> Iterator[Record]:
         """Every record, shard by shard, holding one row group at a time."""
-        shards, _, duplicates = self._contents
+        shards, duplicates = self._contents.shards, self._contents.duplicates
         for name, _ in shards:
             for table in read_row_groups(self._location, name, duplicates.get(name, ())):
                 yield from decode(table, self._manifest)
@@ -94,7 +95,7 @@ class Store:
         wanted = list(dict.fromkeys(["id", *(schema.names if columns is None else columns)]))
         if unknown := [name for name in wanted if name not in schema.names]:
             raise UsageError(f"{url} has no column {unknown[0]!r}; it has {', '.join(schema.names)}")
-        shards, _, duplicates = self._contents
+        shards, duplicates = self._contents.shards, self._contents.duplicates
         if not shards:
             return ray.data.from_arrow(schema.empty_table().select(wanted))
 
@@ -107,7 +108,7 @@ class Store:
 
     def summary(self) -> dict[str, Any]:
         """What `vlmtap inspect` shows, as plain JSON values."""
-        shards, index, _ = self._contents
+        shards, index = self._contents.shards, self._contents.index
         failed, examples = 0, list[dict[str, str]]()
         for table in self._failures():
             failed += len(table)
@@ -118,7 +119,7 @@ class Store:
             "failed": failed,
             "shards": len(shards),
             "bytes": sum(shard.size for shard in shards),
-            "reconciled": index is self._stored_index,
+            "reconciled": is_reconciled(list_parquet(self._location, ERRORS), index),
             "columns": [asdict(column) for column in self.columns.values()],
             "meta": self._manifest.meta_columns,
             "settings": self.settings,
