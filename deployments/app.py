@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stderr
+from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 import ray
@@ -114,7 +114,7 @@ def serve_forever(
             finally:
                 if not verbose:
                     # Serve stops by killing its controller, which Ray then reports as a failure.
-                    until_disconnected.enter_context(redirect_stderr(io.StringIO()))
+                    until_disconnected.enter_context(redirect_stdout(io.StringIO()))
                 _stop_serve()
     except KeyboardInterrupt:
         print("Stopped", file=sys.stderr)

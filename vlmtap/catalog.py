@@ -13,7 +13,7 @@ from vlmtap.taps import IMAGE_SELECTIONS, TOKEN_SELECTIONS, Slice, Tap, parse_ta
 RESERVED_COLUMNS = ("id", "prompt_token_ids", "output_token_ids", "output_text", "meta")
 
 _BLOCKS = re.compile(
-    r"(?P<stack>layer|vision|.+?\.(?:layers?|blocks))\.(?P<index>[-0-9.*]+?)(?P<part>\.\D.*)?"
+    r"(?P<stack>layer|vision|.+?\.(?:layers?|blocks))\.(?P<index>[-0-9.*]+?)(?P<part>\.[A-Za-z_].*)?"
 )
 
 

@@ -90,9 +90,8 @@ class Engine:
     async def stats(self) -> dict[str, Any]:
         """Counters of this process and of each rank. Asking the ranks pauses the engine for a step."""
         ranks = await self._llm.collective_rpc("capture_stats")
-        overlapped = bool(self._llm.vllm_config.scheduler_config.async_scheduling)
         held = len(self._inbox) + self._budget.held
-        return {**self._counts, "held": held, "async_scheduling": overlapped, "ranks": ranks}
+        return {**self._counts, "held": held, "ranks": ranks}
 
     def shutdown(self) -> None:
         self._receiving.cancel()
@@ -139,9 +138,7 @@ class Engine:
             if space != "tokens" and any(space not in image.patches for image in layout.images):
                 raise BadRequestError(f"tap '{tap.tap}': these embeddings enter the model after that point")
             if "answer" in tap.tap.selections and not isinstance(request.prompt, tuple):
-                raise BadRequestError(
-                    f"tap '{tap.tap}': a raw prompt marks no answers; send messages"
-                )
+                raise BadRequestError(f"tap '{tap.tap}': a raw prompt marks no answers; send messages")
 
     async def _run(self, request: Request, engine_input: Any, assembly: Assembly) -> Record:
         from vlmtap.actors.engine import inputs

@@ -55,7 +55,13 @@ class CaptureWorker(Worker):
 
     def capture_stats(self) -> dict[str, int]:
         held = len(self._keys) + len(self._recorder.ledger) + len(self._sender)
-        return {**self._counts, "held": held, "v2_runner": int(self.use_v2_model_runner)}
+        overlapped = self.scheduler_config.async_scheduling
+        return {
+            **self._counts,
+            "held": held,
+            "v2_runner": self.use_v2_model_runner,
+            "async_scheduling": overlapped,
+        }
 
     def _install(self, model: Any, family: Family) -> None:
         rank, known = get_tensor_model_parallel_rank(), is_llama_like(family.text_config)

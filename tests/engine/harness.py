@@ -3,14 +3,13 @@
 import asyncio
 import os
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property
-from pathlib import Path
-from unittest import mock
 
 import torch
 
+from tests.engine.processes import starting_engines
 from vlmtap.actors.engine import Engine
 from vlmtap.actors.plan import plan_engine
 from vlmtap.request import Request, single_turn
@@ -30,7 +29,11 @@ def assert_same(record, expected):
     assert list(record.features) == list(expected.features)
     for name, feature in expected.features.items():
         torch.testing.assert_close(
-            record.features[name], feature, atol=TOLERANCE, rtol=0, msg=lambda text, name=name: f"{name}: {text}"
+            record.features[name],
+            feature,
+            atol=TOLERANCE,
+            rtol=0,
+            msg=lambda text, name=name: f"{name}: {text}",
         )
     for name, positions in expected.positions.items():
         assert record.positions[name].tolist() == positions.tolist(), name
@@ -46,7 +49,9 @@ def reference_for(checkpoint):
 class RunningEngine:
     def __init__(self, plan, loop):
         self.plan, self._loop = plan, loop
-        self.engine = self.run(Engine.start(plan, engines_on_node=os.cpu_count()))  # One thread for each rank.
+        self.engine = self.run(
+            Engine.start(plan, engines_on_node=os.cpu_count())
+        )  # One thread for each rank.
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -92,14 +97,7 @@ def running_engine(model, *, v2=False, overlap=False, taps=None, engine_args=Non
     plan = plan_engine(settings, taps, generate=True, gpu=False)
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    with ExitStack() as starting:
-        starting.enter_context(mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER=str(int(v2))))
-        if v2:
-            site = os.pathsep.join([str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH", "")])
-            os.environ.update(TRITON_INTERPRET="1", PYTHONPATH=site.rstrip(os.pathsep))
-            starting.enter_context(mock.patch("vllm.config.vllm.HAS_TRITON", True))
-        if overlap:
-            starting.enter_context(_async_scheduling())
+    with starting_engines(v2, overlap):
         running = RunningEngine(plan, loop)
 
     async def stop():
@@ -110,16 +108,3 @@ def running_engine(model, *, v2=False, overlap=False, taps=None, engine_args=Non
     finally:
         running.run(stop())
         loop.call_soon_threadsafe(loop.stop)
-
-
-def _async_scheduling():
-    """vLLM turns it off on every CPU."""
-    from vllm.platforms.cpu import CpuPlatform
-
-    update = CpuPlatform.check_and_update_config
-
-    def update_and_restore(config):
-        update(config)
-        config.scheduler_config.async_scheduling = True
-
-    return mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(update_and_restore))

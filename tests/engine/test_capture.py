@@ -20,7 +20,9 @@ LAYOUTS = [
     pytest.param({"tensor_parallel": 2}, id="v1-two-ranks"),
     pytest.param({"pipeline_parallel": 2}, id="v1-two-stages"),
     pytest.param({"v2": True, "overlap": True}, id="v2-one-rank"),
-    pytest.param({"v2": True, "overlap": True, "tensor_parallel": 2, "kv_heads": 1}, id="v2-two-ranks-one-kv"),
+    pytest.param(
+        {"v2": True, "overlap": True, "tensor_parallel": 2, "kv_heads": 1}, id="v2-two-ranks-one-kv"
+    ),
     pytest.param({"v2": True, "pipeline_parallel": 2}, id="v2-two-stages", marks=pytest.mark.full),
     pytest.param(
         {"tensor_parallel": 2, "pipeline_parallel": 2, "kv_heads": 1},
@@ -33,7 +35,18 @@ POINTS = [
     *(f"layer.*.{part}:all" for part in ("attn", "mid", "mlp", "mlp_act", "q", "k", "v")),
     *("vision.*", "projector", "image_embeds"),
 ]
-TOKENS = ["last", "last_step", "prompt", "image", "text", "generated", "all", "image/sample7", "text/1..", "-4.."]
+TOKENS = [
+    "last",
+    "last_step",
+    "prompt",
+    "image",
+    "text",
+    "generated",
+    "all",
+    "image/sample7",
+    "text/1..",
+    "-4..",
+]
 CAT, DOG = picture(400, 300, seed=1), picture(120, 500, seed=2)
 
 
@@ -49,9 +62,8 @@ def llava(request, tmp_path_factory):
         "num_gpu_blocks_override": 42,
     }
     with running_engine(model, engine_args=engine_args, **layout) as running:
-        stats = running.stats()
-        assert stats["async_scheduling"] == layout.get("overlap", False)
-        assert [rank["v2_runner"] for rank in stats["ranks"]] == [layout.get("v2", 0)] * running.plan.ranks
+        modes = [(rank["v2_runner"], rank["async_scheduling"]) for rank in running.stats()["ranks"]]
+        assert modes == [(layout.get("v2", False), layout.get("overlap", False))] * running.plan.ranks
         yield running
 
 
@@ -63,7 +75,8 @@ def count(running, name):
 def test_every_point(llava):
     steps = count(llava, "steps")
     record, _ = llava.check(
-        ask(POINTS, CAT, max_new_tokens=4), ask(POINTS, DOG, prompt="A longer question? " * 3, max_new_tokens=2)
+        ask(POINTS, CAT, max_new_tokens=4),
+        ask(POINTS, DOG, prompt="A longer question? " * 3, max_new_tokens=2),
     )
     assert count(llava, "steps") - steps > 2 * 576 // STEP_BUDGET
     assert count(llava, "shared_steps")
@@ -90,10 +103,18 @@ def test_module_paths(llava):
             "engine=language_model.model.norm:all",
             *(
                 f"language_model.layers.-1.{module}:all"
-                for module in ("input_layernorm", "post_attention_layernorm", "self_attn.k_proj", "mlp.up_proj")
+                for module in (
+                    "input_layernorm",
+                    "post_attention_layernorm",
+                    "self_attn.k_proj",
+                    "mlp.up_proj",
+                )
             ),
             *(f"language_model.layers.0.mlp.{module}:all" for module in ("gate_proj", "act_fn")),
-            *(f"model.vision_tower.encoder.layers.1.{m}" for m in ("layer_norm1", "self_attn", "layer_norm2", "mlp")),
+            *(
+                f"model.vision_tower.encoder.layers.1.{m}"
+                for m in ("layer_norm1", "self_attn", "layer_norm2", "mlp")
+            ),
         ],
         DOG,
     )
@@ -149,18 +170,24 @@ def test_preemption_neither_doubles_nor_drops_rows(llava):
     before = count(llava, "preemptions")
     # Each prompt ends just short of its share of the cache, so that generating overflows it.
     length = len(llava.expected(ask(taps, CAT, prompt="")).prompt_token_ids)
-    requests = [ask(taps, picture(90, 90, n), prompt="?" * (636 - length), max_new_tokens=12) for n in range(3)]
+    requests = [
+        ask(taps, picture(90, 90, n), prompt="?" * (636 - length), max_new_tokens=12) for n in range(3)
+    ]
     llava.check(*requests)
     assert count(llava, "preemptions") > before
 
 
 def test_requests_that_stop_at_different_steps(llava):
     taps = ["final:generated", "final:last_step", "layer.0:all:mean", "layer.2.mlp_act:generated:max"]
-    requests = [ask(taps, prompt=f"Count to {n}.", id=str(n), max_new_tokens=24, temperature=1) for n in range(4)]
+    requests = [
+        ask(taps, prompt=f"Count to {n}.", id=str(n), max_new_tokens=24, temperature=1) for n in range(4)
+    ]
     stopping = []
     for n, (request, free) in enumerate(zip(requests, llava.extract(*requests), strict=True)):
         letters = [letter for letter in free.output_text if letter.isascii() and letter.isalnum()]
-        stopping.append(replace(request, sampling=request.sampling.model_copy(update={"stop": (letters[n // 2],)})))
+        stopping.append(
+            replace(request, sampling=request.sampling.model_copy(update={"stop": (letters[n // 2],)}))
+        )
     lengths = [len(record.output_token_ids) for record in llava.check(*stopping)]
     assert len(set(lengths)) > 1
     assert min(lengths) < 24
@@ -214,7 +241,11 @@ def test_embeddings_in(llava):
     [
         (ask(["final"], Embeddings(torch.zeros(576, 17))), BadRequestError, r"\[576, 17\] fit neither"),
         (ask(["final"], Embeddings(torch.zeros(1, 5, 256))), BadRequestError, "shape"),
-        (ask(["vision.0"], Embeddings(torch.zeros(5, 256), "after_projector")), BadRequestError, "after that point"),
+        (
+            ask(["vision.0"], Embeddings(torch.zeros(5, 256), "after_projector")),
+            BadRequestError,
+            "after that point",
+        ),
         (ask(["final"], b"<html>"), BadRequestError, "image"),
         (ask(["final"], CAT, prompt="<image>"), BadRequestError, "2 <image> placeholders for 1"),
         (ask(["layer.4"], CAT), BadRequestError, "4 blocks"),
@@ -234,7 +265,9 @@ def test_extreme_image_sizes(llava):
 
 def test_no_state_outlives_500_requests_with_aborts(llava):
     async def one(n):
-        request = ask(["layer.1.q:all", "final:all:mean"], prompt=str(n), max_new_tokens=200 if n % 5 == 0 else 0)
+        request = ask(
+            ["layer.1.q:all", "final:all:mean"], prompt=str(n), max_new_tokens=200 if n % 5 == 0 else 0
+        )
         async with llava.engine.admit(request) as run:
             running = asyncio.ensure_future(run())
             if n % 5 == 0:
@@ -244,7 +277,11 @@ def test_no_state_outlives_500_requests_with_aborts(llava):
             return running.cancelled() or running.result() is None
 
     async def all_of_them():
-        return [aborted for start in range(0, 500, 20) for aborted in await asyncio.gather(*map(one, range(start, start + 20)))]
+        return [
+            aborted
+            for start in range(0, 500, 20)
+            for aborted in await asyncio.gather(*map(one, range(start, start + 20)))
+        ]
 
     assert sum(llava.run(all_of_them())) >= 90  # A few may reach their end token first.
     for _ in range(100):  # Ranks hear of the last request's end one step later.

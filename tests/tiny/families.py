@@ -217,6 +217,8 @@ def _text_only(config_class, decoder, overrides, *, bos):
 TEXT_ONLY = {
     "llama": partial(_text_only, hf.LlamaConfig, bos=True),
     "qwen3": partial(_text_only, hf.Qwen3Config, bos=False),
+    "granite": partial(_text_only, partial(hf.GraniteConfig, residual_multiplier=0.5), bos=True),
+    "cohere": partial(_text_only, hf.CohereConfig, bos=True),
 }
 FAMILIES = {
     "llava": llava,

@@ -1,0 +1,41 @@
+import asyncio
+
+import torch
+
+from vlmtap.actors.budget import ByteBudget
+from vlmtap.actors.capture.channel import Receiver, Sender
+from vlmtap.actors.capture.messages import Fault, Piece
+from vlmtap.actors.capture.recorder import Parcel
+
+
+def test_large_bfloat16_values_cross_unchanged_and_strangers_are_ignored():
+    rows = torch.tensor([[70000.0, -1e30]], dtype=torch.bfloat16)
+
+    async def exchange():
+        receiver = Receiver("127.0.0.1")
+        Sender(receiver.address, "another secret").send(Parcel(faults=[Fault(1, "not ours")]))
+        await asyncio.sleep(0.1)
+        Sender(receiver.address, receiver.secret).send(Parcel([Piece(1, 0, 0, 1, 0, 2, "bfloat16")], [rows]))
+        parcel = await anext(receiver.parcels())
+        receiver.close()
+        return parcel
+
+    parcel = asyncio.run(exchange())
+    assert not parcel.faults
+    assert torch.equal(parcel.tensors[0], rows)
+
+
+def test_the_budget_bounds_bytes_and_lets_a_giant_run_alone():
+    budget, seen = ByteBudget(10), []
+
+    async def hold(size):
+        async with budget.hold(size):
+            seen.append(budget.held)
+            await asyncio.sleep(0)
+
+    async def together():
+        await asyncio.gather(*map(hold, [4, 6, 25, 3]))
+
+    asyncio.run(together())
+    assert seen == [4, 10, 25, 3]
+    assert budget.held == 0

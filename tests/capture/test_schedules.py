@@ -1,0 +1,185 @@
+"""The whole capture path but the engine, driven through random schedules, against a naive reference."""
+
+import hashlib
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vlmtap.actors.capture.assembly import Assembly
+from vlmtap.actors.capture.layout import ImageLayout, Layout, unplaced
+from vlmtap.actors.capture.ledger import Segment
+from vlmtap.actors.capture.recorder import Recorder
+from vlmtap.catalog import Catalog, Point
+from vlmtap.errors import CaptureError
+from vlmtap.request import Request
+from vlmtap.settings import Sampling
+
+WIDTH = 6
+POINTS = {"final": Point("final", WIDTH, True), "vision.0": Point("vision.0", WIDTH, False)}
+CATALOG = Catalog("model", None, "float32", POINTS, {})
+NAMES = ["all", "last", "last_step", "prompt", "image", "text", "generated", "answer"]
+
+bounds = st.just("") | st.integers(-6, 6).map(str)
+selections = st.sampled_from([*NAMES, "sample1", "sample3"]) | st.builds("{}..{}".format, bounds, bounds)
+taps = st.tuples(st.lists(selections, min_size=1, max_size=3), st.sampled_from(["", ":mean", ":max"]))
+cases = st.fixed_dictionaries(
+    {
+        "kinds": st.text("tia", min_size=1, max_size=12),
+        "max_new": st.integers(0, 6),
+        "stops_after": st.integers(1, 6),
+        "taps": st.lists(taps, min_size=1, max_size=3),
+    }
+)
+
+
+def activation(key, position):
+    return torch.sin(torch.arange(WIDTH) + 7.0 * position + 131.0 * key)
+
+
+def naive_positions(chain, kinds):
+    """`kinds` has a letter for each position: text, image, answer or generated."""
+    kept = list(range(len(kinds)))
+    letters = {"all": "tiag", "prompt": "tia", "image": "i", "text": "ta", "generated": "g", "answer": "a"}
+    for word in chain:
+        if word in letters:
+            kept = [position for position in kept if kinds[position] in letters[word]]
+        elif word == "last":
+            kept = [position for position in kept if kinds[position] != "g"][-1:]
+        elif word == "last_step":
+            kept = kept[-1:]
+        elif word.startswith("sample"):
+            stream = hashlib.shake_256(b"0:row").digest(8 * len(kept))
+            keys = {p: int.from_bytes(stream[8 * n : 8 * n + 8], "little") for n, p in enumerate(kept)}
+            kept = sorted(sorted(kept, key=keys.get)[: int(word[6:])])
+        else:
+            kept = kept[slice(*(int(bound) if bound else None for bound in word.split("..")))]
+    return kept
+
+
+def assemble(key, kinds, tap_texts, max_new=0, images=None):
+    where = {kind: np.array([n for n, other in enumerate(kinds) if other == kind], int) for kind in "ia"}
+    images = images or (ImageLayout({"image_embeds": unplaced(len(where["i"]))}),)
+    layout = Layout([0] * len(kinds), images, where["i"], where["a"])
+    request = Request("row", "", sampling=Sampling(max_new_tokens=max_new))
+    return Assembly(key, request, CATALOG.bind(tap_texts), layout)
+
+
+def run_step(recorders, runs, padding=0):
+    segments, rows = [], []
+    for key, start, count in runs:
+        segments.append(Segment(key, len(rows), start, count))
+        rows += [activation(key, position) for position in range(start, start + count)]
+    batch = torch.stack(rows + [torch.full((WIDTH,), torch.nan)] * padding)
+    for recorder, shard in zip(recorders, batch.chunk(len(recorders), dim=1), strict=True):
+        with recorder.step():
+            recorder.expect("tokens", segments)
+            if recorder.wants("final"):
+                recorder.record("final", shard / 2, shard / 2)
+            shard.fill_(torch.nan)  # As a fused norm overwrites its input.
+
+
+@settings(max_examples=150)
+@given(st.lists(cases, min_size=1, max_size=3), st.integers(1, 3), st.integers(0, 2**32))
+def test_any_schedule_gives_the_naive_rows(requests, ranks, seed):
+    rng = random.Random(seed)
+    mail = [[] for _ in range(ranks)]
+    recorders = [Recorder({"final": rank}, mail[rank].append) for rank in range(ranks)]
+    assemblies, outputs, computed, ends, caps = [], [], {}, {}, {}
+    for key, case in enumerate(requests):
+        texts = [f"t{n}=final:{'/'.join(chain)}{pool}" for n, (chain, pool) in enumerate(case["taps"])]
+        assemblies.append(assemble(key, case["kinds"], texts, case["max_new"]))
+        outputs.append([0] * min(case["stops_after"], case["max_new"]))
+        first = assemblies[key].order.first_token
+        caps[key] = min(len(case["kinds"]) - 1, 99 if first is None else first)
+        ends[key] = len(case["kinds"]) + max(len(outputs[key]) - 1, 0) + rng.randint(0, 2)  # Surplus steps.
+
+    while waiting := [key for key in ends if computed.get(key, 0) < ends[key]]:
+        runs = []
+        for key in rng.sample(waiting, rng.randint(1, len(waiting))):
+            if key not in computed or rng.random() < 0.08:  # New, or preempted; then a cache hit.
+                computed[key] = rng.randint(0, caps[key])
+                for recorder in recorders:
+                    recorder.ledger.open(assemblies[key].order)
+            count = rng.randint(1, min(5, ends[key] - computed[key]))
+            runs.append((key, computed[key], count))
+            computed[key] += count
+        run_step(recorders, runs, padding=rng.randint(0, 2))
+
+    def assert_done(key):
+        case, record = requests[key], assemblies[key].record(outputs[key], "")
+        for n, (chain, pool) in enumerate(case["taps"]):
+            positions = naive_positions(chain, case["kinds"] + "g" * max(len(outputs[key]) - 1, 0))
+            expected = (
+                torch.stack([activation(key, p) for p in positions]) if positions else torch.empty(0, WIDTH)
+            )
+            if pool or "last" in chain or "last_step" in chain:
+                expected = (expected.mean(0) if pool == ":mean" else expected.amax(0)) if positions else None
+            else:
+                assert record.positions[f"t{n}"].tolist() == positions
+            torch.testing.assert_close(record.features[f"t{n}"], expected)
+
+    # Ranks are heard in any order, and a request is answered as soon as it claims to be whole.
+    unanswered = set(ends)
+    while unanswered:
+        for key in [key for key in unanswered if not assemblies[key].missing(outputs[key])]:
+            assert_done(key)
+            unanswered.remove(key)
+        if unanswered:
+            parcel = rng.choice([box for box in mail if box]).pop(0)
+            assert not parcel.faults
+            for piece, tensor in zip(parcel.pieces, parcel.tensors, strict=True):
+                assemblies[piece.key].add(piece, tensor)
+
+
+def recorder_for(assembly, point="final"):
+    parcels = []
+    recorder = Recorder({point: 0}, parcels.append)
+    recorder.ledger.open(assembly.order)
+    return recorder, parcels
+
+
+def test_a_skipped_row_is_a_fault():
+    recorder, parcels = recorder_for(assemble(0, "tttt", ["final:1.."]))
+    run_step([recorder], [(0, 2, 2)])
+    assert [fault.cause for fault in parcels[0].faults] == ["the engine skipped position 1 of tokens"]
+    assert not parcels[0].pieces
+
+
+def test_a_hook_that_never_ran_is_a_fault():
+    recorder, parcels = recorder_for(assemble(0, "tt", ["final"]))
+    with recorder.step():
+        recorder.expect("tokens", [Segment(0, 0, 0, 2)])
+    assert "showed 0 rows for a batch of 2" in parcels[0].faults[0].cause
+
+
+def test_a_row_that_arrives_twice_is_refused():
+    assembly = assemble(0, "tt", ["final:all:mean"])
+    recorder, parcels = recorder_for(assembly)
+    run_step([recorder], [(0, 0, 2)])
+    assembly.add(parcels[0].pieces[0], parcels[0].tensors[0])
+    with pytest.raises(CaptureError, match="row 0 arrived where row 2 was due"):
+        assembly.add(parcels[0].pieces[0], parcels[0].tensors[0])
+
+
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_a_permuted_tower_shown_over_several_calls(device):
+    places = np.array([2, 0, 3, 1])
+    image = ImageLayout({"vision": unplaced(4), "image_embeds": unplaced(1)}, {"vision": places})
+    assembly = assemble(0, "i", ["rows=vision.0:1..", "top=vision.0:all:max"], images=(image,))
+    recorder, parcels = recorder_for(assembly, "vision.0")
+    batch = torch.randn(7, WIDTH, generator=torch.Generator().manual_seed(0))
+    with recorder.step():
+        recorder.expect("vision", [Segment(9, 0, 0, 3), Segment(0, 3, 0, 4)])
+        for call in batch.to(device).split(5):
+            recorder.record("vision.0", call)
+    if parcels[0].copied:
+        parcels[0].copied.synchronize()
+    for piece, tensor in zip(parcels[0].pieces, parcels[0].tensors, strict=True):
+        assembly.add(piece, tensor)
+    features = assembly.record([], "").features
+    assert torch.equal(features["rows"], batch[3:][places[1:]])
+    assert torch.equal(features["top"], batch[3:].amax(0))

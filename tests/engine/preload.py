@@ -1,0 +1,14 @@
+"""What the fork server imports once, so that each test engine need not."""
+
+import os
+from types import SimpleNamespace
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    from triton.backends import backends
+
+    # vLLM uses its Triton kernels on a CPU only if it finds a back end of this name.
+    backends["cpu"] = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False))
+
+import vllm.v1.engine.core  # noqa: F401
+
+import vlmtap.actors.engine.worker  # noqa: F401

@@ -1,0 +1,43 @@
+"""Models that have no family file."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.engine.harness import ask, assert_same, reference_for, running_engine
+from tests.tiny import build, picture
+from vlmtap.errors import BadRequestError, CaptureError
+
+pytestmark = [pytest.mark.engine, pytest.mark.full]
+
+TAPS = ["embed:all", "layer.*:all", "final:all", "final:image:mean"]
+
+
+def test_a_vision_model_gets_decoder_taps(tmp_path):
+    known = build("internvl_hf", tmp_path / "known")
+    # vLLM runs the same weights under a name that no family claims.
+    unknown = shutil.copytree(known, tmp_path / "unknown")
+    config = json.loads((known / "config.json").read_text())
+    (unknown / "config.json").write_text(
+        json.dumps(config | {"architectures": ["InternS1ForConditionalGeneration"]})
+    )
+    request = ask(TAPS, picture(230, 70), max_new_tokens=3)
+    with running_engine(unknown) as running:
+        expected = reference_for(str(known)).extract(request, running.plan.info.catalog.bind(TAPS))
+        for _ in range(2):
+            assert_same(running.extract(request)[0], expected)
+        with pytest.raises(BadRequestError, match="no family file"):
+            running.extract(ask(["projector"], picture(9, 9)))
+
+
+def test_a_decoder_that_adds_its_own_residual(tmp_path):
+    with running_engine(build("granite", tmp_path)) as running:
+        running.check(ask(TAPS, max_new_tokens=3))
+
+
+def test_blocks_whose_outputs_do_not_sum_to_the_stream_fail_rather_than_mislead(tmp_path):
+    with running_engine(build("cohere", tmp_path)) as running:
+        running.check(ask(["embed:all", "final:all"]))
+        with pytest.raises(CaptureError, match="do not return the residual stream"):
+            running.extract(ask(["layer.0"]))

@@ -1,0 +1,114 @@
+"""Ray Data, Serve, a real engine and a real store together."""
+
+import io
+import os
+import re
+import shlex
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import PIL.Image
+import psutil
+import pyarrow as pa
+import pytest
+import ray
+import torch
+
+import vlmtap
+from tests.engine.harness import ask, assert_same, reference_for
+from tests.tiny import build, picture
+from vlmtap.actors.plan import plan_engine
+from vlmtap.deployments.cluster import connect
+from vlmtap.settings import EngineSettings
+from vlmtap.verify import Reference
+
+pytestmark = pytest.mark.engine
+
+ROOT = Path(__file__).parents[2]
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TOKENS = ("last", "last_step", "prompt", "image", "text", "generated", "all")
+TAPS = [
+    f"{point}:{tokens}"
+    for point in ("embed", "layer.1", "final", "layer.2.mlp_act")
+    for tokens in (*TOKENS, "all:mean", "image:max", "text:mean+l2")
+]
+
+
+def encoded(pixels):
+    buffer = io.BytesIO()
+    PIL.Image.fromarray(pixels).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def bind(model, taps):
+    return plan_engine(EngineSettings(model=model, dtype="float32"), taps, True, gpu=False).info.catalog.bind(
+        taps
+    )
+
+
+def test_a_dataset_through_two_ranks_into_s3(tmp_path, s3_url):
+    model = str(build("llava", tmp_path))
+    rows = {str(n): (picture(60 + 90 * n, 200, n), "Why? " * (1 + 6 * n)) for n in range(4)}
+    rows["again"] = rows["0"]
+    table = pa.table(
+        {
+            "id": [*rows, "broken"],
+            "image": [*(encoded(pixels) for pixels, _ in rows.values()), b"<html>"],
+            "prompt": [*(prompt for _, prompt in rows.values()), "?"],
+        }
+    )
+    settings = {"tensor_parallel": 2, "max_new_tokens": 3, "engine_args": {"max_num_batched_tokens": 256}}
+    with connect(new=True):
+        first, second = (
+            vlmtap.extract(
+                ray.data.from_arrow(table.slice(0, count)), s3_url, model=model, taps=TAPS, **settings
+            )
+            for count in (6, 5)
+        )
+    assert (first.stored, first.failed, second.stored, second.skipped) == (5, 1, 0, 5)
+
+    store, taps = vlmtap.open(s3_url), bind(model, TAPS)
+    assert sorted(store.ids()) == sorted(rows)
+    assert [(failure.id, failure.stage) for failure in store.errors()] == [("broken", "decode")]
+    for id, (pixels, prompt) in rows.items():
+        request = ask(TAPS, pixels, prompt=prompt, id=id, max_new_tokens=3)
+        assert_same(store[id], reference_for(model).extract(request, taps))
+
+
+def test_the_readmes_first_command(tmp_path):
+    command = re.search(
+        r"uv run --extra cpu (vlmtap extract .*?[^\\])\n", (ROOT / "README.md").read_text(), re.S
+    )
+    _, verb, source, output, *flags = shlex.split(command[1].replace("\\\n", ""))
+    taps = ["final:last", "final:last_step"]
+    flags += ["--dtype", "float32", "--max-new-tokens", "4", "--tap", taps[0], "--tap", taps[1]]
+    (tmp_path / "jobs").mkdir()  # A user's own package of this name must not shadow vlmtap's.
+    (tmp_path / "jobs" / "__init__.py").write_text("raise ImportError('the wrong jobs')")
+    mark = uuid.uuid4().hex
+    done = subprocess.run(
+        [Path(sys.executable).with_name("vlmtap"), verb, ROOT / source, output, *flags],
+        cwd=tmp_path,
+        env=os.environ | {"RAY_ADDRESS": "local", "STARTED_BY": mark},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "INFO" not in done.stdout + done.stderr
+    left = [
+        p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("STARTED_BY") == mark
+    ]
+    assert not left
+
+    store = vlmtap.open(str(tmp_path / output))
+    reference = Reference(SMOLVLM, "float32", store.settings["processor_args"])
+    assert len(store) == len(list((ROOT / source).glob("*.jpg"))) > 0
+    for record in store:
+        request = ask(
+            taps, (ROOT / source / record.id).read_bytes(), prompt=store.settings["prompt"], max_new_tokens=4
+        )
+        expected = reference.extract(request, bind(SMOLVLM, taps))
+        assert record.output_token_ids == expected.output_token_ids
+        for name, feature in expected.features.items():
+            assert torch.cosine_similarity(record.features[name], feature, dim=0) >= 0.9999

@@ -1,0 +1,72 @@
+"""What is refused before an engine starts."""
+
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+
+from tests.tiny import build, picture
+from vlmtap.actors import families
+from vlmtap.actors.plan import measure, plan_engine
+from vlmtap.errors import UsageError
+from vlmtap.request import Request
+from vlmtap.settings import EngineSettings
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    model = str(build("llava", tmp_path_factory.mktemp("llava")))
+
+    def plan(taps=None, **settings):
+        return plan_engine(EngineSettings(model=model, **settings), taps, generate=False, gpu=False)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"tensor_parallel": 3}, "3 tensor-parallel ranks cannot share; use 1 or 2"),
+        ({"pipeline_parallel": 5}, "too few for 5 stages"),
+        ({"engine_args": {"speculative_config": {"method": "ngram"}}}, "cannot follow speculative decoding"),
+        ({"engine_args": {"enforce_eager": False}}, "cannot follow compilation"),
+        ({"engine_args": {"tensor_parallel_size": 2}}, "use --tensor-parallel"),
+        ({"engine_args": {"max_model_len": "long"}}, "positive whole number"),
+        ({"processor_args": {"do_image_spliting": False}}, "no argument do_image_spliting"),
+    ],
+)
+def test_wrong_settings(plan, settings, cause):
+    with pytest.raises(UsageError, match=cause):
+        plan(**settings)
+
+
+def test_another_vllm_release_is_refused_by_name(plan, monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda package: "0.35.0")
+    with pytest.raises(UsageError, match=r"cannot follow vllm 0\.35\.0"):
+        plan()
+
+
+def test_the_tower_is_built_as_deep_as_its_taps(plan):
+    assert [plan(taps).vision_blocks for taps in (None, ["final"], ["vision.-1"])] == [4, 3, 4]
+    with pytest.raises(UsageError, match="loaded only the 3 tower blocks"):
+        plan(["final"]).info.catalog.bind(["vision.-1"])
+
+
+def test_only_arguments_that_change_numbers_are_part_of_the_identity(plan):
+    assert plan(engine_args={"max_num_seqs": 2}, tensor_parallel=2).info.identity == plan().info.identity
+    assert plan(engine_args={"kv_cache_dtype": "fp8"}).info.identity != plan().info.identity
+
+
+def test_rows_are_measured_without_weights(plan):
+    request = Request("row", "<image>", (picture(30, 20),), ("a=final:image", "b=vision.0", "c=final"))
+    assert measure(plan(), request) == {"a": 576, "b": 577, "c": 1}
+
+
+def test_a_package_can_add_a_family(monkeypatch):
+    class Mine(families.Llava):
+        architectures = ("MyModel",)
+
+    monkeypatch.setattr(families, "entry_points", lambda group: [SimpleNamespace(load=lambda: Mine)])
+    assert (
+        type(families.find_family(SimpleNamespace(architectures=["MyModel"], get_text_config=dict))) is Mine
+    )
