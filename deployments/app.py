@@ -19,6 +19,7 @@ from ray.serve.handle import DeploymentHandle
 from vlmtap.actors.plan import EnginePlan, plan_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.ingress.deployment import bind_ingress
+from vlmtap.deployments.metrics import metrics_urls
 from vlmtap.deployments.placement import cluster_has_gpus, cluster_nodes, place
 from vlmtap.deployments.replica import EngineReplica
 from vlmtap.deployments.service_settings import ServiceSettings
@@ -27,6 +28,9 @@ from vlmtap.settings import EngineSettings, Settings, take_settings
 
 APP_NAME = "vlmtap"
 
+_SHARD_CALLS = 16
+"""Extra places on a service's replica, so that four jobs' shards cannot keep HTTP requests out."""
+
 _EXCEPTION_LINE = re.compile(r"^[\w.]*(?:Error|Exception): (.+)$", re.MULTILINE)
 
 
@@ -34,13 +38,13 @@ class _Taps(Settings):
     taps: tuple[str, ...] | None = None
 
 
-def build_engine(plan: EnginePlan) -> Application:
+def build_engine(plan: EnginePlan, spare_calls: int = 0) -> Application:
     placement = place(plan, cluster_nodes())
     engine = serve.deployment(
         EngineReplica,
         name="engine",
         # Twice a batch, so that the next requests are already prepared when a step ends.
-        max_ongoing_requests=2 * plan.info.batch_size,
+        max_ongoing_requests=2 * plan.info.batch_size + spare_calls,
         # A replica whose cores are all in one long step is slow to answer, not dead.
         health_check_period_s=10,
         health_check_timeout_s=300,
@@ -55,7 +59,7 @@ def build_engine(plan: EnginePlan) -> Application:
 
 
 def build_service(plan: EnginePlan, service_settings: ServiceSettings) -> Application:
-    return bind_ingress(build_engine(plan), plan.info, service_settings)
+    return bind_ingress(build_engine(plan, _SHARD_CALLS), plan.info, service_settings)
 
 
 def build(args: dict[str, Any]) -> Application:
@@ -108,6 +112,7 @@ def serve_forever(
             try:
                 print(f"Loading {engine_settings.model}", file=sys.stderr)
                 deploy(application, APP_NAME, route_prefix="/")
+                print(f"Metrics at {', '.join(metrics_urls())}", file=sys.stderr)
                 print(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
                 while True:
                     signal.pause()

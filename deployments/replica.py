@@ -1,6 +1,11 @@
 """The Serve replica around one engine."""
 
+import asyncio
 import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, cast
 
 import ray
 
@@ -8,25 +13,39 @@ from vlmtap.actors.engine import Engine
 from vlmtap.actors.plan import EnginePlan
 from vlmtap.batch import Receipt, ShardBatch
 from vlmtap.deployments import shards
+from vlmtap.deployments.legend import Legend
+from vlmtap.deployments.metrics import EngineMetrics, Run
 from vlmtap.record import Record
 from vlmtap.request import Request
-from vlmtap.service import EngineInfo, Limits
+from vlmtap.service import EngineInfo, ImageView, Limits
 
 
 class EngineReplica:
     async def __init__(self, plan: EnginePlan, spans_nodes: bool = False) -> None:  # type: ignore[misc]
         nodes = sum(node["Alive"] for node in ray.nodes())
         host = ray.util.get_node_ip_address() if spans_nodes else None
+        self._metrics, self._legend = EngineMetrics(), Legend(plan)
         self._engine = await Engine.start(plan, host, math.ceil(plan.settings.replicas / nodes))
 
     async def describe(self) -> EngineInfo:
         return self._engine.info
 
     async def extract(self, request: Request, limits: Limits | None = None) -> Record:
-        return await self._engine.extract(request, limits or Limits())
+        async with self._metrics.measure(self._engine.admit(request, limits or Limits()), "http") as run:
+            return await run()
 
     async def write_shard(self, batch: ShardBatch) -> Receipt:
-        return await shards.write_shard(self._engine, batch)
+        engine = _ShardEngine(self._engine, self._metrics)
+        receipt = await shards.write_shard(cast(Engine, engine), batch)
+        if engine.last_capture is not None:
+            self._metrics.upload_seconds.observe(time.monotonic() - engine.last_capture, {"source": "job"})
+        return receipt
+
+    async def detokenize(self, token_ids: list[int]) -> list[str]:
+        return await asyncio.to_thread(self._legend.detokenize, token_ids)
+
+    async def image_view(self) -> ImageView:
+        return await asyncio.to_thread(self._legend.image_view)
 
     async def check_health(self) -> None:
         self._engine.check_health()
@@ -34,3 +53,25 @@ class EngineReplica:
     def __del__(self) -> None:
         if hasattr(self, "_engine"):  # It is missing if the start failed.
             self._engine.shutdown()
+
+
+class _ShardEngine:
+    """The engine as one shard uses it, with its rows measured."""
+
+    def __init__(self, engine: Engine, metrics: EngineMetrics) -> None:
+        self._engine, self._metrics = engine, metrics
+        self.last_capture: float | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    @asynccontextmanager
+    async def admit(self, request: Request) -> AsyncIterator[Run]:
+        async with self._metrics.measure(self._engine.admit(request), "job") as run:
+
+            async def noted_run() -> Record:
+                record = await run()
+                self.last_capture = time.monotonic()
+                return record
+
+            yield noted_run

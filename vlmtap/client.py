@@ -52,14 +52,27 @@ class Client:
     def __init__(
         self, url: str, *, api_key: str | None = None, timeout: float = 600, retry_for: float = 120
     ) -> None:
-
         self._retry_for = retry_for
         self._http = httpx.Client(**_connection(url, api_key, timeout))
 
     def extract(
         self, image: ImageInput | None = None, *, images: Sequence[ImageInput] = (), **fields: Unpack[Fields]
     ) -> Record:
-        body = _body(image, images, fields)
+        """An image is a path, a URL that the service may fetch, bytes, pixels or `Embeddings`."""
+        return _record(self._post(_body(image, images, fields)))
+
+    def store(
+        self,
+        name: str,
+        image: ImageInput | None = None,
+        *,
+        images: Sequence[ImageInput] = (),
+        **fields: Unpack[Fields],
+    ) -> wire.Stored:
+        """Have the service write the row, under its `id`, to the store of this name."""
+        return _stored(self._post(_body(image, images, fields) | {"store": name}))
+
+    def _post(self, body: dict[str, Any]) -> httpx.Response:
         deadline = time.monotonic() + self._retry_for
         while True:
             try:
@@ -67,7 +80,7 @@ class Client:
             except httpx.TransportError as error:
                 raise _unreachable(self._http.base_url, error) from error
             if (delay := _retry_delay(response, deadline)) is None:
-                return _record(response)
+                return response
             time.sleep(delay)
 
     def close(self) -> None:
@@ -93,6 +106,20 @@ class AsyncClient:
         self, image: ImageInput | None = None, *, images: Sequence[ImageInput] = (), **fields: Unpack[Fields]
     ) -> Record:
         body = await asyncio.to_thread(_body, image, images, fields)
+        return await asyncio.to_thread(_record, await self._post(body))
+
+    async def store(
+        self,
+        name: str,
+        image: ImageInput | None = None,
+        *,
+        images: Sequence[ImageInput] = (),
+        **fields: Unpack[Fields],
+    ) -> wire.Stored:
+        body = await asyncio.to_thread(_body, image, images, fields)
+        return _stored(await self._post(body | {"store": name}))
+
+    async def _post(self, body: dict[str, Any]) -> httpx.Response:
         deadline = time.monotonic() + self._retry_for
         while True:
             try:
@@ -100,7 +127,7 @@ class AsyncClient:
             except httpx.TransportError as error:
                 raise _unreachable(self._http.base_url, error) from error
             if (delay := _retry_delay(response, deadline)) is None:
-                return await asyncio.to_thread(_record, response)
+                return response
             await asyncio.sleep(delay)
 
     async def close(self) -> None:
@@ -137,6 +164,8 @@ def _body(image: ImageInput | None, images: Sequence[ImageInput], fields: Fields
 def _encode_image(image: ImageInput) -> str | dict[str, Any]:
     if isinstance(image, Embeddings):
         return wire.encode_tensor(image.values) | {"stage": image.stage, "grid": image.grid}
+    if isinstance(image, str) and image.startswith(("http://", "https://", "data:")):
+        return image
     return pybase64.b64encode_as_string(_file_bytes(image))
 
 
@@ -174,8 +203,18 @@ def _retry_delay(response: httpx.Response, deadline: float) -> float | None:
 
 
 def _record(response: httpx.Response) -> Record:
-    if response.status_code == 200 and response.headers.get("content-type") == wire.SAFETENSORS:
-        return wire.record_from_safetensors(response.content)
+    _expect(response, 200, wire.SAFETENSORS)
+    return wire.record_from_safetensors(response.content)
+
+
+def _stored(response: httpx.Response) -> wire.Stored:
+    _expect(response, 201, wire.JSON)
+    return wire.Stored(**response.json())
+
+
+def _expect(response: httpx.Response, status: int, media_type: str) -> None:
+    if (response.status_code, response.headers.get("content-type")) == (status, media_type):
+        return
     try:
         reply = response.json()["error"]
         error = {kind.__name__: kind for kind in wire.ERROR_STATUS}[reply["type"]](reply["message"])

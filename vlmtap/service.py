@@ -1,7 +1,7 @@
 """The messages between an engine replica and those who call it by Serve handle."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from vlmtap.catalog import Catalog
 
@@ -28,3 +28,13 @@ class Limits:
 
     max_tokens: int | None = None
     max_feature_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class ImageView:
+    """Where a picture's patches lie on it."""
+
+    tile: Literal["first", "last"]
+    """The tile that shows the whole picture, when there are several."""
+    fit: Literal["stretch", "crop", "pad"]
+    """That tile covers the picture, its centre square, or the square around it."""

@@ -22,11 +22,25 @@ ERROR_STATUS: dict[type[errors.VlmtapError], int] = {
     errors.UsageError: 400,
     errors.CaptureError: 500,
     errors.UnavailableError: 503,
+    errors.StoreError: 500,
     errors.VlmtapError: 500,
 }
 """Subclasses come before their bases."""
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int32")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Where the service has durably stored a row."""
+
+    id: str
+    store: str
+    """What `vlmtap.open` takes."""
+    shard: str
+    """The Parquet file that holds the row."""
+    created: bool
+    """False if the same request had stored it before."""
 
 
 def encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:

@@ -1,107 +1,113 @@
 """The HTTP routes, over any backend."""
 
-import asyncio
-from collections.abc import Coroutine
-from typing import Any, Protocol
+from collections.abc import Callable, Coroutine
+from functools import cache, partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
 
-from fastapi import FastAPI, Response
-from fastapi import Request as HttpRequest
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from vlmtap import wire
-from vlmtap.deployments.ingress import guards, parsing
-from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
+from vlmtap.deployments.ingress import guards, openapi, replies, schema
+from vlmtap.deployments.ingress.backend import Backend
+from vlmtap.deployments.ingress.handlers import Handlers
+from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.errors import UnavailableError, VlmtapError
-from vlmtap.record import Record
-from vlmtap.request import Request
-from vlmtap.service import EngineInfo, Limits
+from vlmtap.service import ImageView
 
-_CLIENT_CLOSED_REQUEST = 499
-
-
-class Backend(Protocol):
-    info: EngineInfo
-
-    async def extract(self, request: Request, limits: Limits) -> Record: ...
-
-    async def is_ready(self) -> bool: ...
+_PAGE = Path(__file__).parent / "page"
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
 
 
 def build_api(backend: Backend, settings: ServiceSettings) -> FastAPI:
-    info = backend.info
-    limits = Limits(parsing.token_limit(info, settings), settings.max_reply_mb * MEGABYTE)
-    admission = guards.Admission(guards.request_capacity(info, settings))
-    handlers: dict[Any, Any] = dict.fromkeys((VlmtapError, HTTPException, Exception), guards.error_response)
-    api = FastAPI(title="vlmtap", openapi_url=None, exception_handlers=handlers)
+    refusals = (VlmtapError, HTTPException, ClientDisconnect, Exception)
+    api = FastAPIOffline(
+        title="vlmtap",
+        summary="Internal features of a vision-language model",
+        version=metadata.version("vlmtap"),
+        redoc_url=None,
+        exception_handlers=dict.fromkeys(refusals, guards.error_response),
+        generate_unique_id_function=lambda route: route.name,
+    )
+    api.include_router(_model_routes(backend, settings))
 
-    @api.post("/v1/features")
-    async def features(http: HttpRequest) -> Response:
-        guards.check_key(http, settings.api_key)
-        with admission.slot():
-            try:
-                request = await _read_request(http, info, settings)
-                record = await _while_connected(http, backend.extract(request, limits))
-            except ClientDisconnect:
-                return Response(status_code=_CLIENT_CLOSED_REQUEST)
-            binary = "safetensors" in http.headers.get("accept", "").lower()
-            body = await asyncio.to_thread(
-                wire.record_to_safetensors if binary else wire.record_to_json, record
-            )
-            return Response(body, media_type=wire.SAFETENSORS if binary else wire.JSON)
-
-    @api.get("/v1/taps")
-    async def taps(http: HttpRequest) -> dict[str, Any]:
-        guards.check_key(http, settings.api_key)
-        return _describe(info, settings)
-
-    @api.get("/healthz")
+    @api.get("/healthz", responses=openapi.errors(503))
     async def health() -> dict[str, str]:
+        """Whether an engine is running. It needs no key and waits behind no other request."""
         if not await backend.is_ready():
             raise UnavailableError("no engine is running yet; try again")
         return {"status": "ok"}
 
+    @api.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    api.mount("/page", StaticFiles(directory=_PAGE, follow_symlink=True))
+    api.openapi = cache(partial(openapi.describe, api, settings.api_key is not None))  # type: ignore[method-assign]
     return api
 
 
-async def _read_request(http: HttpRequest, info: EngineInfo, settings: ServiceSettings) -> Request:
-    body = await guards.read_body(http, settings.max_body_mb)
-    if http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        fields, uploads = await parsing.parse_form(http.headers, body)
-    else:
-        fields, uploads = await asyncio.to_thread(parsing.parse_json, body), []
-    return await asyncio.to_thread(parsing.build_request, fields, uploads, info, settings)
+def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
+    async def check_caller(http: Request) -> None:
+        guards.check_caller(http, settings.api_key)
 
+    routes = APIRouter(prefix="/v1", dependencies=[Depends(check_caller)], responses=openapi.errors(401))
+    handlers = Handlers(backend, settings)
 
-async def _while_connected(http: HttpRequest, work: Coroutine[Any, Any, Record]) -> Record:
-    """Cancel `work` if the client hangs up. After the body, that is the only message left to receive."""
-    working, hung_up = asyncio.create_task(work), asyncio.ensure_future(http.receive())
-    try:
-        await asyncio.wait((working, hung_up), return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientDisconnect
-        return working.result()
-    finally:
-        working.cancel()
-        hung_up.cancel()
+    async def answer(
+        http: Request, handle: Callable[[Headers, bytes], Coroutine[Any, Any, Response]]
+    ) -> Response:
+        with handlers.admission.slot():
+            content = await guards.read_body(http, settings.max_body_mb)
+            return await guards.while_connected(http, handle(http.headers, content))
 
-
-def _describe(info: EngineInfo, settings: ServiceSettings) -> dict[str, Any]:
-    catalog = info.catalog
-    return {
-        "model": catalog.model,
-        "revision": catalog.revision,
-        "dtype": catalog.dtype,
-        "default_taps": info.default_taps,
-        "can_generate": info.can_generate,
-        "limits": settings.model_dump(include={"max_body_mb", "max_images", "max_taps", "max_reply_mb"})
-        | {
-            "max_tokens": parsing.token_limit(info, settings),
-            "max_requests": guards.request_capacity(info, settings),
+    @routes.post(
+        "/features",
+        openapi_extra=openapi.request_body(schema.FeaturesBody),
+        responses={
+            200: {"model": replies.FeaturesReply, "content": openapi.SAFETENSORS_REPLY},
+            201: {"model": wire.Stored, "description": "With `store`, once the row is durable."},
+            **openapi.errors(),
         },
-        "points": {
-            point.name: {"width": point.width, "per_token": point.per_token}
-            for point in catalog.points.values()
-            if point.listed
-        },
-    }
+    )
+    async def features(http: Request) -> Response:
+        """Run one prompt and return its taps, as JSON or, if `Accept` asks for it, as safetensors."""
+        return await answer(http, handlers.features)
+
+    @routes.post(
+        "/embeddings",
+        openapi_extra=openapi.request_body(schema.EmbeddingsBody),
+        responses={200: {"model": replies.EmbeddingsReply}, **openapi.errors()},
+    )
+    async def embeddings(http: Request) -> Response:
+        """One vector for each text or image, as OpenAI's clients expect."""
+        return await answer(http, handlers.embeddings)
+
+    @routes.post(
+        "/detokenize",
+        openapi_extra=openapi.request_body(schema.DetokenizeBody),
+        responses={200: {"model": replies.DetokenizeReply}, **openapi.errors()},
+    )
+    async def detokenize(http: Request) -> Response:
+        """The text of each token."""
+        return await answer(http, handlers.detokenize)
+
+    @routes.get("/taps")
+    async def taps() -> replies.TapsReply:
+        """The model, its points and the service's limits."""
+        return handlers.describe()
+
+    @routes.get("/image-view", responses=openapi.errors(400, 429, 503))
+    async def image_view() -> ImageView:
+        """How to lay a reply's `patches` over the picture."""
+        with handlers.admission.slot():
+            return await backend.image_view()
+
+    return routes

@@ -2,21 +2,24 @@
 
 import asyncio
 import time
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayActorError, RayTaskError
 from ray.serve import Application
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
-from ray.serve.handle import DeploymentHandle
+from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
 from vlmtap.deployments.ingress.api import build_api
 from vlmtap.deployments.ingress.guards import request_capacity
+from vlmtap.deployments.ingress.stores import checked_root
+from vlmtap.deployments.metrics import upload_seconds
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.errors import UnavailableError, VlmtapError
 from vlmtap.record import Record
 from vlmtap.request import Request
-from vlmtap.service import EngineInfo, Limits
+from vlmtap.service import EngineInfo, ImageView, Limits
 
 _SPARE_REQUESTS = 1000
 """Serve lets this many more in than the API accepts, so that refusals and health checks never queue."""
@@ -28,12 +31,25 @@ class HandleBackend:
     def __init__(self, engine: DeploymentHandle, info: EngineInfo) -> None:
         self.info = info
         self._engine = engine
+        self._upload_seconds = upload_seconds()
         self._ready = False
         self._ready_expires = 0.0
         self._asking = asyncio.Lock()
 
     async def extract(self, request: Request, limits: Limits) -> Record:
-        response = self._engine.extract.remote(request, limits)
+        return await self._result(self._engine.extract.remote(request, limits))
+
+    async def detokenize(self, token_ids: list[int]) -> list[str]:
+        return await self._result(self._engine.detokenize.remote(token_ids))
+
+    async def image_view(self) -> ImageView:
+        return await self._result(self._engine.image_view.remote())
+
+    def note_upload(self, seconds: float) -> None:
+        self._upload_seconds.observe(seconds, {"source": "http"})
+
+    @staticmethod
+    async def _result(response: DeploymentResponse) -> Any:
         try:
             return await response
         except asyncio.CancelledError:
@@ -67,12 +83,15 @@ class Ingress:
 
 
 def bind_ingress(engine: Application, info: EngineInfo, settings: ServiceSettings) -> Application:
+    if settings.store_root is not None:
+        settings = settings.model_copy(update={"store_root": checked_root(settings.store_root)})
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         name="ingress",
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=request_capacity(info, settings) + _SPARE_REQUESTS,
         max_queued_requests=_SPARE_REQUESTS,
+        backpressure_config={"retry_after_s": 1},
         health_check_timeout_s=120,
         graceful_shutdown_wait_loop_s=0.2,
     )

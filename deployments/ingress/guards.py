@@ -1,17 +1,24 @@
 """What a request must pass before its body is parsed, and how a refusal is worded."""
 
+import asyncio
 import hmac
 import json
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from vlmtap import wire
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.errors import TooLargeError, UnavailableError, UsageError, VlmtapError
 from vlmtap.service import EngineInfo
+
+UPLOAD_SECONDS = 120
+
+_CLIENT_CLOSED_REQUEST = 499
 
 
 def request_capacity(info: EngineInfo, settings: ServiceSettings) -> int:
@@ -22,21 +29,31 @@ class Admission:
     """Refuses what would otherwise wait in a queue without end."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._in_progress = 0
 
     @contextmanager
-    def slot(self) -> Iterator[None]:
-        if self._in_progress >= self._capacity:
-            raise HTTPException(429, f"the service is full (max_requests is {self._capacity}); try again")
-        self._in_progress += 1
+    def slots(self, wanted: int) -> Iterator[int]:
+        """Hold as many of `wanted` as are free, which may be none."""
+        taken = min(wanted, self.capacity - self._in_progress)
+        self._in_progress += taken
         try:
-            yield
+            yield taken
         finally:
-            self._in_progress -= 1
+            self._in_progress -= taken
+
+    @contextmanager
+    def slot(self) -> Iterator[None]:
+        with self.slots(1) as taken:
+            if not taken:
+                raise HTTPException(429, f"the service is full (max_requests is {self.capacity}); try again")
+            yield
 
 
-def check_key(http: Request, api_key: str | None) -> None:
+def check_caller(http: Request, api_key: str | None) -> None:
+    # Any website can make its visitor's browser post a form to their loopback.
+    if http.method == "POST" and http.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise HTTPException(403, "pages of other sites may not call the service; use its own page, at /")
     if api_key is None:
         return
     scheme, _, token = http.headers.get("authorization", "").partition(" ")
@@ -54,15 +71,35 @@ async def read_body(http: Request, max_body_mb: int) -> bytes:
     if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
-    async for chunk in http.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
+    try:
+        # An upload holds a slot, so one that stalls must end.
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for chunk in http.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise HTTPException(408, f"the body did not arrive within {UPLOAD_SECONDS} s") from None
     return bytes(body)
+
+
+async def while_connected(http: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """Cancel `work` if the client hangs up. After the body, that is the only message left to receive."""
+    working, hung_up = asyncio.create_task(work), asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait((working, hung_up), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        hung_up.cancel()
 
 
 async def error_response(_: Request, error: Exception) -> Response:
     """`{"error": {"type", "message"}}`, where the type names a class in `vlmtap.errors`."""
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=_CLIENT_CLOSED_REQUEST)
     kind: type[VlmtapError]
     headers: dict[str, str] = {}
     if isinstance(error, HTTPException):

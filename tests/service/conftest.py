@@ -20,15 +20,16 @@ class Server:
             base_url=self.url, timeout=60, limits=httpx.Limits(max_keepalive_connections=0)
         )
 
-    def configure(self, **settings):
-        self.backend = FakeBackend()
-        self.api = build_api(self.backend, ServiceSettings(**settings))
+    def configure(self, backend=None, **settings):
+        self.backend = backend or FakeBackend()
+        self._settings, self._api = ServiceSettings(**settings), None
 
     def post(self, **fields):
         return self.http.post("/v1/features", json=fields)
 
     async def __call__(self, scope, receive, send):
-        await self.api(scope, receive, send)
+        self._api = self._api or build_api(self.backend, self._settings)
+        await self._api(scope, receive, send)
 
 
 @pytest.fixture(scope="package")

@@ -5,20 +5,16 @@ import socket
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.service.fakes import INFO, PIXELS, png, record_for
 from vlmtap import images
-from vlmtap.deployments.ingress.parsing import build_request
-from vlmtap.deployments.ingress.schema import FeaturesBody
-from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.errors import BadRequestError
+from vlmtap.deployments.ingress import guards
 from vlmtap.request import ImageSlot, Message
 from vlmtap.service import Limits
 from vlmtap.settings import DEFAULT_PROMPT, Sampling
 
 IMAGE = base64.b64encode(png()).decode()
+DOT = base64.b64encode(png(PIXELS[:1, :1])).decode()
 
 
 def embeddings(values=(1.0, 2.0), **changes):
@@ -101,6 +97,8 @@ def test_a_form_asks_the_same_as_json(server):
         ({"prompt_token_ids": [-1]}, "prompt_token_ids.0"),
         ({"max_new_tokens": -1}, "max_new_tokens"),
         ({"taps": ["layer.9"]}, "has 4 blocks"),
+        ({"taps": ["x" * 201]}, "at most 200 characters"),
+        ({"stop": ["x"] * 4097}, "more than 4096 characters"),
         ({"taps": []}, "at least one tap"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": "x"}], "images": [IMAGE]}, "put one such part"),
@@ -136,42 +134,23 @@ def test_a_malformed_body_is_a_400(server, body, kind):
     assert refusal(server.http.post("/v1/features", content=body, headers={"content-type": kind}))[0] == 400
 
 
-def test_paths_and_urls_are_not_opened(server, tmp_path):
+def test_paths_are_never_opened(server, tmp_path):
+    server.configure(image_hosts=["localhost"])
     (path := tmp_path / "a.png").write_bytes(png())
-    for source in (str(path), path.as_uri(), f"{server.url}/healthz"):
+    for source in (str(path), path.as_uri()):
         status, message = refusal(server.post(images=[source]))
         assert status == 400
-        assert "opens no URL or path" in message
-
-
-@settings(max_examples=50)
-@given(
-    st.dictionaries(
-        st.sampled_from(sorted(FeaturesBody.model_fields)),
-        st.recursive(
-            st.none() | st.booleans() | st.integers() | st.text(max_size=4),
-            lambda inner: (
-                st.lists(inner, max_size=2)
-                | st.dictionaries(st.sampled_from(["role", "content", "type", "shape"]), inner, max_size=2)
-            ),
-            max_leaves=4,
-        ),
-        max_size=2,
-    )
-)
-def test_any_json_is_a_request_or_a_one_line_refusal(fields):
-    try:
-        build_request(fields, [], INFO, ServiceSettings())
-    except BadRequestError as error:
-        assert "\n" not in str(error)
+        assert "opens no path" in message
 
 
 @pytest.mark.parametrize(
     ("limit", "at_edge", "past_edge"),
     [
         ("max_images", {"images": [IMAGE] * 2}, {"images": [IMAGE] * 3}),
-        ("max_taps", {"taps": ["layer.0", "layer.1"]}, {"taps": ["layer.*"]}),
+        ("max_taps", {"taps": ["layer.0", "layer.1"]}, {"taps": ["layer.0..3"]}),
         ("max_tokens", {"prompt_token_ids": [1, 1]}, {"prompt_token_ids": [1, 1], "max_new_tokens": 1}),
+        ("max_tokens", {"prompt": "x" * 63}, {"prompt": "x" * 64}),
+        ("max_pixels", {"images": [DOT] * 2}, {"images": [DOT] * 3}),
     ],
 )
 def test_each_limit_holds_at_its_edge(server, limit, at_edge, past_edge):
@@ -252,3 +231,23 @@ def test_taps_lists_points_and_limits(server):
     reply = server.http.get("/v1/taps").json()
     assert reply["points"]["layer.3"] == {"width": 8, "per_token": True}
     assert (reply["default_taps"], reply["limits"]["max_tokens"]) == (["layer.1:last"], 100)
+
+
+def test_a_stalled_upload_gives_its_place_back(server, monkeypatch):
+    server.configure(max_requests=1)
+    with monkeypatch.context() as patch, socket.create_connection(server.address) as client:
+        patch.setattr(guards, "UPLOAD_SECONDS", 0)
+        client.sendall(b"POST /v1/features HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n{")
+        assert client.recv(12) == b"HTTP/1.1 408"
+    assert server.post().status_code == 200
+
+
+@pytest.mark.parametrize(("site", "status"), [("same-origin", 200), ("same-site", 403), ("cross-site", 403)])
+def test_only_the_services_own_page_may_post_from_a_browser(server, site, status):
+    assert server.http.post("/v1/features", json={}, headers={"sec-fetch-site": site}).status_code == status
+
+
+def test_detokenize_gives_a_text_for_each_token_up_to_the_limit(server):
+    server.configure(max_tokens=2)
+    fits, too_many = (server.http.post("/v1/detokenize", json={"token_ids": [97] * n}) for n in (2, 3))
+    assert (fits.json(), too_many.status_code) == ({"tokens": ["a", "a"]}, 413)

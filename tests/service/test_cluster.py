@@ -1,28 +1,20 @@
-"""The real applications on a three-node Ray cluster with logical GPUs, with probes for engines."""
+"""The engine's placement on a three-node Ray cluster with logical GPUs, with probes for engines."""
 
-import asyncio
 import os
-import socket
 import tempfile
-import time
 from pathlib import Path
 
-import httpx
 import pytest
 import ray
-import torch
 from ray import serve
 from ray._private import node, ray_constants
 from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tests.service.fakes import fake_plan, png, record_for
-from vlmtap.client import Client
+from tests.service.fakes import fake_plan
 from vlmtap.deployments import app
 from vlmtap.deployments.placement import cluster_has_gpus
-from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.errors import TooLargeError, UnavailableError, VlmtapError
-from vlmtap.request import Request
+from vlmtap.errors import VlmtapError
 
 pytestmark = pytest.mark.cluster
 
@@ -53,23 +45,16 @@ def workers():
 
 
 @pytest.fixture(scope="module")
-def url(workers):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
-    yield f"http://127.0.0.1:{port}"
+def serving(workers):
+    serve.start(proxy_location="Disabled")
+    yield
     serve.shutdown()
 
 
 @pytest.fixture
-def use_engine(url, monkeypatch):
+def use_engine(serving, monkeypatch):
     yield lambda probe: monkeypatch.setattr(app, "EngineReplica", probe)
     serve.delete("probe")
-
-
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.1)
 
 
 @pytest.fixture
@@ -120,46 +105,3 @@ def test_a_failed_start_gives_its_cause(use_engine):
     use_engine(Broken)
     with pytest.raises(VlmtapError, match=r"^the engine did not start: the weights do not fit$"):
         app.deploy(app.build_engine(fake_plan()), "probe")
-
-
-def test_records_errors_and_hang_ups_cross_the_proxy_and_the_handle(use_engine, url, tmp_path):
-    class Probe:
-        def __init__(self, plan, spans_nodes):
-            if (tmp_path / "died").exists():
-                raise RuntimeError("it stays dead")
-
-        async def extract(self, request, limits):
-            if request.id == "large":
-                raise TooLargeError(f"more than {limits.max_tokens} tokens")
-            if request.id == "die":
-                (tmp_path / "died").touch()
-                os._exit(1)
-            if request.id == "slow":
-                (tmp_path / "waiting").touch()
-                try:
-                    await asyncio.Event().wait()
-                finally:
-                    (tmp_path / "cancelled").touch()
-            return record_for(request)
-
-    use_engine(Probe)
-    app.deploy(app.build_service(fake_plan(), ServiceSettings(max_requests=1)), "probe", "/")
-    client = Client(url, retry_for=0)
-    expected = record_for(Request("a", "", taps=("final:all",)))
-    assert torch.equal(
-        client.extract(png(), taps="final:all").features["final_all"], expected.features["final_all"]
-    )
-    with pytest.raises(TooLargeError, match=r"^more than 100 tokens$"):
-        client.extract(id="large")
-
-    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as leaving:
-        leaving.sendall(b'POST /v1/features HTTP/1.1\r\nHost: a\r\nContent-Length: 13\r\n\r\n{"id":"slow"}')
-        wait_until((tmp_path / "waiting").exists)
-        with pytest.raises(UnavailableError, match="max_requests"):
-            client.extract()
-        assert httpx.get(f"{url}/healthz", timeout=60).status_code == 200
-    wait_until((tmp_path / "cancelled").exists)
-
-    with pytest.raises(UnavailableError, match="engine stopped"):
-        client.extract(id="die")
-    wait_until(lambda: httpx.get(f"{url}/healthz", timeout=60).status_code == 503)

@@ -1,0 +1,21 @@
+"""What the HTTP routes need from the rest of the service."""
+
+from typing import Protocol
+
+from vlmtap.record import Record
+from vlmtap.request import Request
+from vlmtap.service import EngineInfo, ImageView, Limits
+
+
+class Backend(Protocol):
+    info: EngineInfo
+
+    async def extract(self, request: Request, limits: Limits) -> Record: ...
+
+    async def detokenize(self, token_ids: list[int]) -> list[str]: ...
+
+    async def image_view(self) -> ImageView: ...
+
+    async def is_ready(self) -> bool: ...
+
+    def note_upload(self, seconds: float) -> None: ...

@@ -1,0 +1,138 @@
+"""From checked fields to an engine's requests, within the service's limits."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+from vlmtap import wire
+from vlmtap.deployments.ingress.downloads import Downloader, is_web_url
+from vlmtap.deployments.ingress.schema import (
+    FeaturesBody,
+    ImageEmbeddings,
+    ImagePart,
+    ImageUrlPart,
+    MessageBody,
+    TextPart,
+)
+from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
+from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.images import pixel_count
+from vlmtap.request import Embeddings, Image, ImageSlot, Message, Prompt, Request, single_turn
+from vlmtap.service import EngineInfo, Limits
+from vlmtap.settings import Sampling, take_settings
+
+DEFAULT_ID = "request"
+"""Fixed, because the id seeds sampling: the same body gets the same answer."""
+
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_CHARACTERS_PER_TOKEN = 32
+"""Far above any real text, so that megabytes of it are refused without being tokenised."""
+
+_Source = str | bytes | ImageEmbeddings
+
+
+class RequestBuilder:
+    def __init__(self, info: EngineInfo, settings: ServiceSettings) -> None:
+        self._info, self._settings = info, settings
+        self._downloader = Downloader(settings.image_hosts, settings.max_body_mb)
+        self.max_tokens = min(info.max_tokens, settings.max_tokens or info.max_tokens)
+        self.engine_limits = Limits(self.max_tokens, settings.max_reply_mb * MEGABYTE)
+
+    async def build(self, bodies: Sequence[FeaturesBody], uploads: Sequence[bytes] = ()) -> list[Request]:
+        """The requests of one HTTP call. They share its limits on images and pixels."""
+        drafts = await asyncio.to_thread(lambda: [self._draft(body, uploads) for body in bodies])
+        sources = [source for _, own in drafts for source in own]
+        if len(sources) > (most := self._settings.max_images):
+            raise TooLargeError(f"the request has {len(sources)} images, more than {most} (max_images)")
+        urls = [source for source in sources if isinstance(source, str) and is_web_url(source)]
+        files = await self._downloader.fetch(urls)
+        sources = [files.get(source, source) if isinstance(source, str) else source for source in sources]
+        images = iter(await asyncio.to_thread(self._images, sources))
+        return [replace(request, images=tuple(islice(images, len(own)))) for request, own in drafts]
+
+    def _draft(self, body: FeaturesBody, uploads: Sequence[bytes]) -> tuple[Request, list[_Source]]:
+        taps, most = self._info.default_taps if body.taps is None else body.taps, self._settings.max_taps
+        if len(taps) > most or len(self._info.catalog.bind(taps)) > most:
+            raise TooLargeError(f"the request has more than {most} taps (max_taps); split it")
+        sources: list[_Source] = [*body.images, *uploads]
+        prompt: Prompt
+        if body.messages is not None:
+            prompt, sources = _conversation(body.messages, sources)
+        else:
+            prompt = body.prompt_token_ids or single_turn(body, len(sources))
+        if _fewest_tokens(prompt) + body.max_new_tokens > self.max_tokens:
+            raise TooLargeError(
+                f"the prompt and max_new_tokens come to more than {self.max_tokens} tokens (max_tokens)"
+            )
+        return Request(body.id or DEFAULT_ID, prompt, (), taps, take_settings(Sampling, dict(body))), sources
+
+    def _images(self, sources: Sequence[_Source]) -> list[Image]:
+        """Files stay encoded, which keeps them small on the way to the engine. Only headers are read."""
+        images, pixels = [], 0
+        for number, source in enumerate(sources, 1):
+            try:
+                images.append(image := _image(source))
+                pixels += pixel_count(image) if isinstance(image, bytes) else 0
+            except BadRequestError as error:
+                raise type(error)(f"image {number}: {error}") from None
+        if pixels > (most := self._settings.max_pixels):
+            raise TooLargeError(
+                f"the images have {pixels:,} pixels, more than {most:,} (max_pixels); scale them down"
+            )
+        return images
+
+
+def _fewest_tokens(prompt: Prompt) -> int:
+    if isinstance(prompt, list):
+        return len(prompt)
+    if isinstance(prompt, str):
+        return len(prompt) // _CHARACTERS_PER_TOKEN
+    characters = sum(len(part) for turn in prompt for part in turn.content if isinstance(part, str))
+    return len(prompt) + characters // _CHARACTERS_PER_TOKEN
+
+
+def _conversation(
+    messages: list[MessageBody], given: list[_Source]
+) -> tuple[tuple[Message, ...], list[_Source]]:
+    """The turns, and every image in the order in which it appears."""
+    parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
+    slots = sum(isinstance(part, ImagePart) for part in parts)
+    if slots != len(given):
+        raise BadRequestError(
+            f'images has {len(given)} entries and messages has {slots} {{"type": "image"}} parts; '
+            "put one such part where each image belongs"
+        )
+    remaining = iter(given)
+    sources = [
+        part.image_url.url if isinstance(part, ImageUrlPart) else next(remaining)
+        for part in parts
+        if not isinstance(part, TextPart)
+    ]
+    return tuple(map(_turn, messages)), sources
+
+
+def _turn(message: MessageBody) -> Message:
+    if isinstance(message.content, str):
+        return Message(message.role, (message.content,))
+    content = (part.text if isinstance(part, TextPart) else ImageSlot() for part in message.content)
+    return Message(message.role, tuple(content))
+
+
+def _image(source: _Source) -> Image:
+    if isinstance(source, bytes):
+        return source
+    if isinstance(source, ImageEmbeddings):
+        values = wire.decode_tensor(list(source.shape), source.dtype, source.data)
+        if not values.isfinite().all():
+            raise BadRequestError("the embeddings hold NaN or infinity")
+        return Embeddings(values, source.stage, source.grid)
+    if prefix := _DATA_URL.match(source):
+        return wire.decode_base64(source[prefix.end() :], "the data URL")
+    try:
+        return wire.decode_base64(source, "it")
+    except BadRequestError as error:
+        raise BadRequestError(
+            f"{error}; the service opens no path, so send the file's bytes as base64 or a data URL"
+        ) from None

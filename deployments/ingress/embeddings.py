@@ -1,0 +1,58 @@
+"""OpenAI's embeddings protocol, in terms of features."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from vlmtap import wire
+from vlmtap.deployments.ingress.parsing import validate
+from vlmtap.deployments.ingress.schema import EmbeddingsBody, FeaturesBody, MixedInput
+from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
+from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.record import Record
+from vlmtap.service import EngineInfo
+
+_IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,", re.IGNORECASE)
+
+
+def as_features(body: EmbeddingsBody, info: EngineInfo, settings: ServiceSettings) -> list[FeaturesBody]:
+    """One request for each input."""
+    if body.model not in (None, info.catalog.model):
+        raise BadRequestError(f"this service runs another model; set model to {info.catalog.model!r}")
+    if len(body.input) > settings.max_inputs:
+        raise TooLargeError(
+            f"the request has {len(body.input)} inputs, more than {settings.max_inputs} (max_inputs)"
+        )
+    tap = body.tap or info.default_taps[0].removesuffix("+l2") + "+l2"
+    bound, *others = info.catalog.bind([tap])
+    if others or not bound.column.one_row:
+        raise BadRequestError(f"tap {tap!r} does not give one vector; set tap to one such as final:last+l2")
+    width = bound.column.width
+    if body.dimensions not in (None, width):
+        raise BadRequestError(f"tap {tap!r} has {width} dimensions and cannot be cut; drop dimensions")
+    if len(body.input) * width * 4 > settings.max_reply_mb * MEGABYTE:
+        raise TooLargeError(f"the vectors come to more than {settings.max_reply_mb} MB (max_reply_mb)")
+    return [validate(FeaturesBody, _fields(one) | {"taps": [tap]}) for one in body.input]
+
+
+def reply(records: Sequence[Record], body: EmbeddingsBody, info: EngineInfo) -> bytes:
+    data = []
+    for index, record in enumerate(records):
+        ((name, vector),) = record.features.items()
+        if vector is None:
+            raise BadRequestError(f"tap '{record.columns[name].tap}' selects no row of input {index}")
+        values = wire.encode_tensor(vector)["data"] if body.encoding_format == "base64" else vector.tolist()
+        data.append({"object": "embedding", "index": index, "embedding": values})
+    tokens = sum(len(record.prompt_token_ids) for record in records)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return json.dumps({"object": "list", "data": data, "model": info.catalog.model, "usage": usage}).encode()
+
+
+def _fields(one: str | list[int] | MixedInput) -> dict[str, Any]:
+    if isinstance(one, list):
+        return {"prompt_token_ids": one}
+    if isinstance(one, str):
+        return {"images": [one]} if _IMAGE_DATA_URL.match(one) else {"prompt": one}
+    images = [] if one.image is None else [one.image]
+    return {"images": images} | ({} if one.text is None else {"prompt": one.text})

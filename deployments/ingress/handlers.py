@@ -1,0 +1,104 @@
+"""What each POST does, from its body's bytes to its reply."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
+
+from vlmtap import wire
+from vlmtap.deployments.ingress import embeddings, guards, parsing
+from vlmtap.deployments.ingress.backend import Backend
+from vlmtap.deployments.ingress.building import RequestBuilder
+from vlmtap.deployments.ingress.replies import PointReply, TapsReply
+from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
+from vlmtap.deployments.ingress.stores import Stores
+from vlmtap.deployments.service_settings import ServiceSettings
+from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.record import Record
+from vlmtap.request import Request
+
+
+class Handlers:
+    def __init__(self, backend: Backend, settings: ServiceSettings) -> None:
+        self._backend, self._info, self._settings = backend, backend.info, settings
+        self._builder = RequestBuilder(self._info, settings)
+        self._stores = Stores(settings.store_root, self._info) if settings.store_root else None
+        self.admission = guards.Admission(guards.request_capacity(self._info, settings))
+
+    async def features(self, headers: Headers, content: bytes) -> Response:
+        uploads: list[bytes] = []
+        if headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            fields, uploads = await parsing.parse_form(headers, content)
+            body = await asyncio.to_thread(parsing.validate, FeaturesBody, fields)
+        else:
+            body = await asyncio.to_thread(parsing.parse_json, FeaturesBody, content)
+        (request,) = await self._builder.build([body], uploads)
+        if body.store is not None:
+            return await self._store(body.store, request)
+        record = await self._extract(request)
+        if "safetensors" in headers.get("accept", "").lower():
+            data = await asyncio.to_thread(wire.record_to_safetensors, record)
+            return Response(data, media_type=wire.SAFETENSORS)
+        return Response(await asyncio.to_thread(wire.record_to_json, record), media_type=wire.JSON)
+
+    async def embeddings(self, _: Headers, content: bytes) -> Response:
+        body = await asyncio.to_thread(parsing.parse_json, EmbeddingsBody, content)
+        bodies = await asyncio.to_thread(embeddings.as_features, body, self._info, self._settings)
+        records = await self._extract_all(await self._builder.build(bodies))
+        data = await asyncio.to_thread(embeddings.reply, records, body, self._info)
+        return Response(data, media_type=wire.JSON)
+
+    async def detokenize(self, _: Headers, content: bytes) -> Response:
+        body = await asyncio.to_thread(parsing.parse_json, DetokenizeBody, content)
+        if len(body.token_ids) > (most := self._builder.max_tokens):
+            raise TooLargeError(f"the request has more than {most} tokens (max_tokens); split it")
+        return JSONResponse({"tokens": await self._backend.detokenize(body.token_ids)})
+
+    def describe(self) -> TapsReply:
+        catalog = self._info.catalog
+        limits = {name: value for name, value in self._settings if name.startswith("max_")}
+        return TapsReply(
+            model=catalog.model,
+            revision=catalog.revision,
+            dtype=catalog.dtype,
+            default_taps=self._info.default_taps,
+            can_generate=self._info.can_generate,
+            limits=limits | {"max_tokens": self._builder.max_tokens, "max_requests": self.admission.capacity},
+            points={
+                point.name: PointReply(width=point.width, per_token=point.per_token)
+                for point in catalog.points.values()
+                if point.listed
+            },
+        )
+
+    async def _store(self, name: str, request: Request) -> Response:
+        if self._stores is None:
+            raise BadRequestError("this service stores nothing; drop store, or start it with --store-root")
+        record = await self._extract(request)
+        started = time.monotonic()
+        stored = await self._stores.write(name, request, record)
+        self._backend.note_upload(time.monotonic() - started)
+        return JSONResponse(dataclasses.asdict(stored), 201)
+
+    async def _extract(self, request: Request) -> Record:
+        return await self._backend.extract(request, self._builder.engine_limits)
+
+    async def _extract_all(self, requests: Sequence[Request]) -> list[Record]:
+        """Runs as many at once as there are free slots, up to a batch. The call already holds one."""
+        with self.admission.slots(min(len(requests), self._info.batch_size) - 1) as more:
+            turns = asyncio.Semaphore(1 + more)
+
+            async def extract(request: Request) -> Record:
+                async with turns:
+                    return await self._extract(request)
+
+            tasks = [asyncio.create_task(extract(request)) for request in requests]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()

@@ -1,0 +1,71 @@
+"""The OpenAPI document. Routes read their own bodies, to bound them first, so FastAPI cannot infer it all."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from vlmtap import wire
+from vlmtap.deployments.ingress.parsing import JSON_FIELDS
+from vlmtap.deployments.ingress.replies import ErrorReply
+from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
+
+_REFERENCE = "#/components/schemas/{model}"
+_FORM = "FeaturesForm"
+_FILE = {"type": "string", "format": "binary"}
+_ERRORS = {
+    400: "A field, tap or image is wrong.",
+    401: "The API key is missing or wrong.",
+    403: "A page of another site made the request.",
+    408: "The body did not arrive in time.",
+    413: "The request is past a limit, which the message names.",
+    429: "The service is full.",
+    500: "The capture or the store failed.",
+    503: "No engine is running.",
+}
+_RETRY_AFTER = {"Retry-After": {"description": "seconds to wait", "schema": {"type": "integer"}}}
+
+SAFETENSORS_REPLY = {wire.SAFETENSORS: {"schema": _FILE}}
+
+
+def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """These error replies, or all."""
+    return {
+        status: {"model": ErrorReply, "description": _ERRORS[status]}
+        | ({"headers": _RETRY_AFTER} if status in (429, 503) else {})
+        for status in statuses or _ERRORS
+    }
+
+
+def request_body(kind: type[BaseModel]) -> dict[str, Any]:
+    forms = {wire.JSON: kind.__name__} | ({"multipart/form-data": _FORM} if kind is FeaturesBody else {})
+    content = {media: {"schema": {"$ref": _REFERENCE.format(model=name)}} for media, name in forms.items()}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def describe(api: FastAPI, needs_key: bool) -> dict[str, Any]:
+    kinds = (FeaturesBody, EmbeddingsBody, DetokenizeBody)
+    _, found = models_json_schema([(kind, "validation") for kind in kinds], ref_template=_REFERENCE)
+    schemas = found["$defs"]
+    document = FastAPI.openapi(api)
+    document["components"]["schemas"] |= schemas | {_FORM: _as_form(schemas[FeaturesBody.__name__])}
+    if needs_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for path, operations in document["paths"].items():
+            for operation in operations.values() if path.startswith("/v1/") else ():
+                operation["security"] = [{"key": []}]
+    return document
+
+
+def _as_form(schema: dict[str, Any]) -> dict[str, Any]:
+    fields = {}
+    for name, field in schema["properties"].items():
+        about = {"description": field["description"]}
+        if name == "images":
+            fields[name] = {"type": "array", "items": _FILE, "description": "image files"}
+        elif name in JSON_FIELDS:
+            fields[name] = about | {"type": "string", "contentMediaType": wire.JSON}
+        else:
+            fields[name] = about | field.get("anyOf", [field])[0]  # A form has no null.
+    return {"type": "object", "properties": fields, "additionalProperties": False}

@@ -1,0 +1,73 @@
+"""The bodies of replies, as the OpenAPI document describes them. The tests hold real replies to these."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from vlmtap.record import Column
+from vlmtap.settings import DType, Settings
+
+
+class Tensor(Settings):
+    shape: list[int]
+    dtype: DType
+    data: str = Field(description="base64 of the little-endian values, row after row")
+
+
+class FeaturesReply(Settings):
+    id: str
+    features: dict[str, Tensor | None] = Field(description="null where a one-row tap selected nothing")
+    positions: dict[str, list[int]] = Field(description="the position of each row of a [rows, width] tap")
+    patches: dict[str, list[tuple[int, int, int, int]]] = Field(
+        description="each such row's image, tile, patch row and patch column; -1 where one does not apply"
+    )
+    columns: dict[str, Column]
+    prompt_token_ids: list[int]
+    output_token_ids: list[int]
+    output_text: str
+
+
+class Embedding(Settings):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str = Field(description="numbers, or base64 of little-endian float32")
+
+
+class Usage(Settings):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingsReply(Settings):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: Usage
+
+
+class DetokenizeReply(Settings):
+    tokens: list[str]
+
+
+class PointReply(Settings):
+    width: int
+    per_token: bool
+
+
+class TapsReply(Settings):
+    model: str
+    revision: str | None
+    dtype: DType
+    default_taps: tuple[str, ...]
+    can_generate: bool
+    limits: dict[str, int]
+    points: dict[str, PointReply]
+
+
+class Error(Settings):
+    type: str = Field(description="a class in vlmtap.errors")
+    message: str
+
+
+class ErrorReply(Settings):
+    error: Error

@@ -1,0 +1,114 @@
+"""Writing requests' rows to named stores under the service's root."""
+
+import asyncio
+import hashlib
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+import pyarrow as pa
+
+from vlmtap import wire
+from vlmtap.errors import BadRequestError, StoreError, UsageError
+from vlmtap.images import IMAGE_POLICY
+from vlmtap.record import Record
+from vlmtap.request import Embeddings, Request
+from vlmtap.service import EngineInfo
+from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_location
+from vlmtap.store.shards import read_row
+from vlmtap.store.urls import HASTY_SECONDS
+
+_DIGEST = "request_sha256"
+_WRITES_AT_ONCE = 16
+
+
+def checked_root(root: str) -> str:
+    """The root as an absolute location, since the ingress runs in another working folder."""
+    location = open_location(root, HASTY_SECONDS)
+    try:
+        location.probe()
+    except StoreError as error:
+        raise UsageError(f"store_root: {error}") from None
+    return location.url
+
+
+class Stores:
+    """Each row is a shard named after its id, so a store never holds an id twice."""
+
+    def __init__(self, root: str, info: EngineInfo) -> None:
+        self._root, self._info = root.rstrip("/"), info
+        self._sessions: WeakValueDictionary[str, _SharedSession] = WeakValueDictionary()
+        # Threads of their own, so that a slow store delays no other request.
+        self._threads = ThreadPoolExecutor(_WRITES_AT_ONCE, "store")
+
+    async def write(self, name: str, request: Request, record: Record) -> wire.Stored:
+        session = self._sessions.setdefault(name, _SharedSession(f"{self._root}/{name}"))
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, self._write, session, request, record)
+
+    def _write(self, session: "_SharedSession", request: Request, record: Record) -> wire.Stored:
+        meta = {_DIGEST: _digest(request)}
+        with session.join(self._manifest(record)) as target, ExitStack() as cleanup:
+            writer = ShardWriter(target, [record.id])
+            cleanup.callback(writer.abort)
+            writer.write(replace(record, meta=meta))
+            created = writer.commit() > 0
+        if not created:
+            row = read_row(target.location, writer.name, record.id)
+            if row is None or row["meta"].to_pylist() != [meta]:
+                raise BadRequestError(
+                    f"{target.url} already holds the id {record.id!r}, from a different request; "
+                    "use another id"
+                )
+        return wire.Stored(record.id, target.url, f"{target.url}/{writer.name}", created)
+
+    def _manifest(self, record: Record) -> Manifest:
+        settings = {
+            **self._info.identity,
+            "taps": {name: column.tap for name, column in record.columns.items()},
+            "image_policy": IMAGE_POLICY,
+            # A job's shards hold many ids each, so the two kinds of writer must not share a store.
+            "written_by": "service",
+        }
+        return Manifest(settings, tuple(record.columns.values()), pa.struct({_DIGEST: pa.string()}))
+
+
+class _SharedSession:
+    """Holds a store's lease for as long as any request is writing to it."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._lock = threading.Lock()
+        self._writers = 0
+        self._held = ExitStack()
+
+    @contextmanager
+    def join(self, manifest: Manifest) -> Iterator[ShardTarget]:
+        with self._lock:
+            if not self._writers:
+                self._target = self._held.enter_context(WriteSession(self._url, manifest)).target
+            elif differences := manifest.differences(self._target.manifest):
+                raise BadRequestError(
+                    f"{self._url} was written with other settings: {differences[0]}; use another store"
+                )
+            self._writers += 1
+        try:
+            yield self._target
+        finally:
+            with self._lock:
+                self._writers -= 1
+                if not self._writers:
+                    self._held.close()
+
+
+def _digest(request: Request) -> str:
+    """Tells a retry from another request under the same id."""
+    digest = hashlib.sha256(repr((request.prompt, request.sampling)).encode())
+    for image in request.images:
+        if isinstance(image, Embeddings):
+            image = repr((wire.encode_tensor(image.values), image.stage, image.grid)).encode()
+        digest.update(hashlib.sha256(bytes(image)).digest())
+    return digest.hexdigest()

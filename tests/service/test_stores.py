@@ -1,0 +1,88 @@
+import asyncio
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import vlmtap
+from tests.service.fakes import INFO, PIXELS, png, record_for
+from vlmtap.client import AsyncClient, Client
+from vlmtap.deployments.ingress.stores import checked_root
+from vlmtap.errors import BadRequestError, StoreError, UsageError
+from vlmtap.store import Manifest, WriteSession
+
+TAPS = ["final", "final:all"]
+
+
+@pytest.fixture
+def client(server, tmp_path):
+    server.configure(store_root=str(tmp_path / "root"), max_requests=16)
+    with Client(server.url, retry_for=0) as client:
+        yield client
+
+
+def test_the_row_is_there_bit_for_bit_when_the_answer_comes(server, client, tmp_path):
+    stored = client.store("cats", png(), id="../é", taps=TAPS)
+    assert (stored.store, stored.created, server.backend.uploads) == (str(tmp_path / "root/cats"), True, 1)
+    assert pq.read_table(stored.shard)["id"].to_pylist() == ["../é"]
+    expected = record_for(server.backend.requests[0]).features
+    torch.testing.assert_close(vlmtap.open(stored.store)["../é"].features, expected, rtol=0, atol=0)
+
+
+def test_concurrent_and_repeated_requests_leave_each_id_once(server, client, tmp_path):
+    async def store_all():
+        async with AsyncClient(server.url) as client:
+            return await asyncio.gather(*(client.store("many", id=name) for name in "abcdef" * 2))
+
+    assert sorted(stored.id for stored in asyncio.run(store_all()) if stored.created) == list("abcdef")
+    assert sorted(pq.read_table(tmp_path / "root/many")["id"].to_pylist()) == list("abcdef")
+
+
+def test_an_id_or_a_store_is_not_reused_for_something_else(client):
+    client.store("cats", png(), id="a")
+    with pytest.raises(BadRequestError, match="from a different request"):
+        client.store("cats", png(PIXELS[::-1]), id="a")
+    with pytest.raises(UsageError, match="other settings"):
+        client.store("cats", png(), id="b", taps=TAPS)
+
+
+def test_a_jobs_store_is_left_alone(client, tmp_path):
+    columns = tuple(bound.column for bound in INFO.catalog.bind(INFO.default_taps))
+    with WriteSession(tmp_path / "root/job", Manifest({}, columns)), pytest.raises(UsageError, match="other"):
+        client.store("job", id="a")
+    assert len(vlmtap.open(tmp_path / "root/job")) == 0
+
+
+def test_a_name_cannot_leave_the_root(server, client, tmp_path):
+    for name in (
+        "..",
+        ".",
+        "",
+        "../a",
+        "a/../../b",
+        str(tmp_path / "a"),
+        "a\\b",
+        "a\n",
+        "~",
+        "s3://b",
+        "a" * 101,
+    ):
+        with pytest.raises(BadRequestError, match=r"^store: "):
+            client.store(name, id="a")
+    assert (server.backend.requests, list(tmp_path.iterdir())) == ([], [])
+
+
+def test_storing_needs_an_id_and_a_root(server, client):
+    with pytest.raises(BadRequestError, match="by its id"):
+        client.store("cats")
+    server.configure()
+    with pytest.raises(BadRequestError, match="--store-root"):
+        client.store("cats", id="a")
+
+
+def test_a_root_that_cannot_be_written_is_an_error_not_a_location(client, tmp_path):
+    (tmp_path / "root").write_text("a file")
+    with pytest.raises(StoreError):
+        client.store("cats", id="a")
+    with pytest.raises(UsageError, match=r"^store_root: "):
+        checked_root(str(tmp_path / "root"))
