@@ -17,6 +17,8 @@ _COMMANDS = {
     "taps": "list a model's points and their widths, without loading weights",
     "verify": "compare each tap with transformers",
     "inspect": "describe a store",
+    "export": "write one tap of a store as a .npy or safetensors matrix, with its ids",
+    "search": "find a store's nearest rows to an image or a text",
 }
 
 

@@ -4,8 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from vlmtap.errors import StoreError, UsageError
@@ -15,11 +17,15 @@ from vlmtap.store.index import Duplicates, Index, read_index, update_index
 from vlmtap.store.location import Entry
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
 from vlmtap.store.rows import decode, shard_schema
+from vlmtap.store.scan import Scan
 from vlmtap.store.shards import SHARDS, list_parquet, read_row, read_row_groups
 from vlmtap.store.urls import HASTY_SECONDS, open_location
 
 if TYPE_CHECKING:
     import ray.data
+    import torch
+
+    from vlmtap.store.shuffle.dataset import ShuffledTokens
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,39 @@ class Store:
             for table in read_row_groups(self._location, name, duplicates.get(name, ())):
                 yield from decode(table, self._manifest)
 
+    def matrix(self, column: str | None = None) -> "tuple[list[str], torch.Tensor]":
+        """A `[width]` tap's sorted ids and `[ids, width]` values, less any id where it selected nothing."""
+        import torch
+
+        scan = scan_column(self, column, one_row=True)
+        places = {row_id: place for place, row_id in enumerate(self.ids())}
+        values = np.empty((len(places), scan.column.width), np.float32)
+        filled = np.zeros(len(places), bool)
+        for rows in scan:
+            chosen = [places[row_id] for row_id in rows["ids"]]
+            values[chosen], filled[chosen] = rows["features"], True
+        return list(compress(places, filled)), torch.from_numpy(values if filled.all() else values[filled])
+
+    def shuffled(
+        self,
+        column: str | None = None,
+        *,
+        batch_size: int = 4096,
+        seed: int = 0,
+        buffer_bytes: int = 256 << 20,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> "ShuffledTokens":
+        """A torch IterableDataset of a `[rows, width]` tap's rows, in shuffled batches.
+
+        A batch is a dict of `features`, `ids`, `positions` and `is_image`; give a DataLoader
+        `batch_size=None`. Each worker has a buffer of its own. The rank defaults to torch.distributed's.
+        """
+        from vlmtap.store.shuffle.dataset import ShuffledTokens
+
+        scan = scan_column(self, column, one_row=False)
+        return ShuffledTokens(scan, batch_size, seed, buffer_bytes, rank, world_size)
+
     def errors(self) -> list[Failure]:
         """The rows that failed and are not stored, each with its newest cause, sorted by id."""
         return [Failure(**row) for table in self._failures() for row in table.to_pylist()]
@@ -132,6 +171,23 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<vlmtap store {self.url}: {', '.join(self.columns)}>"
+
+
+def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> Scan:
+    """The named column, or else the only one. `one_row` says which shape it must have."""
+    shape = {None: "", True: "[width] ", False: "[rows, width] "}[one_row]
+    fitting = [column.name for column in store.columns.values() if one_row in (None, column.one_row)]
+    if not fitting:
+        example = "final:last or layer.8:image:mean" if one_row else "layer.8:all"
+        raise UsageError(f"{store.url} has no {shape}column; extract a tap such as {example}")
+    if name is None and len(fitting) == 1:
+        name = fitting[0]
+    if name not in fitting:
+        problem = f"several {shape}columns" if name is None else f"no {shape}column {name!r}"
+        raise UsageError(f"{store.url} has {problem}; name one of {', '.join(fitting)}")
+    contents = store._contents
+    shards = {shard.name: contents.duplicates.get(shard.name, ()) for shard in contents.shards}
+    return Scan(store.url, store.columns[name], shards)
 
 
 def open_store(url: str | os.PathLike[str]) -> Store:

@@ -1,0 +1,134 @@
+import pickle
+import tracemalloc
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import vlmtap
+from tests.features.stores import TOKEN_KEYS, token_keys, write_features, write_mixed
+from tests.store.records import MANIFEST
+from vlmtap.store import WriteSession, token_group
+from vlmtap.store.shuffle.buffer import mix
+from vlmtap.store.shuffle.shares import RankShare
+
+ROW_BYTES = 40
+
+
+def epoch(batches):
+    return [key for batch in batches for key in token_keys(**batch)]
+
+
+@given(st.integers(0, 60), st.integers(1, 9), st.integers(1, 5), st.integers(1, 5))
+def test_shares_tile_the_rows_and_give_every_rank_as_many_batches(rows, batch_size, ranks, workers):
+    shares = [RankShare(rows, batch_size, rank, ranks) for rank in range(ranks)]
+    assume(rows // ranks >= shares[0].batches)
+    line = []
+    for share in shares:
+        parts = [(span, list(sizes)) for span, sizes in (share.of_worker(n, workers) for n in range(workers))]
+        assert all(len(span) == sum(sizes) for span, sizes in parts)
+        sizes = [size for _, sizes in parts for size in sizes]
+        assert len(sizes) == shares[0].batches and all(0 < size <= batch_size for size in sizes)
+        assert set(sizes[:-2]) <= {batch_size}
+        line += chain(*(span for span, _ in parts))
+    assert line == list(range(rows))
+
+
+@settings(max_examples=50)
+@given(st.lists(st.integers(1, 5)), st.lists(st.integers(0, 40)), st.integers(5, 20))
+def test_the_buffer_gives_back_what_it_took(sizes, cuts, capacity):
+    rows = np.arange(sum(sizes))
+    pieces = ({"ids": piece} for piece in np.split(rows, sorted(cuts)))
+    batches = [b["ids"] for b in mix(pieces, len(rows), iter(sizes), capacity, np.random.default_rng(0))]
+    assert list(map(len, batches)) == sizes and sorted(chain(*batches)) == list(rows)
+
+
+@pytest.mark.parametrize(("ranks", "buffer_rows", "piece_bytes"), [(1, 7, 1), (3, 20, 50), (4, 999, 999)])
+def test_ranks_read_every_row_once(mixed, monkeypatch, ranks, buffer_rows, piece_bytes):
+    monkeypatch.setattr(token_group, "_PIECE_BYTES", piece_bytes)
+    store, seen = vlmtap.open(mixed), Counter()
+    for rank in range(ranks):
+        dataset = store.shuffled(
+            batch_size=7, buffer_bytes=buffer_rows * ROW_BYTES, rank=rank, world_size=ranks
+        )
+        batches = list(dataset)
+        assert len(batches) == len(dataset) == -(-len(TOKEN_KEYS) // (7 * ranks))
+        assert batches[0]["features"].dtype == torch.bfloat16
+        seen.update(epoch(batches))
+    assert seen == TOKEN_KEYS
+
+
+def test_persistent_workers_read_every_row_once_in_a_new_order(mixed):
+    dataset = vlmtap.open(mixed).shuffled(batch_size=16, buffer_bytes=20 * ROW_BYTES)
+    loader = DataLoader(dataset, batch_size=None, num_workers=2, persistent_workers=True)
+    orders = []
+    for number in (0, 1, 0):
+        dataset.set_epoch(number)
+        orders.append(epoch(loader))
+        assert Counter(orders[-1]) == TOKEN_KEYS
+    assert orders[0] == orders[2] != orders[1]
+
+
+def test_the_seed_decides_the_order(mixed):
+    first, other = (vlmtap.open(mixed).shuffled(batch_size=16, seed=seed) for seed in (0, 1))
+    assert epoch(first) == epoch(pickle.loads(pickle.dumps(first))) != epoch(other)
+    assert len(set(next(iter(first))["ids"])) > 8
+
+
+def test_the_rank_comes_from_torch(mixed, monkeypatch):
+    store = vlmtap.open(mixed)
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(vlmtap.UsageError, match="init_process_group"):
+        store.shuffled()
+    for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 3}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    assert epoch(store.shuffled()) == epoch(store.shuffled(rank=1, world_size=3))
+
+
+def test_memory_follows_the_buffer_and_not_the_store(tmp_path):
+    features = {str(number): {"tokens": torch.ones(64, 512)} for number in range(32)}
+    dataset = vlmtap.open(write_features(tmp_path, features)).shuffled(batch_size=16, buffer_bytes=1 << 18)
+    tracemalloc.start()
+    rows = sum(len(batch["ids"]) for batch in dataset)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert rows == 64 * 32 and peak < 1 << 19
+
+
+def test_a_shard_that_is_rewritten_meanwhile_stops_the_epoch(tmp_path):
+    dataset = vlmtap.open(write_mixed(tmp_path)).shuffled()
+    with WriteSession(tmp_path, MANIFEST) as session:
+        session.finish()
+    with pytest.raises(vlmtap.StoreError, match="changed while in use"):
+        list(dataset)
+
+
+def test_rows_that_do_not_match_their_positions_are_refused(tmp_path):
+    write_features(tmp_path, {"a": {"x": torch.ones(1, 2)}, "b": {"x": torch.ones(2, 2)}})
+    (path,) = tmp_path.glob("part-*")
+    table = pq.read_table(path)
+    pq.write_table(table.set_column(table.column_names.index("x"), "x", table["x"].take([1, 0])), path)
+    with pytest.raises(vlmtap.StoreError, match=f"{path.name}.*one row for each position"):
+        list(vlmtap.open(tmp_path).shuffled())
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"batch_size": 0}, "batch_size"),
+        ({"seed": -1}, "seed"),
+        ({"batch_size": 2, "buffer_bytes": 2 * ROW_BYTES - 1}, "raise buffer_bytes"),
+        ({"rank": 0}, "world_size"),
+        ({"rank": 2, "world_size": 2}, "world_size"),
+        ({"rank": 0, "world_size": 1000}, "fewer ranks"),
+    ],
+)
+def test_bad_options(mixed, options, cause):
+    with pytest.raises(vlmtap.UsageError, match=cause):
+        vlmtap.open(mixed).shuffled(**options)

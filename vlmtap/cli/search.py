@@ -1,0 +1,98 @@
+"""`vlmtap search`."""
+
+import argparse
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from vlmtap.cli.flags import add_settings_flags, add_verbose_flag
+from vlmtap.cli.output import logs_to_file, print_table
+from vlmtap.errors import UsageError
+from vlmtap.record import Record
+from vlmtap.request import Request
+from vlmtap.search.neighbours import nearest
+from vlmtap.search.query import query_request
+from vlmtap.search.sheet import check_sheet, draw_sheet
+from vlmtap.settings import EngineSettings
+from vlmtap.store import open_store
+from vlmtap.store.reader import scan_column
+
+# The engine settings that a store does not record, or records only as a digest.
+_ENGINE_FIELDS: dict[str, Any] = {
+    name: (field.annotation, field)
+    for name, field in EngineSettings.model_fields.items()
+    if name.endswith("_parallel") or name in ("projector", "vision_tower", "trust_remote_code", "engine_args")
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s STORE (--image FILE | --text TEXT) [--column NAME] [options]"
+    parser.add_argument("store", metavar="STORE", help="a folder, or s3://bucket/prefix")
+    parser.add_argument("--image", type=Path, metavar="FILE", help="an image, sent with the store's prompt")
+    parser.add_argument("--text", help="a text, sent in place of the store's prompt")
+    parser.add_argument("--column", metavar="NAME", help="a pooled tap's column, if the store has several")
+    parser.add_argument("--top", type=int, default=10, metavar="N", help="rows to show (default: 10)")
+    parser.add_argument("--sheet", type=Path, metavar="FILE", help="also draw a contact sheet, .png or .jpg")
+    parser.add_argument("--image-root", type=Path, metavar="FOLDER", help="the corpus's folder, for --sheet")
+    parser.add_argument("--url", help="ask this running service instead of starting an engine")
+    add_verbose_flag(parser)
+    add_settings_flags(parser, create_model("EngineFlags", **_ENGINE_FIELDS), "engine")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check(args)
+    store = open_store(args.store)
+    scan = scan_column(store, args.column, one_row=True)
+    if not len(store):
+        raise UsageError(f"{store.url} has no rows yet; `vlmtap inspect` shows its state")
+    request = query_request(store.settings, scan.column, args.image, args.text)
+    query = _embed(args, store.settings, request).features[scan.column.name]
+    if query is None:
+        raise UsageError(f"{scan.column.tap} selects no row of this query; search another column")
+
+    hits = nearest(scan, query.numpy(), args.top)
+    # Ids may hold line breaks and terminal escapes.
+    rows = [
+        (rank, f"{hit.cosine:.4f}", hit.id if hit.id.isprintable() else json.dumps(hit.id))
+        for rank, hit in enumerate(hits, 1)
+    ]
+    print_table([("rank", "cosine", "id"), *rows])
+    if args.sheet and (missing := draw_sheet(args.sheet, args.image or args.text, hits, args.image_root)):
+        print(f"{missing} of {len(hits)} ids are not images in {args.image_root}", file=sys.stderr)
+    return 0
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.image is None and not args.text:
+        raise UsageError("say what to search for, with --image FILE or --text TEXT")
+    if args.top < 1:
+        raise UsageError(f"--top must be at least 1, not {args.top}")
+    if args.url and (flags := _engine_flags(args)):
+        raise UsageError(f"{min(flags)} is set by whoever starts the service; drop it, or drop --url")
+    if args.sheet:
+        check_sheet(args.sheet, args.image_root)
+
+
+def _engine_flags(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in _ENGINE_FIELDS}
+
+
+def _embed(args: argparse.Namespace, store_settings: dict[str, Any], request: Request) -> Record:
+    if args.url:
+        from vlmtap.search.service import ask_service
+
+        return ask_service(args.url, store_settings, request)
+
+    from vlmtap.search.own_engine import ask_own_engine, plan_for
+
+    plan = plan_for(store_settings, _engine_flags(args), request)
+    print(f"Loading {plan.settings.model} ({plan.info.catalog.dtype})", file=sys.stderr, flush=True)
+    with ExitStack() as stack:
+        if not args.verbose:
+            console, log = stack.enter_context(logs_to_file())
+            print(f"Log: {log}", file=console)
+        return ask_own_engine(plan, request)

@@ -1,0 +1,1 @@
+"""Nearest neighbours on a pooled tap, for `vlmtap search`."""

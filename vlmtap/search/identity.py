@@ -1,0 +1,35 @@
+"""A query is comparable with a store only if the same model, set up the same way, embeds it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from vlmtap.actors.modes import numeric_engine_args
+from vlmtap.errors import UsageError
+from vlmtap.settings import EngineSettings, ModelSettings, take_settings
+
+_NAMES = (*ModelSettings.model_fields, "engine_args")
+
+
+def difference(store_settings: dict[str, Any], identity: dict[str, Any]) -> str | None:
+    """The first way in which an engine's identity is not the store's, such as `dtype 'a', not 'b'`."""
+    identity = json.loads(json.dumps(identity))  # as a store would have recorded it
+    for name in dict.fromkeys([*_NAMES, *identity]):
+        if identity.get(name) != store_settings.get(name):
+            return f"{name} {identity.get(name)!r}, not the store's {store_settings.get(name)!r}"
+    return None
+
+
+def engine_settings(store_settings: dict[str, Any], flags: dict[str, Any]) -> EngineSettings:
+    # Only these come from the store: one that somebody else wrote must not switch on remote code.
+    values = {
+        name: store_settings[name]
+        for name in ("model", "revision", "dtype", "processor_args")
+        if name in store_settings
+    }
+    if Path(values.get("model", "")).is_absolute():
+        values["revision"] = None  # a folder's is a digest of its files
+    if "projector" in store_settings and "projector" not in flags:
+        raise UsageError("the store was made with a projector file; name it again with --projector")
+    engine_args = numeric_engine_args(store_settings.get("engine_args", {})) | flags.get("engine_args", {})
+    return take_settings(EngineSettings, {**flags, **values, "engine_args": engine_args})

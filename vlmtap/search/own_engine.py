@@ -1,0 +1,35 @@
+"""Embedding a query with an engine that runs only for it. No Ray cluster is needed."""
+
+import asyncio
+from typing import Any
+
+import torch
+
+from vlmtap.actors.plan import EnginePlan, plan_engine
+from vlmtap.errors import UsageError
+from vlmtap.record import Record
+from vlmtap.request import Request
+from vlmtap.search.identity import difference, engine_settings
+
+
+def plan_for(store_settings: dict[str, Any], flags: dict[str, Any], request: Request) -> EnginePlan:
+    """An engine like the store's. `flags` are the engine settings that a store does not record."""
+    settings = engine_settings(store_settings, flags)
+    generate = request.sampling.max_new_tokens > 0
+    plan = plan_engine(settings, request.taps, generate=generate, gpu=torch.cuda.is_available())
+    if found := difference(store_settings, plan.info.identity):
+        raise UsageError(f"the query would be embedded with {found}; use the files and flags that made it")
+    return plan
+
+
+def ask_own_engine(plan: EnginePlan, request: Request) -> Record:
+    from vlmtap.actors.engine import Engine
+
+    async def ask() -> Record:
+        engine = await Engine.start(plan)
+        try:
+            return await engine.extract(request)
+        finally:
+            engine.shutdown()
+
+    return asyncio.run(ask())

@@ -1,0 +1,47 @@
+"""From an image or a text to the request that the store's own job would have made of it."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from vlmtap.errors import UsageError
+from vlmtap.jobs.rows import load_rows
+from vlmtap.jobs.sources.schema import ROW_SCHEMA, unicode_text
+from vlmtap.record import Column
+from vlmtap.request import Request
+from vlmtap.settings import Prompting, Sampling, take_settings
+from vlmtap.taps import parse_tap
+
+
+def query_request(settings: dict[str, Any], column: Column, image: Path | None, text: str | None) -> Request:
+    """`settings` are the store's. A text takes the place of the store's prompt."""
+    selections = parse_tap(column.tap).selections
+    if "answer" in selections:
+        raise UsageError(f"{column.tap} pools a supplied answer, which a query lacks; search another column")
+    if image is None and ("image" in selections or not column.per_token):
+        raise UsageError(
+            f"{column.tap} pools an image's rows, which a text lacks; give --image, "
+            "or search a tap such as final:last"
+        )
+    row = {
+        "id": "query",
+        "images": [] if image is None else [{"data": _read(image)}],
+        "prompt": text and unicode_text(text),
+    }
+    requests, failures = load_rows(
+        pa.Table.from_pylist([row], ROW_SCHEMA),
+        take_settings(Prompting, settings),
+        take_settings(Sampling, settings),
+        (f"{column.name}={column.tap}",),
+    )
+    if failures:
+        raise UsageError(f"cannot search for {image or 'this text'}: {failures[0].cause}")
+    return requests[0]
+
+
+def _read(image: Path) -> bytes:
+    try:
+        return image.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {image}: {error.strerror}") from None

@@ -1,0 +1,50 @@
+"""Embedding a query with a running HTTP service, once it is known to run the store's model."""
+
+import os
+from typing import Any
+
+import httpx
+
+from vlmtap.client import Client
+from vlmtap.errors import UnavailableError, UsageError
+from vlmtap.record import Record
+from vlmtap.request import ImageSlot, Message, Request
+from vlmtap.search.identity import difference
+
+
+def ask_service(url: str, store_settings: dict[str, Any], request: Request) -> Record:
+    with Client(url) as client:
+        if found := difference(store_settings, _identity(url)):
+            raise UsageError(f"{url} runs with {found}; start it to match, or drop --url")
+        prompt: dict[str, Any] = {"prompt": request.prompt, "raw_prompt": True}
+        if isinstance(request.prompt, tuple):
+            prompt = {"messages": [_message(turn) for turn in request.prompt]}
+        return client.extract(
+            images=request.images, id=request.id, taps=request.taps, **prompt, **request.sampling.model_dump()
+        )
+
+
+def _identity(url: str) -> dict[str, Any]:
+    key = os.environ.get("VLMTAP_API_KEY")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    try:
+        response = httpx.get(f"{url.rstrip('/')}/v1/taps", headers=headers, timeout=30)
+    except httpx.TransportError as error:
+        raise UnavailableError(f"no answer from {url} ({error}); is `vlmtap serve` running?") from error
+    if response.status_code == 401:
+        raise UsageError(f"{url} refused the API key; set VLMTAP_API_KEY to the service's")
+    try:
+        return dict(response.json()["identity"])
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{url} does not say which model settings it runs (status {response.status_code}); "
+            "check the address, or drop --url"
+        ) from None
+
+
+def _message(turn: Message) -> dict[str, Any]:
+    parts = [
+        {"type": "image"} if isinstance(part, ImageSlot) else {"type": "text", "text": part}
+        for part in turn.content
+    ]
+    return {"role": turn.role, "content": parts}

@@ -1,0 +1,80 @@
+"""A contact sheet: the query, then each hit's image with its cosine and id."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from vlmtap.errors import BadRequestError, UsageError
+from vlmtap.images import decode_image
+from vlmtap.search.neighbours import Hit
+
+_SUFFIXES = (".png", ".jpg", ".jpeg")
+_SIDE, _CAPTION, _GAP, _COLUMNS = 192, 40, 12, 6
+
+
+def check_sheet(path: Path, image_root: Path | None) -> None:
+    """Refuse now what would otherwise fail after the engine's slow start."""
+    if path.suffix.lower() not in _SUFFIXES or not path.parent.is_dir():
+        raise UsageError(f"cannot write the sheet {path}; name a .png or .jpg file in a folder that exists")
+    if image_root is None or not image_root.is_dir():
+        raise UsageError("a store keeps no pixels; give --image-root, the folder that its ids are paths in")
+
+
+def draw_sheet(path: Path, query: Path | str, hits: Sequence[Hit], image_root: Path) -> int:
+    """`query` is an image file or a text. Returns how many hits have no image under `image_root`."""
+    pictures = [_find_picture(image_root, hit.id) for hit in hits]
+    first = (
+        (_thumbnail(query), "query", query.name) if isinstance(query, Path) else (_card(query), "query", "")
+    )
+    cells = [first]
+    for rank, (hit, picture) in enumerate(zip(hits, pictures, strict=True), 1):
+        cells.append((picture, f"{rank}.  {hit.cosine:.4f}", hit.id))
+
+    width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
+    columns = min(len(cells), _COLUMNS)
+    sheet = Image.new("RGB", (_GAP + columns * width, _GAP + -(-len(cells) // columns) * height), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+    for index, (picture, title, name) in enumerate(cells):
+        left, top = _GAP + index % columns * width, _GAP + index // columns * height
+        sheet.paste(picture or _card("no image"), (left, top))
+        draw.text((left, top + _SIDE + 4), f"{title}\n{_tail(name, font)}", "black", font)
+    try:
+        sheet.save(path)
+    except OSError as error:
+        raise UsageError(f"cannot write the sheet {path}: {error.strerror or error}") from None
+    return sum(picture is None for picture in pictures)
+
+
+def _find_picture(image_root: Path, row_id: str) -> Image.Image | None:
+    relative = PurePath(row_id)
+    if relative.is_absolute() or ".." in relative.parts or "\0" in row_id:
+        return None
+    return _thumbnail(image_root / relative)
+
+
+def _thumbnail(path: Path) -> Image.Image | None:
+    try:
+        picture = Image.fromarray(decode_image(path.read_bytes()))
+    except (OSError, BadRequestError):
+        return None
+    scale = _SIDE / max(picture.size)
+    fitted = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
+    return ImageOps.pad(fitted, (_SIDE, _SIDE), color="whitesmoke")
+
+
+def _card(text: str) -> Image.Image:
+    card = Image.new("RGB", (_SIDE, _SIDE), "whitesmoke")
+    lines = textwrap.fill(text, width=22, max_lines=9, placeholder="...")
+    ImageDraw.Draw(card).text((8, 8), lines, "black", ImageFont.load_default(15))
+    return card
+
+
+def _tail(name: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> str:
+    """As much of a name's end as fits under its image."""
+    name = " ".join(name.split())
+    shown = name[-_SIDE:]
+    while font.getlength(f"...{shown}") > _SIDE:
+        shown = shown[1:]
+    return name if shown == name else f"...{shown}"

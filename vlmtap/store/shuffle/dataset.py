@@ -1,0 +1,114 @@
+"""What `Store.shuffled` returns."""
+
+import os
+from collections.abc import Iterator
+from numbers import Integral
+from typing import TypedDict
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from vlmtap.errors import UsageError
+from vlmtap.store.scan import Scan
+from vlmtap.store.shuffle.buffer import mix
+from vlmtap.store.shuffle.shares import RankShare, overlaps
+from vlmtap.store.shuffle.stretches import find_stretches, read_stretch
+from vlmtap.store.token_group import CARRIERS
+
+_STRETCHES_IN_BUFFER = 32
+_LABEL_BYTES = 32
+"""A buffered row's id pointer, position and mask, and the indices that shuffle it."""
+
+
+class TokenBatch(TypedDict):
+    features: torch.Tensor
+    """`[rows, width]`, in the model's dtype."""
+    ids: np.ndarray
+    """The `str` id of each row's request."""
+    positions: torch.Tensor
+    is_image: torch.Tensor
+
+
+class ShuffledTokens(IterableDataset[TokenBatch]):
+    """Batches that hold every row once an epoch, over all ranks and DataLoader workers together."""
+
+    def __init__(
+        self,
+        scan: Scan,
+        batch_size: int,
+        seed: int,
+        buffer_bytes: int,
+        rank: int | None,
+        world_size: int | None,
+    ) -> None:
+        _check_whole("batch_size", batch_size, 1)
+        _check_whole("seed", seed, 0)
+        rank, world_size = _find_rank(rank, world_size)
+        row_bytes = scan.column.width * CARRIERS[scan.column.dtype].itemsize + _LABEL_BYTES
+        self._capacity = int(buffer_bytes // row_bytes)
+        if self._capacity < batch_size:
+            raise UsageError(
+                f"a batch of {batch_size:,} rows needs {batch_size * row_bytes:,} bytes of buffer; "
+                "raise buffer_bytes, or lower batch_size"
+            )
+        self._scan, self._seed = scan, seed
+        self._stretches = find_stretches(scan, self._capacity // _STRETCHES_IN_BUFFER)
+        rows = sum(stretch.rows for stretch in self._stretches)
+        self._share = RankShare(rows, batch_size, rank, world_size)
+        if rows // world_size < self._share.batches:
+            raise UsageError(
+                f"{rows:,} rows in batches of {batch_size:,} would leave one of {world_size} ranks with an "
+                "empty batch; use fewer ranks or larger batches"
+            )
+        # Shared, so that `set_epoch` reaches a DataLoader's persistent workers.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's order. Call it with the same number on every rank."""
+        _check_whole("epoch", epoch, 0)
+        self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        """Batches in an epoch, which is the same on every rank."""
+        return self._share.batches
+
+    def __iter__(self) -> Iterator[TokenBatch]:
+        info = get_worker_info()
+        wanted, sizes = self._share.of_worker(*((info.id, info.num_workers) if info else (0, 1)))
+        epoch = int(self._epoch)
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._stretches))
+        line = [self._stretches[index] for index in order]
+        parts = overlaps((stretch.rows for stretch in line), wanted)
+        pieces = (piece for index, rows in parts for piece in read_stretch(self._scan, line[index], rows))
+        rng = np.random.default_rng([self._seed, epoch, wanted.stop])
+        dtype = getattr(torch, self._scan.column.dtype)
+        for batch in mix(pieces, len(wanted), sizes, self._capacity, rng):
+            yield TokenBatch(
+                features=torch.from_numpy(batch["features"]).view(dtype),
+                ids=batch["ids"],
+                positions=torch.from_numpy(batch["positions"]),
+                is_image=torch.from_numpy(batch["is_image"]),
+            )
+
+
+def _find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None and world_size is None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise UsageError(
+                "WORLD_SIZE is set but torch.distributed has not started, so every rank would read every "
+                "row; call init_process_group first, or give rank and world_size"
+            )
+        return 0, 1
+    if rank is None or world_size is None or not 0 <= rank < world_size:
+        raise UsageError(
+            f"give rank and world_size, with 0 <= rank < world_size, not {rank} and {world_size}"
+        )
+    return rank, world_size
+
+
+def _check_whole(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -1,0 +1,42 @@
+"""Which of an epoch's rows go to which rank and DataLoader worker. The rows lie in one line."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+
+@dataclass(frozen=True)
+class RankShare:
+    """One rank's part of the line. Every rank has as many batches, so that none waits for another."""
+
+    total_rows: int
+    batch_size: int
+    rank: int
+    world_size: int
+
+    @property
+    def batches(self) -> int:
+        return -(-self.total_rows // (self.world_size * self.batch_size))
+
+    def of_worker(self, worker: int, workers: int) -> tuple[range, Iterator[int]]:
+        """The worker's part of the line, and the sizes of its batches."""
+        first, end = (self.batches * n // workers for n in (worker, worker + 1))
+        sizes = (stop - start for start, stop in pairwise(map(self._edge, range(first, end + 1))))
+        return range(self._edge(first), self._edge(end)), sizes
+
+    def _edge(self, batch: int) -> int:
+        start, stop = (self.total_rows * n // self.world_size for n in (self.rank, self.rank + 1))
+        if batch == self.batches:
+            return stop
+        # A rank that is one row short of its neighbour keeps a row back for its last batch.
+        return min(start + batch * self.batch_size, stop - 1)
+
+
+def overlaps(lengths: Iterable[int], wanted: range) -> Iterator[tuple[int, slice]]:
+    """Of pieces laid end to end, the index of each that `wanted` touches, and the rows of it that it does."""
+    start = 0
+    for index, length in enumerate(lengths):
+        first, end = max(wanted.start - start, 0), min(wanted.stop - start, length)
+        if first < end:
+            yield index, slice(first, end)
+        start += length

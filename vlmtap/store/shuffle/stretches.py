@@ -1,0 +1,64 @@
+"""The unit that an epoch permutes: consecutive row groups of one shard."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from vlmtap.errors import StoreError
+from vlmtap.store.scan import Scan
+from vlmtap.store.shards import open_parquet
+from vlmtap.store.token_group import Rows, TokenGroup
+from vlmtap.store.urls import open_location
+
+_COUNTING_THREADS = 16
+
+
+@dataclass(slots=True)
+class Stretch:
+    shard: str
+    first_group: int
+    checksums: list[int]
+    """One for each row group, since a running job may rewrite a shard under the same name."""
+    rows: int = 0
+
+
+def find_stretches(scan: Scan, most_rows: int) -> list[Stretch]:
+    """Count every shard's rows, fetching no features. Only a lone row group may exceed `most_rows`."""
+    with ThreadPoolExecutor(_COUNTING_THREADS) as pool:
+        by_shard = pool.map(partial(_cut_shard, scan, most_rows), scan.shards)
+        return [stretch for stretches in by_shard for stretch in stretches]
+
+
+def _cut_shard(scan: Scan, most_rows: int, shard: str) -> list[Stretch]:
+    stretches: list[Stretch] = []
+    with open_parquet(open_location(scan.url), shard) as file:
+        for number in range(file.num_row_groups):
+            group = TokenGroup(file, number, scan.column, scan.shards[shard])
+            if not stretches or stretches[-1].rows + group.rows > most_rows:
+                stretches.append(Stretch(shard, number, []))
+            stretches[-1].checksums.append(group.checksum)
+            stretches[-1].rows += group.rows
+    return stretches
+
+
+def read_stretch(scan: Scan, stretch: Stretch, wanted: slice) -> Iterator[Rows]:
+    passed = 0
+    for piece in _pieces(scan, stretch):
+        kept = slice(max(wanted.start - passed, 0), wanted.stop - passed)
+        yield {name: array[kept] for name, array in piece.items()}
+        passed += len(piece["ids"])
+        if passed >= wanted.stop:
+            return
+
+
+def _pieces(scan: Scan, stretch: Stretch) -> Iterator[Rows]:
+    changed = StoreError(f"{scan.url}/{stretch.shard} changed while in use; open the store again")
+    with open_parquet(open_location(scan.url), stretch.shard) as file:
+        for number, checksum in enumerate(stretch.checksums, stretch.first_group):
+            if number >= file.num_row_groups:
+                raise changed
+            group = TokenGroup(file, number, scan.column, scan.shards[stretch.shard])
+            if group.checksum != checksum:
+                raise changed
+            yield from group
