@@ -9,11 +9,11 @@ import torch
 
 from vlmtap.actors.capture.assembly import Assembly
 from vlmtap.actors.checkpoints import Checkpoint, resolve_checkpoint
+from vlmtap.actors.extent import Extent, choose_extent, restrict
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.modes import check_engine_args, check_engine_version, numeric_engine_args
 from vlmtap.actors.points import build_catalog, is_llama_like, kv_heads
 from vlmtap.actors.prompts import Prompter
-from vlmtap.catalog import Catalog
 from vlmtap.errors import UsageError
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo
@@ -31,8 +31,7 @@ class EnginePlan:
     gpu: bool
     info: EngineInfo
     source: Checkpoint
-    vision_blocks: int
-    """How many tower blocks must be built, even if the projector reads an earlier one."""
+    extent: Extent
 
     @property
     def ranks(self) -> int:
@@ -71,12 +70,9 @@ def plan_engine(
 
     dtype = _choose_dtype(family.config, settings, gpu)
     catalog = build_catalog(family, settings.model, source.revision, dtype)
-    bound = catalog.bind(taps or [DEFAULT_TAP])
-    vision_blocks = catalog.block_counts.get("vision", 0)
-    if taps is not None:
-        tapped = [int(tap.point.name.split(".")[1]) for tap in bound if tap.point.name.startswith("vision.")]
-        vision_blocks = family.vision_blocks_for(max(tapped, default=-1) + 1)
-        _refuse_unbuilt_blocks(catalog, vision_blocks)
+    points = None if taps is None else [tap.point.name for tap in catalog.bind(taps or [DEFAULT_TAP])]
+    extent = choose_extent(family, settings, points, generate, gpu)
+    restrict(catalog, extent)
 
     device = "gpu" if gpu else "cpu"
     longest = min(getattr(family.text_config, "max_position_embeddings", 2048), _DEFAULT_MAX_TOKENS[device])
@@ -91,11 +87,11 @@ def plan_engine(
         identity,
         default_taps=tuple(taps or [DEFAULT_TAP]),
         max_tokens=settings.engine_args.get("max_model_len", longest),
-        can_generate=True,
+        can_generate=extent.decoder_blocks == catalog.block_counts["layer"],
         batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),
         replicas=settings.max_replicas or settings.replicas,
     )
-    return EnginePlan(settings, gpu, info, source, vision_blocks)
+    return EnginePlan(settings, gpu, info, source, extent)
 
 
 def measure(plan: EnginePlan, request: Request) -> dict[str, int]:
@@ -121,16 +117,6 @@ def _load_family(source: Checkpoint, settings: EngineSettings) -> Family:
     from transformers import AutoConfig
 
     return find_family(_load(AutoConfig, source, settings))
-
-
-def _refuse_unbuilt_blocks(catalog: Catalog, built: int) -> None:
-    for block in range(built, catalog.block_counts.get("vision", 0)):
-        for name in [name for name in catalog.points if name.split(".")[:2] == ["vision", str(block)]]:
-            del catalog.points[name]
-        catalog.refusals[rf"vision\.{block}(\..*)?"] = (
-            f"this engine loaded only the {built} tower blocks that its taps need; "
-            "start it with this tap, or with none"
-        )
 
 
 def _check_ranks(family: Family, settings: EngineSettings) -> None:

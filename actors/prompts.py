@@ -1,9 +1,12 @@
 """Turns a request into tokens and image inputs with the checkpoint's own processor, as transformers would."""
 
+import hashlib
 import secrets
+import threading
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cachetools
 import jinja2
 import numpy as np
 import PIL.Image
@@ -16,6 +19,8 @@ from vlmtap.images import decode_image
 from vlmtap.request import Embeddings, Image, ImageSlot, Message, Request
 
 Span = tuple[int, int]
+
+_RECENT_IMAGE_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,11 @@ class Prompter:
             *self._tokenizer.all_special_ids,
             *(number for number, token in self._tokenizer.added_tokens_decoder.items() if token.special),
         }
+        # Several prompts on one image, even at the same moment, process it once.
+        recent: Any = cachetools.LRUCache(_RECENT_IMAGE_BYTES, lambda images: sum(x.nbytes for x in images))
+        self._process_once = cachetools.cached(
+            recent, key=lambda _, images: _digest(images), condition=threading.Condition()
+        )(self._process)
 
     def prepare(self, request: Request) -> Prompt:
         """Without a vision family, images are left to the engine and their placeholders stay."""
@@ -66,8 +76,8 @@ class Prompter:
         return self._tokenizer.convert_tokens_to_ids(self._processor.image_token)
 
     def _images(self, family: VisionFamily, images: tuple[Image, ...]) -> list[ImageInput]:
-        pictures = [to_picture(image) for image in images if not isinstance(image, Embeddings)]
-        processed = iter(self._process(family, pictures) if pictures else ())
+        pictures = [image for image in images if not isinstance(image, Embeddings)]
+        processed = iter(self._process_once(family, pictures) if pictures else ())
         return [
             family.from_embeddings(self._processor, self._checked(image))
             if isinstance(image, Embeddings)
@@ -75,7 +85,8 @@ class Prompter:
             for image in images
         ]
 
-    def _process(self, family: VisionFamily, pictures: list[PIL.Image.Image]) -> list[ImageInput]:
+    def _process(self, family: VisionFamily, images: list[np.ndarray | bytes]) -> list[ImageInput]:
+        pictures = [family.before_processor(to_picture(image)) for image in images]
         try:
             batch = self._processor(
                 text=[self._processor.image_token * len(pictures)],
@@ -188,6 +199,14 @@ class Prompter:
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
             for part in turn.content
         ]
+
+
+def _digest(images: list[np.ndarray | bytes]) -> bytes:
+    digest = hashlib.sha256()
+    for image in images:
+        digest.update(repr(len(image) if isinstance(image, bytes) else (image.dtype, image.shape)).encode())
+        digest.update(image if isinstance(image, bytes) else image.tobytes())
+    return digest.digest()
 
 
 def to_picture(image: np.ndarray | bytes) -> PIL.Image.Image:

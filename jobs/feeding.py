@@ -14,6 +14,7 @@ from vlmtap.actors.feeder import Feeder, Loader, Outcome
 from vlmtap.errors import VlmtapError
 from vlmtap.jobs.engines import engine_handle
 from vlmtap.jobs.execution import configured
+from vlmtap.jobs.grouping import group_by_image
 from vlmtap.record import Failure
 from vlmtap.service import EngineInfo
 from vlmtap.store import ShardTarget
@@ -97,6 +98,7 @@ class Feed:
         )
         outcomes = (
             configured(rows)
+            .map_batches(group_by_image, batch_format="pyarrow", batch_size=None)
             .repartition(target_num_rows_per_block=size, strict=True)
             .map_batches(
                 Feeder,

@@ -86,6 +86,7 @@ class Job:
             **self.prompting.model_dump(mode="json"),
             **self.sampling.model_dump(mode="json"),
             "image_policy": IMAGE_POLICY,
+            "corpus": self.corpus.layout.reading(),
         }
         return Manifest(settings, columns, self.corpus.meta_type, _versions())
 

@@ -17,8 +17,8 @@ from vlmtap.settings import EngineSettings
 def plan(tmp_path_factory):
     model = str(build("llava", tmp_path_factory.mktemp("llava")))
 
-    def plan(taps=None, **settings):
-        return plan_engine(EngineSettings(model=model, **settings), taps, generate=False, gpu=False)
+    def plan(taps=None, generate=False, gpu=False, **settings):
+        return plan_engine(EngineSettings(model=model, **settings), taps, generate, gpu=gpu)
 
     return plan
 
@@ -29,7 +29,7 @@ def plan(tmp_path_factory):
         ({"tensor_parallel": 3}, "3 tensor-parallel ranks cannot share; use 1 or 2"),
         ({"pipeline_parallel": 5}, "too few for 5 stages"),
         ({"engine_args": {"speculative_config": {"method": "ngram"}}}, "cannot follow speculative decoding"),
-        ({"engine_args": {"enforce_eager": False}}, "cannot follow compilation"),
+        ({"engine_args": {"enforce_eager": False}}, "declare them with --tap"),
         ({"engine_args": {"tensor_parallel_size": 2}}, "use --tensor-parallel"),
         ({"engine_args": {"max_model_len": "long"}}, "positive whole number"),
         ({"processor_args": {"do_image_spliting": False}}, "no argument do_image_spliting"),
@@ -47,9 +47,35 @@ def test_another_vllm_release_is_refused_by_name(plan, monkeypatch):
 
 
 def test_the_tower_is_built_as_deep_as_its_taps(plan):
-    assert [plan(taps).vision_blocks for taps in (None, ["final"], ["vision.-1"])] == [4, 3, 4]
+    assert [plan(taps).extent.vision_blocks for taps in (None, ["final"], ["vision.-1"])] == [4, 3, 4]
     with pytest.raises(UsageError, match="loaded only the 3 tower blocks"):
         plan(["final"]).info.catalog.bind(["vision.-1"])
+
+
+@pytest.mark.parametrize(
+    ("taps", "settings", "blocks", "tower_stop"),
+    [
+        (None, {}, 4, None),
+        (["final"], {}, 4, None),
+        (["layer.-3.q", "embed"], {}, 2, None),
+        (["embed"], {}, 1, None),
+        (["projector", "vision.0"], {}, 0, None),
+        (["vision.1"], {}, 0, 2),
+        (["vision.1"], {"generate": True}, 4, None),
+        (["vision.1"], {"pipeline_parallel": 2}, 2, None),
+    ],
+)
+def test_the_decoder_runs_as_deep_as_its_taps(plan, taps, settings, blocks, tower_stop):
+    planned = plan(taps, **settings)
+    assert (planned.extent.decoder_blocks, planned.extent.tower_stop) == (blocks, tower_stop)
+    assert planned.info.can_generate == (blocks == 4)
+
+
+def test_a_gpu_compiles_the_points_that_are_declared(plan):
+    taps = ["layer.-1:all", "layer.3:last", "projector"]
+    assert plan(taps, gpu=True).extent.compiled_points == ["layer.3"]
+    for eager in (plan(taps), plan(gpu=True), plan(taps, gpu=True, engine_args={"enforce_eager": True})):
+        assert eager.extent.compiled_points is None
 
 
 def test_only_arguments_that_change_numbers_are_part_of_the_identity(plan):

@@ -23,8 +23,10 @@ _HEADER = msgspec.msgpack.Decoder(tuple[list[Piece], list[Fault]])
 class Sender:
     """A rank's end. Its queue is bounded by what the replica admits."""
 
-    def __init__(self, address: str, secret: str) -> None:
+    def __init__(self) -> None:
         self._parcels: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
+
+    def connect(self, address: str, secret: str) -> None:
         threading.Thread(target=self._run, args=(address, secret), name="vlmtap-sender", daemon=True).start()
 
     def __len__(self) -> int:

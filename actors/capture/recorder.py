@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 import torch
 
+from vlmtap.actors.capture.device import download, upload
 from vlmtap.actors.capture.ledger import Cut, Ledger, Segment
 from vlmtap.actors.capture.messages import Fault, Piece, Space
 
@@ -42,6 +44,9 @@ class Recorder:
         self._send = send
         self._watches: dict[str, _Watch] = {}
         self._parcel = Parcel()
+        self._blocks: list[tuple[torch.Tensor, list[int]]] = []
+        """Rows on the device, and how many of them go with each of the parcel's pieces in turn."""
+        self._indices: dict[bytes, torch.Tensor] = {}
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -51,10 +56,11 @@ class Recorder:
             for point, watch in self._watches.items():
                 self._pack(point, watch)
         finally:
-            parcel, self._parcel, self._watches = self._parcel, Parcel(), {}
-        if torch.cuda.is_initialized() and parcel.tensors:
-            parcel.copied = torch.cuda.Event()
-            parcel.copied.record()
+            parcel, blocks = self._parcel, self._blocks
+            self._parcel, self._blocks, self._watches, self._indices = Parcel(), [], {}, {}
+        on_host, parcel.copied = download([rows for rows, _ in blocks])
+        for rows, (_, sizes) in zip(on_host, blocks, strict=True):
+            parcel.tensors += rows.split(sizes)
         if parcel.pieces or parcel.faults:
             self._send(parcel)
 
@@ -63,7 +69,7 @@ class Recorder:
         cuts, faults = self.ledger.cut(space, segments)
         self._parcel.faults += faults
         for point, point_cuts in cuts.items():
-            point_cuts.sort(key=lambda cut: cut.pool is not None)
+            point_cuts.sort(key=lambda cut: cut.pool or "")
             rows = np.concatenate([cut.rows for cut in point_cuts])
             expected = sum(segment.count for segment in segments)
             self._watches[point] = _Watch(point_cuts, rows, expected, per_token=space == "tokens")
@@ -82,7 +88,7 @@ class Recorder:
         flat = [term.flatten(0, -2) for term in terms]
         local = watch.rows - watch.seen
         here = np.flatnonzero((local >= 0) & (local < len(flat[0])))
-        index = _upload(local[here], flat[0].device)
+        index = self._index(local[here], flat[0].device)
         taken = flat[0].index_select(0, index)
         for term in flat[1:]:
             taken += term.index_select(0, index)
@@ -103,33 +109,27 @@ class Recorder:
         taken = watch.calls[0][1]
         if len(watch.calls) > 1:
             order = np.argsort(np.concatenate([here for here, _ in watch.calls]))
-            taken = torch.cat([rows for _, rows in watch.calls])[_upload(order, taken.device)]
+            taken = torch.cat([rows for _, rows in watch.calls])[self._index(order, taken.device)]
 
-        sizes = [len(cut.rows) for cut in watch.cuts]
-        plain = sum(cut.pool is None for cut in watch.cuts)
-        tensors = list(_download(taken[: sum(sizes[:plain])]).split(sizes[:plain])) if plain else []
-        partial_pools = [
-            rows.sum(0, dtype=torch.float32) if cut.pool == "mean" else rows.amax(0).float()
-            for cut, rows in zip(watch.cuts[plain:], taken.split(sizes)[plain:], strict=True)
-        ]
-        if partial_pools:
-            tensors += _download(torch.stack(partial_pools)).split(1)
-        for cut, tensor in zip(watch.cuts, tensors, strict=True):
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            shard, width = self._shards[point], tensor.shape[1]
-            self._parcel.pieces.append(
-                Piece(cut.key, cut.want, cut.first, len(cut.rows), shard, width, dtype)
-            )
-        self._parcel.tensors += tensors
+        # Cuts are sorted by pool, so each kind is one run of rows, and one kernel for all requests.
+        runs = [(pool, list(cuts)) for pool, cuts in groupby(watch.cuts, lambda cut: cut.pool)]
+        for (pool, cuts), rows in zip(runs, taken.split([_count(cuts) for _, cuts in runs]), strict=True):
+            sizes = [len(cut.rows) for cut in cuts]
+            if pool:
+                lengths = self._index(np.array(sizes), rows.device)
+                reduce = "sum" if pool == "mean" else "max"
+                rows = torch.segment_reduce(rows.float(), reduce, lengths=lengths, unsafe=True)
+                sizes = [1] * len(cuts)
+            self._blocks.append((rows, sizes))
+            form = (self._shards[point], rows.shape[1], str(rows.dtype).removeprefix("torch."))
+            self._parcel.pieces += [Piece(cut.key, cut.want, cut.first, len(cut.rows), *form) for cut in cuts]
 
-
-def _upload(index: np.ndarray, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(index)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    def _index(self, index: np.ndarray, device: torch.device) -> torch.Tensor:
+        """The layers of a range want the same rows, so a step uploads each index once."""
+        if (key := index.tobytes()) not in self._indices:
+            self._indices[key] = upload(index, device)
+        return self._indices[key]
 
 
-def _download(tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_cuda:
-        return tensor
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    return host.copy_(tensor, non_blocking=True)
+def _count(cuts: list[Cut]) -> int:
+    return sum(len(cut.rows) for cut in cuts)

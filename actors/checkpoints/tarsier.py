@@ -1,32 +1,17 @@
 """Tarsier keeps its weights. Its prompt format and part of its preprocessing exist only in its code."""
 
-import math
 from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from vlmtap.actors.checkpoints import templates
 from vlmtap.actors.checkpoints.llava_layout import save_llava
 from vlmtap.actors.checkpoints.new_projector import NewProjector
 from vlmtap.actors.checkpoints.tower import has_pixel_settings, pixel_settings
 from vlmtap.actors.checkpoints.vocabulary import load_tokenizer, with_tokens
-from vlmtap.errors import BadRequestError, UsageError
-from vlmtap.images import MAX_PIXELS
+from vlmtap.errors import UsageError
 
 _SPLIT_TOKENS = {"image_newline_idx": 32002, "image_new_idx": 32003}
 _SIGLIP_NORMALISATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-
-
-def stretch(image: Image.Image, side: int) -> Image.Image:
-    """Two resamplings, as in the published model: out to a square, then to the tower's size."""
-    longest, limit = max(image.size), math.isqrt(MAX_PIXELS)
-    if longest > limit:
-        raise BadRequestError(
-            f"the image's longer side is {longest} pixels; shrink it to {limit} for Tarsier"
-        )
-    bicubic = Image.Resampling.BICUBIC
-    return image.resize((longest, longest), bicubic).resize((side, side), bicubic)
 
 
 class Tarsier(NewProjector):

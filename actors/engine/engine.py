@@ -16,7 +16,6 @@ from vlmtap.actors.capture.inbox import Inbox
 from vlmtap.actors.capture.layout import Layout
 from vlmtap.actors.capture.messages import space_of
 from vlmtap.actors.engine.launch import launch
-from vlmtap.actors.engine.tickets import RankSettings
 from vlmtap.actors.families import Family
 from vlmtap.actors.plan import EnginePlan
 from vlmtap.actors.prompts import Prompter
@@ -49,20 +48,19 @@ class Engine:
     async def start(cls, plan: EnginePlan, host: str | None = None, engines_on_node: int = 1) -> "Engine":
         """`host` is this node's address, for an engine whose ranks span nodes."""
         receiver = Receiver(host)
-        ranks = RankSettings(
-            receiver.address, receiver.secret, plan.vision_blocks, None if host else os.getpid()
-        )
 
         def load() -> tuple[Family, Prompter, Any]:
             plan.source.materialise()
             family = plan.load_family()
-            return family, plan.load_prompter(family), launch(plan, family, ranks, engines_on_node)
+            return family, plan.load_prompter(family), launch(plan, family, host is not None, engines_on_node)
 
         try:
-            return cls(plan, *await asyncio.to_thread(load), receiver)
+            family, prompter, llm = await asyncio.to_thread(load)
+            await llm.collective_rpc("connect_capture", args=(receiver.address, receiver.secret))
         except BaseException:
             receiver.close()
             raise
+        return cls(plan, family, prompter, llm, receiver)
 
     async def extract(self, request: Request, limits: Limits = _NO_LIMITS) -> Record:
         async with self.admit(request, limits) as run:
@@ -122,16 +120,21 @@ class Engine:
             engine_input = await asyncio.to_thread(
                 inputs.engine_input, prompt, self._family, key, assembly.needs_tower
             )
-        pixel_bytes = sum(tensor.nbytes for image in prompt.images for tensor in image.inputs.values())
+        pixel_bytes = sum(image.nbytes for image in prompt.images)
         return engine_input, assembly, assembly.feature_bytes + pixel_bytes
 
     def _check(self, request: Request, taps: tuple[BoundTap, ...], layout: Layout, limits: Limits) -> None:
+        if request.sampling.max_new_tokens and not self.info.can_generate:
+            raise BadRequestError(
+                "this engine runs only the blocks that its taps need, so it cannot generate; "
+                "start it with --tap final too"
+            )
         most = min(self.info.max_tokens, limits.max_tokens or self.info.max_tokens)
         prompt_tokens, new_tokens = len(layout.token_ids), max(request.sampling.max_new_tokens, 1)
         if prompt_tokens + new_tokens > most:
             raise TooLargeError(
-                f"{prompt_tokens} prompt tokens and {new_tokens} new ones are past the limit of {most} tokens; "
-                "shorten the request, or raise the limit (engine argument max_model_len)"
+                f"{prompt_tokens} prompt tokens and {new_tokens} new ones are past the limit of "
+                f"{most} tokens; shorten the request, or raise the limit (engine argument max_model_len)"
             )
         for tap in taps:
             space = space_of(tap.point.name)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from vlmtap.actors.capture.buffers import keep
 from vlmtap.actors.capture.recorder import Recorder
 from vlmtap.actors.engine.probes import Decoder, Probe, stream
 from vlmtap.actors.engine.tickets import TICKET_INPUT, read_tickets
@@ -23,7 +24,7 @@ def attach(probe: Probe, recorder: Recorder) -> None:
 
     def before(_: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
         if recorder.wants(probe.point):
-            observe([value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)])
+            observe(_tensors(args, kwargs))
 
     def after(_: object, args: object, output: object) -> None:
         if recorder.wants(probe.point):
@@ -33,6 +34,28 @@ def attach(probe: Probe, recorder: Recorder) -> None:
         probe.module.register_forward_pre_hook(before, with_kwargs=True)
     else:
         probe.module.register_forward_hook(after)
+
+
+def attach_in_graph(probe: Probe, buffer: torch.Tensor) -> None:
+    """Hooks that the compiler traces. They must be in place before the model first runs."""
+    # A graph that is loaded from the cache finds its inputs by their names in the model.
+    name, read = "vlmtap_" + probe.point.replace(".", "_"), probe.read
+    probe.module.register_buffer(name, buffer, persistent=False)
+
+    def before(module: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
+        keep(getattr(module, name), list(read(_tensors(args, kwargs))))
+
+    def after(module: object, args: object, output: object) -> None:
+        keep(getattr(module, name), list(read(output)))
+
+    if probe.before:
+        probe.module.register_forward_pre_hook(before, with_kwargs=True)
+    else:
+        probe.module.register_forward_hook(after)
+
+
+def _tensors(args: Iterable[object], kwargs: dict[str, object]) -> list[torch.Tensor]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
 
 
 def wrap_encoder(model: Any, family: VisionFamily, recorder: Recorder) -> None:

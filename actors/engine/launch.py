@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vlmtap.actors.engine.tickets import KEY, RankSettings
+from vlmtap.actors.engine.tickets import KEY, OWNER_VARIABLE
 from vlmtap.actors.families import Family, VisionFamily
 from vlmtap.actors.plan import EnginePlan
 from vlmtap.actors.points import head_size, kv_heads
@@ -15,8 +15,7 @@ from vlmtap.errors import UsageError
 _MIN_CPU_KV_BYTES = 1 << 29
 
 
-def launch(plan: EnginePlan, family: Family, ranks: RankSettings, engines_on_node: int) -> Any:
-    spans_nodes = ranks.owner_pid is None
+def launch(plan: EnginePlan, family: Family, spans_nodes: bool, engines_on_node: int) -> Any:
     _set_environment(plan, spans_nodes, engines_on_node)
 
     from vllm import AsyncEngineArgs
@@ -31,13 +30,14 @@ def launch(plan: EnginePlan, family: Family, ranks: RankSettings, engines_on_nod
     known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     if unknown := sorted(set(plan.settings.engine_args) - known):
         raise UsageError(f"vLLM has no engine argument {unknown[0]}; see vllm.AsyncEngineArgs")
-    args = _defaults(plan, family, spans_nodes) | plan.settings.engine_args | _required(plan, ranks)
+    args = _defaults(plan, family, spans_nodes) | plan.settings.engine_args | _required(plan)
     return AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
 
 
 def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> None:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
     if not spans_nodes:
+        os.environ[OWNER_VARIABLE] = str(os.getpid())
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not plan.gpu:
@@ -64,12 +64,13 @@ def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, 
     if not plan.gpu:
         # vLLM would otherwise take most of the machine's memory.
         text, itemsize = family.text_config, getattr(torch, plan.info.catalog.dtype).itemsize
-        per_token = 2 * text.num_hidden_layers * kv_heads(text) * head_size(text) * itemsize
+        per_token = 2 * plan.extent.decoder_blocks * kv_heads(text) * head_size(text) * itemsize
         args["kv_cache_memory_bytes"] = max(2 * plan.info.max_tokens * per_token, _MIN_CPU_KV_BYTES)
+        args["block_size"] = 32  # Prefixes are shared in whole blocks, and vLLM's 128 wastes much of one.
     return args
 
 
-def _required(plan: EnginePlan, ranks: RankSettings) -> dict[str, Any]:
+def _required(plan: EnginePlan) -> dict[str, Any]:
     settings = plan.settings
     return {
         "model": plan.source.path,
@@ -80,8 +81,9 @@ def _required(plan: EnginePlan, ranks: RankSettings) -> dict[str, Any]:
         "pipeline_parallel_size": settings.pipeline_parallel,
         "mm_processor_kwargs": settings.processor_args or None,
         "model_impl": "vllm",
-        "enforce_eager": True,
+        "enforce_eager": plan.extent.compiled_points is None,
         "worker_cls": "vlmtap.actors.engine.worker.CaptureWorker",
         "scheduler_cls": "vlmtap.actors.engine.scheduler.CappedScheduler",
-        "additional_config": {KEY: dataclasses.asdict(ranks)},
+        # Part of the compile cache's key, so a graph is reused only for the same points.
+        "additional_config": {KEY: dataclasses.asdict(plan.extent)},
     }

@@ -1,7 +1,7 @@
 """Where each point is in vLLM's modules, and which rank reports it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f")
 class Probe:
     point: str
     module: nn.Module
+    width: int
+    """Of the columns that this rank holds."""
     read: Callable[[Any], Terms]
     """Gets the module's output, or its tensor arguments if `before`."""
     before: bool = False
@@ -30,19 +32,21 @@ class Probe:
 
 @dataclass(frozen=True)
 class Decoder:
+    module: nn.Module
+    width: int
     blocks: nn.ModuleList
     norm: nn.Module
 
 
-def find_decoder(model: nn.Module, block_count: int) -> Decoder:
+def find_decoder(model: nn.Module, text_config: Any) -> Decoder:
     """The module that holds the pipeline's list of blocks, and the norm beside it."""
     for module in model.modules():
         children = dict(module.named_children())
         lists = [child for child in children.values() if isinstance(child, nn.ModuleList)]
-        blocks = next((child for child in lists if len(child) == block_count), None)
+        blocks = next((child for child in lists if len(child) == text_config.num_hidden_layers), None)
         norm = next((children[name] for name in _FINAL_NORMS if name in children), None)
         if hasattr(module, "start_layer") and blocks is not None and norm is not None:
-            return Decoder(blocks, norm)
+            return Decoder(module, text_config.hidden_size, blocks, norm)
     raise UsageError(f"cannot find the decoder blocks and final norm of {type(model).__name__}")
 
 
@@ -56,54 +60,62 @@ def _first(output: Any) -> Terms:
     return stream(output)[:1]
 
 
+def _hidden_input(args: Terms) -> Terms:
+    return [tensor for tensor in args if tensor.is_floating_point()][:1]
+
+
 def decoder_probes(decoder: Decoder, rank: int, inside_blocks: bool) -> Iterator[Probe]:
-    whole = 0 if rank == 0 else None
+    whole, width = 0 if rank == 0 else None, decoder.width
     for index, block in enumerate(decoder.blocks):
         if isinstance(block, PPMissingLayer):
             continue
         if index == 0:
-            yield Probe(
-                "embed", block, lambda args: [next(a for a in args if a.is_floating_point())], True, whole
-            )
-        yield Probe(f"layer.{index}", block, stream, shard=whole)
+            yield Probe("embed", block, width, _hidden_input, before=True, shard=whole)
+        yield Probe(f"layer.{index}", block, width, stream, shard=whole)
         if inside_blocks:
-            yield from _block_probes(f"layer.{index}", block, rank)
+            yield from _block_probes(f"layer.{index}", block, width, rank)
     if not isinstance(decoder.blocks[-1], PPMissingLayer):
-        yield Probe("final", decoder.norm, _first, shard=whole)
+        yield Probe("final", decoder.norm, width, _first, shard=whole)
 
 
-def _block_probes(layer: str, block: Any, rank: int) -> Iterator[Probe]:
+def _block_probes(layer: str, block: Any, width: int, rank: int) -> Iterator[Probe]:
     whole = 0 if rank == 0 else None
-    attention, mlp = block.self_attn, block.mlp
-    yield Probe(f"{layer}.input_layernorm", block.input_layernorm, _first, shard=whole)
-    yield Probe(f"{layer}.attn", attention, _first, shard=whole)
-    yield Probe(f"{layer}.mid", block.post_attention_layernorm, lambda output: output[1:], shard=whole)
-    yield Probe(f"{layer}.post_attention_layernorm", block.post_attention_layernorm, _first, shard=whole)
-    yield Probe(f"{layer}.mlp", mlp, _first, shard=whole)
-    yield Probe(f"{layer}.mlp_act", mlp.down_proj, lambda args: args[:1], before=True, shard=rank)
+    attention, mlp, second_norm = block.self_attn, block.mlp, block.post_attention_layernorm
+    yield Probe(f"{layer}.input_layernorm", block.input_layernorm, width, _first, shard=whole)
+    yield Probe(f"{layer}.attn", attention, width, _first, shard=whole)
+    yield Probe(f"{layer}.mid", second_norm, width, lambda output: output[1:], shard=whole)
+    yield Probe(f"{layer}.post_attention_layernorm", second_norm, width, _first, shard=whole)
+    yield Probe(f"{layer}.mlp", mlp, width, _first, shard=whole)
 
-    def fused(sizes: list[int], part: int) -> Callable[[Any], Terms]:
-        return lambda output: [_first(output)[0].split(sizes, dim=-1)[part]]
+    def fused(name: str, projection: nn.Module, sizes: list[int], part: int, shard: int | None) -> Probe:
+        def read(output: Any) -> Terms:
+            return [_first(output)[0].split(sizes, dim=-1)[part]]
+
+        return Probe(f"{layer}.{name}", projection, sizes[part], read, shard=shard)
 
     # With more ranks than KV heads, neighbouring ranks hold copies of one head.
     kv_shard, copy = divmod(rank, attention.qkv_proj.num_kv_head_replicas)
     qkv = [attention.q_size, attention.kv_size, attention.kv_size]
-    yield Probe(f"{layer}.q", attention.qkv_proj, fused(qkv, 0), shard=rank)
-    yield Probe(f"{layer}.k", attention.qkv_proj, fused(qkv, 1), shard=None if copy else kv_shard)
-    yield Probe(f"{layer}.v", attention.qkv_proj, fused(qkv, 2), shard=None if copy else kv_shard)
-    gate, up = (fused(mlp.gate_up_proj.output_partition_sizes, part) for part in range(2))
-    yield Probe(f"{layer}.gate", mlp.gate_up_proj, gate, shard=rank)
-    yield Probe(f"{layer}.up", mlp.gate_up_proj, up, shard=rank)
+    yield fused("q", attention.qkv_proj, qkv, 0, rank)
+    yield fused("k", attention.qkv_proj, qkv, 1, None if copy else kv_shard)
+    yield fused("v", attention.qkv_proj, qkv, 2, None if copy else kv_shard)
+    gate_up = list(mlp.gate_up_proj.output_partition_sizes)
+    yield (gate := fused("gate", mlp.gate_up_proj, gate_up, 0, rank))
+    yield fused("up", mlp.gate_up_proj, gate_up, 1, rank)
+    yield Probe(f"{layer}.mlp_act", mlp.down_proj, gate.width, _hidden_input, before=True, shard=rank)
     # vLLM loads these decoders only with SiLU, and fuses it with the product.
-    yield Probe(
-        f"{layer}.gate_act", mlp.gate_up_proj, lambda out: [nn.functional.silu(*gate(out))], shard=rank
-    )
+    read_gate = gate.read
+    yield replace(gate, point=f"{layer}.gate_act", read=lambda out: [nn.functional.silu(*read_gate(out))])
 
 
 def tower_probes(model: nn.Module, family: VisionFamily) -> Iterator[Probe]:
     """Every rank of the first stage ends up with the whole of these."""
     for index, block in enumerate(model.get_submodule(family.tower_blocks.engine).children()):
-        yield Probe(f"vision.{index}", block, _first)
+        if isinstance(block, PPMissingLayer):
+            return
+        yield Probe(f"vision.{index}", block, family.vision_width, _first)
         for part, name in family.block_parts.items():
-            yield Probe(f"vision.{index}.{part}", block.get_submodule(name), _first)
-    yield Probe("projector", model.get_submodule(family.projector.engine), _first)
+            yield Probe(f"vision.{index}.{part}", block.get_submodule(name), family.vision_width, _first)
+    yield Probe(
+        "projector", model.get_submodule(family.projector.engine), family.text_config.hidden_size, _first
+    )

@@ -1,7 +1,6 @@
 """How vlmtap's own data rides through vLLM to the ranks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -13,17 +12,8 @@ from vlmtap.actors.capture.messages import IMAGE_SPACES, Order, Space
 
 KEY = "vlmtap"
 TICKET_INPUT = "vlmtap_ticket"
-
-
-@dataclass(frozen=True)
-class RankSettings:
-    """Rides in vLLM's `additional_config`."""
-
-    address: str
-    secret: str
-    vision_blocks: int
-    owner_pid: int | None
-    """The process without which the rank should not live, if it is on the same node."""
+OWNER_VARIABLE = "VLMTAP_OWNER_PID"
+"""Names the process without which a rank should not live, if it is on the same node."""
 
 
 def order_args(order: Order) -> dict[str, bytes]:

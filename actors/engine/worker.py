@@ -7,15 +7,18 @@ from collections import Counter
 from typing import Any
 
 import psutil
+from vllm.compilation.counter import compilation_counter
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
 
+from vlmtap.actors.capture.buffers import Buffers
 from vlmtap.actors.capture.channel import Sender
 from vlmtap.actors.capture.ledger import Segment
 from vlmtap.actors.capture.recorder import Recorder
-from vlmtap.actors.engine import hooks, probes
+from vlmtap.actors.engine import cpu_attention, cpu_compile_cache, early_exit, hooks, probes
 from vlmtap.actors.engine.runners import StepLayout, watch_steps
-from vlmtap.actors.engine.tickets import KEY, RankSettings, read_order
+from vlmtap.actors.engine.tickets import KEY, OWNER_VARIABLE, read_order
+from vlmtap.actors.extent import Extent
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.points import is_llama_like
 
@@ -28,17 +31,27 @@ else:
 class CaptureWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._settings = RankSettings(**self.vllm_config.additional_config[KEY])
+        self._extent = Extent(**self.vllm_config.additional_config[KEY])
+        self._sender = Sender()
         self._keys: dict[str, int] = {}
         self._counts: Counter[str] = Counter()
-        if self._settings.owner_pid is not None:
-            threading.Thread(target=_exit_after, args=(self._settings.owner_pid,), daemon=True).start()
+        if owner := os.environ.get(OWNER_VARIABLE):
+            threading.Thread(target=_exit_after, args=(int(owner),), daemon=True).start()
 
     def load_model(self, **kwargs: Any) -> None:
-        family = find_family(self.model_config.hf_config)
-        with family.loading(self._settings.vision_blocks):
+        family, extent = find_family(self.model_config.hf_config), self._extent
+        with family.loading(extent.vision_blocks), early_exit.loading_first_blocks(extent.decoder_blocks):
             super().load_model(**kwargs)
-        self._install(self.model_runner.get_model(), family)
+        model = self.model_runner.get_model()
+        decoder = probes.find_decoder(model, family.text_config)
+        if not extent.decoder_blocks:
+            early_exit.bypass_decoder(decoder.module)
+        if extent.tower_stop and isinstance(family, VisionFamily):
+            early_exit.stop_tower(model.get_submodule(family.tower_blocks.engine), extent.tower_stop)
+        if current_platform.is_cpu():
+            cpu_attention.install()
+            cpu_compile_cache.install()
+        self._install(model, decoder, family)
         watch_steps(self.model_runner, self.use_v2_model_runner, self._announce)
         self._allocate_stage_input()
 
@@ -51,7 +64,12 @@ class CaptureWorker(Worker):
                 self._recorder.ledger.open(order)
         self._counts["preemptions"] += len(scheduler_output.preempted_req_ids or ())
         with self._recorder.step():
-            return super().execute_model(scheduler_output)
+            output = super().execute_model(scheduler_output)
+            self._buffers.drain(self._recorder)
+        return output
+
+    def connect_capture(self, address: str, secret: str) -> None:
+        self._sender.connect(address, secret)
 
     def capture_stats(self) -> dict[str, int]:
         held = len(self._keys) + len(self._recorder.ledger) + len(self._sender)
@@ -61,23 +79,32 @@ class CaptureWorker(Worker):
             "held": held,
             "v2_runner": self.use_v2_model_runner,
             "async_scheduling": overlapped,
+            "decoder_blocks": len(self.get_kv_cache_spec()),
+            "graphs_compiled": compilation_counter.num_aot_compiles,
+            "graphs_loaded": compilation_counter.num_aot_artifacts_loaded,
         }
 
-    def _install(self, model: Any, family: Family) -> None:
+    def _install(self, model: Any, decoder: probes.Decoder, family: Family) -> None:
         rank, known = get_tensor_model_parallel_rank(), is_llama_like(family.text_config)
-        decoder = probes.find_decoder(model, family.text_config.num_hidden_layers)
-        found = list(probes.decoder_probes(decoder, rank, inside_blocks=known))
+        eager, compiled = list(probes.decoder_probes(decoder, rank, inside_blocks=known)), []
+        if (points := self._extent.compiled_points) is not None:
+            eager, compiled = [], [probe for probe in eager if probe.point in points]
         shards = {}
         if isinstance(family, VisionFamily) and rank == 0 and get_pp_group().is_first_rank:
-            found += probes.tower_probes(model, family)
+            eager += probes.tower_probes(model, family)
             shards["image_embeds"] = 0
-        shards |= {probe.point: probe.shard for probe in found if probe.shard is not None}
+        shards |= {probe.point: probe.shard for probe in eager + compiled if probe.shard is not None}
 
-        self._sender = Sender(self._settings.address, self._settings.secret)
         self._recorder = Recorder(shards, self._sender.send)
-        for probe in found:
+        self._buffers = Buffers(self.model_runner.max_num_tokens, self.model_config.dtype, self.device)
+        for probe in eager:
             if probe.point in shards:
                 hooks.attach(probe, self._recorder)
+        for probe in compiled:
+            if probe.point in shards:
+                hooks.attach_in_graph(probe, self._buffers.add(probe.point, probe.width))
+        if not current_platform.is_cpu():  # Or the KV cache would be given their memory too.
+            self.model_runner.model_memory_usage += self._buffers.nbytes
         if isinstance(family, VisionFamily):
             hooks.wrap_encoder(model, family, self._recorder)
         if not known:

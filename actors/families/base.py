@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import PIL.Image
 import torch
 
 from vlmtap.actors.capture.layout import ImageLayout, tiled, unplaced
@@ -23,6 +24,10 @@ class ImageInput:
     text: str
     """What replaces its placeholder in the prompt."""
     layout: ImageLayout
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.inputs.values())
 
 
 @dataclass(frozen=True)
@@ -48,12 +53,16 @@ class Family:
     def takes_images(self) -> bool:
         return self.text_config is not self.config
 
+    @property
+    def vision_blocks(self) -> int:
+        return 0
+
     def check(self, tensor_parallel: int) -> None:
         """Raise a UsageError if this checkpoint cannot be run exactly on so many ranks."""
 
     def vision_blocks_for(self, tapped: int) -> int:
         """How many tower blocks the engine builds when taps reach the first `tapped` of them."""
-        return 0
+        return self.vision_blocks
 
     def loading(self, vision_blocks: int) -> AbstractContextManager[object]:
         """A context around vLLM's loading of the model, with so many tower blocks."""
@@ -93,8 +102,9 @@ class VisionFamily(Family):
     def embeds_width(self) -> int:
         return self.text_config.hidden_size
 
-    def vision_blocks_for(self, tapped: int) -> int:
-        return self.vision_blocks
+    def before_processor(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+        """Preprocessing that the checkpoint's processor does not do."""
+        return picture
 
     def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
         """Share out the processor's output for one request's images, given the text it made for each."""

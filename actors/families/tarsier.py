@@ -1,16 +1,34 @@
 """Tarsier: LLaVA with a token after each row of patches and one after the image."""
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
+import PIL.Image
 import torch
 
 from vlmtap.actors.capture.layout import unplaced
 from vlmtap.actors.families.llava import Llava
+from vlmtap.errors import BadRequestError
+from vlmtap.images import MAX_PIXELS
+
+
+def stretch(image: PIL.Image.Image, side: int) -> PIL.Image.Image:
+    """Two resamplings, as in the published model: out to a square, then to the tower's size."""
+    longest, limit = max(image.size), math.isqrt(MAX_PIXELS)
+    if longest > limit:
+        raise BadRequestError(
+            f"the image's longer side is {longest} pixels; shrink it to {limit} for Tarsier"
+        )
+    bicubic = PIL.Image.Resampling.BICUBIC
+    return image.resize((longest, longest), bicubic).resize((side, side), bicubic)
 
 
 class Tarsier(Llava):
     architectures: ClassVar[tuple[str, ...]] = ("TarsierForConditionalGeneration",)
+
+    def before_processor(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+        return stretch(picture, self.config.vision_config.image_size)
 
     def arrange(self, projected: np.ndarray) -> np.ndarray:
         rows = [np.concatenate([row, unplaced(1)]) for row in np.split(projected, self.side)]

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from vlmtap.jobs.sources import meta
 from vlmtap.jobs.sources.blobs import embedding_blobs, image_blobs, is_inline
-from vlmtap.jobs.sources.columns import Columns
+from vlmtap.jobs.sources.columns import Columns, plain_name
 from vlmtap.jobs.sources.conversations import parse_turns
 from vlmtap.jobs.sources.schema import ROW_SCHEMA, Blob, Entry, unicode_text
 from vlmtap.jobs.sources.settings import CorpusSettings
@@ -36,6 +36,14 @@ class Layout:
     settings: CorpusSettings
     unseen: frozenset[str] = frozenset()
     """A row with one of these columns fails, because the sample gave no warning of it."""
+
+    def reading(self) -> dict[str, Any]:
+        """The choices that decide what an id's request is, and so must match when a job resumes."""
+        named = {"id_column", "number_rows", "image_column", "embeddings_stage", "encoding"}
+        found = {role: getattr(self.columns, role) for role in ("embeddings", "prompt", "messages", "answer")}
+        return self.settings.model_dump(include=named, exclude_defaults=True) | {
+            f"{role}_column": plain_name(name) for role, name in found.items() if name
+        }
 
     def ids(self, entries: Sequence[Entry], origin: Origin) -> pa.Table:
         return pa.table({"id": pa.array([self._id(entry, origin) for entry in entries], pa.string())})

@@ -13,9 +13,12 @@ def test_large_bfloat16_values_cross_unchanged_and_strangers_are_ignored():
 
     async def exchange():
         receiver = Receiver("127.0.0.1")
-        Sender(receiver.address, "another secret").send(Parcel(faults=[Fault(1, "not ours")]))
+        stranger, rank = Sender(), Sender()
+        stranger.connect(receiver.address, "another secret")
+        rank.connect(receiver.address, receiver.secret)
+        stranger.send(Parcel(faults=[Fault(1, "not ours")]))
         await asyncio.sleep(0.1)
-        Sender(receiver.address, receiver.secret).send(Parcel([Piece(1, 0, 0, 1, 0, 2, "bfloat16")], [rows]))
+        rank.send(Parcel([Piece(1, 0, 0, 1, 0, 2, "bfloat16")], [rows]))
         parcel = await anext(receiver.parcels())
         receiver.close()
         return parcel

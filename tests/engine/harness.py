@@ -94,7 +94,7 @@ class RunningEngine:
 def running_engine(model, *, v2=False, overlap=False, taps=None, engine_args=None, **settings):
     """`v2` picks vLLM's V2 model runner, and `overlap` its async scheduling."""
     settings = EngineSettings(model=str(model), dtype="float32", engine_args=engine_args or {}, **settings)
-    plan = plan_engine(settings, taps, generate=True, gpu=False)
+    plan = plan_engine(settings, taps, generate=False, gpu=False)
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     with starting_engines(v2, overlap):

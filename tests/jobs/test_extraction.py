@@ -102,6 +102,25 @@ def test_limit_means_the_same_rows_on_every_run(ran, tmp_path):
     assert ran() == [f"{number:02}.png" for number in range(5)]
 
 
+def test_a_rerun_must_read_the_same_columns(engine, tmp_path):
+    rows = ray.data.from_items([{"id": "1", "image": png(1), "english": "Why?", "french": "Pourquoi ?"}])
+    vlmtap.extract(rows, tmp_path, service="mock", prompt_column="english")
+    with pytest.raises(vlmtap.VlmtapError, match="prompt_column was 'english', now 'french'"):
+        vlmtap.extract(rows, tmp_path, service="mock", prompt_column="french")
+
+
+def test_prompts_on_one_image_share_a_shard(engine, tmp_path):
+    table = pa.Table.from_pylist(
+        [{"id": f"{n % 3}-{n}", "image": png(n % 3), "prompt": "?"} for n in range(12)]
+    )
+    vlmtap.extract(ray.data.from_arrow(table), tmp_path, service="mock", batch_size=4)
+    images_by_shard = duckdb.execute(
+        "select count(distinct id[1]) from read_parquet(?, filename=true) group by filename",
+        [f"{tmp_path}/*.parquet"],
+    )
+    assert images_by_shard.fetchall() == [(1,)] * 3
+
+
 def test_only_the_row_that_kills_the_engine_is_blamed(engine, tmp_path):
     ids = [f"{number:02}" for number in range(12)]
     ids[2], ids[5], ids[9] = "poison:", "bad:", "lost:"

@@ -17,7 +17,7 @@ from vllm.model_executor.models.llava import (
 from vllm.model_executor.models.utils import maybe_prefix
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
-from vlmtap.actors.checkpoints.tarsier import stretch
+from vlmtap.actors.families.tarsier import stretch
 
 
 class TarsierProcessingInfo(LlavaProcessingInfo):

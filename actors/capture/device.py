@@ -1,0 +1,44 @@
+"""Moves indices to the device and rows from it, without ever making the engine wait."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+
+def upload(index: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(index)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def download(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], torch.cuda.Event | None]:
+    """Host copies, made in one transfer on a side stream. They are valid once the event has fired."""
+    if not tensors or not tensors[0].is_cuda:
+        return tensors, None
+    packed, side = pack(tensors), _side_stream(tensors[0].device)
+    host = torch.empty(len(packed), dtype=torch.uint8, device="cpu", pin_memory=True)
+    side.wait_stream(torch.cuda.current_stream(packed.device))
+    with torch.cuda.stream(side):
+        host.copy_(packed, non_blocking=True)
+    packed.record_stream(side)  # Or the allocator could hand its memory to the next step.
+    return unpack(host, tensors), side.record_event()
+
+
+def pack(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensors[index].flatten().view(torch.uint8) for index in _widest_first(tensors)])
+
+
+def unpack(packed: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    order = _widest_first(like)
+    chunks = dict(zip(order, packed.split([like[index].nbytes for index in order]), strict=True))
+    return [chunks[index].view(tensor.dtype).view(tensor.shape) for index, tensor in enumerate(like)]
+
+
+def _widest_first(tensors: list[torch.Tensor]) -> list[int]:
+    """In this order, every tensor starts at a multiple of its element size."""
+    return sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

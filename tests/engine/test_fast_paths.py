@@ -1,0 +1,95 @@
+"""Engines that are compiled or cut short give the same rows."""
+
+import pytest
+
+from tests.engine.harness import ask, running_engine
+from tests.tiny import build, picture
+from vlmtap.errors import BadRequestError
+
+pytestmark = pytest.mark.engine
+
+CAT, DOG = picture(400, 300, seed=1), picture(120, 500, seed=2)
+COMPILED = {"enforce_eager": False, "max_num_batched_tokens": 256}
+EVERY_POINT = [
+    *(f"{point}:all" for point in ("embed", "layer.*", "final")),
+    *(f"layer.1.{part}:all" for part in ("attn", "mid", "mlp", "mlp_act", "q", "k", "v")),
+    "language_model.layers.0.mlp.act_fn:all",
+]
+OTHER_POINTS = ["layer.0.k:all", "final:all"]
+
+
+@pytest.fixture(scope="module")
+def llava(tmp_path_factory):
+    return build("llava", tmp_path_factory.mktemp("llava"), layers=2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("compiled")))
+        yield
+
+
+def run_compiled(model, taps, **layout):
+    """Checks parity, and says for each rank whether its graph was compiled or loaded."""
+    with running_engine(model, taps=taps, engine_args=COMPILED, **layout) as running:
+        asked = [*taps, "final:generated:mean", "vision.1", "projector"]
+        for _ in range(2):
+            running.check(ask(asked, CAT, max_new_tokens=4), ask(asked, DOG, prompt="And this one?"))
+        with pytest.raises(BadRequestError, match=r"is compiled.*start it with this --tap"):
+            running.extract(ask(["layer.0.q"]))
+        return {(rank["graphs_compiled"], rank["graphs_loaded"]) for rank in running.stats()["ranks"]}
+
+
+def test_a_compiled_graph_is_cached_for_its_own_points(llava):
+    starts = [run_compiled(llava, taps) for taps in (OTHER_POINTS, EVERY_POINT, OTHER_POINTS)]
+    assert starts == [{(1, 0)}, {(1, 0)}, {(0, 1)}]
+
+
+def test_compiled_on_two_ranks(llava):
+    assert run_compiled(llava, EVERY_POINT, tensor_parallel=2) == {(1, 0)}
+
+
+@pytest.mark.full
+def test_compiled_on_two_ranks_from_a_warm_cache(llava):
+    starts = [run_compiled(llava, taps, tensor_parallel=2) for taps in (OTHER_POINTS, EVERY_POINT) * 2]
+    assert starts[0] == {(1, 0)}
+    assert starts[2:] == [{(0, 1)}] * 2
+
+
+@pytest.mark.full
+def test_compiled_on_the_v2_runner(llava):
+    assert run_compiled(llava, EVERY_POINT, v2=True, overlap=True) == {(1, 0)}
+
+
+@pytest.mark.parametrize(
+    ("family", "taps", "refused", "layout"),
+    [
+        ("llava", ["layer.1:all", "layer.0.v:image:mean", "projector"], "layer.2", {}),
+        ("llava", ["vision.0"], "projector", {}),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [
+                ("llava", ["layer.2:all", "layer.0:all"], "final", {"pipeline_parallel": 2}),
+                ("llava", ["projector", "image_embeds"], "embed", {"tensor_parallel": 2, "v2": True}),
+                ("idefics3", ["vision.0"], "vision.1", {}),
+                ("internvl_hf", ["vision.0"], "vision.1", {}),
+                ("qwen2_5_vl", ["vision.0"], "vision.1", {}),
+                ("qwen3_vl", ["vision.0"], "vision.1", {}),
+                ("qwen3_vl", ["layer.0:all"], "layer.1", {}),
+            ]
+        ),
+    ],
+)
+def test_an_engine_cut_short(family, taps, refused, layout, tmp_path):
+    with running_engine(build(family, tmp_path), taps=taps, **layout) as running:
+        for _ in range(2):
+            running.check(ask(taps, CAT), ask(taps, DOG))
+        with pytest.raises(BadRequestError, match="that its taps need"):
+            running.extract(ask([refused], CAT))
+        with pytest.raises(BadRequestError, match="cannot generate"):
+            running.extract(ask(taps, CAT, max_new_tokens=1))
+
+        loaded = sum(rank["decoder_blocks"] for rank in running.stats()["ranks"])
+        ranks = layout.get("tensor_parallel", 1)
+        assert loaded == ranks * max(running.plan.extent.decoder_blocks, 1) < ranks * 4
