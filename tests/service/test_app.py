@@ -1,3 +1,4 @@
+import argparse
 import socket
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from tests.service.fakes import fake_plan
+from vlmtap.cli import extract
 from vlmtap.deployments import app
 from vlmtap.deployments.placement import Node
 from vlmtap.deployments.service_settings import ServiceSettings
@@ -49,3 +51,16 @@ def test_a_busy_port_is_refused_before_anything_starts(monkeypatch):
     monkeypatch.setattr(app, "connect", None)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UsageError, match="already in use; "):
         app.serve_forever(EngineSettings(model="m"), ServiceSettings(port=taken.getsockname()[1]))
+
+
+def test_the_kuberay_examples_hold_settings_that_vlmtap_takes():
+    service, job = (
+        yaml.safe_load((CONFIGS / f"kuberay/{name}.yaml").read_text())["spec"]
+        for name in ("rayservice", "rayjob")
+    )
+    (application,) = ServeDeploySchema(**yaml.safe_load(service["serveConfigV2"])).applications
+    with pytest.raises(UsageError, match="built on its cluster"):  # It comes after the settings' checks.
+        app.build(application.args)
+    extract.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args(job["entrypoint"].split()[2:])
+    assert int(args.replicas) == job["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]

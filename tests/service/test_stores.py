@@ -86,3 +86,9 @@ def test_a_root_that_cannot_be_written_is_an_error_not_a_location(client, tmp_pa
         client.store("cats", id="a")
     with pytest.raises(UsageError, match=r"^store_root: "):
         checked_root(str(tmp_path / "root"))
+
+
+def test_the_root_may_be_on_s3(server, client, s3_url):
+    server.configure(store_root=s3_url)
+    stored = client.store("cats", id="a")
+    assert (stored.store, vlmtap.open(stored.store).ids()) == (f"{s3_url}/cats", ["a"])

@@ -1,0 +1,50 @@
+"""The limits that only the engine can check, on its real admission with no vLLM behind it."""
+
+import asyncio
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.service.fakes import INFO
+from vlmtap.actors import engine
+from vlmtap.actors.capture.layout import Layout
+from vlmtap.actors.prompts import Prompt
+from vlmtap.errors import TooLargeError
+from vlmtap.request import Request
+from vlmtap.service import Limits
+from vlmtap.settings import Sampling
+
+
+@pytest.fixture
+def admits(monkeypatch):
+    monkeypatch.setattr(engine, "inputs", mock.Mock(), raising=False)
+    monkeypatch.setattr(engine.Engine, "_naming_errors", lambda _: nullcontext())
+    nowhere = np.empty(0, np.int64)
+    prompter = SimpleNamespace(
+        prepare=lambda request: Prompt(Layout(request.prompt, (), nowhere, nowhere), ())
+    )
+
+    async def admit(request, limits):
+        doubles = mock.MagicMock(info=INFO), None, prompter, None, mock.MagicMock()
+        async with engine.Engine(*doubles).admit(request, limits) as run:
+            return callable(run)
+
+    return lambda request, limits: asyncio.run(admit(request, limits))
+
+
+def test_the_token_limit_counts_the_prompt_and_the_new_tokens(admits):
+    request = Request("a", [1] * 5, sampling=Sampling(max_new_tokens=2))
+    assert admits(request, Limits(max_tokens=7))
+    with pytest.raises(TooLargeError, match="limit of 6 tokens"):
+        admits(request, Limits(max_tokens=6))
+
+
+def test_the_reply_limit_counts_the_bytes_of_every_tap(admits):
+    request = Request("a", [1] * 5, taps=("final:all", "final:last"))
+    size = 5 * 8 * 2 + 8 * 4
+    assert admits(request, Limits(max_feature_bytes=size))
+    with pytest.raises(TooLargeError, match=f"limit of {size - 1} on a reply's size"):
+        admits(request, Limits(max_feature_bytes=size - 1))
