@@ -42,6 +42,7 @@ _REFUSED_MODES: dict[str, tuple[str, tuple[object, ...]]] = {
     "runner": ("a pooling runner", ("generate",)),
     "hf_overrides": ("a config that differs from the checkpoint's", ()),
     "worker_cls": ("another worker class", ()),
+    "scheduling_policy": ("another scheduling policy", ("priority",)),
     "scheduler_cls": ("another scheduler class", ()),
     "additional_config": ("another additional_config", ()),
 }

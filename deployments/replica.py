@@ -31,7 +31,8 @@ class EngineReplica:
         return self._engine.info
 
     async def extract(self, request: Request, limits: Limits | None = None) -> Record:
-        async with self._metrics.measure(self._engine.admit(request, limits or Limits()), "http") as run:
+        admission = self._engine.admit(request, limits or Limits(), urgent=True)
+        async with self._metrics.measure(admission, "http") as run:
             return await run()
 
     async def write_shard(self, batch: ShardBatch) -> Receipt:

@@ -38,8 +38,9 @@ class Engine:
         self._family, self._prompter, self._llm, self._receiver = family, prompter, llm, receiver
         self._suppressed_tokens = plan.source.suppress_tokens
         self._keys = itertools.count()
-        self._budget = ByteBudget(_BUDGET_BYTES)
-        self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
+        # Urgent requests have queues of their own, so that they never wait behind a job's rows.
+        self._budgets = {urgent: ByteBudget(_BUDGET_BYTES) for urgent in (False, True)}
+        self._preparing = {urgent: asyncio.Semaphore(_PREPARED_AT_ONCE) for urgent in (False, True)}
         self._inbox = Inbox()
         self._counts: Counter[str] = Counter()
         self._receiving = asyncio.create_task(self._receive())
@@ -68,16 +69,16 @@ class Engine:
 
     @asynccontextmanager
     async def admit(
-        self, request: Request, limits: Limits = _NO_LIMITS
+        self, request: Request, limits: Limits = _NO_LIMITS, *, urgent: bool = False
     ) -> AsyncIterator[Callable[[], Awaitable[Record]]]:
         """Wait for room for the request's pixels and features, and hold it until the block ends."""
         async with AsyncExitStack() as held:
             # The slot is kept while waiting for room, so that prepared pixels cannot pile up.
-            async with self._preparing:
+            async with self._preparing[urgent]:
                 with self._naming_errors():
                     engine_input, assembly, size = await self._prepare(request, limits)
-                await held.enter_async_context(self._budget.hold(size))
-            yield partial(self._run, request, engine_input, assembly)
+                await held.enter_async_context(self._budgets[urgent].hold(size))
+            yield partial(self._run, request, engine_input, assembly, 0 if urgent else 1)
 
     def check_health(self) -> None:
         if self._llm.errored:
@@ -88,7 +89,7 @@ class Engine:
     async def stats(self) -> dict[str, Any]:
         """Counters of this process and of each rank. Asking the ranks pauses the engine for a step."""
         ranks = await self._llm.collective_rpc("capture_stats")
-        held = len(self._inbox) + self._budget.held
+        held = len(self._inbox) + sum(budget.held for budget in self._budgets.values())
         return {**self._counts, "held": held, "ranks": ranks}
 
     def shutdown(self) -> None:
@@ -143,14 +144,13 @@ class Engine:
             if "answer" in tap.tap.selections and not isinstance(request.prompt, tuple):
                 raise BadRequestError(f"tap '{tap.tap}': a raw prompt marks no answers; send messages")
 
-    async def _run(self, request: Request, engine_input: Any, assembly: Assembly) -> Record:
+    async def _run(self, request: Request, engine_input: Any, assembly: Assembly, priority: int) -> Record:
         from vlmtap.actors.engine import inputs
 
         with self._naming_errors(), self._inbox.expecting(assembly) as delivery:
             params = inputs.sampling_params(request, assembly.order, self._suppressed_tokens)
-            results = [
-                result async for result in self._llm.generate(engine_input, params, str(assembly.order.key))
-            ]
+            stream = self._llm.generate(engine_input, params, str(assembly.order.key), priority=priority)
+            results = [result async for result in stream]
             output = results[-1].outputs[0]
             if output.finish_reason not in ("stop", "length"):
                 raise UnavailableError(f"the engine gave up on the request: {output.finish_reason}")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 
 from vlmtap.actors.capture.buffers import keep
 from vlmtap.actors.capture.recorder import Recorder
@@ -30,10 +31,19 @@ def attach(probe: Probe, recorder: Recorder) -> None:
         if recorder.wants(probe.point):
             observe(output)
 
+    module: Any = probe.module
+    forward = module.forward
+
+    def forward_and_observe(*args: object, **kwargs: object) -> object:
+        after(module, args, output := forward(*args, **kwargs))
+        return output
+
     if probe.before:
-        probe.module.register_forward_pre_hook(before, with_kwargs=True)
+        module.register_forward_pre_hook(before, with_kwargs=True)
+    elif isinstance(module, TorchCompileWithNoGuardsWrapper):  # It calls forward itself, past any hooks.
+        module.forward = forward_and_observe
     else:
-        probe.module.register_forward_hook(after)
+        module.register_forward_hook(after)
 
 
 def attach_in_graph(probe: Probe, buffer: torch.Tensor) -> None:

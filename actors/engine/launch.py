@@ -83,6 +83,7 @@ def _required(plan: EnginePlan) -> dict[str, Any]:
         "model_impl": "vllm",
         "enforce_eager": plan.extent.compiled_points is None,
         "worker_cls": "vlmtap.actors.engine.worker.CaptureWorker",
+        "scheduling_policy": "priority",
         "scheduler_cls": "vlmtap.actors.engine.scheduler.CappedScheduler",
         # Part of the compile cache's key, so a graph is reused only for the same points.
         "additional_config": {KEY: dataclasses.asdict(plan.extent)},

@@ -38,7 +38,8 @@ def check_pixels(engine, reference):
 
 def check_embeddings(engine, reference):
     expected = reference(IMAGES[1], QUESTION)
-    before, after = (Embeddings(values) for values in (expected.tower_features, expected.image_embeds))
+    before = Embeddings(expected.tower_features, "before_projector")
+    after = Embeddings(expected.image_embeds, "after_projector")
     points = ("projector", *DECODER_POINTS)
     records = engine.extract(question(before, points), question(after, DECODER_POINTS))
     assert_matches(records[0], expected, points)

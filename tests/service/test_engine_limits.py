@@ -19,17 +19,20 @@ from vlmtap.settings import Sampling
 
 
 @pytest.fixture
-def admits(monkeypatch):
+def new_engine(monkeypatch):
     monkeypatch.setattr(engine, "inputs", mock.Mock(), raising=False)
     monkeypatch.setattr(engine.Engine, "_naming_errors", lambda _: nullcontext())
     nowhere = np.empty(0, np.int64)
     prompter = SimpleNamespace(
         prepare=lambda request: Prompt(Layout(request.prompt, (), nowhere, nowhere), ())
     )
+    return lambda: engine.Engine(mock.MagicMock(info=INFO), None, prompter, None, mock.MagicMock())
 
+
+@pytest.fixture
+def admits(new_engine):
     async def admit(request, limits):
-        doubles = mock.MagicMock(info=INFO), None, prompter, None, mock.MagicMock()
-        async with engine.Engine(*doubles).admit(request, limits) as run:
+        async with new_engine().admit(request, limits) as run:
             return callable(run)
 
     return lambda request, limits: asyncio.run(admit(request, limits))
@@ -48,3 +51,21 @@ def test_the_reply_limit_counts_the_bytes_of_every_tap(admits):
     assert admits(request, Limits(max_feature_bytes=size))
     with pytest.raises(TooLargeError, match=f"limit of {size - 1} on a reply's size"):
         admits(request, Limits(max_feature_bytes=size - 1))
+
+
+def test_an_urgent_request_passes_the_rows_that_wait_for_room(new_engine, monkeypatch):
+    monkeypatch.setattr(engine.engine, "_BUDGET_BYTES", 1)
+    admitted = []
+
+    async def admit(shared, name, urgent=False):
+        async with shared.admit(Request(name, [1]), urgent=urgent):
+            admitted.append(name)
+
+    async def scenario():
+        async with (shared := new_engine()).admit(Request("fills the budget", [1])):
+            rows = [asyncio.create_task(admit(shared, "job")) for _ in range(9)]
+            await asyncio.create_task(admit(shared, "http", urgent=True))
+        await asyncio.gather(*rows)
+
+    asyncio.run(scenario())
+    assert admitted == ["http", *["job"] * 9]
