@@ -1,9 +1,9 @@
 import pickle
-import tracemalloc
 from collections import Counter
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -94,11 +94,9 @@ def test_the_rank_comes_from_torch(mixed, monkeypatch):
 def test_memory_follows_the_buffer_and_not_the_store(tmp_path):
     features = {str(number): {"tokens": torch.ones(64, 512)} for number in range(32)}
     dataset = vlmtap.open(write_features(tmp_path, features)).shuffled(batch_size=16, buffer_bytes=1 << 18)
-    tracemalloc.start()
-    rows = sum(len(batch["ids"]) for batch in dataset)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert rows == 64 * 32 and peak < 1 << 19
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() - before for _ in dataset]
+    assert len(held) == 128 and 1 << 17 < max(held) < 1 << 20  # of 4 MiB
 
 
 def test_a_shard_that_is_rewritten_meanwhile_stops_the_epoch(tmp_path):

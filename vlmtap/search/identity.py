@@ -22,7 +22,7 @@ def difference(store_settings: dict[str, Any], identity: dict[str, Any]) -> str 
 
 def engine_settings(store_settings: dict[str, Any], flags: dict[str, Any]) -> EngineSettings:
     # Only these come from the store: one that somebody else wrote must not switch on remote code.
-    values = {
+    values: dict[str, Any] = {
         name: store_settings[name]
         for name in ("model", "revision", "dtype", "processor_args")
         if name in store_settings

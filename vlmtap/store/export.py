@@ -68,7 +68,7 @@ def _write(scan: Scan, dtype: DType, path: Path, ids_path: Path) -> tuple[int, i
         file.write(header(column, dtype, 0))
         for piece in scan:
             features = piece.pop("features")
-            file.write(features if dtype == column.dtype else _widen_bfloat16(features))
+            file.write((features if dtype == column.dtype else _widen_bfloat16(features)).data)
             rows, requests = rows + len(features), requests + len(set(piece["ids"]))
             labels = pa.concat_tables([labels, pa.table(list(piece.values()), schema=schema)])
             # The writer keeps every row group's metadata, so the groups must not be small.

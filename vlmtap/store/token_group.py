@@ -13,7 +13,11 @@ Rows = dict[str, np.ndarray]
 """Arrays of one length: `features` and `ids`, and for a `[rows, width]` tap `positions` and `is_image`."""
 
 # NumPy has no bfloat16, so those values travel as their bits.
-CARRIERS = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<i2")}
+CARRIERS: dict[str, np.dtype] = {
+    "float32": np.dtype("<f4"),
+    "float16": np.dtype("<f2"),
+    "bfloat16": np.dtype("<i2"),
+}
 
 # A piece this small is still in the CPU's cache when its reader copies it.
 _PIECE_BYTES = 1 << 20

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 
 from vlmtap.store.token_group import Rows
 
@@ -18,13 +19,12 @@ def mix(
     unread, emptied = total - capacity, np.empty(0, np.int64)
     while unread:
         places = rng.choice(capacity, next(sizes), replace=False)
-        yield buffer.take(places)
-        refilled, emptied = places[:unread], places[unread:]
-        buffer.fill(refilled)
-        unread -= len(refilled)
+        refills = min(unread, len(places))
+        yield buffer.draw(places, refills)
+        unread, emptied = unread - refills, places[refills:]
     places = rng.permutation(np.delete(np.arange(capacity), emptied))
     for size in sizes:
-        yield buffer.take(places[:size])
+        yield buffer.draw(places[:size], refills=0)
         places = places[size:]
 
 
@@ -32,20 +32,45 @@ class _Buffer:
     def __init__(self, pieces: Iterator[Rows], capacity: int) -> None:
         self._pieces = pieces
         self._piece = next(pieces)
-        self._held = {
-            name: np.empty((capacity, *array.shape[1:]), array.dtype) for name, array in self._piece.items()
-        }
-        self.fill(np.arange(capacity))
+        self._held = _empty_like(self._piece, capacity)
+        for span, rows in self._read(capacity):
+            for name, array in rows.items():
+                self._held[name][span] = array
 
-    def take(self, places: np.ndarray) -> Rows:
-        return {name: array.take(places, axis=0) for name, array in self._held.items()}
+    def draw(self, places: np.ndarray, refills: int) -> Rows:
+        """The rows at `places`. The first `refills` of those places get new rows."""
+        batch = _empty_like(self._held, len(places))
+        # Piece by piece, so that a place is still in the CPU's cache when it is refilled.
+        for span, rows in self._read(refills):
+            self._copy_out(places, span, batch)
+            for name, array in rows.items():
+                self._held[name][places[span]] = array
+        self._copy_out(places, slice(refills, None), batch)
+        return batch
 
-    def fill(self, places: np.ndarray) -> None:
-        while len(places):
-            if not len(self._piece["ids"]):
-                self._piece = next(self._pieces)
-            count = min(len(places), len(self._piece["ids"]))
-            for name, array in self._piece.items():
-                self._held[name][places[:count]] = array[:count]
-            self._piece = {name: array[count:] for name, array in self._piece.items()}
-            places = places[count:]
+    def _copy_out(self, places: np.ndarray, span: slice, batch: Rows) -> None:
+        for name, array in self._held.items():
+            # In its default mode, `take` goes through a temporary copy.
+            array.take(places[span], axis=0, out=batch[name][span], mode="clip")
+
+    def _read(self, count: int) -> Iterator[tuple[slice, Rows]]:
+        """The next `count` rows in pieces, each with its span among them."""
+        done = 0
+        while done < count:
+            piece = self._piece if len(self._piece["ids"]) else next(self._pieces)
+            size = min(count - done, len(piece["ids"]))
+            self._piece = {name: array[size:] for name, array in piece.items()}
+            yield slice(done, done + size), {name: array[:size] for name, array in piece.items()}
+            done += size
+
+
+def _empty_like(rows: Rows, count: int) -> Rows:
+    return {name: _empty(count, array) for name, array in rows.items()}
+
+
+def _empty(count: int, like: np.ndarray) -> np.ndarray:
+    if like.ndim == 1:
+        return np.empty(count, like.dtype)
+    # Arrow's allocator reuses large blocks, where NumPy's has the kernel clear new pages for each.
+    block = pa.allocate_buffer(count * like.shape[1] * like.itemsize)
+    return np.frombuffer(block, like.dtype).reshape(count, -1)
