@@ -12,6 +12,9 @@ from vlmtap.actors.plan import EnginePlan
 from vlmtap.actors.points import head_size, kv_heads
 from vlmtap.errors import UsageError
 
+CPU_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
+"""glibc would hand each activation back to the kernel, and fault its pages in again for the next layer."""
+
 _MIN_CPU_KV_BYTES = 1 << 29
 
 
@@ -46,6 +49,8 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
         os.environ["OMP_NUM_THREADS"] = str(
             max(len(os.sched_getaffinity(0)) // (plan.ranks * engines_on_node), 1)
         )
+        for name, value in CPU_ALLOCATOR.items():
+            os.environ.setdefault(name, value)
         # A single rank then lives in the engine core, which saves a process and its start.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 

@@ -1,6 +1,6 @@
 """The bodies of replies, as the OpenAPI document describes them. The tests hold real replies to these."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -58,6 +58,9 @@ class TapsReply(Settings):
     model: str
     revision: str | None
     dtype: DType
+    identity: dict[str, Any] = Field(
+        description="the settings that change the numbers, as a store records them"
+    )
     default_taps: tuple[str, ...]
     can_generate: bool
     limits: dict[str, int]

@@ -3,11 +3,9 @@
 import io
 import os
 import signal
-import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import duckdb
 import PIL.Image
@@ -33,7 +31,15 @@ TITLES = {
     "replica": "ray::ServeReplica",
     "data worker": "ray::MapWorker",
 }
-PROGRAMS = Path(sys.executable).parent
+# `ray start` refuses to add a node to a cluster that listens on loopback.
+WORKER_NODE = """
+import signal, sys
+from ray._private import node, parameter
+sizes = {"num_cpus": 2, "object_store_memory": 1 << 29}
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+worker = node.Node(parameter.RayParams(gcs_address=sys.argv[1], **sizes, **ports), head=False)
+signal.pause()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +60,8 @@ def start(s3, tmp_path_factory):
     drivers = []
 
     def start(name, *flags):
-        command = [PROGRAMS / "vlmtap", "extract", corpus, f"s3://{seaweed.BUCKET}/{name}", "--model", model]
+        command = [sys.executable, "-m", "vlmtap", "extract", corpus, f"s3://{seaweed.BUCKET}/{name}"]
+        command += ["--model", model]
         command += ["--tap", "final", "--tap", "layer.0.mlp_act:image/sample4", "--batch-size", "8", *flags]
         drivers.append(psutil.Popen(command, env=os.environ | {"RAY_ADDRESS": cluster_address()}))
         return drivers[-1]
@@ -115,7 +122,7 @@ def assert_complete(name, undisturbed):
         s3.get_object(Bucket=seaweed.BUCKET, Key=key)["Body"].read() for key in seaweed.shard_keys(s3, name)
     ]
     plain = duckdb.from_arrow(pa.concat_tables(pq.read_table(io.BytesIO(file)) for file in files))
-    assert plain.aggregate("count(*), count(DISTINCT id)").fetchone() == (IMAGES, IMAGES)
+    assert plain.aggregate("count(*), count(DISTINCT id)").fetchall() == [(IMAGES, IMAGES)]
     assert not s3.list_multipart_uploads(Bucket=seaweed.BUCKET).get("Uploads")
 
 
@@ -153,8 +160,7 @@ def test_kills_and_an_s3_outage(victims, ranks, s3, start, undisturbed):
 
 @contextmanager
 def worker_node():
-    command = [PROGRAMS / "ray", "start", "--block", "--address", cluster_address(), "--num-cpus", "2"]
-    node = psutil.Popen([*command, "--object-store-memory", str(1 << 29)], stdout=subprocess.DEVNULL)
+    node = psutil.Popen([sys.executable, "-c", WORKER_NODE, cluster_address()])
     try:
         while sum(entry["Alive"] for entry in ray.nodes()) < 2:
             assert node.poll() is None

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.engine
     ("rows", "size"), [(577, 64), (729, 72), (1024, 64), (257, 16), (300, 80), (1025, 128)]
 )
 def test_no_less_exact_than_pytorch(dtype, rows, size):
-    from vlmtap.actors.engine.cpu_attention import attend
+    from vlmtap.actors.engine.cpu_tower import attend
 
     def by_torch(*tensors):
         return torch.nn.functional.scaled_dot_product_attention(*(t.transpose(1, 2) for t in tensors))

@@ -1,11 +1,13 @@
-"""A vision tower's attention on a CPU, through the kernels that vLLM keeps for its decoders.
+"""Runs a vision tower faster on a CPU, at the same precision.
 
-vLLM's towers call PyTorch's kernel, which is several times slower. All keep their scores in float32.
+vLLM's towers call PyTorch's attention, which is several times slower than the kernels that vLLM keeps for
+its decoders. All of them hold their scores in float32.
 """
 
 import torch
 from torch.nn.functional import pad
 from vllm import _custom_ops as ops
+from vllm.multimodal import utils as multimodal
 from vllm.platforms import current_platform
 from vllm.v1.attention.ops import vit_attn_wrappers
 
@@ -19,6 +21,8 @@ _torch_attention = vit_attn_wrappers.apply_sdpa
 
 def install() -> None:
     vit_attn_wrappers.apply_sdpa = attend
+    # One image has rows enough to fill the cores, and its activations stay in their cache.
+    multimodal._can_batch_mm_items = lambda first, second: False
 
 
 def attend(

@@ -1,0 +1,66 @@
+"""Time per row and peak memory of a whole job, on corpora of two sizes and a tiny random model."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import PIL.Image
+import psutil
+
+from tests.tiny import build, picture
+
+ROLES = {"ray::ServeReplica": "replica", "VLLM::": "engine", "ray::MapWorker": "feeder"}
+
+
+def memory(driver: psutil.Process) -> Counter[str]:
+    """MiB by role. Pages that processes share are divided among them."""
+    sizes: Counter[str] = Counter()
+    with suppress(psutil.NoSuchProcess):
+        for process in [driver, *driver.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                title, size = " ".join(process.cmdline()), process.memory_full_info().pss >> 20
+                role = next((role for start, role in ROLES.items() if title.startswith(start)), "rest of Ray")
+                sizes.update({"driver" if process is driver else role: size, "all": size})
+    return sizes
+
+
+def run(folder: Path, model: Path, images: int, tap: str) -> dict[str, float]:
+    corpus, output = folder / f"corpus-{images}", folder / f"store-{images}"
+    corpus.mkdir()
+    for n in range(images):
+        PIL.Image.fromarray(picture(160, 120, n)).save(corpus / f"{n}.jpg")
+    command = [sys.executable, "-m", "vlmtap", "extract", corpus, output, "--model", model, "--tap", tap]
+    driver = psutil.Popen(command, env=os.environ | {"RAY_ADDRESS": "local"})
+    peaks: Counter[str] = Counter()
+    while driver.poll() is None:
+        peaks |= memory(driver)
+        time.sleep(2)
+    if driver.returncode:
+        sys.exit(f"the job on {images} images exited with {driver.returncode}")
+    # From the first shard to the last, so that the engine's start does not flatter the larger corpus.
+    written = [shard.stat().st_mtime for shard in output.glob("part-*.parquet")]
+    rows_between = images * (len(written) - 1) / len(written)
+    figures = {"ms per row": 1000 * (max(written) - min(written)) / rows_between}
+    return figures | {f"peak MiB, {role}": size for role, size in sorted(peaks.items())}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, nargs=2, default=[2_000, 20_000])
+    parser.add_argument("--tap", default="layer.*:all")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        model = build("llava_siglip", Path(folder) / "model")
+        small, large = (run(Path(folder), model, images, args.tap) for images in args.images)
+    print(f"| Images | {args.images[0]:,} | {args.images[1]:,} | Ratio |\n|---|---|---|---|")
+    for name, value in small.items():
+        print(f"| {name} | {value:,.1f} | {large[name]:,.1f} | {large[name] / value:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""vlmtap against its peers. Run `python -m benchmarks.speed --help` from the repository."""

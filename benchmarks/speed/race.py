@@ -1,0 +1,179 @@
+"""Runs one model's workloads: warm, in interleaved repeats, with every output held against transformers'."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.speed import limit
+from benchmarks.speed.inputs import fresh_images
+from benchmarks.speed.process import Contender, ContenderError
+from benchmarks.speed.workloads import WORKLOADS, Model, Output, Workload
+
+OURS, JOB, HOOKED, LIMIT = "vlmtap", "vlmtap, whole job", "transformers", "limit"
+EAGER, COMPILED = "vLLM, eager", "vLLM, compiled"
+LENS, EXTRACT = "vllm-lens", "extract_hidden_states"
+CONTENDERS = (OURS, JOB, EAGER, COMPILED, HOOKED, LENS, EXTRACT)
+
+_JOB_IMAGES = 10
+"""The whole job gets this many times the images, to have several shards."""
+_LEAST_COSINE = 0.99
+
+
+@dataclass
+class Result:
+    model: str
+    workload: str
+    contender: str
+    rates: list[float] = field(default_factory=list)
+    """Images a second, in each repeat."""
+    cosine: float | None = None
+    """The lowest over its outputs, against transformers'."""
+    note: str = ""
+
+
+@dataclass
+class Race:
+    model: Model
+    folder: Path
+    images: int
+    repeats: int
+    contenders: list[str]
+    lens_python: str | None
+
+    def __post_init__(self) -> None:
+        self._running: dict[str, tuple[dict[str, Any], Contender]] = {}
+        self._broken: dict[str, str] = {}
+        self._slower_prefill: str | None = None
+        self._numbers = itertools.count()
+        self._multiply_rate = limit.multiply_rate(self.model.dtype)
+
+    def run(self, workload: Workload) -> list[Result]:
+        results = {name: Result(self.model.name, workload.letter, name) for name in self.contenders}
+        count = max(self.images // len(workload.prompts), 2)
+        for result in results.values():
+            self._attempt(result, lambda result: self._warm_up(result, workload, count))
+        for repeat in range(self.repeats):
+            images, outputs = self._images(count), {}
+            entrants = [result for result in results.values() if result.contender in self._running]
+            for result in entrants[::-1] if repeat % 2 else entrants:
+                folder = self._job_images(images) if result.contender == JOB else images
+                outputs[result.contender] = self._attempt(
+                    result, lambda result, folder=folder: self._time(result, workload, folder)
+                )
+            for name, theirs in outputs.items():
+                _compare(results[name], theirs or [], outputs[HOOKED])
+        if workload.letter == "a" and all(
+            mode in results and results[mode].rates for mode in (EAGER, COMPILED)
+        ):
+            self._slower_prefill = min((EAGER, COMPILED), key=lambda mode: median(results[mode].rates))
+        lengths = [output.prompt_length for output in outputs[HOOKED][: len(workload.prompts)]]
+        best = self._multiply_rate / limit.operations(self.model, workload, lengths)
+        note = f"{self._multiply_rate / 1e9:.0f} GFLOP/s"
+        return [*results.values(), Result(self.model.name, workload.letter, LIMIT, [best], note=note)]
+
+    def close(self) -> None:
+        for name in list(self._running):
+            self._stop(name)
+
+    def _attempt(self, result: Result, action: Callable[[Result], Any]) -> Any:
+        try:
+            return action(result)
+        except ContenderError as error:
+            self._running.pop(result.contender, None)
+            if result.contender in (OURS, HOOKED):
+                raise
+            result.note = self._broken[result.contender] = f"failed: {error}"
+
+    def _time(self, result: Result, workload: Workload, folder: Path) -> list[Output]:
+        seconds, outputs = self._running[result.contender][1].run(workload, folder)
+        result.rates.append(len(outputs) / len(workload.prompts) / seconds)
+        print(
+            f"{self.model.name} ({workload.letter}) {result.contender}: {result.rates[-1]:.2f}",
+            file=sys.stderr,
+        )
+        return outputs
+
+    def _warm_up(self, result: Result, workload: Workload, count: int) -> None:
+        name = result.contender
+        recipe = self._broken.get(name) or self._recipe(name, workload)
+        if name in self._running and self._running[name][0] != recipe:
+            self._stop(name)
+        if isinstance(recipe, str):
+            result.note = recipe
+            return
+        if name not in self._running:
+            self._running[name] = (
+                recipe,
+                Contender(log=self.folder / f"{name}.log", model=self.model, **recipe),
+            )
+        contender = self._running[name][1]
+        contender.run(workload, self._images(3 * self.images if name == JOB else max(count // 4, 1)))
+        if name == HOOKED:
+            images, rows = self._images(count), count * len(workload.prompts)
+            sizes = sorted({min(size, rows) for size in (1, 4, 16, 64)})
+            best = min(sizes, key=lambda size: contender.run(workload, images, batch_size=size)[0])
+            contender.run(workload, self._images(1), batch_size=best)
+            result.note = f"batches of {best}"
+
+    def _recipe(self, name: str, workload: Workload) -> dict[str, Any] | str:
+        """How to start a contender, or why it sits this workload out."""
+        if name == HOOKED:
+            return {"kind": "hooked.Hooked"}
+        if name == self._slower_prefill and not workload.new_tokens:
+            return "left out, as the slower mode in (a)"
+        if name in (EAGER, COMPILED):
+            return {"kind": "engines.Plain", "enforce_eager": name == EAGER}
+        if name == OURS:  # One engine serves the workloads that need the whole model.
+            served = workload.letter if workload.letter in "ef" else "ab"
+            return {"kind": "tapped.Tapped", "taps": [WORKLOADS[letter].tap(self.model) for letter in served]}
+        if name == JOB:
+            wanted = workload.letter == "a" and self.model.ranks == 1
+            return {"kind": "tapped.WholeJob", "taps": [workload.tap(self.model)]} if wanted else "not run"
+        if workload.point == "projector":
+            return "has no such point"
+        if name == LENS:
+            return (
+                {"kind": "engines.Lens", "python": self.lens_python} if self.lens_python else "not installed"
+            )
+        if workload.new_tokens:
+            return "saves the prompt's rows only"
+        return {"kind": "engines.ExtractHiddenStates", "layers": workload.layers(self.model)}
+
+    def _images(self, count: int) -> Path:
+        return fresh_images(self.folder / f"images-{next(self._numbers)}", count)
+
+    def _job_images(self, first: Path) -> Path:
+        folder = self._images(_JOB_IMAGES * self.images)
+        for image in first.iterdir():
+            (folder / image.name).write_bytes(image.read_bytes())
+        return folder
+
+    def _stop(self, name: str) -> None:
+        self._running.pop(name)[1].stop()
+
+
+def _compare(result: Result, outputs: list[Output], reference: list[Output]) -> None:
+    """Raises if a contender did less than transformers, or something else."""
+    for output, expected in zip(outputs, reference, strict=False):
+        lengths = [(one.prompt_length, len(one.generated)) for one in (output, expected)]
+        if lengths[0] != lengths[1]:
+            raise ValueError(f"{result.contender} ran {lengths[0]} prompt and new tokens, not {lengths[1]}")
+        if result.contender in (EAGER, COMPILED):
+            continue
+        # Rounding can tip a greedy choice, and the rows after that differ with reason.
+        same = map(int.__eq__, output.generated, expected.generated)
+        rows = len(list(itertools.takewhile(bool, same))) if expected.generated else None
+        for got, wanted in zip(output.features, expected.features, strict=True):
+            if got.shape != wanted.shape:
+                raise ValueError(f"{result.contender} gave {got.shape}, not {wanted.shape}")
+            if rows != 0:
+                cosine = torch.cosine_similarity(got[:rows].double(), wanted[:rows].double()).mean().item()
+                result.cosine = min(cosine, result.cosine or 1)
+    if (result.cosine or 1) < _LEAST_COSINE:
+        result.note = "its features differ from transformers'"
