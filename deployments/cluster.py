@@ -3,7 +3,7 @@
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from unittest import mock
 
@@ -53,7 +53,7 @@ def _running_cluster() -> str | None:
 
 
 @contextmanager
-def _private_cluster(logs: dict[str, object]) -> Iterator[None]:
+def _private_cluster(logs: Mapping[str, object]) -> Iterator[None]:
     before = set(psutil.Process().children(recursive=True))
     started: set[psutil.Process] = set()
     with (

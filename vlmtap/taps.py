@@ -29,7 +29,7 @@ class Slice:
     @classmethod
     def parse(cls, text: str) -> "Slice | None":
         match = _SLICE.fullmatch(text)
-        return cls(*(bound and int(bound) for bound in match.groups())) if match else None
+        return cls(*(int(bound) if bound else None for bound in match.groups())) if match else None
 
     def __str__(self) -> str:
         return "..".join("" if bound is None else str(bound) for bound in (self.start, self.stop))

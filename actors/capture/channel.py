@@ -37,7 +37,7 @@ class Sender:
 
     def _run(self, address: str, secret: str) -> None:
         try:
-            socket = zmq.Context.instance().socket(zmq.PUSH)
+            socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
             socket.connect(address)
             while True:
                 socket.send_multipart([secret.encode(), *_frames(self._parcels.get())], copy=False)

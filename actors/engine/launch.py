@@ -66,7 +66,9 @@ def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, 
         args |= {"limit_mm_per_prompt": {"video": 0}, "skip_mm_profiling": not plan.gpu}
     if isinstance(family, VisionFamily):  # vlmtap runs the processor itself.
         args |= {"mm_processor_cache_gb": 0, "mm_device_do_normalize": False}
-    if not plan.gpu:
+    if plan.gpu:
+        args["max_num_batched_tokens"] = max(8192, plan.info.batch_size)  # vLLM's 2,048 is three images.
+    else:
         # vLLM would otherwise take most of the machine's memory.
         text, itemsize = family.text_config, getattr(torch, plan.info.catalog.dtype).itemsize
         per_token = 2 * plan.extent.decoder_blocks * kv_heads(text) * head_size(text) * itemsize
@@ -87,6 +89,8 @@ def _required(plan: EnginePlan) -> dict[str, Any]:
         "mm_processor_kwargs": settings.processor_args or None,
         "model_impl": "vllm",
         "enforce_eager": plan.extent.compiled_points is None,
+        # A tapped rank cannot fuse these two, and would wait for ever in another collective than the rest.
+        "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         "worker_cls": "vlmtap.actors.engine.worker.CaptureWorker",
         "scheduling_policy": "priority",
         "scheduler_cls": "vlmtap.actors.engine.scheduler.CappedScheduler",

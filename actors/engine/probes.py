@@ -105,7 +105,7 @@ def _block_probes(layer: str, block: Any, width: int, rank: int) -> Iterator[Pro
     yield Probe(f"{layer}.mlp_act", mlp.down_proj, gate.width, _hidden_input, before=True, shard=rank)
     # vLLM loads these decoders only with SiLU, and fuses it with the product.
     read_gate = gate.read
-    yield replace(gate, point=f"{layer}.gate_act", read=lambda out: [nn.functional.silu(*read_gate(out))])
+    yield replace(gate, point=f"{layer}.gate_act", read=lambda out: [nn.functional.silu(read_gate(out)[0])])
 
 
 def tower_probes(model: nn.Module, family: VisionFamily) -> Iterator[Probe]:

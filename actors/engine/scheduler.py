@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.request_queue import SchedulingPolicy
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from vlmtap.actors.engine.tickets import read_order
@@ -14,6 +15,9 @@ class CappedScheduler:
         kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
         scheduler = kind(vllm_config=vllm_config, **kwargs)
         _cap_hits(scheduler.kv_cache_manager)
+        # The waiting queues stay ordered by priority. Preempting by priority could take back a chunk that
+        # is already scheduled, and leave its blocks in the prefix cache although they were never written.
+        scheduler.policy = SchedulingPolicy.FCFS
         return scheduler
 
 

@@ -102,6 +102,12 @@ class ExtractHiddenStates(_Residuals):
 
     def __init__(self, model: Model, layers: list[int]) -> None:
         self._folder = tempfile.TemporaryDirectory()
+        connector = {"kv_connector": "ExampleHiddenStatesConnector"}
+        if not torch.cuda.is_available():
+            connector = {
+                "kv_connector": "UnpinnedConnector",
+                "kv_connector_module_path": f"{__package__}.unpinned",
+            }
         inputs_of = {"eagle_aux_hidden_state_layer_ids": [layer + 1 for layer in layers]}
         super().__init__(
             model,
@@ -113,7 +119,7 @@ class ExtractHiddenStates(_Residuals):
                 "draft_model_config": {"hf_config": inputs_of},
             },
             kv_transfer_config={
-                "kv_connector": "ExampleHiddenStatesConnector",
+                **connector,
                 "kv_role": "kv_producer",
                 "kv_connector_extra_config": {"shared_storage_path": self._folder.name},
             },

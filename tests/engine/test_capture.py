@@ -177,6 +177,26 @@ def test_preemption_neither_doubles_nor_drops_rows(llava):
     assert count(llava, "preemptions") > before
 
 
+def test_an_urgent_request_passes_those_that_wait(llava):
+    finished, queue_formed = [], asyncio.Event()
+
+    async def one(request, urgent):
+        async with llava.engine.admit(request, urgent=urgent) as run:
+            if urgent:
+                await queue_formed.wait()
+            finished.append((request, await run()))
+            queue_formed.set()
+
+    async def together():
+        rows = [ask(["final:last"], picture(50, 50, 40 + n), id=str(n), max_new_tokens=4) for n in range(13)]
+        await asyncio.gather(*(one(request, urgent=request.id == "12") for request in rows))
+
+    llava.run(together())
+    assert [request.id for request, _ in finished].index("12") < 10
+    for request, record in finished:
+        assert_same(record, llava.expected(request))
+
+
 def test_requests_that_stop_at_different_steps(llava):
     taps = ["final:generated", "final:last_step", "layer.0:all:mean", "layer.2.mlp_act:generated:max"]
     requests = [

@@ -1,0 +1,14 @@
+"""vLLM's connector for `extract_hidden_states`, less its pinned memory, which needs a GPU."""
+
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1 import example_hidden_states_connector as example
+
+
+class UnpinnedConnector(example.ExampleHiddenStatesConnector):
+    def _submit_async_write(self, pending: Any) -> None:
+        empty_like = torch.empty_like
+        with mock.patch.object(torch, "empty_like", lambda tensor, **_: empty_like(tensor)):
+            super()._submit_async_write(pending)
