@@ -22,7 +22,7 @@ class Plain:
         if not torch.cuda.is_available():
             threads = max(len(os.sched_getaffinity(0)) // model.ranks, 1)
             os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS=str(threads))
-            engine_args |= {"kv_cache_memory_bytes": 1 << 30, "block_size": 32, "max_num_seqs": 16}
+            engine_args |= {"kv_cache_memory_bytes": 1 << 29, "block_size": 32, "max_num_seqs": 16}
             engine_args |= {"skip_mm_profiling": True}
         from vllm import LLM
 

@@ -4,8 +4,8 @@ import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -16,9 +16,8 @@ from benchmarks.speed.process import Contender, ContenderError
 from benchmarks.speed.workloads import WORKLOADS, Model, Output, Workload
 
 OURS, JOB, HOOKED, LIMIT = "vlmtap", "vlmtap, whole job", "transformers", "limit"
-EAGER, COMPILED = "vLLM, eager", "vLLM, compiled"
-LENS, EXTRACT = "vllm-lens", "extract_hidden_states"
-CONTENDERS = (OURS, JOB, EAGER, COMPILED, HOOKED, LENS, EXTRACT)
+PLAIN, LENS, EXTRACT = "plain vLLM", "vllm-lens", "extract_hidden_states"
+CONTENDERS = (OURS, JOB, PLAIN, HOOKED, LENS, EXTRACT)
 
 _JOB_IMAGES = 10
 """The whole job gets this many times the images, to have several shards."""
@@ -49,7 +48,6 @@ class Race:
     def __post_init__(self) -> None:
         self._running: dict[str, tuple[dict[str, Any], Contender]] = {}
         self._broken: dict[str, str] = {}
-        self._slower_prefill: str | None = None
         self._numbers = itertools.count()
         self._multiply_rate = limit.multiply_rate(self.model.dtype)
 
@@ -68,10 +66,6 @@ class Race:
                 )
             for name, theirs in outputs.items():
                 _compare(results[name], theirs or [], outputs[HOOKED])
-        if workload.letter == "a" and all(
-            mode in results and results[mode].rates for mode in (EAGER, COMPILED)
-        ):
-            self._slower_prefill = min((EAGER, COMPILED), key=lambda mode: median(results[mode].rates))
         lengths = [output.prompt_length for output in outputs[HOOKED][: len(workload.prompts)]]
         best = self._multiply_rate / limit.operations(self.model, workload, lengths)
         note = f"{self._multiply_rate / 1e9:.0f} GFLOP/s"
@@ -114,6 +108,8 @@ class Race:
             )
         contender = self._running[name][1]
         contender.run(workload, self._images(3 * self.images if name == JOB else max(count // 4, 1)))
+        if name == PLAIN:
+            result.note = self._fastest_mode[1]
         if name == HOOKED:
             images, rows = self._images(count), count * len(workload.prompts)
             sizes = sorted({min(size, rows) for size in (1, 4, 16, 64)})
@@ -125,10 +121,8 @@ class Race:
         """How to start a contender, or why it sits this workload out."""
         if name == HOOKED:
             return {"kind": "hooked.Hooked"}
-        if name == self._slower_prefill and not workload.new_tokens:
-            return "left out, as the slower mode in (a)"
-        if name in (EAGER, COMPILED):
-            return {"kind": "engines.Plain", "enforce_eager": name == EAGER}
+        if name == PLAIN:
+            return _plain(self._fastest_mode[0])
         if name == OURS:  # One engine serves the workloads that need the whole model.
             served = workload.letter if workload.letter in "ef" else "ab"
             return {"kind": "tapped.Tapped", "taps": [WORKLOADS[letter].tap(self.model) for letter in served]}
@@ -145,6 +139,23 @@ class Race:
             return "saves the prompt's rows only"
         return {"kind": "engines.ExtractHiddenStates", "layers": workload.layers(self.model)}
 
+    @cached_property
+    def _fastest_mode(self) -> tuple[str, str]:
+        """Plain vLLM's, by its time for (a) and (c) together. Only the winner stays, for lack of memory."""
+        seconds = dict.fromkeys(("eager", "compiled"), 0.0)
+        modes = {
+            mode: Contender(log=self.folder / f"{mode}.log", model=self.model, **_plain(mode))
+            for mode in seconds
+        }
+        for count in (2, self.images):
+            for letter, mode in itertools.product("ac", modes):
+                taken, _ = modes[mode].run(WORKLOADS[letter], self._images(count))
+                seconds[mode] += taken if count == self.images else 0
+        best, other = sorted(modes, key=seconds.__getitem__)
+        modes[other].stop()
+        self._running[PLAIN] = _plain(best), modes[best]
+        return best, f"{best}; {other} took {seconds[other] / seconds[best]:.2f} times as long"
+
     def _images(self, count: int) -> Path:
         return fresh_images(self.folder / f"images-{next(self._numbers)}", count)
 
@@ -158,13 +169,17 @@ class Race:
         self._running.pop(name)[1].stop()
 
 
+def _plain(mode: str) -> dict[str, Any]:
+    return {"kind": "engines.Plain", "enforce_eager": mode == "eager"}
+
+
 def _compare(result: Result, outputs: list[Output], reference: list[Output]) -> None:
     """Raises if a contender did less than transformers, or something else."""
     for output, expected in zip(outputs, reference, strict=False):
         lengths = [(one.prompt_length, len(one.generated)) for one in (output, expected)]
         if lengths[0] != lengths[1]:
             raise ValueError(f"{result.contender} ran {lengths[0]} prompt and new tokens, not {lengths[1]}")
-        if result.contender in (EAGER, COMPILED):
+        if result.contender == PLAIN:
             continue
         # Rounding can tip a greedy choice, and the rows after that differ with reason.
         same = map(int.__eq__, output.generated, expected.generated)

@@ -4,27 +4,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.speed.race import COMPILED, EAGER, EXTRACT, HOOKED, JOB, LENS, LIMIT, OURS, Result
-
-PLAIN = "plain vLLM"
+from benchmarks.speed.race import EXTRACT, HOOKED, JOB, LENS, LIMIT, OURS, PLAIN, Result
 
 Grid = dict[tuple[str, str], dict[str, Result]]
 
 
 def arrange(results: list[Result]) -> Grid:
-    """By model and workload. Plain vLLM is whichever of its modes was faster there."""
+    """By model and workload."""
     grid: Grid = {}
     for result in results:
         grid.setdefault((result.model, result.workload), {})[result.contender] = result
-    for row in grid.values():
-        if modes := [row[mode] for mode in (EAGER, COMPILED) if mode in row and row[mode].rates]:
-            row[PLAIN] = max(modes, key=lambda result: median(result.rates))
     return grid
 
 
 def tables(grid: Grid) -> Iterator[str]:
     ran = {name for row in grid.values() for name, result in row.items() if result.rates}
-    names = [name for name in (OURS, JOB, EAGER, COMPILED, HOOKED, LENS, EXTRACT, LIMIT) if name in ran]
+    names = [name for name in (OURS, JOB, PLAIN, HOOKED, LENS, EXTRACT, LIMIT) if name in ran]
     yield from _heading(["Images a second", *names])
     for (model, letter), row in grid.items():
         yield _line([f"{model} ({letter})", *(_spread(row[name].rates) for name in names)])
@@ -40,7 +35,7 @@ def tables(grid: Grid) -> Iterator[str]:
     notes: dict[tuple[str, str, str], str] = {}
     for (model, letter), row in grid.items():
         for name, result in row.items():
-            if result.note and name != PLAIN:
+            if result.note:
                 notes[model, name, result.note] = notes.get((model, name, result.note), "") + letter
     yield ""
     yield from (f"- {model} ({letters}), {name}: {note}" for (model, name, note), letters in notes.items())

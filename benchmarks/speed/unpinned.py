@@ -1,4 +1,4 @@
-"""vLLM's connector for `extract_hidden_states`, less its pinned memory, which needs a GPU."""
+"""vLLM's connector for `extract_hidden_states`, less its pinned memory and events, which need a GPU."""
 
 from typing import Any
 from unittest import mock
@@ -12,3 +12,4 @@ class UnpinnedConnector(example.ExampleHiddenStatesConnector):
         empty_like = torch.empty_like
         with mock.patch.object(torch, "empty_like", lambda tensor, **_: empty_like(tensor)):
             super()._submit_async_write(pending)
+        self._req_copy_events[pending.req_id].query = lambda: True
