@@ -15,6 +15,7 @@ _PRIVATE_CLUSTER = {
     # Despite its name, this switch binds every Ray process to loopback, on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_output_error_log_if_still_retry": "0",  # Or every clean end of Serve prints an error.
     "VLLM_HOST_IP": "127.0.0.1",
 }
 
