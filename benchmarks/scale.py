@@ -29,6 +29,15 @@ def memory(driver: psutil.Process) -> Counter[str]:
     return sizes
 
 
+def cpu_seconds(driver: psutil.Process) -> float:
+    total = 0.0
+    with suppress(psutil.NoSuchProcess):
+        for process in [driver, *driver.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                total += sum(process.cpu_times()[:4])
+    return total
+
+
 def run(folder: Path, model: Path, images: int, tap: str) -> dict[str, float]:
     corpus, output = folder / f"corpus-{images}", folder / f"store-{images}"
     corpus.mkdir()
@@ -37,15 +46,19 @@ def run(folder: Path, model: Path, images: int, tap: str) -> dict[str, float]:
     command = [sys.executable, "-m", "vlmtap", "extract", corpus, output, "--model", model, "--tap", tap]
     driver = psutil.Popen(command, env=os.environ | {"RAY_ADDRESS": "local"})
     peaks: Counter[str] = Counter()
+    samples: list[tuple[int, float, float]] = []
     while driver.poll() is None:
         peaks |= memory(driver)
+        samples.append((len(list(output.glob("part-*.parquet"))), time.monotonic(), cpu_seconds(driver)))
         time.sleep(2)
     if driver.returncode:
         sys.exit(f"the job on {images} images exited with {driver.returncode}")
-    # From the first shard to the last, so that the engine's start does not flatter the larger corpus.
-    written = [shard.stat().st_mtime for shard in output.glob("part-*.parquet")]
-    rows_between = images * (len(written) - 1) / len(written)
-    figures = {"ms per row": 1000 * (max(written) - min(written)) / rows_between}
+    # Between the first shard and the last, so that the engine's start does not flatter the larger corpus.
+    shards = samples[-1][0]
+    steady = [sample for sample in samples if 0 < sample[0] < shards]
+    written, wall, cpu = (last - first for first, last in zip(steady[0], steady[-1], strict=True))
+    rows = images * written / shards
+    figures = {"ms per row": 1000 * wall / rows, "CPU ms per row": 1000 * cpu / rows}
     return figures | {f"peak MiB, {role}": size for role, size in sorted(peaks.items())}
 
 

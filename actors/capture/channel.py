@@ -8,6 +8,7 @@ import queue
 import secrets
 import threading
 from collections.abc import AsyncIterator
+from typing import Any
 
 import msgspec
 import torch
@@ -47,7 +48,7 @@ class Sender:
             os._exit(1)
 
 
-def _frames(parcel: Parcel) -> list[object]:
+def _frames(parcel: Parcel) -> list[Any]:
     if parcel.copied is not None:
         parcel.copied.synchronize()
     header = msgspec.msgpack.encode((parcel.pieces, parcel.faults))
