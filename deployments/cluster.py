@@ -14,6 +14,9 @@ from ray._private import node, ray_constants, utils
 _PRIVATE_CLUSTER = {
     # Despite its name, this switch binds every Ray process to loopback, on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # On a busy machine, Serve would take a proxy that is slow to answer for a dead one.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_output_error_log_if_still_retry": "0",  # Or every clean end of Serve prints an error.
     "VLLM_HOST_IP": "127.0.0.1",

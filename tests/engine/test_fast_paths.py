@@ -46,6 +46,7 @@ def test_a_compiled_graph_is_cached_for_its_own_points(llava):
     assert starts == [{(1, 0)}, {(1, 0)}, {(0, 1)}]
 
 
+@pytest.mark.full
 def test_compiled_on_two_ranks(llava):
     assert run_compiled(llava, EVERY_POINT, tensor_parallel=2) == {(1, 0)}
 
