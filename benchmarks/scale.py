@@ -17,25 +17,18 @@ from tests.tiny import build, picture
 ROLES = {"ray::ServeReplica": "replica", "VLLM::": "engine", "ray::MapWorker": "feeder"}
 
 
-def memory(driver: psutil.Process) -> Counter[str]:
-    """MiB by role. Pages that processes share are divided among them."""
+def usage(driver: psutil.Process) -> tuple[Counter[str], float]:
+    """MiB by role, and CPU seconds in all. Pages that processes share are divided among them."""
     sizes: Counter[str] = Counter()
+    cpu_seconds = 0.0
     with suppress(psutil.NoSuchProcess):
         for process in [driver, *driver.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
+                cpu_seconds += sum(process.cpu_times()[:4])
                 title, size = " ".join(process.cmdline()), process.memory_full_info().pss >> 20
                 role = next((role for start, role in ROLES.items() if title.startswith(start)), "rest of Ray")
                 sizes.update({"driver" if process is driver else role: size, "all": size})
-    return sizes
-
-
-def cpu_seconds(driver: psutil.Process) -> float:
-    total = 0.0
-    with suppress(psutil.NoSuchProcess):
-        for process in [driver, *driver.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                total += sum(process.cpu_times()[:4])
-    return total
+    return sizes, cpu_seconds
 
 
 def run(folder: Path, model: Path, images: int, tap: str) -> dict[str, float]:
@@ -48,8 +41,9 @@ def run(folder: Path, model: Path, images: int, tap: str) -> dict[str, float]:
     peaks: Counter[str] = Counter()
     samples: list[tuple[int, float, float]] = []
     while driver.poll() is None:
-        peaks |= memory(driver)
-        samples.append((len(list(output.glob("part-*.parquet"))), time.monotonic(), cpu_seconds(driver)))
+        sizes, cpu_seconds = usage(driver)
+        peaks |= sizes
+        samples.append((len(list(output.glob("part-*.parquet"))), time.monotonic(), cpu_seconds))
         time.sleep(2)
     if driver.returncode:
         sys.exit(f"the job on {images} images exited with {driver.returncode}")
