@@ -15,7 +15,7 @@ from vlmtap.actors.capture.buffers import Buffers
 from vlmtap.actors.capture.channel import Sender
 from vlmtap.actors.capture.ledger import Segment
 from vlmtap.actors.capture.recorder import Recorder
-from vlmtap.actors.engine import cpu_compile_cache, cpu_tower, early_exit, hooks, probes
+from vlmtap.actors.engine import early_exit, hooks, probes
 from vlmtap.actors.engine.runners import StepLayout, watch_steps
 from vlmtap.actors.engine.tickets import KEY, OWNER_VARIABLE, read_order
 from vlmtap.actors.extent import Extent
@@ -24,6 +24,8 @@ from vlmtap.actors.points import is_llama_like
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+
+    from vlmtap.actors.engine import cpu
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -49,8 +51,7 @@ class CaptureWorker(Worker):
         if extent.tower_stop and isinstance(family, VisionFamily):
             early_exit.stop_tower(model.get_submodule(family.tower_blocks.engine), extent.tower_stop)
         if current_platform.is_cpu():
-            cpu_tower.install()
-            cpu_compile_cache.install()
+            cpu.install()
         self._install(model, decoder, family)
         watch_steps(self.model_runner, self.use_v2_model_runner, self._announce)
         self._allocate_stage_input()

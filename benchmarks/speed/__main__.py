@@ -57,8 +57,8 @@ def main() -> None:
         else:
             model = inputs.llava(args.dtype, args.ranks, folder / "model")
         with closing(Race(model, folder, args.images, args.repeats, contenders, args.lens_python)) as race:
-            for letter in args.workloads:
-                results += race.run(WORKLOADS[letter])
+            for result in race.run([WORKLOADS[letter] for letter in args.workloads]):
+                results.append(result)
                 content = {"hardware": hardware(), **settings, "results": list(map(asdict, results))}
                 (args.output / "speed.json").write_text(json.dumps(content, indent=1) + "\n")
     grid = report.arrange(results)

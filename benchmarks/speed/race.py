@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,8 @@ OURS, JOB, HOOKED, LIMIT = "vlmtap", "vlmtap, whole job", "transformers", "limit
 PLAIN, LENS, EXTRACT = "plain vLLM", "vllm-lens", "extract_hidden_states"
 CONTENDERS = (OURS, JOB, PLAIN, HOOKED, LENS, EXTRACT)
 
+_HEATS = ((PLAIN, JOB, HOOKED), (LENS, EXTRACT))
+"""vlmtap runs in both. All the engines at once would take 28 GB."""
 _JOB_IMAGES = 10
 """The whole job gets this many times the images, to have several shards."""
 _LEAST_COSINE = 0.99
@@ -31,6 +33,8 @@ class Result:
     contender: str
     rates: list[float] = field(default_factory=list)
     """Images a second, in each repeat."""
+    ratios: list[float] = field(default_factory=list)
+    """vlmtap's rate in the same repeat over each of those, so that drift in the machine's speed cancels."""
     cosine: float | None = None
     """The lowest over its outputs, against transformers'."""
     note: str = ""
@@ -48,28 +52,56 @@ class Race:
     def __post_init__(self) -> None:
         self._running: dict[str, tuple[dict[str, Any], Contender]] = {}
         self._broken: dict[str, str] = {}
+        self._references: dict[tuple[str, int], list[Output]] = {}
         self._numbers = itertools.count()
         self._multiply_rate = limit.multiply_rate(self.model.dtype)
 
-    def run(self, workload: Workload) -> list[Result]:
-        results = {name: Result(self.model.name, workload.letter, name) for name in self.contenders}
-        count = max(self.images // len(workload.prompts), 2)
+    def run(self, workloads: list[Workload]) -> Iterator[Result]:
+        for heat in _HEATS:
+            names = [name for name in heat if name in self.contenders]
+            for workload in workloads:
+                yield from self._run_heat(workload, names)
+            self.close()  # A heat repeats the images of the first, which no cache may have seen.
+
+    def _run_heat(self, workload: Workload, names: list[str]) -> list[Result]:
+        results = {name: Result(self.model.name, workload.letter, name) for name in names}
+        count = max(self.images // len(workload.prompts), 1)
         for result in results.values():
             self._attempt(result, lambda result: self._warm_up(result, workload, count))
+        entrants = [result for result in results.values() if result.contender in self._running]
+        if not entrants:
+            return list(results.values())
+        ours = Result(self.model.name, workload.letter, OURS)
+        self._warm_up(ours, workload, count)
         for repeat in range(self.repeats):
-            images, outputs = self._images(count), {}
-            entrants = [result for result in results.values() if result.contender in self._running]
-            for result in entrants[::-1] if repeat % 2 else entrants:
-                folder = self._job_images(images) if result.contender == JOB else images
-                outputs[result.contender] = self._attempt(
-                    result, lambda result, folder=folder: self._time(result, workload, folder)
-                )
-            for name, theirs in outputs.items():
-                _compare(results[name], theirs or [], outputs[HOOKED])
-        lengths = [output.prompt_length for output in outputs[HOOKED][: len(workload.prompts)]]
+            self._repeat(workload, repeat, count, ours, entrants)
+        if HOOKED not in results:
+            return list(results.values())
+        return [ours, *results.values(), self._limit(workload)]
+
+    def _repeat(self, workload: Workload, repeat: int, count: int, ours: Result, peers: list[Result]) -> None:
+        images, outputs = self.folder / f"images-{workload.letter}{repeat}", {}
+        if not images.exists():
+            fresh_images(images, count)
+        entrants = [ours, *(peer for peer in peers if peer.contender in self._running)]
+        for result in entrants[::-1] if repeat % 2 else entrants:
+            folder = self._job_images(images) if result.contender == JOB else images
+            outputs[result.contender] = self._attempt(
+                result, lambda result, folder=folder: self._time(result, workload, folder)
+            )
+        if HOOKED in outputs:
+            self._references[workload.letter, repeat] = outputs[HOOKED]
+        for result in entrants:
+            if outputs[result.contender]:
+                _compare(result, outputs[result.contender], self._references[workload.letter, repeat])
+                result.ratios.append(ours.rates[-1] / result.rates[-1])
+
+    def _limit(self, workload: Workload) -> Result:
+        outputs = self._references[workload.letter, 0][: len(workload.prompts)]
+        lengths = [output.prompt_length for output in outputs]
         best = self._multiply_rate / limit.operations(self.model, workload, lengths)
         note = f"{self._multiply_rate / 1e9:.0f} GFLOP/s"
-        return [*results.values(), Result(self.model.name, workload.letter, LIMIT, [best], note=note)]
+        return Result(self.model.name, workload.letter, LIMIT, [best], note=note)
 
     def close(self) -> None:
         for name in list(self._running):
@@ -107,7 +139,7 @@ class Race:
                 Contender(log=self.folder / f"{name}.log", model=self.model, **recipe),
             )
         contender = self._running[name][1]
-        contender.run(workload, self._images(3 * self.images if name == JOB else max(count // 4, 1)))
+        contender.run(workload, self._images(max(count // 4, 1)))
         if name == PLAIN:
             result.note = self._fastest_mode[1]
         if name == HOOKED:

@@ -12,7 +12,7 @@ Grid = dict[tuple[str, str], dict[str, Result]]
 def arrange(results: list[Result]) -> Grid:
     """By model and workload."""
     grid: Grid = {}
-    for result in results:
+    for result in sorted(results, key=lambda result: (result.model, result.workload)):
         grid.setdefault((result.model, result.workload), {})[result.contender] = result
     return grid
 
@@ -28,8 +28,7 @@ def tables(grid: Grid) -> Iterator[str]:
     yield ""
     yield from _heading(["vlmtap ÷", *rivals, "Lowest cosine"])
     for (model, letter), row in grid.items():
-        # Each ratio is of two runs in one repeat, so that drift in the machine's speed cancels.
-        ratios = [list(map(float.__truediv__, row[OURS].rates, row[name].rates)) for name in rivals]
+        ratios = [row[name].ratios for name in rivals]
         yield _line([f"{model} ({letter})", *map(_spread, ratios), f"{row[OURS].cosine:.4f}"])
 
     notes: dict[tuple[str, str, str], str] = {}
@@ -51,7 +50,10 @@ def chart(grid: Grid, file: Path) -> None:
     for axes, model in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
         rows = {letter: row for (other, letter), row in grid.items() if other == model}
         for place, name in enumerate(ran):
-            heights = [median(row[name].rates or [0]) / median(row[HOOKED].rates) for row in rows.values()]
+            heights = [
+                median(row[HOOKED].ratios) / median(row[name].ratios) if row[name].ratios else 0
+                for row in rows.values()
+            ]
             places = [n + 0.8 * (place + 0.5) / len(ran) - 0.4 for n in range(len(rows))]
             bars = axes.bar(places, heights, 0.8 / len(ran), color=colours[name], label=name)
             axes.bar_label(bars, [f"{height:.1f}" if height else "" for height in heights], fontsize=7)

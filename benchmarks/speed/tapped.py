@@ -1,6 +1,7 @@
 """vlmtap: its engine alone, and its whole job into S3."""
 
 import asyncio
+import io
 import tempfile
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
+import pyarrow.parquet as pq
 import torch
 
 import vlmtap
@@ -23,13 +25,14 @@ from vlmtap.request import Request, single_turn
 from vlmtap.settings import EngineSettings, Prompting, Sampling
 
 
-def _plan(model: Model, taps: list[str]) -> EnginePlan:
+def _plan(model: Model, taps: list[str], **engine_args: Any) -> EnginePlan:
     settings = EngineSettings.model_validate(
         {
             "model": model.path,
             "dtype": model.dtype,
             "tensor_parallel": model.ranks,
             "processor_args": model.processor_args,
+            "engine_args": engine_args,
         }
     )
     return plan_engine(settings, taps, generate=False, gpu=torch.cuda.is_available())
@@ -41,9 +44,9 @@ def _output(record: Record) -> Output:
 
 
 class Tapped:
-    def __init__(self, model: Model, taps: list[str]) -> None:
+    def __init__(self, model: Model, taps: list[str], **engine_args: Any) -> None:
         self._model, self._loop = model, asyncio.new_event_loop()
-        self._engine = self._loop.run_until_complete(Engine.start(_plan(model, taps)))
+        self._engine = self._loop.run_until_complete(Engine.start(_plan(model, taps, **engine_args)))
         torch.set_num_threads(1)  # As Ray starts a replica.
 
     def run(self, workload: Workload, images: list[PIL.Image.Image]) -> list[Output]:
@@ -95,5 +98,8 @@ class WholeJob:
             time.sleep(0.5)
         finally:
             done.set()
-        seconds = (max(arrivals.values()) - min(arrivals.values())) * len(arrivals) / (len(arrivals) - 1)
-        return seconds, [_output(record) for record in sorted(vlmtap.open(url), key=lambda record: record.id)]
+        records = sorted(vlmtap.open(url), key=lambda record: record.id)
+        first = s3.get_object(Bucket=seaweed.BUCKET, Key=next(iter(arrivals)))["Body"].read()
+        later_rows = max(len(records) - pq.read_metadata(io.BytesIO(first)).num_rows, 1)
+        seconds = (max(arrivals.values()) - min(arrivals.values())) * len(records) / later_rows
+        return seconds, list(map(_output, records))

@@ -12,4 +12,5 @@ class UnpinnedConnector(example.ExampleHiddenStatesConnector):
         empty_like = torch.empty_like
         with mock.patch.object(torch, "empty_like", lambda tensor, **_: empty_like(tensor)):
             super()._submit_async_write(pending)
-        self._req_copy_events[pending.req_id].query = lambda: True
+        if event := self._req_copy_events.get(pending.req_id):  # Only the first rank copies.
+            event.query = lambda: True

@@ -1,7 +1,7 @@
 """Runs a vision tower faster on a CPU, at the same precision.
 
-vLLM's towers call PyTorch's attention, which is several times slower than the kernels that vLLM keeps for
-its decoders. All of them hold their scores in float32.
+vLLM's towers call PyTorch's attention, which with AVX-512 is several times slower than the kernels that vLLM
+keeps for its decoders. All of them hold their scores in float32.
 """
 
 import torch
@@ -30,7 +30,9 @@ def attend(
 ) -> torch.Tensor:
     """Unmasked attention over `[tiles, rows, heads, head size]`."""
     _, rows, _, size = q.shape
-    if rows < _FEWEST_ROWS or size > _WIDEST_HEAD or not q.shape == k.shape == v.shape:
+    fits = rows >= _FEWEST_ROWS and size <= _WIDEST_HEAD and q.shape == k.shape == v.shape
+    # vLLM's AVX2 build is slower than PyTorch, and less exact in bfloat16.
+    if not (fits and torch.cpu._is_avx512_supported()):
         return _torch_attention(q, k, v, scale, enable_gqa)
     if extra := -size % _HEAD_STEP:  # Zero columns change no score.
         q, k, v = (pad(tensor, (0, extra)) for tensor in (q, k, v))
