@@ -44,11 +44,13 @@ class EnginePlan:
     def load_family(self) -> Family:
         return _load_family(self.source, self.settings)
 
-    def load_prompter(self, family: Family) -> Prompter:
+    def load_processor(self, family: Family) -> Any:
         from transformers import AutoProcessor, AutoTokenizer
 
-        loader = AutoProcessor if family.takes_images else AutoTokenizer
-        processor = _load(loader, self.source, self.settings)
+        return _load(AutoProcessor if family.takes_images else AutoTokenizer, self.source, self.settings)
+
+    def load_prompter(self, family: Family) -> Prompter:
+        processor = self.load_processor(family)
         return Prompter(family, processor, self.settings.processor_args, self.info.catalog.dtype)
 
     @cached_property

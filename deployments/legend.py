@@ -26,12 +26,7 @@ class Legend:
 
     @cached_property
     def _processor(self) -> Any:
-        from transformers import AutoProcessor
-
-        source, settings = self._plan.source, self._plan.settings
-        return AutoProcessor.from_pretrained(
-            source.path, revision=source.revision, trust_remote_code=settings.trust_remote_code
-        )
+        return self._plan.load_processor(self._plan.load_family())
 
 
 def view_of(image_processor: Any, processor_args: dict[str, Any]) -> ImageView:

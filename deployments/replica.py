@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, cast
 
 import ray
 
@@ -37,7 +36,7 @@ class EngineReplica:
 
     async def write_shard(self, batch: ShardBatch) -> Receipt:
         engine = _ShardEngine(self._engine, self._metrics)
-        receipt = await shards.write_shard(cast(Engine, engine), batch)
+        receipt = await shards.write_shard(engine, batch)
         if engine.last_capture is not None:
             self._metrics.upload_seconds.observe(time.monotonic() - engine.last_capture, {"source": "job"})
         return receipt
@@ -63,8 +62,8 @@ class _ShardEngine:
         self._engine, self._metrics = engine, metrics
         self.last_capture: float | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
+    def check_health(self) -> None:
+        self._engine.check_health()
 
     @asynccontextmanager
     async def admit(self, request: Request) -> AsyncIterator[Run]:

@@ -1,21 +1,25 @@
 """Streams a batch's records from the engine into one shard, so that features never leave the replica."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
 
 from vlmtap.batch import EngineCrashError, Receipt, ShardBatch
 from vlmtap.errors import CaptureError, RequestError, UnavailableError
-from vlmtap.record import Failure
+from vlmtap.record import Failure, Record
 from vlmtap.request import Request
 from vlmtap.store import ShardWriter
 
-if TYPE_CHECKING:
-    from vlmtap.actors.engine import Engine
+
+class Engine(Protocol):
+    def check_health(self) -> None: ...
+
+    def admit(self, request: Request) -> AbstractAsyncContextManager[Callable[[], Awaitable[Record]]]: ...
 
 
-async def write_shard(engine: "Engine", batch: ShardBatch) -> Receipt:
+async def write_shard(engine: Engine, batch: ShardBatch) -> Receipt:
     """Store every request that can be stored, or raise and store none. Safe to call again."""
     engine.check_health()  # a batch that finds the engine dead is not what killed it
     requests = batch.requests
@@ -31,7 +35,7 @@ async def write_shard(engine: "Engine", batch: ShardBatch) -> Receipt:
     return Receipt(len(batch.requests) - len(failures), tuple(failures))
 
 
-async def _fill(engine: "Engine", writer: ShardWriter, requests: Sequence[Request]) -> list[Failure]:
+async def _fill(engine: Engine, writer: ShardWriter, requests: Sequence[Request]) -> list[Failure]:
     loop = asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, "shard")  # one thread, so that abort waits for a write in progress
     failures: list[Failure] = []

@@ -46,7 +46,7 @@ def extract(
 
     `source` is a Ray dataset or anything that `vlmtap extract` reads, and `output` a folder or an S3 URL.
     `settings` are that command's flags, such as `prompt`, `max_new_tokens` and `engine_args={...}`.
-    Rows that fail are counted in the summary; anything that stops the job raises a `VlmtapError`.
+    Rows that fail are counted in the summary; a wrong setting, engine or store raises a `VlmtapError`.
     """
     values = {"model": model, "limit": limit, "service": service, "batch_size": batch_size, **settings}
     with ray_logs(verbose):
@@ -56,6 +56,7 @@ def extract(
 def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) -> Summary:
     """Report progress on `console`. `log` is where the caller keeps everything else."""
     check_writable(job.output)
+    job = job.continuing()
     with planned(job, verbose) as (plan, info), WriteSession(job.output, job.manifest(info)) as session:
         if log:
             print(f"Log: {log}", file=console)

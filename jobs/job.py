@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,8 @@ from vlmtap.jobs.sources import Corpus, CorpusSettings, find_corpus
 from vlmtap.record import Column
 from vlmtap.service import EngineInfo
 from vlmtap.settings import EngineSettings, ModelSettings, Prompting, Sampling, take_settings
-from vlmtap.store import Manifest
+from vlmtap.store import Manifest, open_location
+from vlmtap.store.manifest import read_manifest
 from vlmtap.taps import DEFAULT_TAP, parse_tap
 
 if TYPE_CHECKING:
@@ -65,6 +66,13 @@ class Job:
             source = os.fspath(source)
         corpus = find_corpus(source, take_settings(CorpusSettings, values))
         return cls(corpus, _absolute(os.fspath(output)), taps, settings, prompting, sampling, engine)
+
+    def continuing(self) -> "Job":
+        """The job, fitted to the store that an earlier run left."""
+        if (stored := read_manifest(open_location(self.output))) is None:
+            return self
+        layout = self.corpus.layout.continuing(stored.meta_type)
+        return replace(self, corpus=replace(self.corpus, layout=layout))
 
     def plan(self, gpu: bool) -> "EnginePlan":
         from vlmtap.actors.plan import plan_engine  # loads transformers, which takes seconds

@@ -58,6 +58,7 @@ def test_ranges_give_one_column_for_each_block(llava):
     ("taps", "cause"),
     [
         (["fianl"], "did you mean final"),
+        (["layer.0.gate_act"], "no such point"),
         (["layer.32"], "32 blocks"),
         (["layer.-33"], "32 blocks"),
         (["layer.9..3"], "selects none"),

@@ -15,20 +15,23 @@ from vlmtap.errors import (
 )
 
 if TYPE_CHECKING:
-    from vlmtap.client import Client
+    from vlmtap.client import AsyncClient, Client
     from vlmtap.jobs.extraction import extract
     from vlmtap.jobs.summary import Summary
     from vlmtap.record import Record
     from vlmtap.request import Embeddings
+    from vlmtap.store import Store
     from vlmtap.store import open_store as open
 
 __all__ = [
+    "AsyncClient",
     "BadRequestError",
     "CaptureError",
     "Client",
     "Embeddings",
     "Record",
     "RequestError",
+    "Store",
     "StoreError",
     "Summary",
     "TooLargeError",
@@ -41,9 +44,11 @@ __all__ = [
 
 # Imported on first use, so that reading a store or calling a service does not load Ray.
 _LAZY = {
+    "AsyncClient": ("vlmtap.client", "AsyncClient"),
     "Client": ("vlmtap.client", "Client"),
     "Embeddings": ("vlmtap.request", "Embeddings"),
     "Record": ("vlmtap.record", "Record"),
+    "Store": ("vlmtap.store", "Store"),
     "Summary": ("vlmtap.jobs.summary", "Summary"),
     "extract": ("vlmtap.jobs.extraction", "extract"),
     "open": ("vlmtap.store", "open_store"),

@@ -113,13 +113,14 @@ class Catalog:
                     f"use 0 to {count - 1}, or -1 for the last"
                 )
             name = f"{match['stack']}.{index % count}{match['part'] or ''}"
-        name = self.aliases.get(name, name)
-        if name in self.points:
+        by_path, name = name in self.aliases, self.aliases.get(name, name)
+        if name in self.points and (by_path or self.points[name].listed):
             return self.points[name]
         for pattern, reason in self.refusals.items():
             if re.fullmatch(pattern, name):
                 raise BadRequestError(f"tap '{tap}': {reason}")
-        close = difflib.get_close_matches(name, [*self.points, *self.aliases], n=1)
+        listed = [point.name for point in self.points.values() if point.listed]
+        close = difflib.get_close_matches(name, [*listed, *self.aliases], n=1)
         hint = f"did you mean {close[0]}? " if close else ""
         raise BadRequestError(
             f"tap '{tap}': {self.model} has no such point or module whose rows can be attributed to a "

@@ -209,7 +209,7 @@ def _record(response: httpx.Response) -> Record:
 
 def _stored(response: httpx.Response) -> wire.Stored:
     _expect(response, 201, wire.JSON)
-    return wire.Stored(**response.json())
+    return wire.from_fields(wire.Stored, response.json())
 
 
 def _expect(response: httpx.Response, status: int, media_type: str) -> None:

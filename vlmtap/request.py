@@ -34,6 +34,14 @@ class Embeddings:
     """Rows and columns of image tokens, for models whose positions depend on it (Qwen-VL)."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class StoredEmbeddings(Embeddings):
+    """Embeddings from a store, whose prompt tells what their rows do not: how the image was cut up."""
+
+    prompt_token_ids: list[int]
+    image_index: int
+
+
 Image = np.ndarray | bytes | Embeddings
 """Decoded `[height, width, 3]` uint8 RGB pixels, an image file's bytes, or embeddings."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import pybase64
 import safetensors.torch
@@ -41,6 +41,9 @@ class Stored:
     """The Parquet file that holds the row."""
     created: bool
     """False if the same request had stored it before."""
+
+
+_Reply = TypeVar("_Reply", Column, Record, Stored)
 
 
 def encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
@@ -100,14 +103,20 @@ def record_from_safetensors(data: bytes) -> Record:
     tensors = safetensors.torch.load(data)
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     description = json.loads(header["__metadata__"]["record"])
-    columns = {name: Column(**fields) for name, fields in description.pop("columns").items()}
-    return Record(
-        columns=columns,
-        features={name: tensors.get(name) for name in columns},
-        positions={name: tensors[key] for name in columns if (key := f"{name}.positions") in tensors},
-        patches={name: tensors[key] for name in columns if (key := f"{name}.patches") in tensors},
-        **description,
-    )
+    columns = {name: from_fields(Column, fields) for name, fields in description.pop("columns").items()}
+    rows = {
+        "columns": columns,
+        "features": {name: tensors.get(name) for name in columns},
+        "positions": {name: tensors[key] for name in columns if (key := f"{name}.positions") in tensors},
+        "patches": {name: tensors[key] for name in columns if (key := f"{name}.patches") in tensors},
+    }
+    return from_fields(Record, description | rows)
+
+
+def from_fields(kind: type[_Reply], fields: dict[str, Any]) -> _Reply:
+    """A newer service may send more fields than this client knows."""
+    known = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in fields.items() if name in known})
 
 
 def _description(record: Record) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def engine_input(prompt: Prompt, family: object, key: int, run_tower: bool) -> A
             MultiModalKwargsItem({name: _element(name, data, family) for name, data in inputs.items()})
         )
         # Under a name that no cache has seen, the image must go through the tower.
-        hashes.append(secrets.token_hex(32) if run_tower else _digest(image.inputs))
+        hashes.append(secrets.token_hex(32) if run_tower else image.digest)
         stop = start + image.layout.count("image_embeds")
         ranges.append(_placeholder(layout.image_positions[start:stop]))
         start = stop
@@ -90,14 +90,6 @@ def _element(name: str, data: torch.Tensor, family: VisionFamily) -> MultiModalF
     else:
         field = MultiModalFlatField(slices=[slice(0, len(data))])
     return MultiModalFieldElem(data=data, field=field)
-
-
-def _digest(inputs: dict[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in inputs.items():
-        digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
-        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _placeholder(positions: np.ndarray) -> PlaceholderRange:

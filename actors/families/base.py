@@ -1,7 +1,9 @@
 """What vlmtap needs to know of a model. A family overrides only what differs."""
 
+import hashlib
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import PIL.Image
@@ -28,6 +30,15 @@ class ImageInput:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.inputs.values())
+
+    @cached_property
+    def digest(self) -> str:
+        """Its name in the engine's caches."""
+        digest = hashlib.sha256()
+        for name, tensor in self.inputs.items():
+            digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
+            digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """SmolVLM and Idefics3: tiles with marker tokens between them, and a pixel-shuffle connector."""
 
+import re
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -8,7 +9,7 @@ import torch
 from vlmtap.actors.capture.layout import ImageLayout, tiled
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.errors import BadRequestError
-from vlmtap.request import Embeddings
+from vlmtap.request import Embeddings, StoredEmbeddings
 
 
 class Idefics3(VisionFamily):
@@ -45,7 +46,7 @@ class Idefics3(VisionFamily):
 
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
         side = self._token_side
-        rows, columns = (length // side for length in image.grid or (0, 0))
+        rows, columns = self._tiling(processor, image)
         tiles = rows * columns + 1
         if len(image.values) != tiles * side**2:
             raise BadRequestError(
@@ -57,6 +58,21 @@ class Idefics3(VisionFamily):
         return replace(
             super().from_embeddings(processor, replace(image, grid=None)), text=text, layout=layout
         )
+
+    def _tiling(self, processor: Any, image: Embeddings) -> tuple[int, int]:
+        """Rows and columns of tiles beside the thumbnail. An image that was not split has none."""
+        side = self._token_side
+        if isinstance(image, StoredEmbeddings):
+            # Each tile has a marker before it, and each image ends with its thumbnail.
+            text = processor.tokenizer.decode(image.prompt_token_ids)
+            images = text.split(f"<global-img>{processor.image_token}")[:-1]
+            own = images[image.image_index] if image.image_index < len(images) else ""
+            markers = re.findall(r"<row_(\d+)_col_(\d+)>" + re.escape(processor.image_token), own)
+            row, column = markers[-1] if markers else (0, 0)
+            return int(row), int(column)
+        if image.grid is None or tuple(image.grid) == (side, side):
+            return 0, 0
+        return image.grid[0] // side, image.grid[1] // side
 
     @property
     def _patch_side(self) -> int:

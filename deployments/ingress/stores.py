@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -105,10 +106,18 @@ class _SharedSession:
 
 
 def _digest(request: Request) -> str:
-    """Tells a retry from another request under the same id."""
-    digest = hashlib.sha256(repr((request.prompt, request.sampling)).encode())
+    """Tells a retry from another request under the same id. Stores keep it, so it must never change."""
+    prompt: object = request.prompt
+    if isinstance(request.prompt, tuple):
+        prompt = [
+            [turn.role, [part if isinstance(part, str) else None for part in turn.content]]
+            for turn in request.prompt
+        ]
+    sampling = request.sampling.model_dump(exclude_defaults=True)
+    digest = hashlib.sha256(json.dumps([prompt, sampling], sort_keys=True).encode())
     for image in request.images:
         if isinstance(image, Embeddings):
-            image = repr((wire.encode_tensor(image.values), image.stage, image.grid)).encode()
+            fields = [wire.encode_tensor(image.values), image.stage, image.grid]
+            image = json.dumps(fields, sort_keys=True).encode()
         digest.update(hashlib.sha256(bytes(image)).digest())
     return digest.hexdigest()

@@ -9,7 +9,7 @@ import torch
 
 from vlmtap.errors import BadRequestError
 from vlmtap.jobs.sources.schema import Blob
-from vlmtap.request import Embeddings
+from vlmtap.request import Embeddings, StoredEmbeddings
 
 
 def load_embeddings(blob: Blob, data: bytes) -> list[Embeddings]:
@@ -24,6 +24,9 @@ def load_embeddings(blob: Blob, data: bytes) -> list[Embeddings]:
         )
     stage: Any = blob["embeddings"]
     grid = (blob["grid"][0], blob["grid"][1]) if "grid" in blob else None
+    if "prompt_token_ids" in blob:
+        prompt, index = blob["prompt_token_ids"], blob["image_index"]
+        return [StoredEmbeddings(values, stage, grid, prompt_token_ids=prompt, image_index=index)]
     images = [values] if values.ndim == 2 else [image.clone() for image in values]
     return [Embeddings(image, stage, grid) for image in images]
 

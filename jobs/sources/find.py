@@ -125,9 +125,11 @@ def _entry_layout(
             sample[name].extend(() if value is None else (value,))
     columns = choose_columns(sample, settings)
     own = {name: meta.infer_type(sample[name]) for name in columns.own if name != meta.EXTRA or whole}
+    unseen = unseen_names(sample, settings)
     if not whole and parts[0].kind != "zip" and (len(parts) > 1 or parts[0].kind not in ("csv", "txt")):
-        own[meta.EXTRA] = pa.string()
-    return Layout(columns, pa.struct(own) if own else None, settings, unseen_names(sample, settings)), sample
+        meta_type = pa.struct(own | {meta.EXTRA: pa.string()})
+        return Layout(columns, meta_type, settings, unseen, misfits="kept"), sample
+    return Layout(columns, pa.struct(own) if own else None, settings, unseen), sample
 
 
 def _sample_entries(parts: Sequence[FilePart], settings: CorpusSettings) -> tuple[list[Entry], bool]:

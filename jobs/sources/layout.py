@@ -5,8 +5,8 @@ import json
 import math
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -36,6 +36,15 @@ class Layout:
     settings: CorpusSettings
     unseen: frozenset[str] = frozenset()
     """A row with one of these columns fails, because the sample gave no warning of it."""
+    misfits: Literal["none", "kept", "refused"] = "none"
+    """What becomes of a row past the sample whose values do not fit `meta_type`."""
+
+    def continuing(self, stored: pa.StructType | None) -> "Layout":
+        """For a store that was begun while the corpus was short enough to sample whole."""
+        sampled = [field for field in self.meta_type or () if field.name != meta.EXTRA]
+        if self.misfits == "kept" and sampled == list(stored or ()):
+            return replace(self, meta_type=stored, misfits="refused")
+        return self
 
     def reading(self) -> dict[str, Any]:
         """The choices that decide what an id's request is, and so must match when a job resumes."""
@@ -106,6 +115,10 @@ class Layout:
             raise ValueError(f"the row has no text or number in its id column {columns.id!r}")
         if late := [name for name in self.unseen.intersection(values) if values[name] is not None]:
             raise ValueError(f"the corpus's first rows lack the column {late[0]!r}; move this row to the top")
+        if self.misfits == "refused":
+            kinds = {field.name: field.type for field in self.meta_type or ()}
+            if extra := list(meta.fit(values, kinds, set(columns.read))[1]):
+                raise ValueError(f"the store has no place for this row's {extra[0]!r}; use a new output")
         images = self._blobs(values.get(columns.media or ""), root)
         prompt, answer = _text(values, columns.prompt), _text(values, columns.answer)
         messages = None

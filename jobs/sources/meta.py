@@ -54,19 +54,27 @@ def from_values(rows: Iterable[Mapping[str, Any]], meta_type: pa.StructType, use
     kinds = {field.name: field.type for field in meta_type}
     converted = []
     for values in rows:
-        row, extra = {}, {}
-        for name, value in values.items():
-            if name in kinds:
-                try:
-                    row[name] = _convert(value, kinds[name])
-                except TypeError:
-                    extra[name] = value
-            elif name not in used and value is not None:
-                extra[name] = value
+        row, extra = fit(values, kinds, used)
         if extra:
             row[EXTRA] = unicode_text(_json(extra))
         converted.append(row)
     return pa.array(converted, meta_type)
+
+
+def fit(
+    values: Mapping[str, Any], kinds: Mapping[str, pa.DataType], used: set[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values that fit these types, converted, and the others."""
+    row, extra = {}, {}
+    for name, value in values.items():
+        if name in kinds:
+            try:
+                row[name] = _convert(value, kinds[name])
+            except TypeError:
+                extra[name] = value
+        elif name not in used and value is not None:
+            extra[name] = value
+    return row, extra
 
 
 def wider_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:

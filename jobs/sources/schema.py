@@ -21,6 +21,9 @@ class Blob(TypedDict, total=False):
     shape: list[int]
     """With `dtype`, makes `data` a bare array instead of a file."""
     grid: list[int]
+    prompt_token_ids: list[int]
+    image_index: int
+    """For embeddings from a store, the prompt that they were part of, and their place among its images."""
     location: bytes
     """Bytes, because a file's name need not be valid Unicode."""
     offset: int
@@ -57,6 +60,8 @@ _BLOB = pa.struct(
         "dtype": pa.string(),
         "shape": pa.list_(pa.int64()),
         "grid": pa.list_(pa.int64()),
+        "prompt_token_ids": pa.list_(pa.int32()),
+        "image_index": pa.int32(),
         "location": pa.binary(),
         "offset": pa.int64(),
         "size": pa.int64(),

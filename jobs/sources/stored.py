@@ -24,7 +24,7 @@ def is_store(schema: pa.Schema) -> bool:
 
 def needed_columns(schema: pa.Schema, embeddings: str | None) -> list[str]:
     """Every column but the other taps, which may be most of the file."""
-    wanted = (embeddings, f"_patches_{embeddings}")
+    wanted = (embeddings, f"_patches_{embeddings}", "prompt_token_ids")
     return [field.name for field in schema if field.name in wanted or not _is_output(field)]
 
 
@@ -61,23 +61,30 @@ def choose_store_columns(schema: pa.Schema, sample: Sample, settings: CorpusSett
 
 def feature_cells(table: pa.Table, name: str) -> list[Any]:
     """For each row, one blob for each of its images."""
-    field, beside = table.schema.field(name), f"_patches_{name}"
-    patches = table[beside].to_pylist() if beside in table.column_names else [None] * len(table)
-    cells = zip(table[name].to_pylist(), patches, strict=True)
-    return [_by_image(data, places, field) if data else None for data, places in cells]
+    field = table.schema.field(name)
+    beside = [
+        table[other].to_pylist() if other in table.column_names else [None] * len(table)
+        for other in (f"_patches_{name}", "prompt_token_ids")
+    ]
+    cells = zip(table[name].to_pylist(), *beside, strict=True)
+    return [_by_image(data, patches, prompt, field) if data else None for data, patches, prompt in cells]
 
 
-def _by_image(data: bytes, patches: list[list[int]] | None, field: pa.Field) -> list[Located]:
+def _by_image(
+    data: bytes, patches: list[list[int]] | None, prompt: list[int] | None, field: pa.Field
+) -> list[Located]:
     about: Blob = {"dtype": field.metadata[b"dtype"].decode(), "shape": [-1, int(field.metadata[b"width"])]}
     if _point(field) == "image_embeds":
         about["embeddings"] = "after_projector"
     if not patches:
         return [Located({**about, "data": data})]
     blobs, start = [], 0
-    for _, group in groupby(patches, key=lambda patch: patch[0]):
+    for image, group in groupby(patches, key=lambda patch: patch[0]):
         places = list(group)
         end = start + len(places) * (len(data) // len(patches))
         blob: Blob = {**about, "data": data[start:end]}
+        if prompt:
+            blob["prompt_token_ids"], blob["image_index"] = prompt, image
         rows, columns = (max(place[axis] for place in places) + 1 for axis in (2, 3))
         if rows * columns == len(places):
             blob["grid"] = [rows, columns]

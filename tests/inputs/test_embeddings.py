@@ -8,7 +8,11 @@ import torch
 from safetensors.torch import save_file
 
 from tests.inputs.corpora import SLOT, read, write
+from tests.tiny import build, picture
+from vlmtap.actors.plan import plan_engine
 from vlmtap.record import Column, Record
+from vlmtap.request import Request, single_turn
+from vlmtap.settings import EngineSettings, Prompting
 from vlmtap.store import Manifest
 from vlmtap.store.rows import encode, shard_schema
 
@@ -78,3 +82,36 @@ def test_a_store_feeds_its_image_embeds_back(tmp_path):
         ((1, 2), "after_projector"),
     ]
     assert torch.equal(torch.cat([image.values for image in request.images]), VALUES.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("family", "processor_args"),
+    [
+        ("idefics3", {}),
+        ("idefics3", {"do_image_splitting": False}),
+        *((family, {}) for family in ("llava", "llava_next", "internvl_hf", "qwen2_vl")),
+    ],
+)
+def test_stored_embeddings_get_the_prompt_that_their_pixels_had(tmp_path, family, processor_args):
+    settings = EngineSettings(model=str(build(family, tmp_path / "model")), processor_args=processor_args)
+    plan = plan_engine(settings, None, False, gpu=False)
+    prompter = plan.load_prompter(plan.load_family())
+    images = (picture(230, 70), picture(70, 168), picture(120, 120))
+    layout = prompter.prepare(Request("a", single_turn(Prompting(), len(images)), images)).layout
+
+    (tap,) = plan.info.catalog.bind(["e=image_embeds"])
+    patches = [
+        [number, *patch]
+        for number, image in enumerate(layout.images)
+        for patch in image.patches["image_embeds"].tolist()
+    ]
+    rows = (
+        torch.zeros(len(patches), tap.column.width),
+        torch.arange(len(patches)).int(),
+        torch.tensor(patches).int(),
+    )
+    record = Record("a", {}, *({"e": part} for part in rows), layout.token_ids, [], "")
+    manifest, store = Manifest({}, (tap.column,)), tmp_path / "store"
+    write(store, {"_vlmtap.json": manifest.to_json()})
+    pq.write_table(pa.table(encode(record, manifest, shard_schema(manifest))), store / "part-0.parquet")
+    assert prompter.prepare(read(store)[0]["a"]).layout.token_ids == layout.token_ids

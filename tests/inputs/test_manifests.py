@@ -4,12 +4,15 @@ import gzip
 import io
 import json
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.inputs.corpora import SLOT, load, png, read, rows_of, shades, user, write
+from tests.jobs.mock_engine import INFO
 from vlmtap.errors import UsageError
+from vlmtap.jobs.job import Job
 from vlmtap.jobs.sources import find, json_rows, parts
 from vlmtap.request import Message
 
@@ -254,3 +257,19 @@ def test_what_the_sample_missed_is_not_lost(manifest, monkeypatch):
     requests, failures = read(path)
     assert json.loads(requests["1"].meta["_extra"]) == extras[1]
     assert "'prompt'" in failures["2"].cause
+
+
+@pytest.mark.parametrize("own", [{"n": 1, "tags": ["a"]}, {}])
+def test_a_corpus_that_outgrows_its_sample_resumes(manifest, monkeypatch, tmp_path, own):
+    def job(*extras):
+        path = manifest("m.jsonl", [{"id": n, "prompt": "?", **extra} for n, extra in enumerate(extras)])
+        return Job.check(path, tmp_path / "out", None, {"service": "mock"}).continuing()
+
+    monkeypatch.setattr(find, "SAMPLE_ENTRIES", 2)
+    first = job(own).manifest(INFO)
+    write(tmp_path, {"out/_vlmtap.json": first.to_json()})
+    grown = job(own, own, own, {"n": "many"})
+    assert grown.manifest(INFO).differences(first) == []
+    requests, failures = load(pa.concat_tables(grown.corpus.tables()))
+    assert [request.meta for request in requests.values()] == [own] * 3
+    assert "no place for this row's 'n'" in failures["3"].cause

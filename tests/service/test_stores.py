@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 
 import pyarrow.parquet as pq
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 import vlmtap
 from tests.service.fakes import INFO, PIXELS, png, record_for
+from vlmtap.cli import main
 from vlmtap.client import AsyncClient, Client
 from vlmtap.deployments.ingress.stores import checked_root
 from vlmtap.errors import BadRequestError, StoreError, UsageError
@@ -44,6 +46,17 @@ def test_an_id_or_a_store_is_not_reused_for_something_else(client):
         client.store("cats", png(PIXELS[::-1]), id="a")
     with pytest.raises(UsageError, match="other settings"):
         client.store("cats", png(), id="b", taps=TAPS)
+
+
+def test_a_request_s_digest_is_part_of_the_format(client):
+    stored = client.store("cats", png(), id="a", prompt="Why?", seed=3)
+    digest = hashlib.sha256(b'[[["user", [null, "Why?"]]], {"seed": 3}]' + hashlib.sha256(png()).digest())
+    assert vlmtap.open(stored.store)["a"].meta == {"request_sha256": digest.hexdigest()}
+
+
+def test_inspect_does_not_call_the_store_unfinished(client, capsys):
+    assert main(["inspect", client.store("cats", id="a").store]) == 0
+    assert "run it again" not in capsys.readouterr().out
 
 
 def test_a_jobs_store_is_left_alone(client, tmp_path):

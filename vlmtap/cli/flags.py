@@ -9,7 +9,11 @@ from pydantic.fields import FieldInfo
 
 
 def add_settings_flags(
-    parser: argparse.ArgumentParser, kind: type[BaseModel], title: str | None = None, required: bool = True
+    parser: argparse.ArgumentParser,
+    kind: type[BaseModel],
+    title: str | None = None,
+    required: bool = True,
+    without: tuple[str, ...] = (),
 ) -> None:
     """One flag per field. Read them back with `take_settings(kind, vars(args))`.
 
@@ -17,6 +21,8 @@ def add_settings_flags(
     """
     group = parser.add_argument_group(title) if title else parser
     for name, field in kind.model_fields.items():
+        if name in without:
+            continue
         options = _options(name, field)
         repeats = options.get("action") in ("append", _SetKey)
         description = (field.description or "").replace("%", "%%")

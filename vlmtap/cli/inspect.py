@@ -20,13 +20,13 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(summary, indent=2))
         return 0
+    # The service adds a row at a time, and has no end to reach.
+    settled = summary["reconciled"] or summary["settings"].get("written_by") == "service"
     facts = {
         "store": summary["url"],
         "rows": f"{summary['rows']:,} stored, {summary['failed']:,} failed",
         "shards": f"{summary['shards']:,}, {tqdm.format_sizeof(summary['bytes'], 'B')}",
-        "state": None
-        if summary["reconciled"]
-        else "a job is writing, or stopped early; run it again to finish",
+        "state": None if settled else "a job is writing, or stopped early; run it again to finish",
         "meta": ", ".join(summary["meta"]),
         **{
             name: value for name, value in summary["settings"].items() if name not in ("taps", "image_policy")

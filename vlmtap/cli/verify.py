@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", default=4, metavar="N", help="tokens to generate (default: 4)")
     add_verbose_flag(parser)
     add_settings_flags(parser, Prompting, "prompt")
-    add_settings_flags(parser, EngineSettings, "model")
+    add_settings_flags(parser, EngineSettings, "model", without=("replicas", "max_replicas"))
 
 
 def run(args: argparse.Namespace) -> int:
