@@ -19,8 +19,8 @@ OURS, JOB, HOOKED, LIMIT = "vlmtap", "vlmtap, whole job", "transformers", "limit
 PLAIN, LENS, EXTRACT = "plain vLLM", "vllm-lens", "extract_hidden_states"
 CONTENDERS = (OURS, JOB, PLAIN, HOOKED, LENS, EXTRACT)
 
-_HEATS = ((PLAIN, JOB, HOOKED), (LENS, EXTRACT))
-"""vlmtap runs in both. All the engines at once would take 28 GB."""
+_HEATS = ((PLAIN, JOB, HOOKED), (LENS,), (EXTRACT,))
+"""vlmtap runs in each, so that memory holds two engines at most. One on two ranks takes 7 GB."""
 _JOB_IMAGES = 10
 """The whole job gets this many times the images, to have several shards."""
 _LEAST_COSINE = 0.99
