@@ -56,11 +56,13 @@ def chart(grid: Grid, file: Path) -> None:
             ]
             places = [n + 0.8 * (place + 0.5) / len(ran) - 0.4 for n in range(len(rows))]
             bars = axes.bar(places, heights, 0.8 / len(ran), color=colours[name], label=name)
-            axes.bar_label(bars, [f"{height:.1f}" if height else "" for height in heights], fontsize=7)
+            labels = [f"{height:.2f}" if height else "" for height in heights]
+            axes.bar_label(bars, labels, fontsize=7, rotation=90, padding=2)
+        axes.margins(y=0.12)
         axes.set_xticks(range(len(rows)), [f"({letter})" for letter in rows])
         axes.set(title=model, ylabel="images a second ÷ transformers'")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(frameon=False)
+    figure.axes[0].legend(frameon=False, loc="upper left")
     figure.savefig(file, dpi=110)
 
 
