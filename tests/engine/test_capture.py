@@ -212,12 +212,23 @@ def test_requests_that_stop_at_different_steps(llava):
     assert len(set(lengths)) > 1
     assert min(lengths) < 24
 
+    shortest = stopping[lengths.index(min(lengths))]
+
+    async def on_a_busy_loop():
+        """The stop text is noticed late, so the engine runs on."""
+        task = asyncio.ensure_future(llava.engine.extract(shortest))
+        while not task.done():
+            time.sleep(0.05)
+            await asyncio.sleep(0)
+        return task.result()
+
     def runs_a_surplus_step():
         steps = count(llava, "steps")
-        (record,) = llava.check(stopping[lengths.index(min(lengths))])
-        return count(llava, "steps") - steps > len(record.output_token_ids)
+        record = llava.run(on_a_busy_loop())
+        assert_same(record, llava.expected(shortest, record.output_token_ids))
+        assert len(record.output_token_ids) == min(lengths)
+        return count(llava, "steps") - steps > min(lengths)
 
-    # The engine hears of a stop text late, and runs on. Without async scheduling that is a race.
     assert any(runs_a_surplus_step() for _ in range(10))
 
 
