@@ -20,7 +20,7 @@ PLAIN, LENS, EXTRACT = "plain vLLM", "vllm-lens", "extract_hidden_states"
 CONTENDERS = (OURS, JOB, PLAIN, HOOKED, LENS, EXTRACT)
 
 _HEATS = ((PLAIN, JOB, HOOKED), (LENS,), (EXTRACT,))
-"""vlmtap runs in each, so that memory holds two engines at most. One on two ranks takes 7 GB."""
+"""vlmtap runs in each, so that memory holds at most two engines on two ranks, which take 7 GB each."""
 _JOB_IMAGES = 10
 """The whole job gets this many times the images, to have several shards."""
 _LEAST_COSINE = 0.99
