@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
 from typing import Literal
 
@@ -11,10 +11,9 @@ import ray
 from ray.serve import metrics
 
 from vlmtap.errors import BadRequestError
-from vlmtap.record import Record
+from vlmtap.record import Record, Run
 
 Source = Literal["http", "job"]
-Run = Callable[[], Awaitable[Record]]
 
 _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600]
 

@@ -13,8 +13,8 @@ from vlmtap.actors.plan import EnginePlan
 from vlmtap.batch import Receipt, ShardBatch
 from vlmtap.deployments import shards
 from vlmtap.deployments.legend import Legend
-from vlmtap.deployments.metrics import EngineMetrics, Run
-from vlmtap.record import Record
+from vlmtap.deployments.metrics import EngineMetrics
+from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo, ImageView, Limits
 

@@ -1,14 +1,14 @@
 """Streams a batch's records from the engine into one shard, so that features never leave the replica."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from vlmtap.batch import EngineCrashError, Receipt, ShardBatch
 from vlmtap.errors import CaptureError, RequestError, UnavailableError
-from vlmtap.record import Failure, Record
+from vlmtap.record import Failure, Run
 from vlmtap.request import Request
 from vlmtap.store import ShardWriter
 
@@ -16,7 +16,7 @@ from vlmtap.store import ShardWriter
 class Engine(Protocol):
     def check_health(self) -> None: ...
 
-    def admit(self, request: Request) -> AbstractAsyncContextManager[Callable[[], Awaitable[Record]]]: ...
+    def admit(self, request: Request) -> AbstractAsyncContextManager[Run]: ...
 
 
 async def write_shard(engine: Engine, batch: ShardBatch) -> Receipt:

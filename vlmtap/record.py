@@ -1,6 +1,6 @@
 """What an engine answers, and what a store holds: one record per request."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -63,3 +63,7 @@ class Failure:
     stage: str
     """`read`, `decode`, `request`, `capture` or `engine`."""
     cause: str
+
+
+Run = Callable[[], Awaitable[Record]]
+"""Runs a request that an engine has admitted."""

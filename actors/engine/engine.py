@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from vlmtap.actors.plan import EnginePlan
 from vlmtap.actors.prompts import Prompter
 from vlmtap.catalog import BoundTap
 from vlmtap.errors import BadRequestError, CaptureError, TooLargeError, UnavailableError
-from vlmtap.record import Record
+from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import Limits
 
@@ -70,7 +70,7 @@ class Engine:
     @asynccontextmanager
     async def admit(
         self, request: Request, limits: Limits = _NO_LIMITS, *, urgent: bool = False
-    ) -> AsyncIterator[Callable[[], Awaitable[Record]]]:
+    ) -> AsyncIterator[Run]:
         """Wait for room for the request's pixels and features, and hold it until the block ends."""
         async with AsyncExitStack() as held:
             # The slot is kept while waiting for room, so that prepared pixels cannot pile up.
