@@ -48,7 +48,7 @@ def choose_extent(
     if generate or "final" in points or not known:
         blocks = every_block
     elif settings.pipeline_parallel > 1:
-        blocks = max(blocks, settings.pipeline_parallel)
+        blocks = min(max(blocks, settings.pipeline_parallel * family.first_stage_blocks), every_block)
     return Extent(
         family.vision_blocks_for(tower_depth),
         tower_depth if len(in_tower) == len(points) and not blocks else None,

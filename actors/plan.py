@@ -11,6 +11,7 @@ from vlmtap.actors.capture.assembly import Assembly
 from vlmtap.actors.checkpoints import Checkpoint, resolve_checkpoint
 from vlmtap.actors.extent import Extent, choose_extent, restrict
 from vlmtap.actors.families import Family, VisionFamily, find_family
+from vlmtap.actors.families.two_way import check_attention
 from vlmtap.actors.modes import check_engine_args, check_engine_version, numeric_engine_args
 from vlmtap.actors.points import build_catalog, is_llama_like, kv_heads
 from vlmtap.actors.prompts import Prompter
@@ -66,6 +67,7 @@ def plan_engine(
     check_engine_args(settings.engine_args)
     source = resolve_checkpoint(settings)
     family = _load_family(source, settings)
+    check_attention(family.config, gpu)
     _check_ranks(family, settings)
     family.check(settings.tensor_parallel)
     _check_processor_args(family, source, settings)
@@ -140,7 +142,8 @@ def _check_ranks(family: Family, settings: EngineSettings) -> None:
             + (f", and {tower} in its tower" if tower else "")
             + f", which {ranks} tensor-parallel ranks cannot share; use {' or '.join(map(str, valid))}"
         )
-    if stages > text.num_hidden_layers:
+    # vLLM gives the first stage a block that is left over only if every stage but the last gets one.
+    if stages > text.num_hidden_layers or (text.num_hidden_layers + 1) // stages < family.first_stage_blocks:
         raise UsageError(f"{settings.model} has {text.num_hidden_layers} layers, too few for {stages} stages")
     if stages > 1 and not is_llama_like(text):
         raise UsageError(f"capture cannot follow a {text.model_type} decoder over pipeline stages; use one")

@@ -11,9 +11,14 @@ from vlmtap.actors.capture.layout import NO_PATCH, Layout
 from vlmtap.actors.capture.messages import Order, Piece, Space, Want, space_of
 from vlmtap.actors.capture.selection import Rows, candidates, select
 from vlmtap.catalog import BoundTap
+from vlmtap.errors import CaptureError
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.taps import Pool
+
+
+class NotFiniteError(CaptureError):
+    """The model's arithmetic overflowed."""
 
 
 @dataclass(frozen=True)
@@ -26,14 +31,16 @@ class _Parts:
 
 
 class Assembly:
-    def __init__(self, key: int, request: Request, taps: Sequence[BoundTap], layout: Layout) -> None:
+    def __init__(
+        self, key: int, request: Request, taps: Sequence[BoundTap], layout: Layout, afresh: bool = False
+    ) -> None:
         self._id, self._layout = request.id, layout
         self._sample_key = f"{request.sampling.seed}:{request.id}"
         self._gathers: list[Gather] = []
         # The last token sampled is never fed back.
         most_generated = max(request.sampling.max_new_tokens - 1, 0)
         self._parts = [self._plan(bound, most_generated) for bound in taps]
-        self.order = self._order(key)
+        self.order = self._order(key, afresh)
         self.feature_bytes = sum(
             (1 if gather.pool else len(gather.positions)) * gather.width * size
             for parts in self._parts
@@ -105,14 +112,14 @@ class Assembly:
         self._gathers.append(Gather(bound.point.name, bound.point.width, positions, pool))
         return self._gathers[-1]
 
-    def _order(self, key: int) -> Order:
+    def _order(self, key: int, afresh: bool) -> Order:
         row_sets: dict[bytes, int] = {}
         wants = [
             Want(gather.point, row_sets.setdefault(gather.positions.tobytes(), len(row_sets)), gather.pool)
             for gather in self._gathers
         ]
         firsts = [int(gather.positions[0]) for gather in self._gathers if space_of(gather.point) == "tokens"]
-        return Order(key, list(row_sets), wants, min(firsts, default=None))
+        return Order(key, list(row_sets), wants, min(firsts, default=None), afresh)
 
     def _end(self, gather: Gather, output_token_ids: Sequence[int]) -> int:
         if space_of(gather.point) != "tokens":
@@ -125,7 +132,7 @@ def _feature(parts: _Parts, positions: np.ndarray) -> torch.Tensor | None:
     dtype = getattr(torch, column.dtype)
     if not len(positions):
         return None if column.one_row else torch.empty(0, column.width, dtype=dtype)
-    chunks = [parts.pooled.partial_pools()] if parts.pooled else []
+    chunks = [parts.pooled.partial_pool()] if parts.pooled else []
     rest = np.setdiff1d(positions, parts.pooled.positions) if parts.pooled else positions
     if parts.single and len(rest):
         chunks.append(parts.single.rows(rest))
@@ -134,6 +141,9 @@ def _feature(parts: _Parts, positions: np.ndarray) -> torch.Tensor | None:
     if column.one_row:
         rows = torch.cat([chunk.float() for chunk in chunks])
         feature = rows.sum(0) / len(positions) if tap.pool == "mean" else rows.amax(0)
+    if not feature.isfinite().all():
+        raise NotFiniteError(f"the rows of {column.tap} are not finite")
     if tap.l2:
-        feature = torch.nn.functional.normalize(feature.float(), dim=-1)
+        # The squares of large values overflow in float32, and the row would come out as zeros.
+        feature = torch.nn.functional.normalize(feature.double(), dim=-1)
     return feature.to(dtype)

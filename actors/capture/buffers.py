@@ -4,8 +4,6 @@ import torch
 
 from vlmtap.actors.capture.recorder import Recorder
 
-_UNWRITTEN = -12288.0  # Exact in every dtype.
-
 
 # A compiler would drop an operator that changes nothing.
 @torch.library.custom_op("vlmtap::keep", mutates_args=("buffer",))
@@ -25,20 +23,21 @@ class Buffers:
         self._buffers: dict[str, torch.Tensor] = {}
         self._written: set[str] = set()
 
-    @property
-    def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers.values())
-
     def add(self, point: str, width: int) -> torch.Tensor:
-        buffer = torch.full((self._rows, width), _UNWRITTEN, dtype=self._dtype, device=self._device)
+        buffer = torch.full((self._rows, width), torch.nan, dtype=self._dtype, device=self._device)
         self._buffers[point] = buffer
         return buffer
+
+    def spoil(self) -> None:
+        """Rows that the next step fails to write will not pass for an earlier step's."""
+        for buffer in self._buffers.values():
+            buffer.fill_(torch.nan)
 
     def drain(self, recorder: Recorder) -> None:
         for point in filter(recorder.wants, self._buffers):
             buffer = self._buffers[point]
-            # Reading a buffer waits for the device, so each is checked only until it has passed once.
-            if point not in self._written and bool((buffer[0] == _UNWRITTEN).all()):
+            # Reading a buffer waits for the device, so each is checked only in the engine's first request.
+            if point not in self._written and bool(buffer[0].isnan().all()):
                 recorder.fail(f"the compiled graph never writes {point}; set enforce_eager=true", point)
             else:
                 self._written.add(point)

@@ -16,7 +16,7 @@ import zmq
 import zmq.asyncio
 
 from vlmtap.actors.capture.messages import Fault, Piece
-from vlmtap.actors.capture.recorder import Parcel
+from vlmtap.actors.capture.parcel import Parcel
 
 _HEADER = msgspec.msgpack.Decoder(tuple[list[Piece], list[Fault]])
 
@@ -24,7 +24,8 @@ _HEADER = msgspec.msgpack.Decoder(tuple[list[Piece], list[Fault]])
 class Sender:
     """A rank's end. Its queue is bounded by what the replica admits."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
         self._parcels: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
 
     def connect(self, address: str, secret: str) -> None:
@@ -38,6 +39,8 @@ class Sender:
 
     def _run(self, address: str, secret: str) -> None:
         try:
+            if self._device is not None and self._device.type == "cuda":
+                torch.cuda.set_device(self._device)  # A new thread would open a context on the first GPU.
             socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
             socket.connect(address)
             while True:
@@ -49,8 +52,7 @@ class Sender:
 
 
 def _frames(parcel: Parcel) -> list[Any]:
-    if parcel.copied is not None:
-        parcel.copied.synchronize()
+    parcel.settle()
     header = msgspec.msgpack.encode((parcel.pieces, parcel.faults))
     return [header, *(tensor.view(torch.uint8).numpy() for tensor in parcel.tensors)]
 

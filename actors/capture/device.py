@@ -1,6 +1,11 @@
 """Moves indices to the device and rows from it, without ever making the engine wait."""
 
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -32,6 +37,24 @@ def unpack(packed: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]
     order = _widest_first(like)
     chunks = dict(zip(order, packed.split([like[index].nbytes for index in order]), strict=True))
     return [chunks[index].view(tensor.dtype).view(tensor.shape) for index, tensor in enumerate(like)]
+
+
+@contextmanager
+def noting_syncs(device: torch.device, places: Counter[str]) -> Iterator[None]:
+    """Count the lines of code that wait for a GPU inside the block."""
+    if device.type != "cuda":
+        yield
+        return
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    for warning in caught or ():
+        if "synchronizing CUDA operation" in str(warning.message):
+            places[f"{Path(*Path(warning.filename).parts[-3:])}:{warning.lineno}"] += 1
 
 
 def _widest_first(tensors: list[torch.Tensor]) -> list[int]:

@@ -40,9 +40,11 @@ class Gather:
             shards.append(shard if whole else shard[torch.from_numpy(index)])
         return _join(shards, dim=1)
 
-    def partial_pools(self) -> torch.Tensor:
-        """`[steps, width]` float32 sums or maxima, for a pooled want."""
-        return _join([_join(tensors, dim=0) for _, tensors in sorted(self._tensors.items())], dim=1)
+    def partial_pool(self) -> torch.Tensor:
+        """The `[1, width]` float32 sum or maximum, for a pooled want."""
+        reduce = torch.sum if self.pool == "mean" else torch.amax
+        shards = [_join(tensors, dim=0) for _, tensors in sorted(self._tensors.items())]
+        return _join([reduce(shard, dim=0, keepdim=True) for shard in shards], dim=1)
 
     def _width_with(self, rows: int) -> int:
         return sum(

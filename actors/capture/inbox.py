@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from vlmtap.actors.capture.assembly import Assembly
-from vlmtap.actors.capture.recorder import Parcel
+from vlmtap.actors.capture.parcel import Parcel
 from vlmtap.errors import CaptureError
 
 # Rows are already on their way when the engine says "finished", so only a fault takes this long.

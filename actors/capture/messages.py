@@ -33,6 +33,8 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
     wants: list[Want]
     first_token: int | None
     """The first decoder position wanted. The prefix cache may cover only what lies before it."""
+    afresh: bool = False
+    """The prefix cache must not be trusted for this prompt."""
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True):
@@ -51,3 +53,17 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
 class Fault(msgspec.Struct, frozen=True, array_like=True):
     key: int
     cause: str
+
+
+class RankReport(msgspec.Struct, frozen=True):
+    """What `vlmtap doctor` asks of each rank."""
+
+    device: str
+    peak_bytes: int
+    budget_bytes: int
+    step_tokens: int
+    """The most tokens in one step."""
+    graph_sizes: list[int]
+    """The step lengths for which a graph is replayed. Shorter steps are padded to one."""
+    syncs: dict[str, int]
+    """How often a step waited for the GPU, by line of code."""

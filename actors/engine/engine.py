@@ -4,23 +4,37 @@ import asyncio
 import itertools
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import msgspec
+from pydantic import ValidationError
+
 from vlmtap.actors.budget import ByteBudget
-from vlmtap.actors.capture.assembly import Assembly
+from vlmtap.actors.capture.assembly import Assembly, NotFiniteError
 from vlmtap.actors.capture.channel import Receiver
 from vlmtap.actors.capture.inbox import Inbox
 from vlmtap.actors.capture.layout import Layout
-from vlmtap.actors.capture.messages import space_of
+from vlmtap.actors.capture.messages import RankReport, space_of
+from vlmtap.actors.engine.last_words import LastWords, one_line
 from vlmtap.actors.engine.launch import launch
+from vlmtap.actors.engine.rehearsal import check_first_request
+from vlmtap.actors.engine.tickets import NAN_LOGITS
 from vlmtap.actors.families import Family
 from vlmtap.actors.plan import EnginePlan
-from vlmtap.actors.prompts import Prompter
+from vlmtap.actors.prompts import Prompt, Prompter
 from vlmtap.catalog import BoundTap
-from vlmtap.errors import BadRequestError, CaptureError, TooLargeError, UnavailableError
+from vlmtap.errors import (
+    BadRequestError,
+    CaptureError,
+    TooLargeError,
+    UnavailableError,
+    UsageError,
+    VlmtapError,
+)
 from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import Limits
@@ -30,13 +44,34 @@ _PREPARED_AT_ONCE = min(len(os.sched_getaffinity(0)), 8)
 _NO_LIMITS = Limits()
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    request: Request
+    taps: tuple[BoundTap, ...]
+    prompt: Prompt
+    rendered: Any
+    """The engine's input, if vLLM's own processor made it."""
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    request: Request
+    assembly: Assembly
+    engine_input: Any
+
+
 class Engine:
     def __init__(
-        self, plan: EnginePlan, family: Family, prompter: Prompter, llm: Any, receiver: Receiver
+        self,
+        plan: EnginePlan,
+        family: Family,
+        prompter: Prompter,
+        llm: Any,
+        receiver: Receiver,
+        last_words: LastWords,
     ) -> None:
-        self.info = plan.info
-        self._family, self._prompter, self._llm, self._receiver = family, prompter, llm, receiver
-        self._suppressed_tokens = plan.source.suppress_tokens
+        self.plan, self.info, self.prompter = plan, plan.info, prompter
+        self._family, self._llm, self._receiver, self._last_words = family, llm, receiver, last_words
         self._keys = itertools.count()
         # Urgent requests have queues of their own, so that they never wait behind a job's rows.
         self._budgets = {urgent: ByteBudget(_BUDGET_BYTES) for urgent in (False, True)}
@@ -47,21 +82,31 @@ class Engine:
 
     @classmethod
     async def start(cls, plan: EnginePlan, host: str | None = None, engines_on_node: int = 1) -> "Engine":
-        """`host` is this node's address, for an engine whose ranks span nodes."""
-        receiver = Receiver(host)
+        """An engine that has answered a first request, or the reason why not.
+
+        `host` is this node's address, for an engine whose ranks span nodes.
+        """
 
         def load() -> tuple[Family, Prompter, Any]:
             plan.source.materialise()
             family = plan.load_family()
             return family, plan.load_prompter(family), launch(plan, family, host is not None, engines_on_node)
 
-        try:
-            family, prompter, llm = await asyncio.to_thread(load)
-            await llm.collective_rpc("connect_capture", args=(receiver.address, receiver.secret))
-        except BaseException:
-            receiver.close()
-            raise
-        return cls(plan, family, prompter, llm, receiver)
+        with ExitStack() as unless_started:
+            receiver = unless_started.enter_context(closing(Receiver(host)))
+            last_words = unless_started.enter_context(closing(LastWords()))
+            try:
+                family, prompter, llm = await asyncio.to_thread(load)
+                engine = cls(plan, family, prompter, llm, receiver, last_words)
+                unless_started.callback(engine.shutdown)
+                await llm.collective_rpc("connect_capture", args=(receiver.address, receiver.secret))
+                await check_first_request(engine)
+            except Exception as error:
+                cause = last_words.first() or error
+                kind = UsageError if isinstance(cause, UsageError | ValidationError) else VlmtapError
+                raise kind(one_line(cause)) from error
+            unless_started.pop_all()
+        return engine
 
     async def extract(self, request: Request, limits: Limits = _NO_LIMITS) -> Record:
         async with self.admit(request, limits) as run:
@@ -76,13 +121,31 @@ class Engine:
             # The slot is kept while waiting for room, so that prepared pixels cannot pile up.
             async with self._preparing[urgent]:
                 with self._naming_errors():
-                    engine_input, assembly, size = await self._prepare(request, limits)
+                    prepared = await self._prepare(request, limits)
+                    attempt = await asyncio.to_thread(self._attempt, prepared, limits)
+                size = attempt.assembly.feature_bytes + sum(image.nbytes for image in prepared.prompt.images)
                 await held.enter_async_context(self._budgets[urgent].hold(size))
-            yield partial(self._run, request, engine_input, assembly, 0 if urgent else 1)
+            yield partial(self._answer, prepared, attempt, 0 if urgent else 1)
+
+    async def rehearse(self, requests: Sequence[Request], token: int, *, uncompiled: bool) -> list[Record]:
+        """On an idle engine: start these in one batch, with no cache, and have them generate only `token`."""
+        with self._naming_errors():
+            prepared = [await self._prepare(request, _NO_LIMITS) for request in requests]
+            attempts = [self._attempt(one, _NO_LIMITS, afresh=True) for one in prepared]
+            await self._llm.collective_rpc("begin_rehearsal", args=(uncompiled,))
+            await self._llm.pause_generation(mode="keep", clear_cache=False)
+            runs = [asyncio.create_task(self._run(attempt, 0, token)) for attempt in attempts]
+            while self._llm.get_num_unfinished_requests() + sum(run.done() for run in runs) < len(runs):
+                await asyncio.sleep(0.01)
+            await self._llm.resume_generation()
+            await asyncio.gather(*runs, return_exceptions=True)
+            await self._llm.collective_rpc("end_rehearsal")
+        return [run.result() for run in runs]
 
     def check_health(self) -> None:
         if self._llm.errored:
-            raise UnavailableError("the engine died; its log has the cause")
+            cause = self._last_words.first() or "its process was killed, as when memory runs out"
+            raise UnavailableError(f"the engine died: {cause}")
         if self._receiving.done():
             raise UnavailableError("the engine's capture channel failed") from self._receiving.exception()
 
@@ -92,37 +155,44 @@ class Engine:
         held = len(self._inbox) + sum(budget.held for budget in self._budgets.values())
         return {**self._counts, "held": held, "ranks": ranks}
 
+    async def reports(self) -> list[RankReport]:
+        with self._naming_errors():
+            return msgspec.convert(await self._llm.collective_rpc("capture_report"), list[RankReport])
+
     def shutdown(self) -> None:
         self._receiving.cancel()
         self._receiver.close()
         self._llm.shutdown()
+        self._last_words.close()
 
     async def _receive(self) -> None:
         async for parcel in self._receiver.parcels():
             self._inbox.deliver(parcel)
 
-    async def _prepare(self, request: Request, limits: Limits) -> tuple[Any, Assembly, int]:
+    async def _prepare(self, request: Request, limits: Limits) -> _Prepared:
         from vlmtap.actors.engine import inputs
 
         taps = self.info.catalog.bind(request.taps)
-        prompt = await asyncio.to_thread(self._prompter.prepare, request)
-        engine_input, layout = None, prompt.layout
+        prompt, rendered = await asyncio.to_thread(self.prompter.prepare, request), None
         if request.images and not prompt.images:
-            engine_input, layout = await inputs.render_with_vllm(self._llm.renderer, request, layout)
-        self._check(request, taps, layout, limits)
-        key = next(self._keys)
-        assembly = Assembly(key, request, taps, layout)
+            rendered, layout = await inputs.render_with_vllm(self._llm.renderer, request, prompt.layout)
+            prompt = replace(prompt, layout=layout)
+        self._check(request, taps, prompt.layout, limits)
+        return _Prepared(request, taps, prompt, rendered)
+
+    def _attempt(self, prepared: _Prepared, limits: Limits, afresh: bool = False) -> _Attempt:
+        from vlmtap.actors.engine import inputs
+
+        key, prompt = next(self._keys), prepared.prompt
+        assembly = Assembly(key, prepared.request, prepared.taps, prompt.layout, afresh)
         if limits.max_feature_bytes is not None and assembly.feature_bytes > limits.max_feature_bytes:
             raise TooLargeError(
                 f"these taps make {assembly.feature_bytes} bytes, past the limit of "
                 f"{limits.max_feature_bytes} on a reply's size; tap fewer rows or layers, or pool them"
             )
-        if engine_input is None:
-            engine_input = await asyncio.to_thread(
-                inputs.engine_input, prompt, self._family, key, assembly.needs_tower
-            )
-        pixel_bytes = sum(image.nbytes for image in prompt.images)
-        return engine_input, assembly, assembly.feature_bytes + pixel_bytes
+        run_tower = afresh or assembly.needs_tower
+        engine_input = prepared.rendered or inputs.engine_input(prompt, self._family, key, run_tower)
+        return _Attempt(prepared.request, assembly, engine_input)
 
     def _check(self, request: Request, taps: tuple[BoundTap, ...], layout: Layout, limits: Limits) -> None:
         if request.sampling.max_new_tokens and not self.info.can_generate:
@@ -144,15 +214,36 @@ class Engine:
             if "answer" in tap.tap.selections and not isinstance(request.prompt, tuple):
                 raise BadRequestError(f"tap '{tap.tap}': a raw prompt marks no answers; send messages")
 
-    async def _run(self, request: Request, engine_input: Any, assembly: Assembly, priority: int) -> Record:
+    async def _answer(self, prepared: _Prepared, attempt: _Attempt, priority: int) -> Record:
+        with suppress(NotFiniteError):
+            return await self._run(attempt, priority)
+        # An overflow can spread back to the blocks of a prefix, which another request may have cached.
+        self._counts["repeats"] += 1
+        try:
+            return await self._run(self._attempt(prepared, _NO_LIMITS, afresh=True), priority)
+        except NotFiniteError as error:
+            dtype = self.info.catalog.dtype
+            fix = (
+                "use --dtype bfloat16 or float32"
+                if dtype == "float16"
+                else "check its inputs and the weights"
+            )
+            raise CaptureError(f"{error}: the model overflows {dtype} on this request; {fix}") from None
+
+    async def _run(self, attempt: _Attempt, priority: int, only_token: int | None = None) -> Record:
         from vlmtap.actors.engine import inputs
 
+        request, assembly = attempt.request, attempt.assembly
         with self._naming_errors(), self._inbox.expecting(assembly) as delivery:
-            params = inputs.sampling_params(request, assembly.order, self._suppressed_tokens)
-            stream = self._llm.generate(engine_input, params, str(assembly.order.key), priority=priority)
+            suppressed, name = self.plan.source.suppress_tokens, str(assembly.order.key)
+            params = inputs.sampling_params(request, assembly.order, suppressed, only_token)
+            stream = self._llm.generate(attempt.engine_input, params, name, priority=priority)
             results = [result async for result in stream]
             output = results[-1].outputs[0]
-            if output.finish_reason not in ("stop", "length"):
+            if output.stop_reason == NAN_LOGITS:
+                if request.sampling.max_new_tokens:
+                    raise NotFiniteError("the logits are not finite")
+            elif output.finish_reason not in ("stop", "length"):
                 raise UnavailableError(f"the engine gave up on the request: {output.finish_reason}")
             token_ids = list(output.token_ids)[: request.sampling.max_new_tokens]
             await delivery.complete(token_ids)
@@ -168,6 +259,9 @@ class Engine:
             yield
         except VLLMClientError as error:
             raise BadRequestError(str(error)) from error
-        except (EngineDeadError, EngineGenerateError, CaptureError) as error:
+        except (EngineDeadError, EngineGenerateError) as error:
             self.check_health()  # If the engine died, the request is not at fault.
             raise CaptureError(str(error.__cause__ or error)) from error
+        except CaptureError:
+            self.check_health()
+            raise

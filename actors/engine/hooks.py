@@ -1,7 +1,7 @@
 """Connects a loaded model to a recorder."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ from vlmtap.actors.families import VisionFamily
 from vlmtap.actors.families.base import EMBEDDINGS_INPUT, FEATURES_INPUT
 
 
-def attach(probe: Probe, recorder: Recorder) -> None:
+def attach(probe: Probe, recorder: Recorder) -> Callable[[], None]:
+    """Returns what takes the hook off again."""
+
     def observe(values: Any) -> None:
         try:
             recorder.record(probe.point, *probe.read(values))
@@ -39,11 +41,11 @@ def attach(probe: Probe, recorder: Recorder) -> None:
         return output
 
     if probe.before:
-        module.register_forward_pre_hook(before, with_kwargs=True)
-    elif isinstance(module, TorchCompileWithNoGuardsWrapper):  # It calls forward itself, past any hooks.
+        return module.register_forward_pre_hook(before, with_kwargs=True).remove
+    if isinstance(module, TorchCompileWithNoGuardsWrapper):  # It calls forward itself, past any hooks.
         module.forward = forward_and_observe
-    else:
-        module.register_forward_hook(after)
+        return lambda: setattr(module, "forward", forward)
+    return module.register_forward_hook(after).remove
 
 
 def attach_in_graph(probe: Probe, buffer: torch.Tensor) -> None:
@@ -97,18 +99,23 @@ def guard_residual_stream(decoder: Decoder, recorder: Recorder) -> None:
 
     The final norm of the last block's sum must be what the model's own final norm returns.
     """
-    last_row: list[torch.Tensor] = []
+    summed: list[torch.Tensor] = []
 
     def remember(_: object, args: object, output: object) -> None:
-        last_row[:] = [torch.stack([term[:1] for term in stream(output)]).sum(0)]
+        if recorder.wanted("layer."):
+            summed[:] = [torch.stack(list(stream(output))).sum(0)]
 
     def compare(norm: Any, args: object, output: object) -> None:
-        expected, actual = stream(norm.forward(last_row[0]))[0].float(), stream(output)[0][:1].float()
+        if not summed:
+            return
+        precision = torch.finfo(summed[0].dtype).eps
+        expected, actual = stream(norm.forward(summed.pop()))[0].float(), stream(output)[0].float()
         # A few roundings apart at most; a stream that was summed wrongly is off by its own size.
-        if (expected - actual).norm() > 8 * torch.finfo(last_row[0].dtype).eps * actual.norm():
-            recorder.fail(
-                "this decoder's blocks do not return the residual stream; tap embed or final", "layer."
-            )
+        excess = (expected - actual).norm(dim=-1) - 8 * precision * actual.norm(dim=-1)
+        # Rows vote, so that a request which overflows neither hides the fault nor fails its neighbours.
+        wrong = (excess > 0).sum() > (excess <= 0).sum()
+        cause = "this decoder's blocks do not return the residual stream; tap embed or final"
+        recorder.fail_if(wrong, cause, recorder.wanted("layer."))
 
     decoder.blocks[-1].register_forward_hook(remember)
     decoder.norm.register_forward_hook(compare)

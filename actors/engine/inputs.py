@@ -29,7 +29,9 @@ from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings, Request
 
 
-def sampling_params(request: Request, order: Order, suppressed: tuple[int, ...]) -> SamplingParams:
+def sampling_params(
+    request: Request, order: Order, suppressed: tuple[int, ...], only_token: int | None
+) -> SamplingParams:
     sampling = request.sampling
     seed = hashlib.shake_256(f"{sampling.seed}:{request.id}".encode()).digest(4)
     return SamplingParams(
@@ -37,6 +39,7 @@ def sampling_params(request: Request, order: Order, suppressed: tuple[int, ...])
         temperature=sampling.temperature,
         seed=int.from_bytes(seed, "little") if sampling.temperature else None,
         logit_bias=dict.fromkeys(suppressed, -100.0) or None,  # The most that vLLM allows.
+        allowed_token_ids=None if only_token is None else [only_token],
         stop=list(sampling.stop),
         detokenize=sampling.max_new_tokens > 0 or bool(sampling.stop),
         output_kind=RequestOutputKind.FINAL_ONLY,

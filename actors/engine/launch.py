@@ -38,7 +38,9 @@ def launch(plan: EnginePlan, family: Family, spans_nodes: bool, engines_on_node:
 
 
 def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> None:
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1", VLLM_COMPUTE_NANS_IN_LOGITS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"
+    )
     if not spans_nodes:
         os.environ[OWNER_VARIABLE] = str(os.getpid())
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")

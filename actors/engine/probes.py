@@ -102,10 +102,19 @@ def _block_probes(layer: str, block: Any, width: int, rank: int) -> Iterator[Pro
     gate_up = list(mlp.gate_up_proj.output_partition_sizes)
     yield (gate := fused("gate", mlp.gate_up_proj, gate_up, 0, rank))
     yield fused("up", mlp.gate_up_proj, gate_up, 1, rank)
-    yield Probe(f"{layer}.mlp_act", mlp.down_proj, gate.width, _hidden_input, before=True, shard=rank)
-    # vLLM loads these decoders only with SiLU, and fuses it with the product.
-    read_gate = gate.read
-    yield replace(gate, point=f"{layer}.gate_act", read=lambda out: [nn.functional.silu(read_gate(out)[0])])
+    # vLLM fuses the activation with the product, and under static FP8 with the rounding to 8 bits too.
+    yield replace(gate, point=f"{layer}.gate_act", read=_activated_gate)
+    yield replace(gate, point=f"{layer}.mlp_act", read=_gated_up)
+
+
+def _activated_gate(gate_up: Any) -> Terms:
+    gate, _ = _first(gate_up)[0].chunk(2, dim=-1)
+    return [nn.functional.silu(gate)]  # vLLM loads these decoders with no other.
+
+
+def _gated_up(gate_up: Any) -> Terms:
+    _, up = _first(gate_up)[0].chunk(2, dim=-1)
+    return [_activated_gate(gate_up)[0].mul_(up)]
 
 
 def tower_probes(model: nn.Module, family: VisionFamily) -> Iterator[Probe]:

@@ -1,6 +1,7 @@
 """One view of a step's flat batch, over both of vLLM's model runners."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,24 @@ def watch_steps(runner: Any, v2: bool, announce: Callable[[StepLayout], None]) -
         return prepared
 
     setattr(runner, name, prepare_and_announce)
+
+
+@contextmanager
+def without_graphs(runner: Any, v2: bool, decoder: Any) -> Iterator[None]:
+    """Run a compiled decoder's own Python, on batches that are not padded."""
+    graphs, ready = (
+        (runner.cudagraph_manager, "_graphs_captured")
+        if v2
+        else (runner.cudagraph_dispatcher, "keys_initialized")
+    )
+    before = getattr(graphs, ready), decoder.do_not_compile
+    setattr(graphs, ready, False)
+    decoder.do_not_compile = True
+    try:
+        yield
+    finally:
+        setattr(graphs, ready, before[0])
+        decoder.do_not_compile = before[1]
 
 
 def _v1_layout(runner: Any) -> StepLayout:

@@ -12,6 +12,8 @@ from vlmtap.actors.capture.messages import IMAGE_SPACES, Order, Space
 
 KEY = "vlmtap"
 TICKET_INPUT = "vlmtap_ticket"
+NAN_LOGITS = "vlmtap_nan_logits"
+"""The stop reason of a request whose logits overflowed."""
 OWNER_VARIABLE = "VLMTAP_OWNER_PID"
 """Names the process without which a rank should not live, if it is on the same node."""
 

@@ -1,22 +1,28 @@
 """The worker extension: vLLM's worker, with capture installed as the model loads."""
 
 import os
+import resource
 import threading
 import time
 from collections import Counter
+from contextlib import ExitStack
 from typing import Any
 
+import msgspec
 import psutil
+import torch
 from vllm.compilation.counter import compilation_counter
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
 
 from vlmtap.actors.capture.buffers import Buffers
 from vlmtap.actors.capture.channel import Sender
+from vlmtap.actors.capture.device import noting_syncs
 from vlmtap.actors.capture.ledger import Segment
-from vlmtap.actors.capture.recorder import Recorder
-from vlmtap.actors.engine import early_exit, hooks, probes
-from vlmtap.actors.engine.runners import StepLayout, watch_steps
+from vlmtap.actors.capture.messages import RankReport
+from vlmtap.actors.capture.recorder import PEAK_BYTES, Recorder
+from vlmtap.actors.engine import clean_blocks, early_exit, hooks, probes
+from vlmtap.actors.engine.runners import StepLayout, watch_steps, without_graphs
 from vlmtap.actors.engine.tickets import KEY, OWNER_VARIABLE, read_order
 from vlmtap.actors.extent import Extent
 from vlmtap.actors.families import Family, VisionFamily, find_family
@@ -34,9 +40,12 @@ class CaptureWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._extent = Extent(**self.vllm_config.additional_config[KEY])
-        self._sender = Sender()
         self._keys: dict[str, int] = {}
         self._counts: Counter[str] = Counter()
+        self._rehearsal = ExitStack()
+        self._rehearsing = self._uncompiled = False
+        self._syncs: Counter[str] = Counter()
+        clean_blocks.install()
         if owner := os.environ.get(OWNER_VARIABLE):
             threading.Thread(target=_exit_after, args=(int(owner),), daemon=True).start()
 
@@ -51,10 +60,15 @@ class CaptureWorker(Worker):
         if extent.tower_stop and isinstance(family, VisionFamily):
             early_exit.stop_tower(model.get_submodule(family.tower_blocks.engine), extent.tower_stop)
         if current_platform.is_cpu():
-            cpu.install()
+            cpu.install(self.model_runner, self.use_v2_model_runner)
         self._install(model, decoder, family)
         watch_steps(self.model_runner, self.use_v2_model_runner, self._announce)
         self._allocate_stage_input()
+
+    def determine_available_memory(self) -> int:
+        """vLLM's profile sees the compiled buffers, but runs with no taps."""
+        sized_by_hand = self.cache_config.kv_cache_memory_bytes
+        return super().determine_available_memory() - (0 if sized_by_hand else PEAK_BYTES)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         for request_id in scheduler_output.finished_req_ids & self._keys.keys():
@@ -64,10 +78,39 @@ class CaptureWorker(Worker):
                 self._keys[request.req_id] = order.key
                 self._recorder.ledger.open(order)
         self._counts["preemptions"] += len(scheduler_output.preempted_req_ids or ())
-        with self._recorder.step():
-            output = super().execute_model(scheduler_output)
-            self._buffers.drain(self._recorder)
-        return output
+        if not self._rehearsing:
+            return self._step(scheduler_output)
+        self._buffers.spoil()
+        with noting_syncs(self.device, self._syncs):
+            return self._step(scheduler_output)
+
+    def begin_rehearsal(self, uncompiled: bool) -> None:
+        """Until its end, each step starts with NaN in the buffers, or does without graph and buffers."""
+        self._rehearsing, self._uncompiled = True, uncompiled
+        if uncompiled and self._extent.compiled_points is not None:
+            runner = self.model_runner
+            self._rehearsal.enter_context(without_graphs(runner, self.use_v2_model_runner, self._decoder))
+            for probe in self._compiled_probes:
+                self._rehearsal.callback(hooks.attach(probe, self._recorder))
+
+    def end_rehearsal(self) -> None:
+        self._rehearsing = self._uncompiled = False
+        self._rehearsal.close()
+
+    def capture_report(self) -> dict[str, Any]:
+        """The syncs are those of the rehearsals since the last report."""
+        if current_platform.is_cpu():
+            name = f"CPU with {torch.backends.cpu.get_cpu_capability()}"
+            peak, budget = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10, self.requested_cpu_memory
+        else:
+            name = torch.cuda.get_device_name(self.device)
+            # The allocator keeps what it once needed, so what is taken now is the peak.
+            peak = self.init_snapshot.free_memory - torch.cuda.mem_get_info(self.device)[0]
+            budget = self.requested_memory
+        sizes = list(self.compilation_config.cudagraph_capture_sizes or ())
+        syncs, self._syncs = dict(self._syncs), Counter()
+        step_tokens = self.scheduler_config.max_num_batched_tokens
+        return msgspec.to_builtins(RankReport(name, peak, budget, step_tokens, sizes, syncs))
 
     def connect_capture(self, address: str, secret: str) -> None:
         self._sender.connect(address, secret)
@@ -85,6 +128,13 @@ class CaptureWorker(Worker):
             "graphs_loaded": compilation_counter.num_aot_artifacts_loaded,
         }
 
+    def _step(self, scheduler_output: Any) -> Any:
+        with self._recorder.step():
+            output = super().execute_model(scheduler_output)
+            if not self._uncompiled:
+                self._buffers.drain(self._recorder)
+        return output
+
     def _install(self, model: Any, decoder: probes.Decoder, family: Family) -> None:
         rank, known = get_tensor_model_parallel_rank(), is_llama_like(family.text_config)
         eager, compiled = list(probes.decoder_probes(decoder, rank, inside_blocks=known)), []
@@ -96,16 +146,16 @@ class CaptureWorker(Worker):
             shards["image_embeds"] = 0
         shards |= {probe.point: probe.shard for probe in eager + compiled if probe.shard is not None}
 
+        self._decoder = decoder.module
+        self._compiled_probes = [probe for probe in compiled if probe.point in shards]
+        self._sender = Sender(self.device)
         self._recorder = Recorder(shards, self._sender.send)
         self._buffers = Buffers(self.model_runner.max_num_tokens, self.model_config.dtype, self.device)
         for probe in eager:
             if probe.point in shards:
                 hooks.attach(probe, self._recorder)
-        for probe in compiled:
-            if probe.point in shards:
-                hooks.attach_in_graph(probe, self._buffers.add(probe.point, probe.width))
-        if not current_platform.is_cpu():  # Or the KV cache would be given their memory too.
-            self.model_runner.model_memory_usage += self._buffers.nbytes
+        for probe in self._compiled_probes:
+            hooks.attach_in_graph(probe, self._buffers.add(probe.point, probe.width))
         if isinstance(family, VisionFamily):
             hooks.wrap_encoder(model, family, self._recorder)
         if not known:

@@ -68,6 +68,11 @@ class Family:
     def vision_blocks(self) -> int:
         return 0
 
+    @property
+    def first_stage_blocks(self) -> int:
+        """How many decoder blocks the first of several pipeline stages must hold."""
+        return 1
+
     def check(self, tensor_parallel: int) -> None:
         """Raise a UsageError if this checkpoint cannot be run exactly on so many ranks."""
 

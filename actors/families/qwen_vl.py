@@ -91,3 +91,8 @@ class Qwen3VL(Qwen2VL):
     def embeds_width(self) -> int:
         """The deepstack features travel beside the main ones."""
         return super().embeds_width * (1 + len(self.config.vision_config.deepstack_visual_indexes))
+
+    @property
+    def first_stage_blocks(self) -> int:
+        """Deepstack features are added to the first blocks' outputs, and never reach another stage."""
+        return max(len(self.config.vision_config.deepstack_visual_indexes), 1)

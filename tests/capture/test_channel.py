@@ -5,7 +5,7 @@ import torch
 from vlmtap.actors.budget import ByteBudget
 from vlmtap.actors.capture.channel import Receiver, Sender
 from vlmtap.actors.capture.messages import Fault, Piece
-from vlmtap.actors.capture.recorder import Parcel
+from vlmtap.actors.capture.parcel import Parcel
 
 
 def test_large_bfloat16_values_cross_unchanged_and_strangers_are_ignored():

@@ -9,7 +9,7 @@ import torch
 
 from tests.engine.harness import TOLERANCE, ask, assert_same, running_engine
 from tests.tiny import build, picture
-from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.errors import BadRequestError, CaptureError, TooLargeError
 from vlmtap.request import Embeddings, ImageSlot, Message, Request
 
 pytestmark = pytest.mark.engine
@@ -288,6 +288,48 @@ def test_a_bad_request_fails_alone(llava, bad, error, cause):
     with pytest.raises(error, match=cause):
         llava.extract(bad)
     llava.check(ask(["final"]))
+
+
+OVERFLOWING = Embeddings(torch.full((576, 128), 3e38), "before_projector")
+
+
+def test_an_overflow_fails_alone_and_leaves_no_trace_in_the_blocks_that_it_used(llava):
+    taps = ["layer.1:all", "final:all:max"]
+    for n in range(2):  # Together, they write to most of the cache.
+        with pytest.raises(CaptureError, match=r"layer\.1:all.* not finite.*float32"):
+            llava.extract(ask(taps, OVERFLOWING, prompt=f"{n}?", id=str(n)))
+    repeats = count(llava, "repeats")
+    llava.check(*(ask(taps, prompt=f"{n}: why" + "?" * n, max_new_tokens=2) for n in range(20)))
+    assert count(llava, "repeats") == repeats
+
+
+def test_an_overflow_does_not_reach_those_who_share_its_prefix(llava):
+    text = "0123456789" * 10
+    with pytest.raises(CaptureError, match="not finite"):
+        llava.extract(Request("bad", f"{text}<image>", (OVERFLOWING,)))
+    llava.check(Request("first", f"{text}?"))
+    repeats, cached = count(llava, "repeats"), count(llava, "cached_tokens")
+    llava.check(Request("second", f"{text}!"))
+    assert (count(llava, "repeats"), count(llava, "cached_tokens")) == (repeats, cached + 96)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_tokens_are_never_drawn_from_logits_that_overflowed(llava, temperature):
+    with pytest.raises(CaptureError, match="logits are not finite"):
+        llava.extract(ask(["embed:generated"], OVERFLOWING, max_new_tokens=3, temperature=temperature))
+
+
+def test_rows_from_before_an_overflow_are_delivered(llava):
+    (record,) = llava.extract(ask(["embed:text"], OVERFLOWING))
+    assert_same(record, llava.expected(ask(["embed:text"], CAT)))
+
+
+def test_sampling_does_not_depend_on_how_the_prompt_was_chunked(llava):
+    image = picture(70, 70, seed=99)
+    in_chunks, from_the_cache = (
+        llava.check(ask(["final:last_step"], image, max_new_tokens=6, temperature=2))[0] for _ in range(2)
+    )
+    assert in_chunks.output_token_ids == from_the_cache.output_token_ids
 
 
 def test_extreme_image_sizes(llava):

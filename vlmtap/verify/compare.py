@@ -5,19 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from vlmtap.distance import Errors, row_errors
 from vlmtap.record import Record
 from vlmtap.settings import DType
 
 HEADROOM = 3
 """How many times transformers' own 16-bit error the engine's may be."""
-
-
-@dataclass(frozen=True)
-class Errors:
-    """Each row's distance from the reference row, over that row's length."""
-
-    median: float
-    worst: float
 
 
 @dataclass(frozen=True)
@@ -80,25 +73,17 @@ def _compare_tap(
     rounded = yardstick.features[name] if yardstick else None
     # Where transformers itself overflows, its error is no measure of anything.
     if rounded is not None and rounded.isfinite().all():
-        own = _errors(rounded, expected)
+        own = row_errors(rounded, expected)
         limits = Errors(HEADROOM * own.median + precision, HEADROOM * own.worst + precision)
-    errors = _errors(got, expected)
-    within = errors.median <= limits.median and errors.worst <= limits.worst
+    errors = row_errors(got, expected)
     return replace(
         verdict,
-        problem=None if within else "values differ",
+        problem=None if errors.within(limits) else "values differ",
         largest_error=(got.double() - expected.double()).abs().max().item(),
         cosine=torch.cosine_similarity(got.double(), expected.double(), dim=-1).min().item(),
         errors=errors,
         limits=limits,
     )
-
-
-def _errors(got: torch.Tensor, expected: torch.Tensor) -> Errors:
-    # Row by row: a few tokens are hundreds of times longer than the rest, and would drown them in one norm.
-    lengths = expected.double().norm(dim=-1).clamp_min(torch.finfo(torch.float32).tiny)
-    relative = (got.double() - expected.double()).norm(dim=-1) / lengths
-    return Errors(relative.median().item(), relative.max().item())
 
 
 def _shape(values: torch.Tensor | None) -> tuple[int, ...] | None:

@@ -1,11 +1,15 @@
 """What a rank does differently on a CPU."""
 
+from typing import Any
+
 import torch
 
-from vlmtap.actors.engine.cpu import all_reduce, compile_cache, prefill, tower
+from vlmtap.actors.engine.cpu import all_reduce, compile_cache, prefill, runner, tower
 
 
-def install() -> None:
+def install(model_runner: Any, v2: bool) -> None:
+    if not v2:
+        runner.install(model_runner)
     tower.install()
     compile_cache.install()
     if torch.backends.cpu.get_cpu_capability() == "AVX2":

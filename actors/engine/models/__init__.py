@@ -6,6 +6,9 @@ def register() -> None:
     from vllm import ModelRegistry
     from vllm.model_executor.layers.activation import _ACTIVATION_REGISTRY
 
+    from vlmtap.actors.engine.last_words import report_last_words
+
+    report_last_words()
     # By name, so that a process which never loads the model does not import it.
     ModelRegistry.register_model(
         "TarsierForConditionalGeneration", f"{__name__}.tarsier:TarsierForConditionalGeneration"

@@ -1,0 +1,71 @@
+"""Carries the error that ends one of vLLM's processes to the replica. vLLM itself only logs it."""
+
+import json
+import logging
+import os
+import secrets
+import socket
+import traceback
+from contextlib import suppress
+
+from vlmtap.errors import UsageError, VlmtapError
+
+_ADDRESS_VARIABLE = "VLMTAP_LAST_WORDS"
+_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
+_FATAL = ("EngineCore failed", "EngineCore encountered", "WorkerProc")
+_MOST_CHARACTERS = 1000
+
+
+class LastWords:
+    """Hears the processes that are started after it."""
+
+    def __init__(self) -> None:
+        name = os.environ[_ADDRESS_VARIABLE] = f"vlmtap-{secrets.token_hex(8)}"
+        self._socket = _socket()
+        self._socket.bind(f"\0{name}")  # An abstract socket leaves no file behind.
+        self._first: VlmtapError | None = None
+
+    def first(self) -> VlmtapError | None:
+        """Later errors only say that another process has gone."""
+        if self._first is None:
+            with suppress(OSError):
+                usage, text = json.loads(self._socket.recv(1 << 16))
+                self._first = (UsageError if usage else VlmtapError)(text)
+        return self._first
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def report_last_words() -> None:
+    """Call this in each of vLLM's processes."""
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_report)  # vLLM would drop a handler when it sets up its logs.
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    if not isinstance(error, VlmtapError):
+        text = f"{type(error).__name__}: {text}" if text else f"{type(error).__name__}{_where(error)}"
+    half = _MOST_CHARACTERS // 2
+    # An error that crossed Ray starts with a traceback and ends with its cause.
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
+
+
+def _where(error: BaseException) -> str:
+    """A bare assertion has only its place to show."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return f" in {frames[-1].name}: {frames[-1].line}" if frames else ""
+
+
+def _report(record: logging.LogRecord) -> bool:
+    name, error = os.environ.get(_ADDRESS_VARIABLE), record.exc_info and record.exc_info[1]
+    if name and error and str(record.msg).startswith(_FATAL):
+        # Nobody listens if the replica is gone, and the log has the error anyway.
+        with _socket() as sender, suppress(OSError):
+            sender.sendto(json.dumps([isinstance(error, UsageError), one_line(error)]).encode(), f"\0{name}")
+    return True
+
+
+def _socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)

@@ -1,0 +1,88 @@
+"""Holds an engine's fast path against the same loaded model, run uncompiled on one request at a time."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vlmtap.distance import Errors, row_errors
+from vlmtap.errors import CaptureError
+from vlmtap.record import Record
+from vlmtap.request import Image, Prompt, Request
+from vlmtap.settings import Sampling
+
+if TYPE_CHECKING:
+    from vlmtap.actors.engine.engine import Engine
+
+SHORT_TOKENS = 37
+"""No graph is of this length, so such a step is padded."""
+
+_TEXT = "A heron stood by the old mill at dawn, and 12 boats went down the river before the rain came."
+# docs/verify.md gives the reasons.
+_FLOAT32_LIMITS = Errors(median=3.5e-4, worst=1e-2)
+_ROUNDED_LIMITS = Errors(median=0.15, worst=0.9)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One tap of one request, between the two runs."""
+
+    tap: str
+    errors: Errors
+    limits: Errors
+
+    @property
+    def ok(self) -> bool:
+        return self.errors.within(self.limits)
+
+
+class Rehearsal:
+    """Its requests want every row of the points that the engine was started with."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine, info = engine, engine.info
+        points = {bound.point.name: bound.tap.point for bound in info.catalog.bind(info.default_taps)}
+        self._taps = tuple(f"t{n}={point}:all" for n, point in enumerate(points.values()))
+        self._text = engine.prompter.prepare(Request("text", _TEXT)).layout.token_ids
+        self._token = self._text[len(self._text) // 2]
+        rounds = info.catalog.dtype != "float32" or info.identity["engine_args"]
+        self._limits = _ROUNDED_LIMITS if rounds else _FLOAT32_LIMITS
+
+    def text(self, tokens: int, new_tokens: int = 0, start: int = 0) -> Request:
+        """A prompt of so many tokens, or of as many as the engine takes."""
+        info = self._engine.info
+        new_tokens = min(new_tokens, info.max_tokens - 1) if info.can_generate else 0
+        tokens = min(tokens, info.max_tokens - max(new_tokens, 1))
+        prompt = list(itertools.islice(itertools.cycle(self._text), start, start + tokens))
+        return self.request(prompt, new_tokens=new_tokens)
+
+    def request(self, prompt: Prompt, images: tuple[Image, ...] = (), new_tokens: int = 0) -> Request:
+        return Request("rehearsal", prompt, images, self._taps, Sampling(max_new_tokens=new_tokens))
+
+    async def run(self, requests: Sequence[Request], uncompiled: bool = False) -> list[Record]:
+        return await self._engine.rehearse(requests, self._token, uncompiled=uncompiled)
+
+    async def compare(self, requests: Sequence[Request], records: Sequence[Record]) -> list[Difference]:
+        differences = []
+        for request, record in zip(requests, records, strict=True):
+            (alone,) = await self.run([request], uncompiled=True)
+            for name, rows in record.features.items():
+                if rows is not None and (expected := alone.features[name]) is not None and len(rows):
+                    errors = row_errors(rows, expected)
+                    differences.append(Difference(record.columns[name].tap, errors, self._limits))
+        return differences
+
+
+async def check_first_request(engine: "Engine") -> None:
+    """A model that cannot run fails here, once. So does a compiled graph that gives other rows."""
+    rehearsal = Rehearsal(engine)
+    requests = [rehearsal.text(SHORT_TOKENS, new_tokens=3)]
+    if engine.plan.extent.compiled_points is None:
+        await rehearsal.run(requests)
+        return
+    for difference in await rehearsal.compare(requests, await rehearsal.run(requests)):
+        if not difference.ok:
+            raise CaptureError(
+                f"compiled, the rows of {difference.tap} are up to {difference.errors.worst:.2g} of their "
+                "length away from the same model's uncompiled ones; set --engine-arg enforce_eager=true"
+            )

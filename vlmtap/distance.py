@@ -1,0 +1,23 @@
+"""How far two runs' rows are apart."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Each row's distance from the reference row, over that row's length."""
+
+    median: float
+    worst: float
+
+    def within(self, limits: "Errors") -> bool:
+        return self.median <= limits.median and self.worst <= limits.worst
+
+
+def row_errors(got: torch.Tensor, expected: torch.Tensor) -> Errors:
+    # Row by row: a few tokens are hundreds of times longer than the rest, and would drown them in one norm.
+    lengths = expected.double().norm(dim=-1).clamp_min(torch.finfo(torch.float32).tiny)
+    relative = (got.double() - expected.double()).norm(dim=-1) / lengths
+    return Errors(relative.median().item(), relative.max().item())
