@@ -12,6 +12,7 @@ from vlmtap.actors.checkpoints import Checkpoint, resolve_checkpoint
 from vlmtap.actors.extent import Extent, choose_extent, restrict
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.families.two_way import check_attention
+from vlmtap.actors.hardware import runs_bfloat16
 from vlmtap.actors.modes import check_engine_args, check_engine_version, numeric_engine_args
 from vlmtap.actors.points import build_catalog, is_llama_like, kv_heads
 from vlmtap.actors.prompts import Prompter
@@ -33,6 +34,8 @@ class EnginePlan:
     info: EngineInfo
     source: Checkpoint
     extent: Extent
+    caveat: str | None = None
+    """What the user must hear before relying on this model's features."""
 
     @property
     def ranks(self) -> int:
@@ -60,9 +63,17 @@ class EnginePlan:
 
 
 def plan_engine(
-    settings: EngineSettings, taps: Sequence[str] | None, generate: bool, *, gpu: bool
+    settings: EngineSettings,
+    taps: Sequence[str] | None,
+    generate: bool,
+    *,
+    gpu: bool,
+    bfloat16: bool | None = None,
 ) -> EnginePlan:
-    """Plan an engine for these taps, or for any tap if None."""
+    """Plan an engine for these taps, or for any tap if None.
+
+    `bfloat16` says whether the engine's devices run it natively, if they are not this machine's.
+    """
     check_engine_version()
     check_engine_args(settings.engine_args)
     source = resolve_checkpoint(settings)
@@ -72,7 +83,7 @@ def plan_engine(
     family.check(settings.tensor_parallel)
     _check_processor_args(family, source, settings)
 
-    dtype = _choose_dtype(family.config, settings, gpu)
+    dtype = _choose_dtype(family.config, settings, gpu, bfloat16)
     catalog = build_catalog(family, settings.model, source.revision, dtype)
     points = None if taps is None else [tap.point.name for tap in catalog.bind(taps or [DEFAULT_TAP])]
     extent = choose_extent(family, settings, points, generate, gpu)
@@ -95,7 +106,7 @@ def plan_engine(
         batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),
         replicas=settings.max_replicas or settings.replicas,
     )
-    return EnginePlan(settings, gpu, info, source, extent)
+    return EnginePlan(settings, gpu, info, source, extent, _caveat(family, settings))
 
 
 def measure(plan: EnginePlan, request: Request) -> dict[str, int]:
@@ -121,6 +132,16 @@ def _load_family(source: Checkpoint, settings: EngineSettings) -> Family:
     from transformers import AutoConfig
 
     return find_family(_load(AutoConfig, source, settings))
+
+
+def _caveat(family: Family, settings: EngineSettings) -> str | None:
+    if type(family) is not Family or (is_llama_like(family.text_config) and not family.takes_images):
+        return None
+    return (
+        f"WARNING: vlmtap has no family file for {family.config.model_type}, and the features of "
+        f"{settings.model} have NOT been checked against transformers; run `vlmtap verify` with the same "
+        "model flags before you rely on them"
+    )
 
 
 def _check_ranks(family: Family, settings: EngineSettings) -> None:
@@ -164,17 +185,14 @@ def _check_processor_args(family: Family, source: Checkpoint, settings: EngineSe
         )
 
 
-def _choose_dtype(config: Any, settings: EngineSettings, gpu: bool) -> DType:
+def _choose_dtype(config: Any, settings: EngineSettings, gpu: bool, bfloat16: bool | None) -> DType:
     if settings.dtype != "auto":
         return settings.dtype
     saved = config.dtype or config.get_text_config().dtype
     if saved not in (torch.bfloat16, torch.float16):
         return "float32"
+    if bfloat16 is None:
+        bfloat16 = runs_bfloat16(gpu)
     if gpu:
-        return "bfloat16" if saved == torch.bfloat16 else "float16"
-    # Without these instructions, bfloat16 is several times slower than float32.
-    return (
-        "bfloat16"
-        if torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
-        else "float32"
-    )
+        return "bfloat16" if bfloat16 and saved == torch.bfloat16 else "float16"
+    return "bfloat16" if bfloat16 else "float32"

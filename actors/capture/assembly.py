@@ -20,6 +20,10 @@ from vlmtap.taps import Pool
 class NotFiniteError(CaptureError):
     """The model's arithmetic overflowed."""
 
+    def explained(self, dtype: str) -> CaptureError:
+        fix = "use --dtype bfloat16 or float32" if dtype == "float16" else "check its inputs and the weights"
+        return CaptureError(f"{self}: the model overflows {dtype} on this request; {fix}")
+
 
 @dataclass(frozen=True)
 class _Parts:

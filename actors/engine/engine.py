@@ -222,13 +222,7 @@ class Engine:
         try:
             return await self._run(self._attempt(prepared, _NO_LIMITS, afresh=True), priority)
         except NotFiniteError as error:
-            dtype = self.info.catalog.dtype
-            fix = (
-                "use --dtype bfloat16 or float32"
-                if dtype == "float16"
-                else "check its inputs and the weights"
-            )
-            raise CaptureError(f"{error}: the model overflows {dtype} on this request; {fix}") from None
+            raise error.explained(self.info.catalog.dtype) from None
 
     async def _run(self, attempt: _Attempt, priority: int, only_token: int | None = None) -> Record:
         from vlmtap.actors.engine import inputs

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from vlmtap.actors.capture.assembly import NotFiniteError
 from vlmtap.distance import Errors, row_errors
 from vlmtap.errors import CaptureError
 from vlmtap.record import Record
@@ -18,6 +19,7 @@ SHORT_TOKENS = 37
 """No graph is of this length, so such a step is padded."""
 
 _TEXT = "A heron stood by the old mill at dawn, and 12 boats went down the river before the rain came."
+_WAY_OUT = "set --engine-arg enforce_eager=true"
 # docs/verify.md gives the reasons.
 _FLOAT32_LIMITS = Errors(median=3.5e-4, worst=1e-2)
 _ROUNDED_LIMITS = Errors(median=0.15, worst=0.9)
@@ -59,30 +61,37 @@ class Rehearsal:
     def request(self, prompt: Prompt, images: tuple[Image, ...] = (), new_tokens: int = 0) -> Request:
         return Request("rehearsal", prompt, images, self._taps, Sampling(max_new_tokens=new_tokens))
 
-    async def run(self, requests: Sequence[Request], uncompiled: bool = False) -> list[Record]:
-        return await self._engine.rehearse(requests, self._token, uncompiled=uncompiled)
+    async def uncompiled(self, request: Request) -> Record:
+        try:
+            return (await self._engine.rehearse([request], self._token, uncompiled=True))[0]
+        except NotFiniteError as error:
+            raise error.explained(self._engine.info.catalog.dtype) from None
 
-    async def compare(self, requests: Sequence[Request], records: Sequence[Record]) -> list[Difference]:
-        differences = []
-        for request, record in zip(requests, records, strict=True):
-            (alone,) = await self.run([request], uncompiled=True)
-            for name, rows in record.features.items():
-                if rows is not None and (expected := alone.features[name]) is not None and len(rows):
-                    errors = row_errors(rows, expected)
-                    differences.append(Difference(record.columns[name].tap, errors, self._limits))
-        return differences
+    async def compare(self, requests: Sequence[Request]) -> list[Difference]:
+        """Run the requests together as a job would, and each alone and uncompiled."""
+        references = [await self.uncompiled(request) for request in requests]
+        try:
+            records = await self._engine.rehearse(requests, self._token, uncompiled=False)
+        except NotFiniteError as error:
+            raise CaptureError(f"{error} on the fast path only; {_WAY_OUT}") from None
+        return [
+            Difference(record.columns[name].tap, row_errors(rows, expected), self._limits)
+            for record, reference in zip(records, references, strict=True)
+            for name, rows in record.features.items()
+            if rows is not None and len(rows) and (expected := reference.features[name]) is not None
+        ]
 
 
 async def check_first_request(engine: "Engine") -> None:
     """A model that cannot run fails here, once. So does a compiled graph that gives other rows."""
     rehearsal = Rehearsal(engine)
-    requests = [rehearsal.text(SHORT_TOKENS, new_tokens=3)]
+    request = rehearsal.text(SHORT_TOKENS, new_tokens=3)
     if engine.plan.extent.compiled_points is None:
-        await rehearsal.run(requests)
+        await rehearsal.uncompiled(request)
         return
-    for difference in await rehearsal.compare(requests, await rehearsal.run(requests)):
+    for difference in await rehearsal.compare([request]):
         if not difference.ok:
             raise CaptureError(
                 f"compiled, the rows of {difference.tap} are up to {difference.errors.worst:.2g} of their "
-                "length away from the same model's uncompiled ones; set --engine-arg enforce_eager=true"
+                f"length away from the same model's uncompiled ones; {_WAY_OUT}"
             )

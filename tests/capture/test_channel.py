@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import torch
 
@@ -26,6 +27,29 @@ def test_large_bfloat16_values_cross_unchanged_and_strangers_are_ignored():
     parcel = asyncio.run(exchange())
     assert not parcel.faults
     assert torch.equal(parcel.tensors[0], rows)
+
+
+def test_the_senders_thread_is_on_its_ranks_gpu_before_it_waits_and_reads_its_doubts(monkeypatch):
+    seen, device = [], torch.device("cuda", 1)
+
+    class Event:
+        def synchronize(self):
+            seen.append("waited")
+
+    monkeypatch.setattr(
+        torch.cuda, "set_device", lambda to: seen.append((threading.current_thread().name, to))
+    )
+
+    async def exchange():
+        receiver, rank = Receiver(), Sender(device)
+        rank.connect(receiver.address, receiver.secret)
+        rank.send(Parcel(copied=Event(), doubts=[(torch.tensor([True]), [Fault(1, "wrong")])]))
+        parcel = await anext(receiver.parcels())
+        receiver.close()
+        return parcel
+
+    assert asyncio.run(exchange()).faults == [Fault(1, "wrong")]
+    assert seen == [("vlmtap-sender", device), "waited"]
 
 
 def test_the_budget_bounds_bytes_and_lets_a_giant_run_alone():

@@ -1,11 +1,17 @@
 """The device side of capture. It needs only torch, and also runs on a GPU where there is one."""
 
+import warnings
+import weakref
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from vlmtap.actors.capture import recorder as recorder_module
 from vlmtap.actors.capture.buffers import Buffers, keep
-from vlmtap.actors.capture.device import pack, unpack
+from vlmtap.actors.capture.device import noting_syncs, pack, unpack
 from vlmtap.actors.capture.ledger import Segment
 from vlmtap.actors.capture.messages import Order, Want
 from vlmtap.actors.capture.recorder import Recorder
@@ -89,6 +95,77 @@ def test_each_step_drains_its_own_rows(device):
             buffers.drain(recorder)
     for key, batch in enumerate(batches):
         assert_delivered(parcels[key], 3 * batch, {key: 0})
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most that the tensors made inside hold at once."""
+
+    peak = 0
+
+    def __init__(self, *given):
+        super().__init__()
+        self._given = {tensor.untyped_storage().data_ptr() for tensor in given}
+        self._live = weakref.WeakSet()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.untyped_storage().data_ptr() not in self._given:
+            self._live.add(result.untyped_storage())
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
+        return result
+
+
+@pytest.mark.parametrize("pool", ["mean", "max", None])
+def test_a_step_holds_a_bounded_share_of_its_rows_on_the_device(pool, monkeypatch):
+    slice_bytes, points, batch = 1 << 14, [f"layer.{n}" for n in range(8)], torch.ones(1024, 64)
+    bound = recorder_module.PEAK_BYTES * slice_bytes // recorder_module.SLICE_BYTES
+    monkeypatch.setattr(recorder_module, "SLICE_BYTES", slice_bytes)
+
+    def to_another_memory(tensors):
+        packed = pack(tensors)
+        with torch._C._DisableTorchDispatch():
+            return unpack(packed.clone(), tensors), None
+
+    monkeypatch.setattr("vlmtap.actors.capture.parcel.download", to_another_memory)
+    parcels = []
+    recorder = Recorder(dict.fromkeys(points, 0), parcels.append)
+    recorder.ledger.open(Order(1, [np.arange(1024).tobytes()], [Want(p, 0, pool) for p in points], 0))
+    with PeakBytes(batch) as memory, recorder.step():
+        recorder.expect("tokens", [Segment(1, 0, 0, 1024)])
+        for point in points:
+            recorder.record(point, batch, batch)
+    assert sum(piece.count for piece in parcels[0].pieces) == 8 * 1024
+    assert slice_bytes < memory.peak <= bound < batch.nbytes
+
+
+@on_each_device
+@pytest.mark.parametrize("holds", [True, False])
+def test_a_condition_on_the_device_is_read_with_the_rows(device, holds):
+    recorder, parcels = recording([1])
+    batch = torch.randn(ROWS, WIDTH, device=device)
+    with recorder.step():
+        recorder.expect("tokens", [Segment(1, 0, 0, 4)])
+        recorder.record("final", batch)
+        recorder.fail_if(torch.tensor(holds, device=device), "wrong", ["final"])
+    parcels[0].settle()
+    assert_delivered(parcels[0], batch, {1: 0})
+    assert {fault.cause for fault in parcels[0].faults} == ({"wrong"} if holds else set())
+
+
+def test_syncs_are_counted_by_line_without_the_users_folders(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", (modes := []).append)
+    with noting_syncs(torch.device("cuda"), places := Counter()):
+        for text in ("called a synchronizing CUDA operation", "something else") * 2:
+            warnings.warn_explicit(text, UserWarning, "/home/me/actors/engine/hooks.py", 7)
+    assert (places, modes) == ({"actors/engine/hooks.py:7": 2}, ["warn", 0])
+
+
+@needs_gpu
+def test_a_real_sync_is_counted():
+    with noting_syncs(torch.device("cuda"), places := Counter()):
+        torch.ones(1, device="cuda").item()
+    assert places.total() == 1
 
 
 @needs_gpu

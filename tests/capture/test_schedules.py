@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -83,8 +84,13 @@ def run_step(recorders, runs, padding=0):
 
 
 @settings(max_examples=150)
-@given(st.lists(cases, min_size=1, max_size=3), st.integers(1, 3), st.integers(0, 2**32))
-def test_any_schedule_gives_the_naive_rows(requests, ranks, seed):
+@given(st.lists(cases, min_size=1, max_size=3), st.integers(1, 3), st.integers(0, 2**32), st.integers(1, 300))
+def test_any_schedule_gives_the_naive_rows(requests, ranks, seed, slice_bytes):
+    with mock.patch("vlmtap.actors.capture.recorder.SLICE_BYTES", slice_bytes):
+        check_schedule(requests, ranks, seed)
+
+
+def check_schedule(requests, ranks, seed):
     rng = random.Random(seed)
     mail = [[] for _ in range(ranks)]
     recorders = [Recorder({"final": rank}, mail[rank].append) for rank in range(ranks)]
@@ -154,6 +160,31 @@ def test_a_hook_that_never_ran_is_a_fault():
     with recorder.step():
         recorder.expect("tokens", [Segment(0, 0, 0, 2)])
     assert "showed 0 rows for a batch of 2" in parcels[0].faults[0].cause
+
+
+def delivered(tap, batch):
+    assembly = assemble(0, "t" * len(batch), [f"t={tap}"])
+    recorder, parcels = recorder_for(assembly)
+    with recorder.step():
+        recorder.expect("tokens", [Segment(0, 0, 0, len(batch))])
+        recorder.record("final", batch)
+    for piece, tensor in zip(parcels[0].pieces, parcels[0].tensors, strict=True):
+        assembly.add(piece, tensor)
+    return assembly.record([], "").features["t"]
+
+
+@pytest.mark.parametrize("tap", ["final:all", "final:all+l2", "final:all:mean", "final:all:max"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_value_that_is_not_finite_fails_the_request(tap, value, row):
+    batch = torch.ones(3, WIDTH)
+    batch[row, 1] = value
+    with pytest.raises(CaptureError, match="not finite"):
+        delivered(tap, batch)
+
+
+def test_a_huge_row_is_normalised_to_length_one():
+    torch.testing.assert_close(delivered("final+l2", torch.full((1, WIDTH), 1e30)).norm(), torch.tensor(1.0))
 
 
 def test_a_row_that_arrives_twice_is_refused():

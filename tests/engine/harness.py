@@ -64,6 +64,10 @@ class RunningEngine:
 
         return self.run(together())
 
+    def on_ranks(self, method, *args):
+        """Call one of the methods that preload.py gives the workers."""
+        return self.run(self.engine._llm.collective_rpc(method, args=args))
+
     def stats(self):
         return self.run(self.engine.stats())
 
@@ -91,13 +95,24 @@ class RunningEngine:
 
 
 @contextmanager
-def running_engine(model, *, v2=False, overlap=False, taps=None, engine_args=None, **settings):
-    """`v2` picks vLLM's V2 model runner, and `overlap` its async scheduling."""
-    settings = EngineSettings(model=str(model), dtype="float32", engine_args=engine_args or {}, **settings)
+def running_engine(
+    model,
+    *,
+    v2=False,
+    overlap=False,
+    gpu_paths=False,
+    taps=None,
+    engine_args=None,
+    dtype="float32",
+    **settings,
+):
+    """`v2` picks vLLM's V2 model runner, `overlap` its async scheduling, and `gpu_paths` like_gpu.py."""
+    engine_args = (engine_args or {}) | ({"skip_mm_profiling": False} if gpu_paths else {})
+    settings = EngineSettings(model=str(model), dtype=dtype, engine_args=engine_args, **settings)
     plan = plan_engine(settings, taps, generate=False, gpu=False)
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    with starting_engines(v2, overlap):
+    with starting_engines(v2, overlap, gpu_paths):
         running = RunningEngine(plan, loop)
 
     async def stop():

@@ -15,4 +15,21 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 
 import vllm.v1.engine.core  # noqa: F401
 
-import vlmtap.actors.engine.worker  # noqa: F401
+from vlmtap.actors.engine.worker import CaptureWorker
+
+
+def break_buffer(worker, point, how):
+    """Faults of a compiled graph, for the tests of what must find them."""
+    buffers = worker._buffers._buffers
+    sound = worker.__dict__.setdefault("sound_buffers", dict(buffers))[point]
+    buffers[point] = {"detached": sound.clone(), "shifted": sound[1:], "mended": sound}[how]
+
+
+def fail_next_step(worker):
+    def fail(*step):
+        raise ArithmeticError("a kernel\nfailed")
+
+    worker._recorder.expect = fail
+
+
+CaptureWorker.break_buffer, CaptureWorker.fail_next_step = break_buffer, fail_next_step

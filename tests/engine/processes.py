@@ -10,27 +10,32 @@ from functools import partial
 from multiprocessing import context, forkserver
 from unittest import mock
 
+from tests.engine import like_gpu
+
 _serving = {"v2": None}
 
 
 class _Process(context.ForkServerProcess):
-    def __init__(self, overlap, **kwargs):
+    def __init__(self, overlap, gpu_paths, **kwargs):
         super().__init__(**kwargs)
-        self._environment, self._overlap = dict(os.environ), overlap
+        self._environment, self._overlap, self._gpu_paths = dict(os.environ), overlap, gpu_paths
 
     def run(self):
         os.environ.update(self._environment, VLLM_WORKER_MULTIPROC_METHOD="fork")
-        with _scheduling(self._overlap):
+        with _scheduling(self._overlap), ExitStack() as paths:
+            if self._gpu_paths:
+                paths.enter_context(like_gpu.configuring())
+                paths.enter_context(like_gpu.running())
             super().run()
 
 
 @contextmanager
-def starting_engines(v2, overlap):
+def starting_engines(v2, overlap, gpu_paths=False):
     if _serving["v2"] != v2:  # Triton decides at import whether it interprets.
         forkserver._forkserver._stop()
         forkserver.set_forkserver_preload(["tests.engine.preload"])
         _serving["v2"] = v2
-    server = mock.Mock(wraps=context.ForkServerContext(), Process=partial(_Process, overlap))
+    server = mock.Mock(wraps=context.ForkServerContext(), Process=partial(_Process, overlap, gpu_paths))
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     flags = {"VLLM_USE_V2_MODEL_RUNNER": str(int(v2)), "TRITON_INTERPRET": str(int(v2)), "PYTHONPATH": root}
     with (
@@ -38,6 +43,7 @@ def starting_engines(v2, overlap):
         mock.patch("vllm.config.vllm.HAS_TRITON", v2),
         mock.patch.dict(os.environ, flags),
         _scheduling(overlap),
+        like_gpu.configuring() if gpu_paths else ExitStack(),
     ):
         yield
 

@@ -94,3 +94,11 @@ def test_an_engine_cut_short(family, taps, refused, layout, tmp_path):
         loaded = sum(rank["decoder_blocks"] for rank in running.stats()["ranks"])
         ranks = layout.get("tensor_parallel", 1)
         assert loaded == ranks * max(running.plan.extent.decoder_blocks, 1) < ranks * 4
+
+
+@pytest.mark.full
+def test_qwen3_vl_on_two_stages_with_a_shallow_tap(tmp_path):
+    taps = ["layer.0:all", "layer.1:all"]
+    with running_engine(build("qwen3_vl", tmp_path, layers=6), taps=taps, pipeline_parallel=2) as running:
+        running.check(ask(taps, CAT), ask(taps, DOG))
+        assert [rank["decoder_blocks"] for rank in running.stats()["ranks"]] == [2, 2]

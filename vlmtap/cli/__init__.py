@@ -16,6 +16,7 @@ _COMMANDS = {
     "serve": "answer feature requests over HTTP",
     "taps": "list a model's points and their widths, without loading weights",
     "verify": "compare each tap with transformers",
+    "doctor": "check this machine's fast path against eager, and write a report",
     "inspect": "describe a store",
     "export": "write one tap of a store as a .npy or safetensors matrix, with its ids",
     "search": "find a store's nearest rows to an image or a text",

@@ -1,0 +1,110 @@
+"""Has a CPU engine take the paths that a GPU takes: piecewise graphs, padding, batched towers and profiling.
+
+Streams, graph pools, NCCL and fused kernels cannot be imitated.
+"""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+GRAPH_SIZES = [1, 2, 4, 8, 16, 48, 64]
+GPU_OPERATORS = (
+    "fused_add_rms_norm_static_fp8_quant",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm_static_fp8_quant",
+    "silu_and_mul_quant",
+    "fused_qk_norm_rope",
+)
+
+
+class ReplayedGraph:
+    """Like a CUDA graph, it ignores its arguments, and reads and writes the tensors of its first call."""
+
+    replays = 0
+
+    def __init__(self, runnable, **_):
+        self.runnable, self._captured = runnable, {}
+
+    def __getattr__(self, name):
+        return getattr(self.runnable, name)
+
+    def __call__(self, *args):
+        from vllm.config import CUDAGraphMode
+        from vllm.forward_context import get_forward_context
+
+        step = get_forward_context()
+        if step.cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE:
+            return self.runnable(*args)
+        if step.batch_descriptor not in self._captured:
+            self._captured[step.batch_descriptor] = args, self.runnable(*args)
+            return self._captured[step.batch_descriptor][1]
+        args, outputs = self._captured[step.batch_descriptor]
+        for static, new in zip(tree_leaves(outputs), tree_leaves(self.runnable(*args)), strict=True):
+            if isinstance(static, torch.Tensor):
+                static.copy_(new)
+        ReplayedGraph.replays += 1
+        return outputs
+
+
+@contextmanager
+def configuring():
+    """For every process that builds or checks vLLM's config."""
+    from vllm.config import CompilationMode, CUDAGraphMode
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def update_and_restore(config):
+        compilation, mode = config.compilation_config, config.compilation_config.mode
+        update(config)
+        if mode == CompilationMode.VLLM_COMPILE:
+            compilation.mode, compilation.cudagraph_mode = mode, CUDAGraphMode.PIECEWISE
+            compilation.cudagraph_capture_sizes = GRAPH_SIZES
+            compilation.max_cudagraph_capture_size = GRAPH_SIZES[-1]
+
+    with mock.patch.multiple(
+        CpuPlatform,
+        check_and_update_config=staticmethod(update_and_restore),
+        support_static_graph_mode=staticmethod(lambda: True),
+        get_static_graph_wrapper_cls=staticmethod(lambda: f"{__name__}.ReplayedGraph"),
+    ):
+        yield
+
+
+@contextmanager
+def running():
+    """For the engine's own processes."""
+    from vllm.model_executor.layers import utils as layers
+
+    from vlmtap.actors.engine import cpu, hooks, tickets
+    from vlmtap.actors.engine.worker import CaptureWorker
+
+    library = torch.library.Library("_C", "FRAGMENT")
+    for name in GPU_OPERATORS:  # A compiler pass names them, and finds none in the graph.
+        if not hasattr(torch.ops._C, name):
+            library.define(f"{name}() -> ()")
+
+    def plain_linear(layer, remove_weight):
+        layer.cpu_linear = torch.nn.functional.linear
+
+    stats, batches = CaptureWorker.capture_stats, [0]
+
+    def read_tickets(batch):
+        batches.append(len(batch))
+        return tickets.read_tickets(batch)
+
+    def more_stats(worker):
+        return stats(worker) | {"replays": ReplayedGraph.replays, "most_images": max(batches)}
+
+    with ExitStack() as patches:
+        for owner, name, value in [
+            (layers, "dispatch_cpu_unquantized_gemm", plain_linear),
+            (cpu.tower, "install", lambda: None),
+            (cpu.compile_cache, "install", lambda: None),
+            (hooks, "read_tickets", read_tickets),
+            (CaptureWorker, "capture_stats", more_stats),
+        ]:
+            patches.enter_context(mock.patch.object(owner, name, value))
+        yield

@@ -1,0 +1,66 @@
+"""An engine that cannot work does not start, and says why in its own words."""
+
+import psutil
+import pytest
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+from tests.engine.harness import running_engine
+from tests.tiny import build
+from tests.tiny.tokenizer import byte_tokenizer
+from vlmtap.errors import UsageError, VlmtapError
+
+pytestmark = pytest.mark.engine
+
+
+def failed_start(model, kind=VlmtapError, **settings):
+    with pytest.raises(kind) as caught, running_engine(model, **settings):
+        pass
+    assert not [child for child in psutil.Process().children(True) if child.name().startswith("VLLM::")]
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def with_weights(folder, change):
+    weights = load_file(file := build("llama", folder, layers=1) / "model.safetensors")
+    change(weights)
+    save_file(weights, file, {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_a_weight_is_missing(ranks, tmp_path):
+    model = with_weights(tmp_path, lambda weights: weights.pop("model.norm.weight"))
+    assert "model.norm.weight" in failed_start(model, tensor_parallel=ranks)
+
+
+def test_vllm_refuses_an_argument(tmp_path):
+    model = build("llama", tmp_path, layers=1)
+    assert "gpu_memory_utilization" in failed_start(
+        model, UsageError, engine_args={"gpu_memory_utilization": 7}
+    )
+
+
+@pytest.mark.full
+def test_the_model_overflows_on_any_prompt(tmp_path):
+    model = with_weights(tmp_path, lambda weights: weights["model.layers.0.mlp.up_proj.weight"].mul_(1e5))
+    assert "overflows float16 on this request; use --dtype bfloat16" in failed_start(model, dtype="float16")
+
+
+def test_a_kernel_fails_in_the_first_step(tmp_path):
+    tokenizer = byte_tokenizer()
+    config = hf.Qwen3_5TextConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+        max_position_embeddings=1024,
+    )
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert "BF16" in failed_start(tmp_path).upper().replace("BFLOAT16", "BF16")

@@ -1,0 +1,53 @@
+"""What `verify` and `doctor` share: the flags and the plan of an engine that is built as a job's would be."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from vlmtap.cli.flags import add_settings_flags, add_tap_flag, add_verbose_flag
+from vlmtap.cli.output import logs_to_file
+from vlmtap.settings import EngineSettings, Sampling, take_settings
+from vlmtap.taps import parse_tap
+
+if TYPE_CHECKING:
+    from vlmtap.actors.plan import EnginePlan
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add_tap_flag(parser, "every kind of point")
+    parser.add_argument("--max-new-tokens", default=4, metavar="N", help="tokens to generate (default: 4)")
+    add_verbose_flag(parser)
+    add_settings_flags(parser, EngineSettings, "model", without=("replicas", "max_replicas"))
+
+
+@contextmanager
+def engine_logs(verbose: bool) -> Iterator[None]:
+    if verbose:
+        yield
+        return
+    with logs_to_file() as (console, log):
+        print(f"Log: {log}", file=console)
+        yield
+
+
+def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> "EnginePlan":
+    """`force_compilation` holds wherever it is possible, unless the flags say otherwise."""
+    settings = take_settings(EngineSettings, vars(args))
+    generate = take_settings(Sampling, vars(args)).max_new_tokens > 0
+    for tap in args.taps or ():
+        parse_tap(tap)
+
+    from vlmtap.actors.hardware import machine_has_gpus
+    from vlmtap.actors.plan import plan_engine
+    from vlmtap.actors.points import is_llama_like
+    from vlmtap.verify.judge import default_taps
+
+    def plan(taps: tuple[str, ...] | None, engine_args: dict[str, object]) -> "EnginePlan":
+        chosen = settings.model_copy(update={"engine_args": engine_args})
+        return plan_engine(chosen, taps, generate, gpu=machine_has_gpus())
+
+    whole = plan(None, settings.engine_args | {"enforce_eager": True})
+    compiles = force_compilation and is_llama_like(whole.load_family().text_config)
+    forced: dict[str, object] = {"enforce_eager": False} if compiles else {}
+    return plan(args.taps or default_taps(whole.info.catalog), forced | settings.engine_args)

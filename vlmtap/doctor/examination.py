@@ -1,0 +1,87 @@
+"""The kinds of step that an engine meets, each held against the same model run uncompiled."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vlmtap.actors.capture.messages import RankReport
+from vlmtap.actors.engine import Engine
+from vlmtap.actors.engine.rehearsal import SHORT_TOKENS, Difference, Rehearsal
+from vlmtap.errors import VlmtapError
+from vlmtap.request import Request, single_turn
+from vlmtap.settings import Prompting
+
+_NEW_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    differences: list[Difference] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None and all(difference.ok for difference in self.differences)
+
+
+@dataclass(frozen=True)
+class Findings:
+    checks: list[Check]
+    ranks: list[RankReport] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+
+async def examine(engine: Engine) -> Findings:
+    rehearsal = Rehearsal(engine)
+    first, *_ = await engine.reports()  # This also forgets the syncs of the engine's start.
+    checks = []
+    for name, requests in _cases(engine, rehearsal, first.step_tokens):
+        try:
+            checks.append(Check(name, await rehearsal.compare(requests)))
+        except VlmtapError as error:
+            checks.append(Check(name, error=str(error)))
+    try:
+        ranks = await engine.reports()
+    except VlmtapError as error:
+        return Findings([*checks, Check("memory and syncs", error=str(error))])
+    return Findings(checks, ranks, list(_unchecked(engine, first)))
+
+
+def _cases(engine: Engine, rehearsal: Rehearsal, step_tokens: int) -> Iterator[tuple[str, list[Request]]]:
+    if engine.plan.extent.decoder_blocks:
+        yield "a long prefill", [rehearsal.text(step_tokens + SHORT_TOKENS)]
+        yield "a padded short prefill", [rehearsal.text(SHORT_TOKENS)]
+    if engine.info.can_generate:
+        yield (
+            "a decode of three requests",
+            [rehearsal.text(5 + 6 * n, _NEW_TOKENS, start=n) for n in range(3)],
+        )
+    if engine.plan.load_family().takes_images:
+        prompt = single_turn(Prompting(), image_count=1)
+        images = [rehearsal.request(prompt, (_picture(seed),)) for seed in range(2)]
+        yield "two images together", images
+        yield "an image alone", images[:1]
+
+
+def _picture(seed: int) -> np.ndarray:
+    """Blocks of colour. Pictures of one size can share a batch in any tower."""
+    return np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8).repeat(40, 0).repeat(40, 1)
+
+
+def _unchecked(engine: Engine, rank: RankReport) -> Iterator[str]:
+    plan = engine.plan
+    if plan.extent.compiled_points is None:
+        yield "compilation, since this engine runs eagerly"
+    if not rank.graph_sizes:
+        yield "CUDA graphs, and the padding of steps for them"
+    if not engine.info.can_generate:
+        yield "decoding, since this engine stops at its deepest tap"
+    if not plan.gpu:
+        yield "a GPU's kernels and memory, batched towers, the copy to pinned memory, host syncs and NCCL"
+    yield "agreement with transformers, which `vlmtap verify` checks"
