@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from vlmtap.actors.engine.cpu import all_reduce, compile_cache, prefill, runner, tower
+from vlmtap.actors.engine.cpu import all_reduce, compile_cache, heap, prefill, runner, tower
 
 
 def install(model_runner: Any, v2: bool) -> None:
     if not v2:
         runner.install(model_runner)
+    heap.install()
     tower.install()
     compile_cache.install()
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
