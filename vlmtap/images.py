@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -13,6 +13,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from vlmtap.errors import BadRequestError, TooLargeError
 
 MAX_PIXELS = 80_000_000
+MAX_ASPECT = 2_000
+"""A processor scales the short side up before it crops, so its memory grows with the ratio of the sides."""
+_ORDINARY_ASPECT = 10
+_MAX_PADDING = 250_000_000
 
 IMAGE_POLICY: dict[str, Any] = {
     "orientation": "exif",
@@ -48,6 +52,32 @@ def pixel_count(data: bytes) -> int:
     """Width times height, from the header alone."""
     with _opened(data) as image:
         return image.width * image.height
+
+
+def check_thinness(images: Iterable[object]) -> None:
+    """The files and arrays of one request are processed together, so they share the limit on thinness."""
+    aspects = []
+    for image in images:
+        if isinstance(image, bytes):
+            with _opened(image) as opened:
+                aspects.append(_aspect(*opened.size))
+        elif isinstance(image, np.ndarray) and image.ndim >= 2:
+            aspects.append(_aspect(*image.shape[:2]))
+    if (total := sum(aspect for aspect in aspects if aspect > _ORDINARY_ASPECT)) > MAX_ASPECT:
+        raise TooLargeError(
+            f"the thin images, end to end, are {total:,.0f} times as long as they are wide, "
+            f"more than {MAX_ASPECT:,}; crop them, or send fewer at once"
+        )
+
+
+def check_padding(pictures: Iterable[Image.Image]) -> None:
+    """For a processor that pads each picture to a square before it scales it down."""
+    padding = sum(max(picture.size) ** 2 - picture.width * picture.height for picture in pictures)
+    if padding > _MAX_PADDING:
+        raise TooLargeError(
+            f"this model pads images to squares, which adds {padding:,} pixels, "
+            f"more than {_MAX_PADDING:,}; scale them down"
+        )
 
 
 def array_to_rgb(pixels: np.ndarray) -> np.ndarray:
@@ -93,6 +123,14 @@ def _formats() -> tuple[str, ...]:
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise TooLargeError(f"the image is {width}x{height}, more than {MAX_PIXELS:,} pixels; scale it down")
+    if _aspect(width, height) > MAX_ASPECT:
+        raise TooLargeError(
+            f"the image is {width}x{height}, over {MAX_ASPECT:,} times as long as it is wide; crop or pad it"
+        )
+
+
+def _aspect(width: int, height: int) -> float:
+    return max(width, height) / max(min(width, height), 1)
 
 
 def _why_unknown(data: bytes) -> str:

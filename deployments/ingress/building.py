@@ -18,7 +18,7 @@ from vlmtap.deployments.ingress.schema import (
 )
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.errors import BadRequestError, TooLargeError
-from vlmtap.images import pixel_count
+from vlmtap.images import check_thinness, pixel_count
 from vlmtap.request import Embeddings, Image, ImageSlot, Message, Prompt, Request, single_turn
 from vlmtap.service import EngineInfo, Limits
 from vlmtap.settings import Sampling, take_settings
@@ -29,6 +29,8 @@ DEFAULT_ID = "request"
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _CHARACTERS_PER_TOKEN = 32
 """Far above any real text, so that megabytes of it are refused without being tokenised."""
+_MOST_MESSAGES, _MOST_PARTS = 1024, 4096
+"""Finding each answer renders the whole conversation again, so the work grows with the square of these."""
 
 _Source = str | bytes | ImageEmbeddings
 
@@ -81,6 +83,7 @@ class RequestBuilder:
             raise TooLargeError(
                 f"the images have {pixels:,} pixels, more than {most:,} (max_pixels); scale them down"
             )
+        check_thinness(images)
         return images
 
 
@@ -98,6 +101,11 @@ def _conversation(
 ) -> tuple[tuple[Message, ...], list[_Source]]:
     """The turns, and every image in the order in which it appears."""
     parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
+    if len(messages) > _MOST_MESSAGES or len(parts) > _MOST_PARTS:
+        raise TooLargeError(
+            f"the request has {len(messages):,} messages with {len(parts):,} parts, more than "
+            f"{_MOST_MESSAGES:,} messages or {_MOST_PARTS:,} parts; join some"
+        )
     slots = sum(isinstance(part, ImagePart) for part in parts)
     if slots != len(given):
         raise BadRequestError(

@@ -13,7 +13,7 @@ from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.record import Record
 from vlmtap.service import EngineInfo
 
-_IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,", re.IGNORECASE)
+_IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]{1,200};base64,", re.IGNORECASE)
 
 
 def as_features(body: EmbeddingsBody, info: EngineInfo, settings: ServiceSettings) -> list[FeaturesBody]:

@@ -1,5 +1,6 @@
 """From the bytes of an HTTP body to its checked fields."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from vlmtap.deployments.ingress.json_size import check_json_size
 from vlmtap.errors import BadRequestError
 from vlmtap.settings import SettingsT
 
@@ -16,6 +18,7 @@ JSON_FIELDS = ("messages", "prompt_token_ids")
 """In a form, these hold JSON."""
 
 _REPEATED_FIELDS = ("taps", "stop")
+_FORM_CHUNK_BYTES = 1 << 16
 
 
 def parse_json(kind: type[SettingsT], body: bytes) -> SettingsT:
@@ -29,7 +32,9 @@ async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], lis
     """The text fields, and the files sent as `images`."""
 
     async def stream() -> AsyncGenerator[bytes]:
-        yield body
+        for start in range(0, len(body), _FORM_CHUNK_BYTES):
+            yield body[start : start + _FORM_CHUNK_BYTES]
+            await asyncio.sleep(0)  # The parser runs on the event loop.
 
     # The parser drops a part that is cut short without a word.
     if not body.rstrip().endswith(b"--"):
@@ -52,8 +57,10 @@ async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], lis
                 fields.setdefault(name, []).append(value)
             elif name in fields:
                 raise BadRequestError(f"form field {name!r} is given twice")
+            elif name in JSON_FIELDS:
+                fields[name] = await asyncio.to_thread(_load_json, value.encode(), name)
             else:
-                fields[name] = _load_json(value, name) if name in JSON_FIELDS else value
+                fields[name] = value
     finally:
         await form.close()
     return fields, uploads
@@ -72,7 +79,8 @@ def validate(kind: type[SettingsT], fields: dict[str, Any]) -> SettingsT:
         raise BadRequestError(" ".join((f"{where}: {reason}" if where else reason)[:500].split())) from None
 
 
-def _load_json(text: str | bytes, what: str) -> Any:
+def _load_json(text: bytes, what: str) -> Any:
+    check_json_size(text, what)
     try:
         # Unlike the standard parser, this one bounds nesting and refuses lone surrogates.
         return pydantic_core.from_json(text, allow_inf_nan=False)

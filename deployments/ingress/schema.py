@@ -8,11 +8,15 @@ from vlmtap.settings import DType, Prompting, Sampling, Settings
 
 Size = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+# One error is reported, and a million of them take gigabytes to describe.
+_FAIL_FAST = Field(fail_fast=True)
+TokenList = Annotated[list[TokenId], _FAIL_FAST]
 TapText = Annotated[str, Field(max_length=200)]
 
 # One path segment that starts with no dot, so it can name nothing outside the store root.
 _STORE_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 _MOST_STOP_CHARACTERS = 4096
+_LONG_STOP = f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters together"
 
 
 class ImageEmbeddings(Settings):
@@ -61,7 +65,9 @@ Part = Annotated[TextPart | ImageUrlPart | ImagePart, Field(discriminator="type"
 
 class MessageBody(Settings):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[Annotated[str, Tag("text")] | Annotated[list[Part], Tag("parts")], _text_or("parts")]
+    content: Annotated[
+        Annotated[str, Tag("text")] | Annotated[list[Part], _FAIL_FAST, Tag("parts")], _text_or("parts")
+    ]
 
 
 class FeaturesBody(Prompting, Sampling):
@@ -70,12 +76,14 @@ class FeaturesBody(Prompting, Sampling):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "What is a cat?"}]})
 
     id: str | None = Field(None, min_length=1, max_length=1024, description="names the row")
-    images: tuple[ImageBody, ...] = Field(
+    images: Annotated[tuple[ImageBody, ...], _FAIL_FAST] = Field(
         (), description="base64 files, data URLs, URLs on allowed hosts, or embeddings"
     )
-    messages: list[MessageBody] | None = Field(None, min_length=1, description="OpenAI-style turns")
-    prompt_token_ids: list[TokenId] | None = Field(None, min_length=1, description="a tokenised prompt")
-    taps: tuple[TapText, ...] | None = Field(
+    messages: Annotated[list[MessageBody], _FAIL_FAST] | None = Field(
+        None, min_length=1, description="OpenAI-style turns"
+    )
+    prompt_token_ids: TokenList | None = Field(None, min_length=1, description="a tokenised prompt")
+    taps: Annotated[tuple[TapText, ...], _FAIL_FAST] | None = Field(
         None, description="[NAME=]POINT[:TOKENS[:POOL]]; the server's default_taps if unset"
     )
     store: str | None = Field(
@@ -84,7 +92,10 @@ class FeaturesBody(Prompting, Sampling):
 
     @model_validator(mode="before")
     @classmethod
-    def _one_text_is_a_list(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def _prepare_lists(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        # Sampling's own check of `stop` would describe every wrong entry.
+        if isinstance(stop := fields.get("stop"), list) and len(stop) > _MOST_STOP_CHARACTERS:
+            raise ValueError(_LONG_STOP)
         lists = ("images", "taps", "stop")
         return fields | {name: [fields[name]] for name in lists if isinstance(fields.get(name), str)}
 
@@ -98,7 +109,7 @@ class FeaturesBody(Prompting, Sampling):
         if self.store is not None and self.id is None:
             raise ValueError("a stored row is found by its id; give one")
         if sum(map(len, self.stop)) > _MOST_STOP_CHARACTERS:
-            raise ValueError(f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters together")
+            raise ValueError(_LONG_STOP)
         return self
 
 
@@ -115,7 +126,7 @@ class MixedInput(Settings):
         return self
 
 
-TokenIds = Annotated[list[TokenId], Field(min_length=1)]
+TokenIds = Annotated[TokenList, Field(min_length=1)]
 Input = Annotated[
     Annotated[str, Tag("text")] | Annotated[TokenIds, Tag("tokens")] | Annotated[MixedInput, Tag("object")],
     Discriminator(lambda value: {str: "text", list: "tokens"}.get(type(value), "object")),
@@ -132,6 +143,7 @@ class EmbeddingsBody(Settings):
 
     input: Annotated[
         list[Input],
+        _FAIL_FAST,
         Field(min_length=1),
         BeforeValidator(_as_inputs, json_schema_input_type=Input | list[Input]),
     ] = Field(description="a text, an image's data URL, token ids or {image, text}; or a list of those")
@@ -145,4 +157,4 @@ class EmbeddingsBody(Settings):
 
 
 class DetokenizeBody(Settings):
-    token_ids: list[TokenId]
+    token_ids: TokenList

@@ -132,3 +132,12 @@ def test_arrays_follow_the_same_policy():
     assert array_to_rgb(np.full((2, 5), 257 * 9, np.uint16)).tolist() == [[[9] * 3] * 5] * 2
     with pytest.raises(BadRequestError, match="uint8"):
         array_to_rgb(np.zeros((2, 2, 3), np.float32))
+
+
+@pytest.mark.parametrize("shape", [(1, 2001), (10_000, 1)])
+def test_a_very_thin_image_is_refused(shape):
+    pixels = np.zeros(shape, np.uint8)
+    for read, image in ((array_to_rgb, pixels), (decode_image, encode(Image.fromarray(pixels), "PNG"))):
+        with pytest.raises(TooLargeError, match="2,000 times as long"):
+            read(image)
+    assert array_to_rgb(pixels[:2000, :2000]).size == 6000
