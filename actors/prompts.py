@@ -15,7 +15,7 @@ import torch
 from vlmtap.actors.capture.layout import Layout
 from vlmtap.actors.families import Family, ImageInput, VisionFamily
 from vlmtap.errors import BadRequestError
-from vlmtap.images import decode_image
+from vlmtap.images import check_padding, check_thinness, decode_image
 from vlmtap.request import Embeddings, Image, ImageSlot, Message, Request
 
 Span = tuple[int, int]
@@ -48,6 +48,7 @@ class Prompter:
         """Without a vision family, images are left to the engine and their placeholders stay."""
         if request.images and not self._family.takes_images:
             raise BadRequestError("this is a text model; send no images, or join a vision tower to it")
+        check_thinness(request.images)
         family = self._family
         images = self._images(family, request.images) if isinstance(family, VisionFamily) else []
         answers: list[int] = []
@@ -87,6 +88,8 @@ class Prompter:
 
     def _process(self, family: VisionFamily, images: list[np.ndarray | bytes]) -> list[ImageInput]:
         pictures = [family.before_processor(to_picture(image)) for image in images]
+        if self._pads_to_squares(len(pictures)):
+            check_padding(pictures)
         try:
             batch = self._processor(
                 text=[self._processor.image_token * len(pictures)],
@@ -103,6 +106,14 @@ class Prompter:
         batch["pixel_values"] = batch["pixel_values"].to(self._dtype)
         texts = [entry["replacement"] for entry in batch["text_replacement_offsets"][0]]
         return family.split(self._processor, batch, texts)
+
+    def _pads_to_squares(self, count: int) -> bool:
+        scaler = self._processor.image_processor
+        if not hasattr(scaler, "pad_to_square"):
+            return False
+        if hasattr(scaler, "image_grid_pinpoints"):  # OneVision tiles a lone image, and pads several.
+            return count > 1
+        return bool(self._processor_args.get("do_pad", scaler.do_pad))
 
     def _checked(self, image: Embeddings) -> Embeddings:
         values = torch.as_tensor(image.values)

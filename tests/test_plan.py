@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.checkpoints import cases
 from tests.tiny import build, picture
 from vlmtap.actors import families
 from vlmtap.actors.plan import measure, plan_engine
@@ -86,6 +87,20 @@ def test_only_arguments_that_change_numbers_are_part_of_the_identity(plan):
 def test_rows_are_measured_without_weights(plan):
     request = Request("row", "<image>", (picture(30, 20),), ("a=final:image", "b=vision.0", "c=final"))
     assert measure(plan(), request) == {"a": 576, "b": 577, "c": 1}
+
+
+def test_a_row_s_thin_images_share_one_limit(plan):
+    request = Request("row", "<image>" * 3, (picture(1, 700),) * 3, ("final",))
+    with pytest.raises(UsageError, match="2,100 times as long"):
+        measure(plan(), request)
+
+
+def test_padding_to_a_square_has_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLMTAP_CACHE", str(tmp_path / "cache"))
+    settings, _ = cases.original_llava(tmp_path, image_aspect_ratio="pad")
+    padding = plan_engine(EngineSettings(**settings), None, False, gpu=False)
+    with pytest.raises(UsageError, match="adds 255,840,000 pixels"):
+        measure(padding, Request("row", "<image>", (picture(16_000, 10),), ("final",)))
 
 
 def test_a_package_can_add_a_family(monkeypatch):
