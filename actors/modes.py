@@ -41,12 +41,47 @@ _REFUSED_MODES: dict[str, tuple[str, tuple[object, ...]]] = {
     "model_impl": ("the transformers back end", ("vllm",)),
     "runner": ("a pooling runner", ("generate",)),
     "hf_overrides": ("a config that differs from the checkpoint's", ()),
+    "hf_config_path": ("a config that differs from the checkpoint's", (None, "")),
+    "model_weights": ("weights from outside the checkpoint", (None, "")),
     "worker_cls": ("another worker class", ()),
     "scheduling_policy": ("another scheduling policy", ("priority",)),
     "scheduler_cls": ("another scheduler class", ()),
     "additional_config": ("another additional_config", ()),
 }
-_NUMERIC_ARGS = ("quantization", "quantization_config", "kv_cache_dtype", "disable_sliding_window")
+_OUTSIDE_LOADERS = ("tensorizer", "ipc_cache", "modelexpress")
+
+CODE_ARGS = ("logits_processors", "model_class_overrides", "worker_extension_cls")
+"""These name Python code to import."""
+
+# Each argument that changes the features or what is generated, and the values that mean its default.
+_NUMERIC_ARGS: dict[str, tuple[object, ...]] = {
+    # Stores hold these four whatever their value.
+    **dict.fromkeys(("quantization", "quantization_config", "kv_cache_dtype", "disable_sliding_window"), ()),
+    "load_format": ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    **dict.fromkeys(("config_format", "tokenizer_mode"), ("auto", "hf")),
+    **dict.fromkeys(
+        ("generation_config", "convert", "mamba_cache_dtype", "mamba_ssm_cache_dtype"), ("auto",)
+    ),
+    **dict.fromkeys(
+        (
+            *CODE_ARGS,
+            *("tokenizer_revision", "code_revision", "ignore_patterns", "skip_tokenizer_init", "tokens_only"),
+            *("override_generation_config", "watermark_config", "diffusion_config", "use_fp64_gumbel"),
+            *("kv_cache_dtype_skip_layers", "mm_encoder_attn_dtype", "mm_encoder_fp8_scale_path"),
+            *("enable_mamba_cache_stochastic_rounding", "mamba_cache_philox_rounds"),
+        ),
+        (None, False, "", [], {}),
+    ),
+}
+# The rest of these configs only picks kernels.
+_NUMERIC_KEYS = {
+    "attention_config": (
+        *("use_non_causal", "indexer_kv_dtype"),
+        *("use_prefill_query_quantization", "disable_flashinfer_q_quantization"),
+    ),
+    "mamba_config": ("enable_stochastic_rounding", "stochastic_rounding_philox_rounds"),
+    "model_loader_extra_config": ("pattern",),
+}
 
 
 def check_engine_version() -> None:
@@ -69,11 +104,19 @@ def check_engine_args(args: dict[str, Any]) -> None:
             mode, off = _REFUSED_MODES[name]
             if value not in off:
                 raise UsageError(f"capture cannot follow {mode}; drop the engine argument {name}")
+        if name == "load_format" and str(value).lower() in _OUTSIDE_LOADERS:
+            raise UsageError(f"load_format {value} takes weights from outside the checkpoint; drop it")
         if name in ("max_model_len", "max_num_seqs") and not (isinstance(value, int) and value > 0):
             raise UsageError(f"engine argument {name} must be a positive whole number, not {value!r}")
 
 
 def numeric_engine_args(args: dict[str, Any]) -> dict[str, Any]:
     """Those that change the features, and so must match when a job resumes."""
-    dummy = {"load_format": "dummy"} if args.get("load_format") == "dummy" else {}
-    return {name: args[name] for name in _NUMERIC_ARGS if name in args} | dummy
+    numeric = {
+        name: args[name] for name, off in _NUMERIC_ARGS.items() if name in args and args[name] not in off
+    }
+    for name, keys in _NUMERIC_KEYS.items():
+        config = args.get(name)
+        if isinstance(config, dict) and (found := {key: config[key] for key in keys if config.get(key)}):
+            numeric[name] = found
+    return numeric

@@ -2,5 +2,6 @@
 
 from vlmtap.actors.checkpoints.checkpoint import Checkpoint
 from vlmtap.actors.checkpoints.resolve import resolve_checkpoint
+from vlmtap.actors.checkpoints.vocabulary import check_vocabulary
 
-__all__ = ["Checkpoint", "resolve_checkpoint"]
+__all__ = ["Checkpoint", "check_vocabulary", "resolve_checkpoint"]

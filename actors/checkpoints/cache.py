@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -31,21 +31,25 @@ class Conversion(Protocol):
         """The weights for the config that `write_metadata` saved."""
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("VLMTAP_CACHE") or Path(HF_ASSETS_CACHE, "vlmtap")).expanduser().absolute()
+
+
 def cache_folder(*inputs: object) -> Path:
-    root = Path(os.environ.get("VLMTAP_CACHE") or Path(HF_ASSETS_CACHE, "vlmtap")).expanduser().absolute()
-    return root / hashlib.sha256(json.dumps([_FORMAT, *inputs]).encode()).hexdigest()[:24]
+    return cache_root() / hashlib.sha256(json.dumps([_FORMAT, *inputs]).encode()).hexdigest()[:24]
 
 
-def write_metadata(conversion: Conversion, folder: Path) -> None:
+def write_metadata(conversion: Conversion, folder: Path, check_sources: Callable[[], None]) -> None:
     if folder.exists():
         return
     with _staging(folder) as staging:
         if not folder.exists():
             conversion.write_metadata(staging)
+            check_sources()
             staging.rename(folder)
 
 
-def write_weights(conversion: Conversion, folder: Path) -> None:
+def write_weights(conversion: Conversion, folder: Path, check_sources: Callable[[], None]) -> None:
     if _has_weights(folder):
         return
     with _staging(folder) as staging:
@@ -63,6 +67,7 @@ def write_weights(conversion: Conversion, folder: Path) -> None:
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             weight_map |= dict.fromkeys(shard.tensors, path.name)
+        check_sources()  # The folder is named after what they held before.
         (staging / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
         # The index goes last: it marks the folder as complete.
         for name in [*set(weight_map.values()), _INDEX]:

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 from vlmtap.actors.checkpoints.projector import ProjectorFile, layer_name, two_layers
 from vlmtap.actors.checkpoints.shards import Shard, Tensors, convert_shards
 from vlmtap.actors.checkpoints.source import Source
+from vlmtap.actors.checkpoints.vocabulary import check_vocabulary
 
 MODEL_TYPES = ("llava", "llava_next", "llava_onevision")
 
@@ -23,6 +24,7 @@ class NewProjector:
 
     def write_metadata(self, folder: Path) -> None:
         self._config(folder).save_pretrained(folder)
+        check_vocabulary(self.model.name, self.model.commit, trust_remote_code=False)
         AutoProcessor.from_pretrained(
             self.model.name, revision=self.model.commit, trust_remote_code=False
         ).save_pretrained(folder)

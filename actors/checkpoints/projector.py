@@ -45,8 +45,6 @@ class ProjectorFile:
         return cls(path, _digest(path))
 
     def layers(self) -> Tensors:
-        if self != self.find(str(self.path)):
-            raise UsageError(f"projector {self.path} differs from the file that the run started with")
         layers: Tensors = {}
         for name, tensor in read_tensors(self.path).items():
             layer = layer_name(name)

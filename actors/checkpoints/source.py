@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,10 @@ class Source:
     """None for a folder."""
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None, role: str = "model") -> "Source":
+    def find(
+        cls, name: str, revision: str | None = None, role: str = "model", recorded: str | None = None
+    ) -> "Source":
+        """A hub repository that has the `recorded` commit stays at it, wherever `revision` has moved."""
         folder = Path(name).expanduser()
         if folder.is_dir():
             if revision is not None:
@@ -41,6 +46,9 @@ class Source:
             return cls(str(folder.resolve()), None)
         if folder.exists() or name.startswith(("/", ".", "~")):
             raise UsageError(f"{role} {name!r} is not a folder; give a checkpoint folder or a hub name")
+        if recorded is not None:
+            with suppress(UsageError):  # It is another repository's, which the store then refuses.
+                return cls(name, _keep(name, revision, role, recorded))
         return cls(name, _pin(name, revision, role))
 
     def file(self, name: str) -> Path | None:
@@ -87,12 +95,12 @@ class Source:
     def version(self) -> str:
         """The commit or, for a folder, a digest of its config and of samples of its weights.
 
-        The digest survives a copy, and changes when further training overwrites the folder.
+        Stores that list no files have only this digest to resume by, so it must never change.
         """
         if self.commit is not None:
             return self.commit
         digest = hashlib.sha256(Path(self.name, "config.json").read_bytes())
-        for path in self._local_files():
+        for path in sorted(path for path in Path(self.name).iterdir() if path.is_file()):
             if path.suffix == ".safetensors" or path.match("pytorch_model*.bin"):
                 size = path.stat().st_size
                 with path.open("rb", buffering=0) as file:
@@ -101,13 +109,15 @@ class Source:
                         digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()[:40]
 
-    def stamp(self) -> object:
-        """Changes whenever any file does."""
-        files = [] if self.commit else self._local_files()
-        return self.name, self.commit, [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
 
-    def _local_files(self) -> list[Path]:
-        return sorted(path for path in Path(self.name).iterdir() if path.is_file())
+def _keep(name: str, revision: str | None, role: str, recorded: str) -> str:
+    commit = _pin(name, recorded, role)
+    with suppress(UsageError):  # The commit outlives its branch.
+        if (newest := _pin(name, revision, role)) != commit:
+            logging.getLogger(__name__).warning(
+                f"The {role} {name} is now at commit {newest}; going on with the recorded commit {commit}"
+            )
+    return commit
 
 
 def _pin(name: str, revision: str | None, role: str) -> str:

@@ -1,4 +1,4 @@
-"""The tokenizer of a converted checkpoint, and room for the tokens that the conversion adds."""
+"""A checkpoint's tokenizer, and room for the tokens that a conversion adds."""
 
 import json
 from pathlib import Path
@@ -12,17 +12,55 @@ from vlmtap.errors import UsageError
 
 IMAGE = "<image>"
 
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+_FEWEST_TOKENS = 16
+"""Without its files, transformers builds a tokenizer of a few placeholders, and does not complain."""
+
+
+def check_vocabulary(name: str, revision: str | None, trust_remote_code: bool) -> None:
+    """Refuse a checkpoint whose tokenizer would turn text into nothing."""
+    source = Source(name, revision)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # The tokenizers library raises no narrower class.
+        has_pair = source.file("vocab.json") and source.file("merges.txt")
+        if not (source.file("tokenizer.json") or source.file("tokenizer.model") or has_pair):
+            raise _no_vocabulary(source, _VOCABULARY_FILES) from error
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"cannot load the tokenizer of {name!r} ({cause}); copy its files there again"
+        ) from error
+    _check_size(source, tokenizer)
+
+
+def _check_size(source: Source, tokenizer: TokenizersBackend) -> None:
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < _FEWEST_TOKENS:
+        raise _no_vocabulary(source, ("tokenizer.json", *tokenizer.vocab_files_names.values()))
+
+
+def _no_vocabulary(source: Source, names: tuple[str, ...]) -> UsageError:
+    missing = [name for name in dict.fromkeys(names) if not source.file(name)]
+    cause = f"it lacks {', '.join(missing)}" if "tokenizer.json" in missing else "its tokenizer.json is empty"
+    return UsageError(
+        f"{source.name!r} has no tokenizer vocabulary: {cause}; copy its base model's tokenizer files there"
+    )
+
 
 def load_tokenizer(source: Source, decoder: PreTrainedConfig) -> TokenizersBackend:
     if not any(source.file(name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise UsageError(f"{source.name!r} has no tokenizer; copy its language model's tokenizer files there")
+        raise _no_vocabulary(source, _VOCABULARY_FILES)
     stated = source.json("tokenizer_config.json").get("tokenizer_class") or ""
     if stated.startswith("LlamaTokenizer") and source.file("tokenizer.model"):
         # For a Mistral, AutoTokenizer picks a generic class that loses SentencePiece's leading word boundary.
-        return LlamaTokenizer.from_pretrained(source.name, revision=source.commit)
-    return AutoTokenizer.from_pretrained(
-        source.name, revision=source.commit, config=decoder, trust_remote_code=False
-    )
+        tokenizer = LlamaTokenizer.from_pretrained(source.name, revision=source.commit)
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.name, revision=source.commit, config=decoder, trust_remote_code=False
+        )
+    _check_size(source, tokenizer)
+    return tokenizer
 
 
 def with_tokens(tokenizer: TokenizersBackend, **named: str) -> TokenizersBackend:
