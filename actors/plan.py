@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vlmtap.actors.capture.assembly import Assembly
-from vlmtap.actors.checkpoints import Checkpoint, resolve_checkpoint
+from vlmtap.actors.checkpoints import Checkpoint, check_vocabulary, resolve_checkpoint
 from vlmtap.actors.extent import Extent, choose_extent, restrict
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.modes import check_engine_args, check_engine_version, numeric_engine_args
@@ -59,15 +59,21 @@ class EnginePlan:
 
 
 def plan_engine(
-    settings: EngineSettings, taps: Sequence[str] | None, generate: bool, *, gpu: bool
+    settings: EngineSettings,
+    taps: Sequence[str] | None,
+    generate: bool,
+    *,
+    gpu: bool,
+    recorded: dict[str, Any] | None = None,
 ) -> EnginePlan:
-    """Plan an engine for these taps, or for any tap if None."""
+    """Plan an engine for these taps, or for any tap if None, at the hub commits that `recorded` names."""
     check_engine_version()
     check_engine_args(settings.engine_args)
-    source = resolve_checkpoint(settings)
+    source = resolve_checkpoint(settings, recorded)
     family = _load_family(source, settings)
     _check_ranks(family, settings)
     family.check(settings.tensor_parallel)
+    check_vocabulary(source.path, source.revision, settings.trust_remote_code)
     _check_processor_args(family, source, settings)
 
     dtype = _choose_dtype(family.config, settings, gpu)
@@ -92,6 +98,7 @@ def plan_engine(
         can_generate=extent.decoder_blocks == catalog.block_counts["layer"],
         batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),
         replicas=settings.max_replicas or settings.replicas,
+        model_files=source.files,
     )
     return EnginePlan(settings, gpu, info, source, extent)
 

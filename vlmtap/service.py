@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from vlmtap.catalog import Catalog
+from vlmtap.identity import ModelFiles
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class EngineInfo:
     """How many requests one replica runs at once."""
     replicas: int
     """How many replicas there can be."""
+    model_files: ModelFiles | None = None
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ class Handlers:
             revision=catalog.revision,
             dtype=catalog.dtype,
             identity=self._info.identity,
+            model_files=self._info.model_files,
             default_taps=self._info.default_taps,
             can_generate=self._info.can_generate,
             limits=limits | {"max_tokens": self._builder.max_tokens, "max_requests": self.admission.capacity},

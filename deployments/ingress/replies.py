@@ -61,6 +61,9 @@ class TapsReply(Settings):
     identity: dict[str, Any] = Field(
         description="the settings that change the numbers, as a store records them"
     )
+    model_files: dict[str, dict[str, str]] | None = Field(
+        description="the BLAKE3 digest of each local file that can change the numbers"
+    )
     default_taps: tuple[str, ...]
     can_generate: bool
     limits: dict[str, int]

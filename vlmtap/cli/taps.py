@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = take_settings(EngineSettings, vars(args))
+    # No weights are loaded, so they need not be read to identify them.
+    settings = take_settings(EngineSettings, vars(args) | {"engine_args": {"load_format": "dummy"}})
 
     from vlmtap.actors.plan import plan_engine
 
