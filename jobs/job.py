@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from vlmtap.errors import UsageError
+from vlmtap.identity import always_recorded, compare_files
 from vlmtap.images import IMAGE_POLICY
 from vlmtap.jobs.rows import load_rows
 from vlmtap.jobs.settings import JobSettings
@@ -43,6 +44,8 @@ class Job:
     sampling: Sampling
     engine: EngineSettings | None
     """None when the job takes whichever model its service runs."""
+    recorded: dict[str, Any] | None = None
+    """The settings of the store or service whose hub commits the job keeps."""
 
     @classmethod
     def check(
@@ -72,13 +75,45 @@ class Job:
         if (stored := read_manifest(open_location(self.output))) is None:
             return self
         layout = self.corpus.layout.continuing(stored.meta_type)
-        return replace(self, corpus=replace(self.corpus, layout=layout))
+        job = replace(self, corpus=replace(self.corpus, layout=layout))
+        return job if self.settings.service else job.following(stored.settings | {"branch": stored.branch})
+
+    def following(self, recorded: dict[str, Any]) -> "Job":
+        """The job, with the dtype and the hub commits that it left open taken from `recorded`."""
+        engine = self.engine
+        if engine is not None and engine.dtype == "auto":
+            engine = engine.model_copy(update={"dtype": recorded.get("dtype", "auto")})
+        return replace(self, engine=engine, recorded=recorded)
 
     def plan(self, gpu: bool) -> "EnginePlan":
         from vlmtap.actors.plan import plan_engine  # loads transformers, which takes seconds
 
         assert self.engine is not None
-        return plan_engine(self.engine, self.taps, generate=self.sampling.max_new_tokens > 0, gpu=gpu)
+        generate = self.sampling.max_new_tokens > 0
+        return plan_engine(self.engine, self.taps, generate=generate, gpu=gpu, recorded=self.recorded)
+
+    def check_model(self, service: EngineInfo, gpu: bool) -> None:
+        """Refuse a service that does not run the model that this job names."""
+        assert self.engine is not None
+        # A job cannot give engine arguments, so only those that alter the model itself set a service apart.
+        running_args = service.identity.get("engine_args", {})
+        args = {name: value for name, value in running_args.items() if not always_recorded(name, value)}
+        job = replace(self, engine=self.engine.model_copy(update={"engine_args": args}))
+        wanted = job.following(service.identity).plan(gpu).info
+        changes, running, named = compare_files(
+            service.identity, service.model_files, wanted.identity, wanted.model_files
+        )
+        causes = [f"runs another model: {change}" for change in changes]
+        causes += [
+            f"runs with {name} {running.get(name)!r}, not {named.get(name)!r}"
+            for name in named | running
+            if named.get(name) != running.get(name)
+        ]
+        if causes:
+            raise UsageError(
+                f"service {self.settings.service!r} {causes[0]}; "
+                "match it, or drop --model to take the service's"
+            )
 
     def loader(self) -> "Loader":
         return partial(load_rows, prompting=self.prompting, sampling=self.sampling, taps=self.taps)
@@ -96,7 +131,8 @@ class Job:
             "image_policy": IMAGE_POLICY,
             "corpus": self.corpus.layout.reading(),
         }
-        return Manifest(settings, columns, self.corpus.meta_type, _versions())
+        branch = self.engine.revision if self.engine else None
+        return Manifest(settings, columns, self.corpus.meta_type, _versions(), info.model_files, branch)
 
 
 def _engine_settings(values: dict[str, Any], service: str | None) -> EngineSettings | None:

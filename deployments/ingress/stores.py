@@ -19,6 +19,7 @@ from vlmtap.record import Record
 from vlmtap.request import Embeddings, Request
 from vlmtap.service import EngineInfo
 from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_location
+from vlmtap.store.manifest import read_manifest
 from vlmtap.store.shards import read_row
 from vlmtap.store.urls import HASTY_SECONDS
 
@@ -74,7 +75,10 @@ class Stores:
             # A job's shards hold many ids each, so the two kinds of writer must not share a store.
             "written_by": "service",
         }
-        return Manifest(settings, tuple(record.columns.values()), pa.struct({_DIGEST: pa.string()}))
+        meta_type = pa.struct({_DIGEST: pa.string()})
+        return Manifest(
+            settings, tuple(record.columns.values()), meta_type, model_files=self._info.model_files
+        )
 
 
 class _SharedSession:
@@ -90,7 +94,7 @@ class _SharedSession:
     def join(self, manifest: Manifest) -> Iterator[ShardTarget]:
         with self._lock:
             if not self._writers:
-                self._target = self._held.enter_context(WriteSession(self._url, manifest)).target
+                self._target = self._open(manifest)
             elif differences := manifest.differences(self._target.manifest):
                 raise BadRequestError(
                     f"{self._url} was written with other settings: {differences[0]}; use another store"
@@ -103,6 +107,32 @@ class _SharedSession:
                 self._writers -= 1
                 if not self._writers:
                     self._held.close()
+
+    def _open(self, manifest: Manifest) -> ShardTarget:
+        try:
+            return self._held.enter_context(WriteSession(self._url, manifest)).target
+        except UsageError:
+            stored = read_manifest(open_location(self._url))
+            if stored is not None and (flags := _flags_to_match(stored, manifest)):
+                raise BadRequestError(
+                    f"{self._url} was written with other settings: {manifest.differences(stored)[0]}; "
+                    f"use another store, or start the service with {flags}"
+                ) from None
+            raise
+
+
+def _flags_to_match(stored: Manifest, own: Manifest) -> str | None:
+    """A service has many stores, so unlike a job it cannot take its commit or dtype from one."""
+    on_hub = not str(own.settings.get("model")).startswith("/")
+    names = ("revision", "dtype") if on_hub else ("dtype",)
+    wanted = {
+        name: stored.settings.get(name)
+        for name in names
+        if stored.settings.get(name) != own.settings.get(name)
+    }
+    if replace(own, settings=own.settings | wanted).differences(stored):
+        return None
+    return " ".join(f"--{name} {value}" for name, value in wanted.items())
 
 
 def _digest(request: Request) -> str:

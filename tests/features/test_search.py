@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -124,6 +125,21 @@ def test_another_models_service_is_refused(service, capsys, description, cause):
     service.description = description
     assert service.search("--text", "cat", "--column", "last") == 2
     assert cause in capsys.readouterr().err and not service.bodies
+
+
+def test_a_service_with_other_files_is_refused(service, folder, tmp_path, monkeypatch, capsys):
+    manifest = shutil.copytree(folder / "store", tmp_path / "store") / "_vlmtap.json"
+    files = {"model_files": {"model": {"tokenizer.json": "1"}}}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | files))
+    monkeypatch.chdir(tmp_path)
+    service.description |= {"model_files": {"model": {"tokenizer.json": "2"}}}
+    assert service.search("--text", "cat", "--column", "last") == 2
+    assert "tokenizer.json has changed" in capsys.readouterr().err
+
+
+def test_a_store_cannot_name_code_to_import():
+    stored = SETTINGS | {"engine_args": {"logits_processors": ["a:B"], "generation_config": "vllm"}}
+    assert engine_settings(stored, {}).engine_args == {"generation_config": "vllm"}
 
 
 @pytest.mark.parametrize(

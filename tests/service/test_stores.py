@@ -1,12 +1,13 @@
 import asyncio
 import hashlib
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 import vlmtap
-from tests.service.fakes import INFO, PIXELS, png, record_for
+from tests.service.fakes import INFO, PIXELS, FakeBackend, png, record_for
 from vlmtap.cli import main
 from vlmtap.client import AsyncClient, Client
 from vlmtap.deployments.ingress.stores import checked_root
@@ -105,3 +106,29 @@ def test_the_root_may_be_on_s3(server, client, s3_url):
     server.configure(store_root=s3_url)
     stored = client.store("cats", id="a")
     assert (stored.store, vlmtap.open(stored.store).ids()) == (f"{s3_url}/cats", ["a"])
+
+
+@pytest.mark.parametrize(
+    ("identity", "files", "cause"),
+    [
+        ({}, {"tokenizer.json": "2"}, r"the model's file tokenizer\.json has changed"),
+        (
+            {"revision": "c1", "dtype": "float16"},
+            None,
+            "start the service with --revision c0 --dtype float32$",
+        ),
+    ],
+)
+def test_a_service_with_another_model_says_what_differs(server, client, tmp_path, identity, files, cause):
+    def restart(identity, files):
+        backend, first = FakeBackend(), {"model": "a/b" if files is None else "/m", "revision": "c0"}
+        identity = first | {"dtype": "float32"} | identity
+        backend.info = replace(INFO, identity=identity, model_files={"model": files} if files else {})
+        server.configure(backend, store_root=str(tmp_path))
+
+    restart({}, files and {"tokenizer.json": "1"})
+    client.store("cats", id="a")
+    restart(identity, files)
+    with pytest.raises(UsageError, match=cause):
+        client.store("cats", id="b")
+    assert vlmtap.open(tmp_path / "cats").ids() == ["a"]

@@ -18,7 +18,8 @@ from vlmtap.search.neighbours import nearest
 from vlmtap.search.query import query_request
 from vlmtap.search.sheet import check_sheet, draw_sheet
 from vlmtap.settings import EngineSettings
-from vlmtap.store import open_store
+from vlmtap.store import Manifest, open_location, open_store
+from vlmtap.store.manifest import read_manifest
 from vlmtap.store.reader import scan_column
 
 # The engine settings that a store does not record, or records only as a digest.
@@ -50,7 +51,9 @@ def run(args: argparse.Namespace) -> int:
     if not len(store):
         raise UsageError(f"{store.url} has no rows yet; `vlmtap inspect` shows its state")
     request = query_request(store.settings, scan.column, args.image, args.text)
-    query = _embed(args, store.settings, request).features[scan.column.name]
+    manifest = read_manifest(open_location(store.url))
+    assert manifest is not None
+    query = _embed(args, manifest, request).features[scan.column.name]
     if query is None:
         raise UsageError(f"{scan.column.tap} selects no row of this query; search another column")
 
@@ -81,15 +84,15 @@ def _engine_flags(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in _ENGINE_FIELDS}
 
 
-def _embed(args: argparse.Namespace, store_settings: dict[str, Any], request: Request) -> Record:
+def _embed(args: argparse.Namespace, store: Manifest, request: Request) -> Record:
     if args.url:
         from vlmtap.search.service import ask_service
 
-        return ask_service(args.url, store_settings, request)
+        return ask_service(args.url, store, request)
 
     from vlmtap.search.own_engine import ask_own_engine, plan_for
 
-    plan = plan_for(store_settings, _engine_flags(args), request)
+    plan = plan_for(store, _engine_flags(args), request)
     print(f"Loading {plan.settings.model} ({plan.info.catalog.dtype})", file=sys.stderr, flush=True)
     with ExitStack() as stack:
         if not args.verbose:

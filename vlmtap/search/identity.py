@@ -4,16 +4,25 @@ import json
 from pathlib import Path
 from typing import Any
 
-from vlmtap.actors.modes import numeric_engine_args
+from vlmtap.actors.modes import CODE_ARGS, numeric_engine_args
 from vlmtap.errors import UsageError
+from vlmtap.identity import ModelFiles, compare_files
 from vlmtap.settings import EngineSettings, ModelSettings, take_settings
 
 _NAMES = (*ModelSettings.model_fields, "engine_args")
 
 
-def difference(store_settings: dict[str, Any], identity: dict[str, Any]) -> str | None:
+def difference(
+    store_settings: dict[str, Any],
+    identity: dict[str, Any],
+    store_files: ModelFiles | None = None,
+    files: ModelFiles | None = None,
+) -> str | None:
     """The first way in which an engine's identity is not the store's, such as `dtype 'a', not 'b'`."""
     identity = json.loads(json.dumps(identity))  # as a store would have recorded it
+    changes, store_settings, identity = compare_files(store_settings, store_files, identity, files)
+    if changes:
+        return f"another model than the store's: {changes[0]}"
     for name in dict.fromkeys([*_NAMES, *identity]):
         if identity.get(name) != store_settings.get(name):
             return f"{name} {identity.get(name)!r}, not the store's {store_settings.get(name)!r}"
@@ -31,5 +40,7 @@ def engine_settings(store_settings: dict[str, Any], flags: dict[str, Any]) -> En
         values["revision"] = None  # a folder's is a digest of its files
     if "projector" in store_settings and "projector" not in flags:
         raise UsageError("the store was made with a projector file; name it again with --projector")
-    engine_args = numeric_engine_args(store_settings.get("engine_args", {})) | flags.get("engine_args", {})
+    stored_args = numeric_engine_args(store_settings.get("engine_args", {}))
+    engine_args = {name: value for name, value in stored_args.items() if name not in CODE_ARGS}
+    engine_args |= flags.get("engine_args", {})
     return take_settings(EngineSettings, {**flags, **values, "engine_args": engine_args})

@@ -10,14 +10,17 @@ from vlmtap.errors import UsageError
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.search.identity import difference, engine_settings
+from vlmtap.store import Manifest
 
 
-def plan_for(store_settings: dict[str, Any], flags: dict[str, Any], request: Request) -> EnginePlan:
+def plan_for(store: Manifest, flags: dict[str, Any], request: Request) -> EnginePlan:
     """An engine like the store's. `flags` are the engine settings that a store does not record."""
-    settings = engine_settings(store_settings, flags)
+    settings = engine_settings(store.settings, flags)
     generate = request.sampling.max_new_tokens > 0
-    plan = plan_engine(settings, request.taps, generate=generate, gpu=torch.cuda.is_available())
-    if found := difference(store_settings, plan.info.identity):
+    plan = plan_engine(
+        settings, request.taps, generate=generate, gpu=torch.cuda.is_available(), recorded=store.settings
+    )
+    if found := difference(store.settings, plan.info.identity, store.model_files, plan.info.model_files):
         raise UsageError(f"the query would be embedded with {found}; use the files and flags that made it")
     return plan
 

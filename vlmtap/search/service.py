@@ -7,14 +7,17 @@ import httpx
 
 from vlmtap.client import Client
 from vlmtap.errors import UnavailableError, UsageError
+from vlmtap.identity import ModelFiles
 from vlmtap.record import Record
 from vlmtap.request import ImageSlot, Message, Request
 from vlmtap.search.identity import difference
+from vlmtap.store import Manifest
 
 
-def ask_service(url: str, store_settings: dict[str, Any], request: Request) -> Record:
+def ask_service(url: str, store: Manifest, request: Request) -> Record:
     with Client(url) as client:
-        if found := difference(store_settings, _identity(url)):
+        identity, files = _identity(url)
+        if found := difference(store.settings, identity, store.model_files, files):
             raise UsageError(f"{url} runs with {found}; start it to match, or drop --url")
         prompt: dict[str, Any] = {"prompt": request.prompt, "raw_prompt": True}
         if isinstance(request.prompt, tuple):
@@ -24,7 +27,7 @@ def ask_service(url: str, store_settings: dict[str, Any], request: Request) -> R
         )
 
 
-def _identity(url: str) -> dict[str, Any]:
+def _identity(url: str) -> tuple[dict[str, Any], ModelFiles | None]:
     key = os.environ.get("VLMTAP_API_KEY")
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
@@ -34,7 +37,8 @@ def _identity(url: str) -> dict[str, Any]:
     if response.status_code == 401:
         raise UsageError(f"{url} refused the API key; set VLMTAP_API_KEY to the service's")
     try:
-        return dict(response.json()["identity"])
+        description = response.json()
+        return dict(description["identity"]), description.get("model_files")
     except (ValueError, KeyError, TypeError):
         raise UsageError(
             f"{url} does not say which model settings it runs (status {response.status_code}); "

@@ -3,12 +3,13 @@
 import base64
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
 from vlmtap.errors import StoreError, UsageError
+from vlmtap.identity import ModelFiles, compare_files
 from vlmtap.record import Column
 from vlmtap.store.location import Location
 
@@ -26,6 +27,10 @@ class Manifest:
     """The corpus's own columns."""
     versions: dict[str, Any] = field(default_factory=dict)
     """Of the first job's libraries. A resumed job may bring others."""
+    model_files: ModelFiles | None = None
+    """None in a store that version 0.1 made."""
+    branch: str | None = None
+    """The revision that the first job asked for, which may have moved since."""
 
     def __post_init__(self) -> None:
         if self.meta_type is not None and not self.meta_type.num_fields:
@@ -48,12 +53,23 @@ class Manifest:
             "columns": [asdict(column) for column in self.columns],
             "meta_schema": base64.b64encode(meta_schema).decode(),
             "versions": self.versions,
+            "model_files": self.model_files,
+            "branch": self.branch,
         }
         return json.dumps(content, indent=2).encode() + b"\n"
 
     def differences(self, stored: "Manifest") -> list[str]:
         """Why a job with this manifest may not add to a store that has `stored`."""
-        return list(_differences("", stored._comparable(), self._comparable()))
+        changes, old, new = compare_files(
+            stored._comparable(), stored.model_files, self._comparable(), self.model_files
+        )
+        return [*changes, *_differences("", old, new)]
+
+    def completed_by(self, job: "Manifest") -> "Manifest":
+        """A store that lists no model files takes those of the job that resumes it."""
+        if self.model_files is not None or job.model_files is None:
+            return self
+        return replace(self, settings=job.settings, model_files=job.model_files, branch=job.branch)
 
     def _comparable(self) -> dict[str, Any]:
         columns = {column.name: f"{column.tap} ({column.width} x {column.dtype})" for column in self.columns}
@@ -84,7 +100,14 @@ def read_manifest(location: Location) -> Manifest | None:
             )
         meta_schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(content["meta_schema"])))
         columns = tuple(Column(**column) for column in content["columns"])
-        return Manifest(content["settings"], columns, pa.struct(list(meta_schema)), content["versions"])
+        return Manifest(
+            content["settings"],
+            columns,
+            pa.struct(list(meta_schema)),
+            content["versions"],
+            content.get("model_files"),
+            content.get("branch"),
+        )
     except FileNotFoundError:
         return None
     except UsageError:
