@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -99,15 +98,7 @@ def _check_service(job: Job) -> EngineInfo:
             f"service {service!r} loaded only part of the model; start it without taps to generate"
         )
     if job.engine is not None:
-        if job.engine.dtype == "auto":
-            job = replace(job, engine=job.engine.model_copy(update={"dtype": info.catalog.dtype}))
-        wanted = job.plan(cluster_has_gpus()).info.identity
-        for name in {**wanted, **info.identity}:
-            if wanted.get(name) != info.identity.get(name):
-                raise UsageError(
-                    f"service {service!r} runs with {name} {info.identity.get(name)!r}, "
-                    f"not {wanted.get(name)!r}; match it, or drop --model to take the service's"
-                )
+        job.check_model(info, cluster_has_gpus())
     return info
 
 
