@@ -62,10 +62,13 @@ class WriteSession:
         self._lease = Lease(self._location)
         try:
             self._location.clean(_UPLOADED)
-            if stored := self._matching_manifest():
-                self._manifest = stored  # it fixes the order of the columns
-            else:
-                self.target.copy_in(MANIFEST, io.BytesIO(self._manifest.to_json()))
+            stored = self._matching_manifest()
+            if stored is not None:
+                self._manifest = stored.completed_by(self._manifest)  # it fixes the order of the columns
+            if self._manifest is not stored:
+                self.target.copy_in(
+                    MANIFEST, io.BytesIO(self._manifest.to_json()), replace=stored is not None
+                )
         except BaseException:
             self._lease.release()
             raise
