@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vlmtap.actors.capture.assembly import Assembly
-from vlmtap.actors.checkpoints import Checkpoint, resolve_checkpoint
+from vlmtap.actors.checkpoints import Checkpoint, check_vocabulary, resolve_checkpoint
 from vlmtap.actors.extent import Extent, choose_extent, restrict
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.families.two_way import check_attention
@@ -69,18 +69,20 @@ def plan_engine(
     *,
     gpu: bool,
     bfloat16: bool | None = None,
+    recorded: dict[str, Any] | None = None,
 ) -> EnginePlan:
-    """Plan an engine for these taps, or for any tap if None.
+    """Plan an engine for these taps, or for any tap if None, at the hub commits that `recorded` names.
 
     `bfloat16` says whether the engine's devices run it natively, if they are not this machine's.
     """
     check_engine_version()
     check_engine_args(settings.engine_args)
-    source = resolve_checkpoint(settings)
+    source = resolve_checkpoint(settings, recorded)
     family = _load_family(source, settings)
     check_attention(family.config, gpu)
     _check_ranks(family, settings)
     family.check(settings.tensor_parallel)
+    check_vocabulary(source.path, source.revision, settings.trust_remote_code)
     _check_processor_args(family, source, settings)
 
     dtype = _choose_dtype(family.config, settings, gpu, bfloat16)
@@ -105,6 +107,7 @@ def plan_engine(
         can_generate=extent.decoder_blocks == catalog.block_counts["layer"],
         batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),
         replicas=settings.max_replicas or settings.replicas,
+        model_files=source.files,
     )
     return EnginePlan(settings, gpu, info, source, extent, _caveat(family, settings))
 

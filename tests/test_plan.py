@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 
+from tests.checkpoints import cases
 from tests.tiny import build, picture
 from tests.tiny.tokenizer import byte_tokenizer
 from vlmtap.actors import families, hardware
@@ -149,6 +150,20 @@ def test_the_first_stage_holds_the_blocks_that_take_deepstack_features(tmp_path)
     assert plan_for(config, tmp_path, ["layer.0"], pipeline_parallel=2).extent.decoder_blocks == 6
     with pytest.raises(UsageError, match="too few for 16 stages"):
         plan_for(config, tmp_path, pipeline_parallel=16)
+
+
+def test_a_row_s_thin_images_share_one_limit(plan):
+    request = Request("row", "<image>" * 3, (picture(1, 700),) * 3, ("final",))
+    with pytest.raises(UsageError, match="2,100 times as long"):
+        measure(plan(), request)
+
+
+def test_padding_to_a_square_has_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLMTAP_CACHE", str(tmp_path / "cache"))
+    settings, _ = cases.original_llava(tmp_path, image_aspect_ratio="pad")
+    padding = plan_engine(EngineSettings(**settings), None, False, gpu=False)
+    with pytest.raises(UsageError, match="adds 255,840,000 pixels"):
+        measure(padding, Request("row", "<image>", (picture(16_000, 10),), ("final",)))
 
 
 def test_a_package_can_add_a_family(monkeypatch):

@@ -99,6 +99,7 @@ class Engine:
                 family, prompter, llm = await asyncio.to_thread(load)
                 engine = cls(plan, family, prompter, llm, receiver, last_words)
                 unless_started.callback(engine.shutdown)
+                await asyncio.to_thread(plan.source.check_unchanged)  # They may have changed as they loaded.
                 await llm.collective_rpc("connect_capture", args=(receiver.address, receiver.secret))
                 await check_first_request(engine)
             except Exception as error:

@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 from tests.engine.harness import running_engine
 from tests.tiny import build
 from tests.tiny.tokenizer import byte_tokenizer
+from vlmtap.actors.checkpoints import Checkpoint
+from vlmtap.actors.engine import engine
 from vlmtap.errors import UsageError, VlmtapError
 
 pytestmark = pytest.mark.engine
@@ -64,3 +66,19 @@ def test_a_kernel_fails_in_the_first_step(tmp_path):
     hf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     assert "BF16" in failed_start(tmp_path).upper().replace("BFLOAT16", "BF16")
+
+
+@pytest.mark.parametrize("when", ["before", pytest.param("after", marks=pytest.mark.full)])
+def test_the_weights_change_around_the_load(when, tmp_path, monkeypatch):
+    def change_then(call):
+        def changed(*args):
+            with (tmp_path / "model.safetensors").open("r+b") as file:
+                file.seek(-3, 2)
+                file.write(b"x")
+            return call(*args)
+
+        return changed
+
+    owner, name = (Checkpoint, "materialise") if when == "before" else (engine, "launch")
+    monkeypatch.setattr(owner, name, change_then(getattr(owner, name)))
+    assert "model.safetensors differs" in failed_start(build("llama", tmp_path, layers=1), UsageError)
