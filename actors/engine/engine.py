@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import msgspec
-from pydantic import ValidationError
 
 from vlmtap.actors.budget import ByteBudget
 from vlmtap.actors.capture.assembly import Assembly, NotFiniteError
@@ -19,7 +18,7 @@ from vlmtap.actors.capture.channel import Receiver
 from vlmtap.actors.capture.inbox import Inbox
 from vlmtap.actors.capture.layout import Layout
 from vlmtap.actors.capture.messages import RankReport, space_of
-from vlmtap.actors.engine.last_words import LastWords, one_line
+from vlmtap.actors.engine.last_words import LastWords
 from vlmtap.actors.engine.launch import launch
 from vlmtap.actors.engine.rehearsal import check_first_request
 from vlmtap.actors.engine.tickets import NAN_LOGITS
@@ -32,8 +31,6 @@ from vlmtap.errors import (
     CaptureError,
     TooLargeError,
     UnavailableError,
-    UsageError,
-    VlmtapError,
 )
 from vlmtap.record import Record, Run
 from vlmtap.request import Request
@@ -103,9 +100,7 @@ class Engine:
                 await llm.collective_rpc("connect_capture", args=(receiver.address, receiver.secret))
                 await check_first_request(engine)
             except Exception as error:
-                cause = last_words.first() or error
-                kind = UsageError if isinstance(cause, UsageError | ValidationError) else VlmtapError
-                raise kind(one_line(cause)) from error
+                raise last_words.cause_of_failed_start(error) from error
             unless_started.pop_all()
         return engine
 
@@ -145,8 +140,7 @@ class Engine:
 
     def check_health(self) -> None:
         if self._llm.errored:
-            cause = self._last_words.first() or "its process was killed, as when memory runs out"
-            raise UnavailableError(f"the engine died: {cause}")
+            raise UnavailableError(f"the engine died: {self._last_words.cause_of_death()}")
         if self._receiving.done():
             raise UnavailableError("the engine's capture channel failed") from self._receiving.exception()
 

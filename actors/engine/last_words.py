@@ -8,12 +8,15 @@ import socket
 import traceback
 from contextlib import suppress
 
+from pydantic import ValidationError
+
 from vlmtap.errors import UsageError, VlmtapError
 
 _ADDRESS_VARIABLE = "VLMTAP_LAST_WORDS"
 _LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
 _FATAL = ("EngineCore failed", "EngineCore encountered", "WorkerProc")
 _MOST_CHARACTERS = 1000
+_SILENT_END = "its process ended with no error, as when it is killed for lack of memory; see the log"
 
 
 class LastWords:
@@ -25,16 +28,26 @@ class LastWords:
         self._socket.bind(f"\0{name}")  # An abstract socket leaves no file behind.
         self._first: VlmtapError | None = None
 
-    def first(self) -> VlmtapError | None:
-        """Later errors only say that another process has gone."""
+    def cause_of_death(self) -> VlmtapError:
+        return self._first_error() or VlmtapError(_SILENT_END)
+
+    def cause_of_failed_start(self, error: Exception) -> VlmtapError:
+        """`error` is what this process saw of it."""
+        if "See root cause above" in str(error):
+            return self.cause_of_death()
+        kind = UsageError if isinstance(error, UsageError | ValidationError) else VlmtapError
+        return self._first_error() or kind(_one_line(error))
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _first_error(self) -> VlmtapError | None:
+        """Later ones only say that another process has gone."""
         if self._first is None:
             with suppress(OSError):
                 usage, text = json.loads(self._socket.recv(1 << 16))
                 self._first = (UsageError if usage else VlmtapError)(text)
         return self._first
-
-    def close(self) -> None:
-        self._socket.close()
 
 
 def report_last_words() -> None:
@@ -43,7 +56,7 @@ def report_last_words() -> None:
         logging.getLogger(name).addFilter(_report)  # vLLM would drop a handler when it sets up its logs.
 
 
-def one_line(error: BaseException) -> str:
+def _one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())
     if not isinstance(error, VlmtapError):
         text = f"{type(error).__name__}: {text}" if text else f"{type(error).__name__}{_where(error)}"
@@ -63,7 +76,7 @@ def _report(record: logging.LogRecord) -> bool:
     if name and error and str(record.msg).startswith(_FATAL):
         # Nobody listens if the replica is gone, and the log has the error anyway.
         with _socket() as sender, suppress(OSError):
-            sender.sendto(json.dumps([isinstance(error, UsageError), one_line(error)]).encode(), f"\0{name}")
+            sender.sendto(json.dumps([isinstance(error, UsageError), _one_line(error)]).encode(), f"\0{name}")
     return True
 
 

@@ -5,6 +5,7 @@ import pytest
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from tests.engine import processes
 from tests.engine.harness import running_engine
 from tests.tiny import build
 from tests.tiny.tokenizer import byte_tokenizer
@@ -34,6 +35,13 @@ def with_weights(folder, change):
 def test_a_weight_is_missing(ranks, tmp_path):
     model = with_weights(tmp_path, lambda weights: weights.pop("model.norm.weight"))
     assert "model.norm.weight" in failed_start(model, tensor_parallel=ranks)
+
+
+@pytest.mark.full
+def test_the_core_is_killed_as_it_starts(tmp_path, monkeypatch):
+    start = processes._Process.start
+    monkeypatch.setattr(processes._Process, "start", lambda core: (start(core), core.kill()))
+    assert "killed for lack of memory" in failed_start(build("llama", tmp_path, layers=1))
 
 
 def test_vllm_refuses_an_argument(tmp_path):
