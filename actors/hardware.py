@@ -3,17 +3,27 @@
 import torch
 
 from vlmtap.actors.modes import vllm_is_cpu_build
+from vlmtap.errors import UsageError
 
 _FIRST_WITH_BFLOAT16 = (8, 0)
 
 
 def machine_has_gpus() -> bool:
-    return torch.cuda.device_count() > 0 and not vllm_is_cpu_build()
+    return not vllm_is_cpu_build() and _count_cards() > 0
 
 
 def runs_bfloat16(gpu: bool) -> bool:
     """Older cards lack it. On a CPU without these instructions, it is several times slower than float32."""
     if not gpu:
         return torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
-    cards = range(torch.cuda.device_count())
+    cards = range(_count_cards())
     return all(torch.cuda.get_device_capability(card) >= _FIRST_WITH_BFLOAT16 for card in cards)
+
+
+def _count_cards() -> int:
+    if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
+        raise UsageError(
+            f"this machine has a GPU, but CUDA {torch.version.cuda} cannot start on it; install an NVIDIA "
+            "driver that supports it (`nvidia-smi` shows the newest that yours does), or use vlmtap[cpu]"
+        )
+    return count

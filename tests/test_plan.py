@@ -136,6 +136,10 @@ def test_auto_is_a_dtype_that_the_engines_devices_run(saved, gpu, bfloat16, chos
 
 def test_one_old_card_rules_out_bfloat16_and_a_cpu_build_all_cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with monkeypatch.context() as old_driver, pytest.raises(UsageError, match="install an NVIDIA driver"):
+        old_driver.setattr(torch.cuda, "is_available", lambda: False)
+        hardware.runs_bfloat16(gpu=True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     for second, runs in [((8, 0), True), ((7, 5), False)]:
         monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), second].__getitem__)
         assert hardware.runs_bfloat16(gpu=True) is runs

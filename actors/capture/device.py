@@ -20,13 +20,29 @@ def download(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], torch.cud
     """Host copies, made in one transfer on a side stream. They are valid once the event has fired."""
     if not tensors or not tensors[0].is_cuda:
         return tensors, None
-    packed, side = pack(tensors), _side_stream(tensors[0].device)
-    host = torch.empty(len(packed), dtype=torch.uint8, device="cpu", pin_memory=True)
-    side.wait_stream(torch.cuda.current_stream(packed.device))
-    with torch.cuda.stream(side):
-        host.copy_(packed, non_blocking=True)
-    packed.record_stream(side)  # Or the allocator could hand its memory to the next step.
-    return unpack(host, tensors), side.record_event()
+    return _outlet(tensors[0].device).download(tensors)
+
+
+class _Outlet:
+    """One transfer is under way at a time, or a host that runs ahead would pile up rows on the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._side = torch.cuda.Stream(device)
+        self._packed: torch.Tensor | None = None
+
+    def download(self, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], torch.cuda.Event]:
+        main = torch.cuda.current_stream(self._side.device)
+        main.wait_stream(self._side)  # The device waits, not the host. Its next kernels may reuse the memory.
+        self._packed = None
+        self._packed = pack(tensors)
+        host = torch.empty(len(self._packed), dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._side.wait_stream(main)
+        with torch.cuda.stream(self._side):
+            host.copy_(self._packed, non_blocking=True)
+        return unpack(host, tensors), self._side.record_event()
+
+
+_outlet = cache(_Outlet)
 
 
 def pack(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -60,8 +76,3 @@ def noting_syncs(device: torch.device, places: Counter[str]) -> Iterator[None]:
 def _widest_first(tensors: list[torch.Tensor]) -> list[int]:
     """In this order, every tensor starts at a multiple of its element size."""
     return sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -128,6 +128,7 @@ class Engine:
         with self._naming_errors():
             prepared = [await self._prepare(request, _NO_LIMITS) for request in requests]
             attempts = [self._attempt(one, _NO_LIMITS, afresh=True) for one in prepared]
+            await self._llm.reset_encoder_cache()
             await self._llm.collective_rpc("begin_rehearsal", args=(uncompiled,))
             await self._llm.pause_generation(mode="keep", clear_cache=False)
             runs = [asyncio.create_task(self._run(attempt, 0, token)) for attempt in attempts]
@@ -185,8 +186,9 @@ class Engine:
                 f"these taps make {assembly.feature_bytes} bytes, past the limit of "
                 f"{limits.max_feature_bytes} on a reply's size; tap fewer rows or layers, or pool them"
             )
-        run_tower = afresh or assembly.needs_tower
-        engine_input = prepared.rendered or inputs.engine_input(prompt, self._family, key, run_tower)
+        engine_input = prepared.rendered or inputs.engine_input(
+            prompt, self._family, key, assembly.needs_tower
+        )
         return _Attempt(prepared.request, assembly, engine_input)
 
     def _check(self, request: Request, taps: tuple[BoundTap, ...], layout: Layout, limits: Limits) -> None:

@@ -45,6 +45,8 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
         os.environ[OWNER_VARIABLE] = str(os.getpid())
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if plan.gpu and plan.info.catalog.dtype == "float32":
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # Its attention would round to TF32's ten bits.
     if not plan.gpu:
         # vLLM's own binding keeps a core idle and refuses more ranks than NUMA nodes.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")

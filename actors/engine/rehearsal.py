@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 SHORT_TOKENS = 37
 """No graph is of this length, so such a step is padded."""
 
+_MOST_ROWS = 512
 _TEXT = "A heron stood by the old mill at dawn, and 12 boats went down the river before the rain came."
 _WAY_OUT = "set --engine-arg enforce_eager=true"
 # docs/verify.md gives the reasons.
@@ -39,12 +40,12 @@ class Difference:
 
 
 class Rehearsal:
-    """Its requests want every row of the points that the engine was started with."""
+    """Its requests want rows of each of the points that the engine was started with."""
 
     def __init__(self, engine: "Engine") -> None:
         self._engine, info = engine, engine.info
         points = {bound.point.name: bound.tap.point for bound in info.catalog.bind(info.default_taps)}
-        self._taps = tuple(f"t{n}={point}:all" for n, point in enumerate(points.values()))
+        self._points = list(points.values())
         self._text = engine.prompter.prepare(Request("text", _TEXT)).layout.token_ids
         self._token = self._text[len(self._text) // 2]
         rounds = info.catalog.dtype != "float32" or info.identity["engine_args"]
@@ -59,7 +60,12 @@ class Rehearsal:
         return self.request(prompt, new_tokens=new_tokens)
 
     def request(self, prompt: Prompt, images: tuple[Image, ...] = (), new_tokens: int = 0) -> Request:
-        return Request("rehearsal", prompt, images, self._taps, Sampling(max_new_tokens=new_tokens))
+        # All the rows of a long prompt could take gigabytes. Its last ones come in a step of their own.
+        long = isinstance(prompt, list) and len(prompt) > _MOST_ROWS
+        selections = [f"sample{_MOST_ROWS}", *[f"-{2 * SHORT_TOKENS}.."] * long]
+        wanted = itertools.product(self._points, selections)
+        taps = tuple(f"t{n}={point}:{rows}" for n, (point, rows) in enumerate(wanted))
+        return Request("rehearsal", prompt, images, taps, Sampling(max_new_tokens=new_tokens))
 
     async def uncompiled(self, request: Request) -> Record:
         try:

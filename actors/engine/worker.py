@@ -45,6 +45,7 @@ class CaptureWorker(Worker):
         self._rehearsal = ExitStack()
         self._rehearsing = self._uncompiled = False
         self._syncs: Counter[str] = Counter()
+        self._peak_bytes = 0
         clean_blocks.install()
         if owner := os.environ.get(OWNER_VARIABLE):
             threading.Thread(target=_exit_after, args=(int(owner),), daemon=True).start()
@@ -78,7 +79,7 @@ class CaptureWorker(Worker):
                 self._keys[request.req_id] = order.key
                 self._recorder.ledger.open(order)
         self._counts["preemptions"] += len(scheduler_output.preempted_req_ids or ())
-        if not self._rehearsing:
+        if not self._rehearsing or self._uncompiled:
             return self._step(scheduler_output)
         self._buffers.spoil()
         with noting_syncs(self.device, self._syncs):
@@ -94,23 +95,23 @@ class CaptureWorker(Worker):
                 self._rehearsal.callback(hooks.attach(probe, self._recorder))
 
     def end_rehearsal(self) -> None:
+        if self._uncompiled:
+            torch.accelerator.empty_cache()  # What the reference needed is no part of the fast path's peak.
+        else:
+            self._peak_bytes = max(self._peak_bytes, self._memory_taken())
         self._rehearsing = self._uncompiled = False
         self._rehearsal.close()
 
     def capture_report(self) -> dict[str, Any]:
         """The syncs are those of the rehearsals since the last report."""
         if current_platform.is_cpu():
-            name = f"CPU with {torch.backends.cpu.get_cpu_capability()}"
-            peak, budget = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10, self.requested_cpu_memory
+            name, budget = f"CPU with {torch.backends.cpu.get_cpu_capability()}", self.requested_cpu_memory
         else:
-            name = torch.cuda.get_device_name(self.device)
-            # The allocator keeps what it once needed, so what is taken now is the peak.
-            peak = self.init_snapshot.free_memory - torch.cuda.mem_get_info(self.device)[0]
-            budget = self.requested_memory
+            name, budget = torch.cuda.get_device_name(self.device), self.requested_memory
         sizes = list(self.compilation_config.cudagraph_capture_sizes or ())
         syncs, self._syncs = dict(self._syncs), Counter()
         step_tokens = self.scheduler_config.max_num_batched_tokens
-        return msgspec.to_builtins(RankReport(name, peak, budget, step_tokens, sizes, syncs))
+        return msgspec.to_builtins(RankReport(name, self._peak_bytes, budget, step_tokens, sizes, syncs))
 
     def connect_capture(self, address: str, secret: str) -> None:
         self._sender.connect(address, secret)
@@ -127,6 +128,12 @@ class CaptureWorker(Worker):
             "graphs_compiled": compilation_counter.num_aot_compiles,
             "graphs_loaded": compilation_counter.num_aot_artifacts_loaded,
         }
+
+    def _memory_taken(self) -> int:
+        if current_platform.is_cpu():
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        # The allocator keeps what it once needed, so what is taken now is the peak.
+        return self.init_snapshot.free_memory - torch.cuda.mem_get_info(self.device)[0]
 
     def _step(self, scheduler_output: Any) -> Any:
         with self._recorder.step():

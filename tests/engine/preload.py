@@ -3,6 +3,8 @@
 import os
 from types import SimpleNamespace
 
+import torch
+
 if os.environ.get("TRITON_INTERPRET") == "1":
     from triton.backends import backends
 
@@ -32,4 +34,12 @@ def fail_next_step(worker):
     worker._recorder.expect = fail
 
 
-CaptureWorker.break_buffer, CaptureWorker.fail_next_step = break_buffer, fail_next_step
+def spoil_kv_cache(worker):
+    """Block 0 is never handed out, and stands in for those that a request does not have."""
+    with torch.inference_mode():
+        for layer in worker.compilation_config.static_forward_context.values():
+            layer.kv_cache[1:] = torch.nan
+
+
+for method in (break_buffer, fail_next_step, spoil_kv_cache):
+    setattr(CaptureWorker, method.__name__, method)

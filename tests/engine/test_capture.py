@@ -304,13 +304,24 @@ def test_an_overflow_fails_alone_and_leaves_no_trace_in_the_blocks_that_it_used(
 
 
 def test_an_overflow_does_not_reach_those_who_share_its_prefix(llava):
-    text = "0123456789" * 10
+    image, text = picture(64, 64, seed=98), "<image>" + "0123456789" * 4
     with pytest.raises(CaptureError, match="not finite"):
-        llava.extract(Request("bad", f"{text}<image>", (OVERFLOWING,)))
-    llava.check(Request("first", f"{text}?"))
+        llava.extract(Request("bad", f"{text}<image>", (image, OVERFLOWING)))
+    llava.check(Request("first", f"{text}?", (image,)))
     repeats, cached = count(llava, "repeats"), count(llava, "cached_tokens")
-    llava.check(Request("second", f"{text}!"))
-    assert (count(llava, "repeats"), count(llava, "cached_tokens")) == (repeats, cached + 96)
+    llava.check(Request("second", f"{text}!", (image,)))
+    assert (count(llava, "repeats"), count(llava, "cached_tokens")) == (repeats, cached + 608)
+
+
+def test_a_spoilt_prefix_is_evicted_by_the_first_request_that_finds_it(llava):
+    request = ask(["final:last"], picture(64, 64, seed=97))
+    llava.check(request)
+    llava.on_ranks("spoil_kv_cache")
+    repeats = count(llava, "repeats")
+    for _ in range(2):
+        llava.check(request)
+    assert count(llava, "repeats") == repeats + 1
+    llava.run(llava.engine._llm.reset_prefix_cache())
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -58,7 +58,7 @@ class TestOneEngine:
     def test_the_doctor_finds_no_fault_in_a_sound_engine(self, qwen):
         findings = qwen.run(examine(qwen.engine))
         assert [(check.name, check.ok) for check in findings.checks] == [(name, True) for name in CASES]
-        assert [len(check.differences) for check in findings.checks] == [5, 5, 15, 12, 6]
+        assert [len(check.differences) for check in findings.checks] == [10, 5, 15, 12, 6]
         assert 0 < findings.ranks[0].peak_bytes < findings.ranks[0].budget_bytes
 
     @pytest.mark.parametrize(("how", "verdict"), [("detached", "not finite"), ("shifted", "")])

@@ -41,7 +41,7 @@ async def examine(engine: Engine) -> Findings:
     rehearsal = Rehearsal(engine)
     first, *_ = await engine.reports()  # This also forgets the syncs of the engine's start.
     checks = []
-    for name, requests in _cases(engine, rehearsal, first.step_tokens):
+    for name, requests in _cases(engine, rehearsal, first):
         try:
             checks.append(Check(name, await rehearsal.compare(requests)))
         except VlmtapError as error:
@@ -53,17 +53,22 @@ async def examine(engine: Engine) -> Findings:
     return Findings(checks, ranks, list(_unchecked(engine, first)))
 
 
-def _cases(engine: Engine, rehearsal: Rehearsal, step_tokens: int) -> Iterator[tuple[str, list[Request]]]:
+def _cases(engine: Engine, rehearsal: Rehearsal, rank: RankReport) -> Iterator[tuple[str, list[Request]]]:
     if engine.plan.extent.decoder_blocks:
-        yield "a long prefill", [rehearsal.text(step_tokens + SHORT_TOKENS)]
-        yield "a padded short prefill", [rehearsal.text(SHORT_TOKENS)]
+        yield "a long prefill", [rehearsal.text(rank.step_tokens + SHORT_TOKENS)]
+        padded = set(range(1, max(rank.graph_sizes, default=0))) - set(rank.graph_sizes)
+        tokens = min(padded, key=lambda size: abs(size - SHORT_TOKENS), default=SHORT_TOKENS)
+        yield "a padded short prefill", [rehearsal.text(tokens)]
     if engine.info.can_generate:
         yield (
             "a decode of three requests",
             [rehearsal.text(5 + 6 * n, _NEW_TOKENS, start=n) for n in range(3)],
         )
-    if engine.plan.load_family().takes_images:
-        prompt = single_turn(Prompting(), image_count=1)
+    if (family := engine.plan.load_family()).takes_images:
+        processor, question = engine.plan.load_processor(family), Prompting()
+        prompt = (
+            single_turn(question, 1) if processor.chat_template else processor.image_token + question.prompt
+        )
         images = [rehearsal.request(prompt, (_picture(seed),)) for seed in range(2)]
         yield "two images together", images
         yield "an image alone", images[:1]
