@@ -2,8 +2,10 @@
 
 import argparse
 import asyncio
+import math
 import random
 import tempfile
+from collections import defaultdict
 
 import psutil
 
@@ -14,7 +16,7 @@ from vlmtap.request import Request, single_turn
 from vlmtap.settings import EngineSettings, Prompting, Sampling
 
 TAPS = ("layer.*:all", "final:image:mean", "projector")
-AT_ONCE = 25
+AT_ONCE, PARTS = 25, 8
 
 
 def request(number: int) -> Request:
@@ -27,24 +29,24 @@ def request(number: int) -> Request:
 async def run(model: str, requests: int) -> None:
     engine = await Engine.start(plan_engine(EngineSettings(model=model), None, True, gpu=False))
     (core,) = (child for child in psutil.Process().children() if child.name().startswith("VLLM::"))
-    sizes = {0: core.memory_info().rss >> 20}
+    sizes: dict[int, list[int]] = defaultdict(list)
     try:
         for done in range(AT_ONCE, requests + 1, AT_ONCE):
             await asyncio.gather(*(engine.extract(request(n)) for n in range(done - AT_ONCE, done)))
-            if done % (requests // 8) < AT_ONCE:
-                sizes[done] = core.memory_info().rss >> 20
+            sizes[math.ceil(done * PARTS / requests) * requests // PARTS].append(core.memory_info().rss >> 20)
     finally:
         engine.shutdown()
-    print("| Requests |", " | ".join(f"{done:,}" for done in sizes), "|")
+    print("| Up to request |", " | ".join(f"{done:,}" for done in sizes), "|")
     print("|---" * (len(sizes) + 1) + "|")
-    print("| MiB |", " | ".join(f"{size:,}" for size in sizes.values()), "|")
+    for name, pick in [("Least", min), ("Most", max)]:
+        print(f"| {name} MiB |", " | ".join(f"{pick(part):,}" for part in sizes.values()), "|")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=12_000)
+    parser.add_argument("--requests", type=int, default=48_000)
     with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(run(str(build("llava_siglip", folder)), parser.parse_args().requests))
+        asyncio.run(run(str(build("llava_siglip", folder, layers=1)), parser.parse_args().requests))
 
 
 if __name__ == "__main__":
