@@ -6,7 +6,7 @@ from pathlib import Path
 from vlmtap.errors import UsageError
 from vlmtap.store import open_store
 from vlmtap.store.export import export_column
-from vlmtap.store.reader import scan_column
+from vlmtap.store.reader import refuse_lost_rows, scan_column
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def run(args: argparse.Namespace) -> int:
     if "://" in args.file:
         raise UsageError(f"cannot write to {args.file}; export to a local file, then copy it there")
     store = open_store(args.store)
+    refuse_lost_rows(store)
     scan, path = scan_column(store, args.column), Path(args.file).expanduser()
     done = export_column(scan, path)
     print(f"{path}: {scan.column.name}, [{done.rows}, {scan.column.width}] {done.dtype}")

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from vlmtap.record import Failure
 from vlmtap.store.index import Index
 from vlmtap.store.location import Entry, Location
+from vlmtap.store.parquet import list_parquet, open_parquet
 from vlmtap.store.scratch import open_scratch, read_each
-from vlmtap.store.shards import list_parquet, open_parquet, read_row_groups
 from vlmtap.store.target import ShardTarget
 
 ERRORS = "_errors/"
@@ -35,7 +35,7 @@ def write_failures(target: ShardTarget, failures: Sequence[Failure]) -> None:
         for failure in {failure.id: failure for failure in failures}.values()
     ]
     file = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), file)
+    pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), file, write_page_checksum=True)
     file.seek(0)
     target.copy_in(_new_name(target, uuid.uuid4().hex), file)
 
@@ -49,14 +49,20 @@ def read_failures(location: Location, index: Index) -> Iterator[pa.Table]:
     return _merge(location, list_parquet(location, ERRORS), index)
 
 
+def _read(location: Location, name: str) -> Iterator[pa.Table]:
+    with open_parquet(location, name) as file:
+        if file.schema_arrow != _SCHEMA:
+            raise pa.ArrowInvalid("it is not a list of failed rows")
+        yield from file.groups()
+
+
 def _merge(location: Location, files: Sequence[Entry], index: Index) -> Iterator[pa.Table]:
     def read(entry: Entry) -> pa.Table:
-        with open_parquet(location, entry.name) as file:
-            table = file.read(use_threads=False)
+        table = pa.concat_tables([_SCHEMA.empty_table(), *_read(location, entry.name)])
         return table.append_column("file", pa.repeat(entry.name, len(table)))
 
     if is_reconciled(files, index):
-        yield from read_row_groups(location, files[0].name)
+        yield from _read(location, files[0].name)
     elif files:
         with open_scratch() as scratch:
             scratch.load("failed", _SCHEMA.append(pa.field("file", pa.string())), read_each(read, files))
@@ -72,11 +78,10 @@ def reconcile_failures(target: ShardTarget, index: Index) -> int:
     location = target.location
     files = list_parquet(location, ERRORS)
     if is_reconciled(files, index):
-        with open_parquet(location, files[0].name) as reconciled:
-            return reconciled.metadata.num_rows
+        return sum(map(len, _read(location, files[0].name)))
     count = 0
     with tempfile.TemporaryFile() as merged:
-        with pq.ParquetWriter(merged, _SCHEMA) as writer:
+        with pq.ParquetWriter(merged, _SCHEMA, write_page_checksum=True) as writer:
             for table in _merge(location, files, index):
                 writer.write_table(table)
                 count += len(table)

@@ -2,24 +2,59 @@
 
 import hashlib
 import io
+import json
 import tempfile
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from vlmtap.errors import StoreError
 from vlmtap.store.location import Entry, Location
+from vlmtap.store.manifest import Manifest
+from vlmtap.store.parquet import DAMAGE, CheckedFile, list_parquet
 from vlmtap.store.scratch import open_scratch, read_each
-from vlmtap.store.shards import read_shard_ids
+from vlmtap.store.shards import SHARDS, open_shard, shard_ids
 
 INDEX = "_index/ids.parquet"
 _SCHEMA = pa.schema({"id": pa.string(), "shard": pa.string(), "shard_bytes": pa.int64()})
 
 Duplicates = dict[str, set[str]]
 """By shard, the ids whose row does not count, because another shard has one that does."""
+
+_Range = tuple[str, str] | None
+"""A row group's first and last id."""
+
+_RANGES_CHECKSUM = b"vlmtap.ranges"
+_LONGEST_BOUND = 1000
+_SHARDS_NAMED = 10
+
+
+class DamagedIndexError(StoreError):
+    """The shards hold all that the index did, so whoever catches this builds another."""
+
+
+@contextmanager
+def _noticing_damage() -> Iterator[None]:
+    try:
+        yield
+    except DAMAGE as error:
+        raise DamagedIndexError(f"the index of ids cannot be read: {' '.join(str(error).split())}") from error
+
+
+def _range(first: str, last: str) -> _Range:
+    """Parquet keeps no minimum or maximum of very long ids."""
+    return (first, last) if max(len(first), len(last)) <= _LONGEST_BOUND else None
+
+
+def _checksum(ranges: list[_Range]) -> bytes:
+    """A look-up skips row groups on the footer's word alone, and no page's checksum covers that."""
+    return hashlib.blake2b(json.dumps(ranges).encode(), digest_size=8).hexdigest().encode()
 
 
 def fingerprint(shards: Sequence[Entry]) -> str:
@@ -30,16 +65,22 @@ def fingerprint(shards: Sequence[Entry]) -> str:
 
 
 class Index:
+    """Any method that meets damage raises DamagedIndexError."""
+
+    @_noticing_damage()
     def __init__(self, file: pa.NativeFile | io.RawIOBase) -> None:
         self.file = file
-        self._parquet = pq.ParquetFile(file, pre_buffer=False)
+        self._parquet = CheckedFile(file)
+        if self._parquet.schema_arrow != _SCHEMA:
+            raise pa.ArrowInvalid("it has other columns")
         self._lock = threading.Lock()
         self.fingerprint = (self._parquet.schema_arrow.metadata or {}).get(b"shards", b"").decode()
         """Of the shards that it was built from."""
         metadata = self._parquet.metadata
         ranges = (metadata.row_group(n).column(0).statistics for n in range(metadata.num_row_groups))
-        # Parquet keeps no minimum or maximum of very long ids.
-        self._ranges = [(r.min, r.max) if r is not None and r.has_min_max else None for r in ranges]
+        self._ranges = [_range(r.min, r.max) if r is not None and r.has_min_max else None for r in ranges]
+        if (metadata.metadata or {}).get(_RANGES_CHECKSUM) not in (None, _checksum(self._ranges)):
+            raise pa.ArrowInvalid("its footer fails a checksum")
         self._last_searched: tuple[int, pa.Table] | None = None
 
     def __len__(self) -> int:
@@ -61,34 +102,60 @@ class Index:
         return None
 
     def _read(self, group: int, columns: list[str] | None) -> pa.Table:
-        with self._lock:
-            return self._parquet.read_row_group(group, columns, use_threads=False)
+        with self._lock, _noticing_damage():
+            return self._parquet.read_group(group, columns)
 
 
-def read_index(location: Location) -> Index | None:
-    """The index that the last finished job left. One that is cut short is as good as none."""
+@dataclass(frozen=True)
+class Contents:
+    """What a store holds at one moment."""
+
+    shards: Sequence[Entry]
+    index: Index
+    duplicates: Duplicates
+    lost: dict[str, int]
+    """By shard, how many ids the earlier index had there that are now in no shard."""
+
+    def describe_loss(self, url: str) -> str:
+        names = sorted(self.lost)
+        listed = ", ".join(names[:_SHARDS_NAMED]) + (", ..." if len(names) > _SHARDS_NAMED else "")
+        return f"{url} has lost {sum(self.lost.values()):,} of its rows, which were in {listed}"
+
+
+def read_index(location: Location, *, check_pages: bool = False) -> Index | None:
+    """The index that the last finished job left. One that is seen to be damaged is as good as none."""
     try:
-        return Index(location.open(INDEX))
-    except (FileNotFoundError, pa.ArrowInvalid):
+        index = Index(location.open(INDEX))
+        if check_pages:
+            deque(index.tables(), maxlen=0)
+    except (FileNotFoundError, DamagedIndexError):
         return None
+    return index
 
 
-def update_index(location: Location, shards: Sequence[Entry], old: Index | None) -> tuple[Index, Duplicates]:
-    """`old` if it matches `shards`; else a temporary index, for which only changed shards are read.
+def find_contents(location: Location, manifest: Manifest, old: Index | None) -> Contents:
+    """With `old` if it matches the shards; else with a temporary index, which reads only changed shards.
 
     Of two rows with one id, the one in `old` counts, else the one whose shard's name sorts first.
     """
-    if old is not None and old.fingerprint == fingerprint(shards):
-        return old, {}
+    shards = list_parquet(location, SHARDS)
+    if old is not None:
+        if old.fingerprint == fingerprint(shards):
+            return Contents(shards, old, {}, {})
+        with suppress(DamagedIndexError):
+            return _build(location, manifest, shards, old)
+    return _build(location, manifest, shards, None)
 
+
+def _build(location: Location, manifest: Manifest, shards: Sequence[Entry], old: Index | None) -> Contents:
     def read(shard: Entry) -> pa.Table:
-        ids = read_shard_ids(location.url, shard.name)
+        with open_shard(location, manifest, shard.name) as file:
+            ids = shard_ids(file)
         return pa.table(
             [ids, pa.repeat(shard.name, len(ids)), pa.repeat(shard.size, len(ids))], _SCHEMA.names
         )
 
     listing = pa.table([[s.name for s in shards], [s.size for s in shards]], schema=_SCHEMA.remove(0))
-    duplicates: Duplicates = defaultdict(set)
     with open_scratch() as scratch, tempfile.NamedTemporaryFile(prefix="vlmtap-") as file:
         scratch.load("listing", listing.schema, [listing])
         scratch.load("known", _SCHEMA, () if old is None else old.tables())
@@ -101,20 +168,42 @@ def update_index(location: Location, shards: Sequence[Entry], old: Index | None)
             for row in table.to_pylist()
         ]
         scratch.load("fresh", _SCHEMA, read_each(read, changed))
+        lost = {
+            row["shard"]: row["ids"]
+            for table in scratch.query(
+                "SELECT shard, count(*) AS ids FROM known ANTI JOIN listing USING (shard, shard_bytes) "
+                "ANTI JOIN fresh USING (id) GROUP BY shard"
+            )
+            for row in table.to_pylist()
+        }
         ordered = scratch.query(
             "SELECT id, shard, shard_bytes FROM ("
             "  SELECT *, false AS is_fresh FROM known SEMI JOIN listing USING (shard, shard_bytes)"
             "  UNION ALL SELECT *, true FROM fresh"
             ") ORDER BY id, is_fresh, shard"
         )
-        schema = _SCHEMA.with_metadata({"shards": fingerprint(shards)})
-        with pq.ParquetWriter(file.name, schema, compression="zstd", write_statistics=["id"]) as writer:
-            previous = pa.nulls(1, pa.string())
-            for table in ordered:
-                ids = table["id"].combine_chunks()
-                repeated = pc.equal(ids, pa.concat_arrays([previous, ids[:-1]])).fill_null(False)
-                previous = ids[-1:]
-                for row in table.filter(repeated).to_pylist():
-                    duplicates[row["shard"]].add(row["id"])
-                writer.write_table(table.filter(pc.invert(repeated)))
-        return Index(pa.OSFile(file.name)), dict(duplicates)  # the open file outlives its name
+        duplicates = _write(file.name, fingerprint(shards), ordered)
+        index = Index(pa.OSFile(file.name))  # the open file outlives its name
+    return Contents(shards, index, duplicates, lost)
+
+
+def _write(path: str, shards_fingerprint: str, ordered: Iterator[pa.Table]) -> Duplicates:
+    """Write each id's first row, and return the others."""
+    duplicates: Duplicates = defaultdict(set)
+    ranges: list[_Range] = []
+    schema = _SCHEMA.with_metadata({"shards": shards_fingerprint})
+    with pq.ParquetWriter(
+        path, schema, compression="zstd", write_statistics=["id"], write_page_checksum=True
+    ) as writer:
+        previous = pa.nulls(1, pa.string())
+        for table in ordered:
+            ids = table["id"].combine_chunks()
+            repeated = pc.equal(ids, pa.concat_arrays([previous, ids[:-1]])).fill_null(False)
+            previous = ids[-1:]
+            for row in table.filter(repeated).to_pylist():
+                duplicates[row["shard"]].add(row["id"])
+            if len(firsts := table.filter(pc.invert(repeated))):
+                writer.write_table(firsts)
+                ranges.append(_range(firsts["id"][0].as_py(), firsts["id"][-1].as_py()))
+        writer.add_key_value_metadata({_RANGES_CHECKSUM: _checksum(ranges)})
+    return dict(duplicates)

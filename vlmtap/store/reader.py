@@ -1,11 +1,13 @@
 """Reading a store: what `vlmtap.open` returns."""
 
+import logging
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from functools import cached_property
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +15,12 @@ import pyarrow as pa
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.record import Column, Failure, Record
 from vlmtap.store.failures import ERRORS, is_reconciled, read_failures
-from vlmtap.store.index import Duplicates, Index, read_index, update_index
-from vlmtap.store.location import Entry
+from vlmtap.store.index import INDEX, Contents, DamagedIndexError, Index, find_contents, read_index
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
+from vlmtap.store.parquet import list_parquet
 from vlmtap.store.rows import decode, shard_schema
 from vlmtap.store.scan import Scan
-from vlmtap.store.shards import SHARDS, list_parquet, read_row, read_row_groups
+from vlmtap.store.shards import read_row, read_row_groups
 from vlmtap.store.urls import HASTY_SECONDS, open_location
 
 if TYPE_CHECKING:
@@ -27,12 +29,9 @@ if TYPE_CHECKING:
 
     from vlmtap.store.shuffle.dataset import ShuffledTokens
 
+Answer = TypeVar("Answer")
 
-@dataclass(frozen=True)
-class _Contents:
-    shards: list[Entry]
-    index: Index
-    duplicates: Duplicates
+logger = logging.getLogger(__name__)
 
 
 class Store:
@@ -50,25 +49,43 @@ class Store:
         return read_index(self._location)
 
     @cached_property
-    def _contents(self) -> _Contents:
-        shards = list_parquet(self._location, SHARDS)
-        return _Contents(shards, *update_index(self._location, shards, self._stored_index))
+    def _found(self) -> Contents:
+        return find_contents(self._location, self._manifest, self._stored_index)
+
+    @cached_property
+    def _contents(self) -> Contents:
+        if self._found.lost:
+            logger.warning("%s; run the job again to redo them", self._found.describe_loss(self.url))
+        return self._found
+
+    def _ask_index(self, question: Callable[[Index], Answer]) -> Answer:
+        """The index is read only as far as it is needed, so any question may be the first to meet damage."""
+        try:
+            return question(self._contents.index)
+        except DamagedIndexError:
+            self._contents = find_contents(self._location, self._manifest, None)
+            return question(self._contents.index)
 
     def __len__(self) -> int:
         return len(self._contents.index)
 
     def ids(self) -> list[str]:
         """Every stored id, sorted."""
-        return [row_id for table in self._contents.index.tables(["id"]) for row_id in table["id"].to_pylist()]
+        return self._ask_index(
+            lambda index: [row_id for table in index.tables(["id"]) for row_id in table["id"].to_pylist()]
+        )
 
     def __contains__(self, row_id: object) -> bool:
-        return isinstance(row_id, str) and self._contents.index.find(row_id) is not None
+        return isinstance(row_id, str) and self._ask_index(lambda index: index.find(row_id)) is not None
 
     def __getitem__(self, row_id: str) -> Record:
         if not isinstance(row_id, str):
             raise TypeError(f"ids are strings, not {type(row_id).__name__}; store.ids() lists them")
         # The stored index usually answers, and then the shards need not even be listed.
-        row = self._read_row(self._stored_index, row_id) or self._read_row(self._contents.index, row_id)
+        row = None
+        with suppress(DamagedIndexError):
+            row = self._read_row(self._stored_index, row_id)
+        row = row or self._ask_index(lambda index: self._read_row(index, row_id))
         if row is None:
             raise KeyError(row_id)
         return next(decode(row, self._manifest))
@@ -77,13 +94,13 @@ class Store:
         name = None if index is None else index.find(row_id)
         if name is None or not self._location.exists(name):
             return None
-        return read_row(self._location, name, row_id)
+        return read_row(self._location, self._manifest, name, row_id)
 
     def __iter__(self) -> Iterator[Record]:
         """Every record, shard by shard, holding one row group at a time."""
         shards, duplicates = self._contents.shards, self._contents.duplicates
         for name, _ in shards:
-            for table in read_row_groups(self._location, name, duplicates.get(name, ())):
+            for table in read_row_groups(self._location, self._manifest, name, duplicates.get(name, ())):
                 yield from decode(table, self._manifest)
 
     def matrix(self, column: str | None = None) -> "tuple[list[str], torch.Tensor]":
@@ -121,16 +138,14 @@ class Store:
 
     def errors(self) -> list[Failure]:
         """The rows that failed and are not stored, each with its newest cause, sorted by id."""
-        return [Failure(**row) for table in self._failures() for row in table.to_pylist()]
-
-    def _failures(self) -> Iterator[pa.Table]:
-        return read_failures(self._location, self._contents.index)
+        tables = self._ask_index(lambda index: list(read_failures(self._location, index)))
+        return [Failure(**row) for table in tables for row in table.to_pylist()]
 
     def to_ray(self, columns: Sequence[str] | None = None) -> "ray.data.Dataset":
         """The Parquet rows as a Ray Dataset. With `columns`, only `id` and those are fetched."""
         import ray.data
 
-        url, schema = self.url, shard_schema(self._manifest)
+        url, manifest, schema = self.url, self._manifest, shard_schema(self._manifest)
         wanted = list(dict.fromkeys(["id", *(schema.names if columns is None else columns)]))
         if unknown := [name for name in wanted if name not in schema.names]:
             raise UsageError(f"{url} has no column {unknown[0]!r}; it has {', '.join(schema.names)}")
@@ -140,16 +155,20 @@ class Store:
 
         def read(batch: pa.Table) -> Iterator[pa.Table]:
             for shard in batch.to_pylist():
-                yield from read_row_groups(open_location(url), shard["name"], set(shard["skip"]), wanted)
+                skip = set(shard["skip"])
+                yield from read_row_groups(open_location(url), manifest, shard["name"], skip, wanted)
 
         work = [{"name": name, "skip": list(duplicates.get(name, ()))} for name, _ in shards]
         return ray.data.from_items(work).map_batches(read, batch_size=None, batch_format="pyarrow")
 
     def summary(self) -> dict[str, Any]:
         """What `vlmtap inspect` shows, as plain JSON values."""
-        shards, index = self._contents.shards, self._contents.index
+        return self._ask_index(self._summarise)
+
+    def _summarise(self, index: Index) -> dict[str, Any]:
+        shards = self._contents.shards
         failed, examples = 0, list[dict[str, str]]()
-        for table in self._failures():
+        for table in read_failures(self._location, index):
             failed += len(table)
             examples += table.slice(0, 5 - len(examples)).to_pylist()
         return {
@@ -173,6 +192,15 @@ class Store:
         return f"<vlmtap store {self.url}: {', '.join(self.columns)}>"
 
 
+def refuse_lost_rows(store: Store) -> None:
+    """For a reader whose result outlives a warning."""
+    if store._found.lost:
+        raise StoreError(
+            f"{store._found.describe_loss(store.url)}; "
+            f"run the job again to redo them, or delete {INDEX} to do without them"
+        )
+
+
 def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> Scan:
     """The named column, or else the only one. `one_row` says which shape it must have."""
     shape = {None: "", True: "[width] ", False: "[rows, width] "}[one_row]
@@ -187,7 +215,7 @@ def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> 
         raise UsageError(f"{store.url} has {problem}; name one of {', '.join(fitting)}")
     contents = store._contents
     shards = {shard.name: contents.duplicates.get(shard.name, ()) for shard in contents.shards}
-    return Scan(store.url, store.columns[name], shards)
+    return Scan(store.url, store._manifest, store.columns[name], shards)
 
 
 def open_store(url: str | os.PathLike[str]) -> Store:

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from vlmtap.record import Column
-from vlmtap.store.shards import open_parquet, read_row_groups
+from vlmtap.store.manifest import Manifest
+from vlmtap.store.shards import open_shard, read_row_groups
 from vlmtap.store.token_group import Rows, TokenGroup
 from vlmtap.store.urls import open_location
 
@@ -14,6 +15,7 @@ class Scan:
     """Yields each id's rows once, shard by shard. A request whose tap selected nothing has none."""
 
     url: str
+    manifest: Manifest
     column: Column
     shards: Mapping[str, Collection[str]]
     """Each shard's name, and the ids in it that another shard's row overrides."""
@@ -23,13 +25,13 @@ class Scan:
             yield from self._vectors(shard) if self.column.one_row else self._tokens(shard)
 
     def _vectors(self, shard: str) -> Iterator[Rows]:
-        name = self.column.name
-        for table in read_row_groups(open_location(self.url), shard, self.shards[shard], ["id", name]):
+        name, location = self.column.name, open_location(self.url)
+        for table in read_row_groups(location, self.manifest, shard, self.shards[shard], ["id", name]):
             for batch in table.drop_null().to_batches():
                 features = batch[name].flatten().to_numpy().reshape(-1, self.column.width)
                 yield {"features": features, "ids": batch["id"].to_numpy(zero_copy_only=False)}
 
     def _tokens(self, shard: str) -> Iterator[Rows]:
-        with open_parquet(open_location(self.url), shard) as file:
+        with open_shard(open_location(self.url), self.manifest, shard) as file:
             for group in range(file.num_row_groups):
                 yield from TokenGroup(file, group, self.column, self.shards[shard])

@@ -1,6 +1,7 @@
 """A job's hold on a store, from taking the lease to reconciling."""
 
 import io
+import logging
 import os
 from dataclasses import dataclass
 from typing import Self
@@ -8,16 +9,19 @@ from typing import Self
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.store.failures import ERRORS, reconcile_failures
 from vlmtap.store.folder import UPLOADS
-from vlmtap.store.index import INDEX, read_index, update_index
+from vlmtap.store.index import INDEX, find_contents, read_index
 from vlmtap.store.lease import LEASES, Lease
 from vlmtap.store.location import Location
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
-from vlmtap.store.shards import SHARDS, list_parquet
+from vlmtap.store.parquet import list_parquet
+from vlmtap.store.shards import SHARDS
 from vlmtap.store.target import ShardTarget
 from vlmtap.store.urls import HASTY_SECONDS, open_location
 from vlmtap.store.writer import remove_rows
 
 _UPLOADED = (SHARDS, ERRORS, INDEX, MANIFEST)
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -92,15 +96,17 @@ class WriteSession:
         self._lease.rotate()
         self._location.clean(_UPLOADED)
 
-        target, stored_index = self.target, read_index(self._location)
-        index, duplicates = update_index(self._location, list_parquet(self._location, SHARDS), stored_index)
-        if duplicates:
-            for name, ids in duplicates.items():
+        target, stored_index = self.target, read_index(self._location, check_pages=True)
+        contents = find_contents(self._location, self._manifest, stored_index)
+        if contents.lost:
+            logger.warning("%s, and this job did not store them again", contents.describe_loss(target.url))
+        if contents.duplicates:
+            for name, ids in contents.duplicates.items():
                 remove_rows(target, name, ids)
-            index, duplicates = update_index(self._location, list_parquet(self._location, SHARDS), index)
-        if duplicates:
+            contents = find_contents(self._location, self._manifest, contents.index)
+        if contents.duplicates:
             raise StoreError(f"something else is changing {target.url}; stop it and run the job again")
-        if index is not stored_index:
+        if (index := contents.index) is not stored_index:
             index.file.seek(0)
             target.copy_in(INDEX, index.file, replace=True)
         return Totals(stored=len(index), failed=reconcile_failures(target, index))

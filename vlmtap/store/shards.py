@@ -1,4 +1,4 @@
-"""Naming, listing and reading shards."""
+"""Naming and reading shards."""
 
 import hashlib
 import json
@@ -6,10 +6,15 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
 from vlmtap.errors import StoreError
-from vlmtap.store.location import Entry, Location
+from vlmtap.store.footer import other_setting
+from vlmtap.store.location import Location
+from vlmtap.store.manifest import Manifest
+from vlmtap.store.parquet import CheckedFile, open_parquet
+from vlmtap.store.rows import shard_schema
+from vlmtap.store.token_group import CARRIERS
 from vlmtap.store.urls import open_location
 
 SHARDS = "part-"
@@ -20,49 +25,84 @@ def shard_name(ids: Iterable[str]) -> str:
     return f"{SHARDS}{digest.hexdigest()}.parquet"
 
 
-def list_parquet(location: Location, prefix: str) -> list[Entry]:
-    entries = location.list(prefix)
-    return sorted(e for e in entries if e.name.endswith(".parquet") and "/" not in e.name[len(prefix) :])
-
-
 @contextmanager
-def open_parquet(location: Location, name: str) -> Iterator[pq.ParquetFile]:
-    try:
-        with location.open(name) as file:
-            # Read-ahead would merge the small reads of one column into a read of the whole file.
-            yield pq.ParquetFile(file, pre_buffer=False)
-    except FileNotFoundError:
-        raise StoreError(f"{location.url}/{name} is gone; open the store again") from None
-    except (pa.ArrowInvalid, OSError) as error:
-        raise StoreError(
-            f"{location.url}/{name} cannot be read ({' '.join(str(error).split())}); "
-            "if it is damaged, delete it and run the job again"
-        ) from error
+def open_shard(
+    location: Location, manifest: Manifest, name: str, buffer_size: int = 0
+) -> Iterator[CheckedFile]:
+    """Refuses a file that was not written for a store with this manifest."""
+    with open_parquet(location, name, buffer_size) as shard:
+        if difference := _difference(shard, manifest):
+            raise StoreError(
+                f"{location.url}/{name} is not of this store ({difference}); "
+                "move it out and run the job again"
+            )
+        yield shard
+
+
+def _difference(shard: CheckedFile, manifest: Manifest) -> str | None:
+    found, wanted = shard.schema_arrow, shard_schema(manifest)
+    if odd := set(found.names) ^ set(wanted.names):
+        return f"only one of them has the column {min(odd)!r}"
+    for field in found:
+        own = wanted.field(field.name)
+        if _plain_type(field) != _plain_type(own):
+            return f"its column {field.name!r} is {_plain_type(field)}, not {_plain_type(own)}"
+        for key, value in (own.metadata or {}).items():
+            if (other := (field.metadata or {}).get(key, value)) != value:
+                return f"its column {field.name!r} has {key.decode()} {other.decode()}, not {value.decode()}"
+    setting = other_setting(shard, manifest)
+    return setting and f"it was written with another {setting}"
+
+
+def _plain_type(field: pa.Field) -> str:
+    """Leaves out what a trip through Parquet may change: a list's item name, and the types in `meta`."""
+    if pa.types.is_struct(field.type):
+        return f"struct{field.type.names}"
+    return str(field.type).replace("element: ", "").replace("item: ", "")
+
+
+def _checked(table: pa.Table, manifest: Manifest) -> pa.Table:
+    """The type of a `[rows, width]` tap does not show its width, but the length of each value does."""
+    for column in manifest.columns:
+        if {column.name, positions := f"_positions_{column.name}"} <= set(table.column_names):
+            row_bytes = column.width * CARRIERS[column.dtype].itemsize
+            counts = pc.list_value_length(table[positions]).cast(pa.int64())
+            if pc.binary_length(table[column.name]) != pc.multiply(counts, row_bytes):
+                raise pa.ArrowInvalid("a tap does not hold one row for each position")
+    return table.replace_schema_metadata()
+
+
+def shard_ids(shard: CheckedFile) -> pa.Array:
+    """Fetches no features."""
+    chunks = [chunk for table in shard.groups(["id"]) for chunk in table["id"].chunks]
+    return pa.chunked_array(chunks, pa.string()).combine_chunks()
 
 
 def read_shard_ids(url: str, name: str) -> pa.Array:
-    """The ids of one shard, without fetching its features."""
     with open_parquet(open_location(url), name) as shard:
-        return shard.read(["id"], use_threads=False)["id"].combine_chunks()
+        return shard_ids(shard)
 
 
 def read_row_groups(
-    location: Location, name: str, skip: Collection[str] = (), columns: Sequence[str] | None = None
+    location: Location,
+    manifest: Manifest,
+    name: str,
+    skip: Collection[str] = (),
+    columns: Sequence[str] | None = None,
 ) -> Iterator[pa.Table]:
     """A shard's rows, less the ids in `skip`, one row group at a time. `columns` must include `id`."""
-    with open_parquet(location, name) as shard:
-        for group in range(shard.num_row_groups):
-            table = shard.read_row_group(group, columns, use_threads=False)
+    with open_shard(location, manifest, name) as shard:
+        for table in shard.groups(columns):
             if skip:
                 table = table.filter([row_id not in skip for row_id in table["id"].to_pylist()])
             if len(table):
-                yield table
+                yield _checked(table, manifest)
 
 
-def read_row(location: Location, name: str, row_id: str) -> pa.Table | None:
-    with open_parquet(location, name) as shard:
-        for group in range(shard.num_row_groups):
-            ids = shard.read_row_group(group, ["id"], use_threads=False)["id"].to_pylist()
+def read_row(location: Location, manifest: Manifest, name: str, row_id: str) -> pa.Table | None:
+    with open_shard(location, manifest, name) as shard:
+        for group, table in enumerate(shard.groups(["id"])):
+            ids = table["id"].to_pylist()
             if row_id in ids:
-                return shard.read_row_group(group, use_threads=False).slice(ids.index(row_id), 1)
+                return _checked(shard.read_group(group).slice(ids.index(row_id), 1), manifest)
     return None

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from vlmtap.record import Column
+from vlmtap.store.parquet import CheckedFile
 
 Rows = dict[str, np.ndarray]
 """Arrays of one length: `features` and `ids`, and for a `[rows, width]` tap `positions` and `is_image`."""
@@ -26,10 +26,10 @@ _PIECE_BYTES = 1 << 20
 class TokenGroup:
     """The rows of all ids but `skip`. Their labels are read at once, and their features on iteration."""
 
-    def __init__(self, file: pq.ParquetFile, group: int, column: Column, skip: Collection[str]) -> None:
+    def __init__(self, file: CheckedFile, group: int, column: Column, skip: Collection[str]) -> None:
         self._file, self._group, self._column = file, group, column
         fields = ["id", f"_positions_{column.name}", f"_patches_{column.name}"]
-        table = file.read_row_group(group, fields, use_threads=False)
+        table = file.read_group(group, fields)
         ids, positions, patches = (table[field].combine_chunks() for field in fields)
         ids = ids.to_numpy(zero_copy_only=False)
         self._edges = positions.offsets.to_numpy().astype(np.int64)
@@ -59,6 +59,8 @@ class TokenGroup:
             yield (
                 rows if self._kept is None else {key: array[self._kept[span]] for key, array in rows.items()}
             )
+        if first != len(byte_edges) - 1:
+            raise pa.ArrowInvalid("a row group lacks rows")
 
 
 def _joined(blobs: pa.LargeBinaryArray, expected_edges: np.ndarray) -> pa.Buffer:

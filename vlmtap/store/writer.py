@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from vlmtap.errors import BadRequestError, StoreError, UnavailableError
 from vlmtap.record import Record
+from vlmtap.store.footer import notes
 from vlmtap.store.rows import encode, shard_schema
 from vlmtap.store.shards import read_row_groups, read_shard_ids, shard_name
 from vlmtap.store.target import ShardTarget
@@ -32,6 +33,7 @@ class _ShardFile:
             compression=dict.fromkeys(small, "zstd"),
             use_dictionary=False,
             write_statistics=["id"],
+            write_page_checksum=True,
         )
 
     def write_row_group(self, table: pa.Table) -> None:
@@ -39,6 +41,7 @@ class _ShardFile:
 
     def publish(self, *, replace: bool = False) -> int:
         """The size of the file, or 0 if its name was taken."""
+        self._parquet.add_key_value_metadata(notes(self._target.manifest))
         self._parquet.close()
         return self._upload.size if self._target.publish(self._upload, replace=replace) else 0
 
@@ -127,6 +130,6 @@ def remove_rows(target: ShardTarget, name: str, ids: Collection[str]) -> None:
         target.location.delete(name)
         return
     with closing(_ShardFile(target, name)) as copy:
-        for table in read_row_groups(target.location, name, skip=ids):
+        for table in read_row_groups(target.location, target.manifest, name, skip=ids):
             copy.write_row_group(table.cast(shard_schema(target.manifest)))
         copy.publish(replace=True)

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-
-import pyarrow.parquet as pq
 
 from vlmtap.errors import StoreError
 from vlmtap.store.folder import Folder
 from vlmtap.store.scan import Scan
-from vlmtap.store.shards import open_parquet
+from vlmtap.store.shards import open_shard
 from vlmtap.store.token_group import Rows, TokenGroup
 from vlmtap.store.urls import open_location
 
@@ -36,7 +33,7 @@ def find_stretches(scan: Scan, most_rows: int) -> list[Stretch]:
 
 def _cut_shard(scan: Scan, most_rows: int, shard: str) -> list[Stretch]:
     stretches: list[Stretch] = []
-    with open_parquet(open_location(scan.url), shard) as file:
+    with open_shard(open_location(scan.url), scan.manifest, shard) as file:
         for number in range(file.num_row_groups):
             group = TokenGroup(file, number, scan.column, scan.shards[shard])
             if not stretches or stretches[-1].rows + group.rows > most_rows:
@@ -58,7 +55,10 @@ def read_stretch(scan: Scan, stretch: Stretch, wanted: slice) -> Iterator[Rows]:
 
 def _pieces(scan: Scan, stretch: Stretch) -> Iterator[Rows]:
     changed = StoreError(f"{scan.url}/{stretch.shard} changed while in use; open the store again")
-    with _open_streaming(scan.url, stretch.shard) as file:
+    location = open_location(scan.url)
+    # A folder is read page by page, which stays in the CPU's cache. On S3 that would be a request each.
+    buffer_size = 1 << 16 if isinstance(location, Folder) else 0
+    with open_shard(location, scan.manifest, stretch.shard, buffer_size) as file:
         for number, checksum in enumerate(stretch.checksums, stretch.first_group):
             if number >= file.num_row_groups:
                 raise changed
@@ -66,15 +66,3 @@ def _pieces(scan: Scan, stretch: Stretch) -> Iterator[Rows]:
             if group.checksum != checksum:
                 raise changed
             yield from group
-
-
-@contextmanager
-def _open_streaming(url: str, shard: str) -> Iterator[pq.ParquetFile]:
-    """A folder is read page by page, which stays in the CPU's cache. On S3 that would be a request each."""
-    location = open_location(url)
-    with open_parquet(location, shard) as file:
-        if isinstance(location, Folder):
-            with location.open(shard) as source:
-                yield pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 16)
-        else:
-            yield file

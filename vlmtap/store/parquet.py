@@ -1,0 +1,54 @@
+"""Listing and opening a store's Parquet files, so that damage is seen and named."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vlmtap.errors import StoreError
+from vlmtap.store.location import Entry, Location
+
+DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
+"""What pyarrow raises on a damaged file."""
+
+
+class CheckedFile(pq.ParquetFile):
+    """Verifies each page that has a checksum. Headers and the footer have none, so rows are counted too."""
+
+    def __init__(self, source: pa.NativeFile | io.RawIOBase, buffer_size: int = 0) -> None:
+        # Read-ahead would merge the small reads of one column into a read of the whole file.
+        super().__init__(source, pre_buffer=False, buffer_size=buffer_size, page_checksum_verification=True)
+        groups = map(self.metadata.row_group, range(self.num_row_groups))
+        self._counts = [group.num_rows for group in groups]
+        if sum(self._counts) != self.metadata.num_rows:
+            raise pa.ArrowInvalid("its row groups do not add up")
+
+    def read_group(self, group: int, columns: Sequence[str] | None = None) -> pa.Table:
+        table = self.read_row_group(group, columns, use_threads=False)
+        if len(table) != self._counts[group]:
+            raise pa.ArrowInvalid("a row group lacks rows")
+        return table
+
+    def groups(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        return (self.read_group(group, columns) for group in range(self.num_row_groups))
+
+
+def list_parquet(location: Location, prefix: str) -> list[Entry]:
+    entries = location.list(prefix)
+    return sorted(e for e in entries if e.name.endswith(".parquet") and "/" not in e.name[len(prefix) :])
+
+
+@contextmanager
+def open_parquet(location: Location, name: str, buffer_size: int = 0) -> Iterator[CheckedFile]:
+    try:
+        with location.open(name) as file:
+            yield CheckedFile(file, buffer_size)
+    except FileNotFoundError:
+        raise StoreError(f"{location.url}/{name} is gone; open the store again") from None
+    except DAMAGE as error:
+        raise StoreError(
+            f"{location.url}/{name} cannot be read ({' '.join(str(error).split())}); "
+            "if it is damaged, delete it and run the job again"
+        ) from error
