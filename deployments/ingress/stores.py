@@ -58,7 +58,7 @@ class Stores:
             writer.write(replace(record, meta=meta))
             created = writer.commit() > 0
         if not created:
-            row = read_row(target.location, writer.name, record.id)
+            row = read_row(target.location, target.manifest, writer.name, record.id)
             if row is None or row["meta"].to_pylist() != [meta]:
                 raise BadRequestError(
                     f"{target.url} already holds the id {record.id!r}, from a different request; "
