@@ -11,9 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vlmtap.deployments.cluster import connect
+from vlmtap.jobs.digests import row_digest
 from vlmtap.jobs.execution import configured, ray_logs
 from vlmtap.jobs.resume import find_backlog
 from vlmtap.jobs.sources import CorpusSettings, find_corpus
+from vlmtap.store import Manifest
+from vlmtap.store.footer import notes
+from vlmtap.store.manifest import MANIFEST
+from vlmtap.store.rows import shard_schema
 from vlmtap.store.shards import shard_name
 
 SHARD_ROWS = 500
@@ -26,11 +31,17 @@ def make_inputs(folder: Path, rows: int) -> list[str]:
     with open(folder / "manifest.csv", "w") as manifest:
         manifest.write("id,image,label\n")
         manifest.writelines(f"row{n},{n % 100}.jpg,{n % 1000}\n" for n in range(rows))
+    store = Manifest({}, ())
+    (folder / MANIFEST).write_bytes(store.to_json())
+    row = {"prompt": None, "messages": None, "answer": None, "images": [{"location": None}]}
+    digest = row_digest(row, sizes=[0])
     shards = []
     for start in range(0, rows, SHARD_ROWS):
         ids = [f"row{n}" for n in range(start, min(start + SHARD_ROWS, rows)) if n % 100]
         shards.append(shard_name(ids))
-        pq.write_table(pa.table({"id": ids}), folder / shards[-1])
+        table = pa.Table.from_pylist([{"id": row_id} for row_id in ids], shard_schema(store))
+        footer = notes(store, dict.fromkeys(ids, digest))
+        pq.write_table(table.replace_schema_metadata(footer), folder / shards[-1], write_page_checksum=True)
     return shards
 
 
@@ -52,10 +63,11 @@ def main() -> None:
         shards = make_inputs(Path(folder), rows)
         started = clocks()
         corpus = find_corpus(f"{folder}/manifest.csv", CorpusSettings())
-        backlog = find_backlog(corpus.ids(), None, folder, shards)
+        backlog = find_backlog(corpus.ids(), None, folder, shards, corpus.dataset())
         counted = clocks()
         selected = configured(backlog.select(corpus.dataset())).materialize().count()
         ended = clocks()
+    assert not backlog.changed
     assert selected == backlog.pending == len(range(0, rows, 100))
     print(f"{backlog.pending:,} of {rows:,} rows left, known after {between(started, counted)}")
     print(f"reading the manifest again for those rows: {between(counted, ended)}")

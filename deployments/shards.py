@@ -46,7 +46,7 @@ async def _fill(engine: Engine, writer: ShardWriter, requests: Sequence[Request]
             async with engine.admit(request) as run:
                 record = await run()
                 record.meta = request.meta
-                await loop.run_in_executor(thread, writer.write, record)
+                await loop.run_in_executor(thread, writer.write, record, request.digest)
         except RequestError as error:
             stage = "capture" if isinstance(error, CaptureError) else "request"
             failures.append(Failure(request.id, stage, str(error)))

@@ -1,5 +1,6 @@
 """The extraction job, from arguments to summary."""
 
+import logging
 import os
 import sys
 import time
@@ -20,7 +21,7 @@ from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
 from vlmtap.jobs.execution import plain_errors, ray_logs
 from vlmtap.jobs.feeding import Feed, Tally
 from vlmtap.jobs.job import Job, machine_has_gpus
-from vlmtap.jobs.resume import Backlog, find_backlog
+from vlmtap.jobs.resume import Backlog, find_backlog, remove_changed
 from vlmtap.jobs.shared_folder import check_shared
 from vlmtap.jobs.summary import Summary, count_rows, progress_bar
 from vlmtap.service import EngineInfo
@@ -28,6 +29,8 @@ from vlmtap.store import WriteSession, check_writable
 
 if TYPE_CHECKING:
     from vlmtap.actors.plan import EnginePlan
+
+logger = logging.getLogger(__name__)
 
 
 def extract(
@@ -47,6 +50,7 @@ def extract(
     `source` is a Ray dataset or anything that `vlmtap extract` reads, and `output` a folder or an S3 URL.
     `settings` are that command's flags, such as `prompt`, `max_new_tokens` and `engine_args={...}`.
     Rows that fail are counted in the summary; a wrong setting, engine or store raises a `VlmtapError`.
+    So do stored rows whose text or image has changed, unless `redo_changed` is set.
     """
     values = {"model": model, "limit": limit, "service": service, "batch_size": batch_size, **settings}
     with ray_logs(verbose):
@@ -63,7 +67,7 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
         if "://" not in job.output:
             check_shared(job.output)
         delete_leftovers(job.output)
-        backlog = find_backlog(job.corpus.ids(), job.settings.limit, job.output, session.shards())
+        backlog = _backlog(job, session, console)
         if not backlog.rows:
             raise UsageError("the corpus has no rows")
         tally = Tally(backlog.rows - backlog.pending, job.settings.max_failed_share)
@@ -74,7 +78,33 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
                 seconds = _run_feed(feed, backlog, job, tally, session, console)
         totals = session.finish()
     _check_counts(backlog, tally, totals.stored, totals.failed)
-    return Summary(job.output, tally.stored, tally.skipped, tally.failed, seconds, tally.example)
+    summary = Summary(job.output, tally.stored, tally.skipped, tally.failed, seconds, tally.example)
+    if backlog.changed:
+        if backlog.pending:
+            print(summary, file=console)
+        raise UsageError(_describe_changes(backlog))
+    return summary
+
+
+def _backlog(job: Job, session: WriteSession, console: TextIO) -> Backlog:
+    find = partial(find_backlog, job.corpus.ids(), job.settings.limit, job.output)
+    backlog = find(session.shards(), job.corpus.dataset())
+    if backlog.changed and job.settings.redo_changed:
+        print(f"Redoing {count_rows(backlog.changed)} whose text or image changed", file=console)
+        remove_changed(backlog, session.target, session.shards())
+        return find(session.shards())
+    if backlog.changed and backlog.pending:  # the error is hours away
+        logger.warning("%s", _describe_changes(backlog))
+    return backlog
+
+
+def _describe_changes(backlog: Backlog) -> str:
+    unnamed = backlog.changed - len(backlog.first_changed)
+    ids = ", ".join(map(repr, backlog.first_changed)) + (f" and {unnamed:,} more" if unnamed else "")
+    return (
+        f"the text or image of {count_rows(backlog.changed)} is not what was stored: {ids}; "
+        "to replace what is stored, run the same command with --redo-changed (in Python, redo_changed=True)"
+    )
 
 
 @contextmanager
@@ -146,9 +176,10 @@ def _run_feed(
 
 def _check_counts(backlog: Backlog, tally: Tally, stored: int, failed: int) -> None:
     if tally.stored + tally.failed != backlog.pending:
+        example = f" (one failure: {tally.example.cause})" if tally.example else ""
         raise StoreError(
             f"{count_rows(backlog.pending)} had to run but {tally.stored + tally.failed:,} did, "
-            "so the corpus changed while the job read it; run the same command again"
+            f"so the corpus is damaged or changed while the job read it{example}; run the same command again"
         )
     if stored < backlog.in_store + tally.stored or stored + failed < backlog.in_store + backlog.pending:
         raise StoreError(

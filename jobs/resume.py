@@ -1,14 +1,14 @@
-"""Which rows of a corpus are not stored yet.
+"""Which rows of a corpus are not stored yet, and which have changed since they were.
 
 Ids become 16-byte keys in Ray tasks and stay in the object store; the driver sees only counts. Unlike a
 join, this never shuffles the rows, which may hold whole images.
 """
 
-import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +16,26 @@ import ray
 from ray.data import Dataset
 
 from vlmtap.errors import UsageError
+from vlmtap.jobs.changes import mark_changed
+from vlmtap.jobs.digests import DIGEST_LENGTH
 from vlmtap.jobs.execution import configured
-from vlmtap.store import read_shard_ids
+from vlmtap.jobs.keys import KEY, among, among_parts, key_bytes, keys_of, part_of
+from vlmtap.store import ShardTarget, open_location, read_shard_ids
+from vlmtap.store.footer import row_digests
+from vlmtap.store.manifest import read_manifest
+from vlmtap.store.shards import open_shard, shard_ids
+from vlmtap.store.writer import remove_rows
 
 KEYS_PER_PART = 8_000_000
 """Keys are compared in parts of about this many, which bounds the memory of one task."""
 
-_KEY = np.dtype("S16")
+_DIGEST = np.dtype(f"V{DIGEST_LENGTH // 2}")
+_NO_DIGEST = np.zeros((), _DIGEST)
 _SHARDS_PER_TASK = 256
+_CHANGED_IDS_NAMED = 20
+
+_Stored = tuple[np.ndarray, np.ndarray]
+"""Keys, and the digest of each."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,10 @@ class Backlog:
     """Distinct ids in the store, from this corpus or not."""
     pending_keys: list[ray.ObjectRef]
     limited: bool
+    changed: int
+    """Rows that are stored, but with another text or image than they have now."""
+    changed_keys: list[ray.ObjectRef]
+    first_changed: list[str]
 
     def select(self, rows: Dataset) -> Dataset:
         """The pending rows of the corpus."""
@@ -45,18 +61,28 @@ class Backlog:
         return rows.limit(self.pending) if self.limited else rows
 
 
-def find_backlog(ids: Dataset, limit: int | None, url: str, shards: Sequence[str]) -> Backlog:
-    """Compare the corpus's first `limit` ids with those in `shards`. Refuses an id that appears twice."""
-    stored = [
-        _stored_keys.remote(url, shards[start : start + _SHARDS_PER_TASK])
-        for start in range(0, len(shards), _SHARDS_PER_TASK)
-    ]
+def find_backlog(
+    ids: Dataset, limit: int | None, url: str, shards: Sequence[str], content: Dataset | None = None
+) -> Backlog:
+    """Compare the corpus's first `limit` ids with those in `shards`. Refuses an id that appears twice.
+
+    With `content`, the whole rows of `ids`, this also finds the changed ones.
+    """
+    readings = [_read_stored.remote(url, some) for some in _per_task(shards)]
+    stored, with_digest = [keys for keys, _ in readings], sum(ray.get([count for _, count in readings]))
+    digests = []
+    if content is not None and with_digest:
+        parts = _part_count(with_digest)
+        ids, digests = content, [_sort_digests.remote(stored, part, parts) for part in range(parts)]
+        ray.wait(digests, num_returns=parts, fetch_local=False)
     ids = first_rows(ids, limit)
-    keys = ids.map_batches(_key_table, batch_format="pyarrow", batch_size=None).materialize()
+    keys = ids.map_batches(_key_table, fn_args=[digests], batch_format="pyarrow", batch_size=None)
+    keys = keys.materialize()
     rows, blocks = keys.count(), keys.to_arrow_refs()
-    parts = min(256, max(1, math.ceil(rows / KEYS_PER_PART)))
+    parts = _part_count(rows)
     results = [_compare.remote(blocks, stored, part, parts) for part in range(parts)]
-    pending, in_store, repeated = zip(*ray.get([counts for _, counts in results]), strict=True)
+    pending_keys, changed_keys, counts = map(list, zip(*results, strict=True))
+    pending, changed, in_store, repeated = zip(*ray.get(counts), strict=True)
     for keys_twice in repeated:
         if len(keys_twice):
             name = _having_keys(ids, [ray.put(keys_twice)]).take(1)[0]["id"]
@@ -64,7 +90,15 @@ def find_backlog(ids: Dataset, limit: int | None, url: str, shards: Sequence[str
                 f"the id {name!r} appears more than once; make the ids unique, "
                 "name another column with --id-column, or use --number-rows"
             )
-    return Backlog(rows, sum(pending), sum(in_store), [keys for keys, _ in results], limit is not None)
+    named = ray.get(_first_changed.remote(blocks)) if any(changed) else []
+    return Backlog(
+        rows, sum(pending), sum(in_store), pending_keys, limit is not None, sum(changed), changed_keys, named
+    )
+
+
+def remove_changed(backlog: Backlog, target: ShardTarget, shards: Sequence[str]) -> None:
+    """Take the changed rows out of the store, which makes them pending for this job or the next."""
+    ray.get([_remove.remote(target, some, backlog.changed_keys) for some in _per_task(shards)])
 
 
 def first_rows(rows: Dataset, limit: int | None) -> Dataset:
@@ -72,67 +106,102 @@ def first_rows(rows: Dataset, limit: int | None) -> Dataset:
     return configured(rows) if limit is None else configured(rows, ordered=True).limit(limit)
 
 
+def _per_task(shards: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (shards[start : start + _SHARDS_PER_TASK] for start in range(0, len(shards), _SHARDS_PER_TASK))
+
+
+def _part_count(keys: int) -> int:
+    return min(256, max(1, math.ceil(keys / KEYS_PER_PART)))
+
+
 def _having_keys(rows: Dataset, parts: list[ray.ObjectRef]) -> Dataset:
     def keep_pending(table: pa.Table) -> pa.Table:
-        keys = _keys(table["id"].to_pylist())
-        owners = _part_of(keys, len(parts))
-        keep = np.zeros(len(keys), bool)
-        for part, wanted in enumerate(ray.get(parts)):
-            keep[owners == part] = _among(keys[owners == part], wanted)
-        return table.filter(keep)
+        return table.filter(among_parts(keys_of(table["id"].to_pylist()), ray.get(parts)))
 
     return rows.map_batches(keep_pending, batch_format="pyarrow", batch_size=None)
 
 
-@ray.remote
-def _stored_keys(url: str, shards: Sequence[str]) -> np.ndarray:
-    with ThreadPoolExecutor(16) as threads:
-        return np.concatenate(
-            list(threads.map(lambda name: _keys(read_shard_ids(url, name).to_pylist()), shards))
-        )
-
-
 @ray.remote(num_returns=2)
+def _read_stored(url: str, shards: Sequence[str]) -> tuple[_Stored, int]:
+    """Also counts the rows that have a digest."""
+    location = open_location(url)
+    manifest = read_manifest(location)
+
+    def read(name: str) -> _Stored:
+        assert manifest is not None
+        with open_shard(location, manifest, name) as shard:
+            ids, known = shard_ids(shard).to_pylist(), row_digests(shard)
+        packed = bytes.fromhex("".join(known.get(row_id, "0" * DIGEST_LENGTH) for row_id in ids))
+        return keys_of(ids), np.frombuffer(packed, _DIGEST)
+
+    with ThreadPoolExecutor(16) as threads:
+        keys, digests = map(np.concatenate, zip(*threads.map(read, shards), strict=True))
+    return (keys, digests), int((digests != _NO_DIGEST).sum())
+
+
+@ray.remote
+def _sort_digests(stored: list[ray.ObjectRef], part: int, parts: int) -> _Stored:
+    pieces = []
+    for keys, digests in map(ray.get, stored):
+        mine = (part_of(keys, parts) == part) & (digests != _NO_DIGEST)
+        pieces.append((keys[mine], digests[mine]))
+    keys, digests = map(np.concatenate, zip(*pieces, strict=True))
+    order = np.argsort(keys)
+    return keys[order], digests[order]
+
+
+def _key_table(table: pa.Table, digests: list[ray.ObjectRef]) -> pa.Table:
+    """Each row's key, and its id if it has changed."""
+    ids = table["id"].to_pylist()
+    changed = mark_changed(table, ray.get(digests)) if digests else np.zeros(len(ids), bool)
+    keys = pa.array(key_bytes(ids), pa.binary(KEY.itemsize))
+    return pa.table({"key": keys, "changed": pa.array(ids, pa.string(), mask=~changed)})
+
+
+@ray.remote(num_returns=3)
 def _compare(
     blocks: list[ray.ObjectRef], stored: list[ray.ObjectRef], part: int, parts: int
-) -> tuple[np.ndarray, tuple[int, int, np.ndarray]]:
-    """One part's sorted pending keys; then their count, the count of stored keys, and a repeated key."""
+) -> tuple[np.ndarray, np.ndarray, tuple[int, int, int, np.ndarray]]:
+    """One part's sorted pending and changed keys; then their counts, the stored count and a repeated key."""
 
     def sorted_part(pieces: Iterable[np.ndarray]) -> np.ndarray:
-        mine = [keys[_part_of(keys, parts) == part] for keys in pieces]
-        return np.sort(np.concatenate([np.empty(0, _KEY), *mine]))
+        mine = [keys[part_of(keys, parts) == part] for keys in pieces]
+        return np.sort(np.concatenate([np.empty(0, KEY), *mine]))
 
-    chunks = (chunk for table in map(ray.get, blocks) if len(table) for chunk in table["key"].chunks)
-    wanted = sorted_part(
-        np.frombuffer(chunk.buffers()[1], _KEY, len(chunk), chunk.offset * _KEY.itemsize)
-        for chunk in chunks
-        if len(chunk)
-    )
-    done = sorted_part(map(ray.get, stored))
-    pending = wanted[~_among(wanted, done)]
-    return pending, (len(pending), len(done) - len(_repeats(done)), _repeats(wanted)[:1])
+    def sorted_column(tables: Iterable[pa.Table]) -> np.ndarray:
+        chunks = (chunk for table in tables for chunk in table["key"].chunks if len(chunk))
+        return sorted_part(
+            np.frombuffer(chunk.buffers()[1], KEY, len(chunk), chunk.offset * KEY.itemsize)
+            for chunk in chunks
+        )
 
-
-def _key_table(table: pa.Table) -> pa.Table:
-    return pa.table({"key": pa.array(_digests(table["id"].to_pylist()), pa.binary(_KEY.itemsize))})
-
-
-def _digests(ids: Iterable[str]) -> list[bytes]:
-    return [hashlib.blake2b(name.encode(), digest_size=_KEY.itemsize).digest() for name in ids]
+    wanted = sorted_column(_tables(blocks))
+    changed = sorted_column(table.drop_null() for table in _tables(blocks))
+    done = sorted_part(keys for keys, _ in map(ray.get, stored))
+    pending = wanted[~among(wanted, done)]
+    counts = len(pending), len(changed), len(done) - len(_repeats(done))
+    return pending, changed, (*counts, _repeats(wanted)[:1])
 
 
-def _keys(ids: Iterable[str]) -> np.ndarray:
-    return np.array(_digests(ids), _KEY)
+@ray.remote
+def _first_changed(blocks: list[ray.ObjectRef]) -> list[str]:
+    first: list[str] = []
+    for table in _tables(blocks):
+        first = sorted(first + table["changed"].drop_null().to_pylist())[:_CHANGED_IDS_NAMED]
+    return first
 
 
-def _part_of(keys: np.ndarray, parts: int) -> np.ndarray:
-    return keys.view(np.uint8)[:: _KEY.itemsize].astype(np.int16) % parts
+@ray.remote
+def _remove(target: ShardTarget, shards: Sequence[str], keys: list[ray.ObjectRef]) -> None:
+    parts = ray.get(keys)
+    for name in shards:
+        ids = read_shard_ids(target.url, name).to_pylist()
+        if unwanted := set(compress(ids, among_parts(keys_of(ids), parts))):
+            remove_rows(target, name, unwanted)
 
 
-def _among(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
-    if not len(sorted_keys):
-        return np.zeros(len(keys), bool)
-    return sorted_keys.take(np.searchsorted(sorted_keys, keys), mode="clip") == keys
+def _tables(blocks: list[ray.ObjectRef]) -> Iterator[pa.Table]:
+    return (table for table in map(ray.get, blocks) if len(table))
 
 
 def _repeats(sorted_keys: np.ndarray) -> np.ndarray:

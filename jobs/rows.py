@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from vlmtap.errors import VlmtapError
 from vlmtap.images import array_to_rgb, decode_image, pixel_count
+from vlmtap.jobs.digests import row_digest
 from vlmtap.jobs.sources.conversations import Turn, place_images, split_text
 from vlmtap.jobs.sources.fetch import fetch
 from vlmtap.jobs.sources.schema import Blob, unicode_text
@@ -28,6 +29,7 @@ _DECODE_THREADS = 4
 class _Fetched:
     row: dict[str, Any]
     images: list[Image] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
     pixel_bytes: int = 0
     """What the images that are still files would take, decoded."""
 
@@ -49,7 +51,8 @@ def load_rows(
             images = [decode_image(x) if decode and isinstance(x, bytes) else x for x in item.images]
         except VlmtapError as error:
             return _failure(row, "decode", error)
-        return Request(row["id"], prompt, tuple(images), taps, sampling, row.get("meta") or {})
+        digest = row_digest(row, item.sizes)
+        return Request(row["id"], prompt, tuple(images), taps, sampling, row.get("meta") or {}, digest)
 
     with ThreadPoolExecutor(_FETCH_THREADS) as fetchers, ThreadPoolExecutor(_DECODE_THREADS) as decoders:
         room, futures = PIXEL_BUDGET, []
@@ -71,6 +74,7 @@ def _fetch_row(row: dict[str, Any]) -> _Fetched | Failure:
             data = fetch(blob)
         except (VlmtapError, ValueError) as error:
             return _failure(row, "read", error)
+        fetched.sizes.append(len(data))
         try:
             _add(fetched, blob, data)
         except (VlmtapError, ValueError, TypeError) as error:

@@ -13,6 +13,7 @@ class JobSettings(Settings):
     batch_size: int | None = Field(
         None, ge=1, description="rows in a shard (default: twice the engine's batch)"
     )
+    redo_changed: bool = Field(False, description="extract again the stored rows whose text or image changed")
     max_failed_share: float = Field(
         0.5, ge=0, le=1, description="stop when more than this share of rows fail"
     )

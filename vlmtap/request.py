@@ -57,6 +57,8 @@ class Request:
     taps: tuple[str, ...] = (DEFAULT_TAP,)
     sampling: Sampling = field(default_factory=Sampling)
     meta: dict[str, Any] = field(default_factory=dict)
+    digest: str | None = None
+    """Of the corpus's row, which a job stores to see later whether the row has changed."""
 
 
 def single_turn(prompting: Prompting, image_count: int, answer: str | None = None) -> Prompt:

@@ -121,6 +121,7 @@ class _TarIndex:
                 "location": os.fsencode(self._location),
                 "offset": member.offset_data,
                 "size": member.size,
+                "file_size": member.size,
             }
         try:
             return {"data": self._read(member)}
@@ -177,6 +178,7 @@ def _zip_blob(archive: zipfile.ZipFile, member: zipfile.ZipInfo, location: str) 
         "location": os.fsencode(location),
         "offset": member.header_offset,
         "size": member.compress_size,
+        "file_size": member.file_size,
         "zip_crc": member.CRC,
     }
 

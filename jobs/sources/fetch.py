@@ -3,14 +3,17 @@
 import os
 import threading
 import time
+from contextlib import suppress
+from typing import Any
 
 import requests
 import urllib3
 
 from vlmtap.errors import TooLargeError, UsageError, VlmtapError
-from vlmtap.jobs.sources import files
+from vlmtap.jobs.sources import files, s3
 from vlmtap.jobs.sources.archives import read_zip_member
 from vlmtap.jobs.sources.schema import Blob
+from vlmtap.store.location import RefusedError
 
 MAX_FILE_BYTES = 256 << 20
 MAX_DOWNLOAD_BYTES = 64 << 20
@@ -45,6 +48,27 @@ def fetch(blob: Blob) -> bytes:
     if len(data) > MAX_FILE_BYTES:
         raise TooLargeError(f"the file in {location} is larger than {MAX_FILE_BYTES:,} bytes")
     return data
+
+
+def known_size(blob: dict[str, Any]) -> int | None:
+    """The length of what `fetch` would give, without fetching it. None for a URL, or a file out of reach."""
+    if blob["data"] is not None:
+        return len(blob["data"])
+    if blob["file_size"] is not None:
+        return blob["file_size"]
+    location = os.fsdecode(blob["location"])
+    if files.is_s3(location):
+        with suppress(RefusedError):
+            return s3.size_of(location)
+    elif "://" not in location:
+        with suppress(OSError, ValueError):
+            return os.path.getsize(location)
+    return None
+
+
+def needs_request(blob: dict[str, Any]) -> bool:
+    """Whether `known_size` has to ask a server."""
+    return blob["file_size"] is None and (blob["location"] or b"").startswith(b"s3://")
 
 
 def _download(url: str) -> bytes:

@@ -61,15 +61,16 @@ def is_file(location: str) -> bool:
 
 def children(folder: str) -> Iterator[str]:
     """The names directly in a folder, in no set order. A subfolder's ends with a slash."""
-    names = s3.names(folder, recursive=False) if is_s3(folder) else _local_children(folder)
+    names = (name for name, _ in s3.listing(folder, False)) if is_s3(folder) else _local_children(folder)
     return (name for name in names if not is_hidden(name))
 
 
-def walk(folder: str) -> Iterator[str]:
-    """The relative path of every file below a folder."""
-    if is_s3(folder):
-        return (name for name in s3.names(folder, recursive=True) if not is_hidden(name))
-    return _local_walk(folder)
+def listing(folder: str, recursive: bool) -> Iterator[tuple[str, int | None]]:
+    """Every file below a folder, or else its children, in a fixed order. S3 gives the sizes for free."""
+    if not is_s3(folder):
+        return ((name, None) for name in (_local_walk(folder) if recursive else sorted(children(folder))))
+    shown = (item for item in s3.listing(folder, recursive) if not is_hidden(item[0]))
+    return shown if recursive else iter(sorted(shown))
 
 
 def open_file(location: str) -> IO[bytes]:

@@ -14,7 +14,7 @@ from vlmtap.jobs.sources.columns import KEY
 from vlmtap.jobs.sources.delimited import read_delimited
 from vlmtap.jobs.sources.json_rows import read_json
 from vlmtap.jobs.sources.layout import Layout, Origin
-from vlmtap.jobs.sources.schema import BLOCK_BYTES, BLOCK_ROWS, DamagedFileError, Entry, Located
+from vlmtap.jobs.sources.schema import BLOCK_BYTES, BLOCK_ROWS, Blob, DamagedFileError, Entry, Located
 from vlmtap.jobs.sources.settings import CorpusSettings
 from vlmtap.jobs.sources.tables import read_parquet
 
@@ -52,14 +52,16 @@ class FolderPart:
     """A regular expression for the paths, relative to `root`, that belong to the corpus."""
 
     def names(self) -> Iterator[str]:
-        folder = f"{self.root}/{self.prefix}"
-        names = files.walk(folder) if self.recursive else sorted(files.children(folder))
+        return (name for name, _ in self._listing())
+
+    def _listing(self) -> Iterator[tuple[str, int | None]]:
+        listing = files.listing(f"{self.root}/{self.prefix}", self.recursive)
         matches = re.compile(self.pattern).match
-        return (self.prefix + name for name in names if matches(self.prefix + name))
+        return ((self.prefix + name, size) for name, size in listing if matches(self.prefix + name))
 
     def tables(self, layout: Layout, ids_only: bool) -> Iterator[pa.Table]:
-        images = filter(files.is_image, self.names())
-        return _convert((_image_entry(self.root, name) for name in images), layout, Origin("", ""), ids_only)
+        images = (_image_entry(self.root, *item) for item in self._listing() if files.is_image(item[0]))
+        return _convert(images, layout, Origin("", ""), ids_only)
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,11 @@ def _weight(value: Any) -> int:
     return sum(map(_weight, value)) if isinstance(value, list) else 8
 
 
-def _image_entry(root: str, name: str) -> Entry:
-    return Entry(0, {KEY: name, "image": Located({"location": os.fsencode(f"{root}/{name}")})})
+def _image_entry(root: str, name: str, size: int | None = None) -> Entry:
+    blob: Blob = {"location": os.fsencode(f"{root}/{name}")}
+    if size is not None:
+        blob["file_size"] = size
+    return Entry(0, {KEY: name, "image": Located(blob)})
 
 
 def _convert(entries: Iterator[Entry], layout: Layout, origin: Origin, ids_only: bool) -> Iterator[pa.Table]:

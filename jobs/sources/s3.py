@@ -24,15 +24,17 @@ def impatient() -> Iterator[None]:
         _patience.reset(token)
 
 
-def names(folder: str, recursive: bool) -> Iterator[str]:
-    """Keys below a prefix, relative to it. Unless `recursive`, subfolders are listed with a closing slash."""
+def listing(folder: str, recursive: bool) -> Iterator[tuple[str, int | None]]:
+    """Keys below a prefix, relative to it, with their sizes. Unless `recursive`, subfolders end in a slash."""
     bucket, prefix = _split(folder.rstrip("/") + "/")
     arguments = {"Prefix": prefix} if recursive else {"Prefix": prefix, "Delimiter": "/"}
     while True:
         page = _call(bucket, "list_objects_v2", **arguments)
-        keys = [item["Key"] for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
-        for key in keys + [item["Prefix"] for item in page.get("CommonPrefixes", ())]:
-            yield key.removeprefix(prefix)
+        for item in page.get("Contents", ()):
+            if not item["Key"].endswith("/"):
+                yield item["Key"].removeprefix(prefix), item["Size"]
+        for item in page.get("CommonPrefixes", ()):
+            yield item["Prefix"].removeprefix(prefix), None
         if not page.get("IsTruncated"):
             return
         arguments["ContinuationToken"] = page["NextContinuationToken"]

@@ -29,6 +29,8 @@ class Blob(TypedDict, total=False):
     offset: int
     size: int
     """With `offset`, the range of an archive's member."""
+    file_size: int
+    """The length of what a fetch would give, if the listing says."""
     zip_crc: int
     """Present if `offset` is that of a zip member's header."""
 
@@ -65,6 +67,7 @@ _BLOB = pa.struct(
         "location": pa.binary(),
         "offset": pa.int64(),
         "size": pa.int64(),
+        "file_size": pa.int64(),
         "zip_crc": pa.int64(),
     }
 )

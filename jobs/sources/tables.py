@@ -100,7 +100,7 @@ def _rows_per_block(file: pq.ParquetFile) -> int:
 def _open_parquet(location: str) -> Iterator[pq.ParquetFile]:
     with open_file(location) as file:
         try:
-            yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
         except (pa.ArrowInvalid, OSError) as error:
             reason = " ".join(str(error).split())
             raise DamagedFileError(f"{location} is damaged or not Parquet: {reason}") from None

@@ -94,6 +94,35 @@ def test_a_rerun_does_only_missing_and_failed_rows(ran, tmp_path, monkeypatch, c
     assert "prompt" in capsys.readouterr().err.splitlines()[-1]
 
 
+def test_changed_rows_are_named_and_redone_on_request(ran, tmp_path, capsys):
+    folder, output = photos(tmp_path / "photos", 6), tmp_path / "out"
+    manifest = folder / "rows.csv"
+
+    def ask(prompts):
+        lines = (f"r{n},{n:02}.png,{prompt}\n" for n, prompt in enumerate(prompts))
+        manifest.write_text("id,image,prompt\n" + "".join(lines))
+
+    ask("aaaaa")
+    command = ["extract", str(manifest), str(output), "--service", "mock", "--batch-size", "5"]
+    assert main(command) == 0
+    ask("abaaaa")
+    (folder / "02.png").write_bytes(png(99) + b"longer")
+    (folder / "03.png").unlink()  # a stored row needs its image no more
+    ran()
+    assert main(command) == 2
+    assert "2 rows is not what was stored: 'r1', 'r2'; " in capsys.readouterr().err.splitlines()[-1]
+    assert ran() == ["r5"]
+
+    assert main([*command, "--redo-changed"]) == 0
+    assert ran() == ["r1", "r2"]
+    assert [(name, list(row)) for name, row in stored(output)] == [
+        (f"r{n}", color(99 if n == 2 else n)) for n in range(6)
+    ]
+    ask("cbaaaa")  # r0 is in the shard that was rewritten
+    with pytest.raises(vlmtap.UsageError, match="1 row is not what was stored: 'r0'; "):
+        vlmtap.extract(manifest, output, service="mock")
+
+
 def test_limit_means_the_same_rows_on_every_run(ran, tmp_path):
     folder = photos(tmp_path / "photos", 12)
     assert vlmtap.extract(folder, tmp_path / "out", service="mock", limit=3).stored == 3

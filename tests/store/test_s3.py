@@ -2,10 +2,11 @@ import socket
 
 import boto3
 import pytest
-from botocore.exceptions import ClientError, ReadTimeoutError
+from botocore.exceptions import ClientError, NoCredentialsError, ReadTimeoutError
 
 from tests.store.records import MANIFEST, assert_same, make_record, write_shard
 from vlmtap.errors import StoreError, UsageError
+from vlmtap.jobs.sources import files
 from vlmtap.store import WriteSession, check_writable, open_location, open_store, read_shard_ids, s3_client
 from vlmtap.store import writer as writer_module
 from vlmtap.store.s3_client import S3Client
@@ -98,13 +99,71 @@ def test_a_commit_whose_answer_is_lost_still_counts(s3_url, intercept, clock):
     assert open_store(s3_url).ids() == ["a"]
 
 
-def test_lost_credentials_are_named_at_once(intercept, clock):
-    def expired(operation, send):
-        raise refusal("ExpiredToken", 400)
+def expired(operation, send):
+    raise refusal("ExpiredToken", 400)
 
+
+def test_wrong_credentials_are_named_within_seconds(intercept, clock):
     intercept(expired)
-    with pytest.raises(StoreError, match=r"ExpiredToken.*credentials"):
-        open_location("s3://bucket/run").upload("part-1.parquet")
+    with pytest.raises(UsageError, match=r"ExpiredToken.*credentials"):
+        check_writable("s3://never-allowed/run")
+    assert clock.now < 3
+
+
+def test_lost_credentials_are_waited_for_once_and_then_named(intercept, clock):
+    intercept(expired)
+    for _ in range(3):
+        with pytest.raises(StoreError, match=r"ExpiredToken.*credentials"):
+            open_location("s3://bucket/run").upload("part-1.parquet")
+        assert 30 < clock.now < 36
+
+
+@pytest.mark.parametrize(
+    "fault", [refusal("ExpiredToken", 400), refusal("AccessDenied", 403), NoCredentialsError()]
+)
+def test_credentials_that_lapse_for_three_seconds_are_outlasted(s3_url, intercept, clock, fault):
+    def lapsed(operation, send):
+        if clock.now < 3:
+            raise fault
+        return send()
+
+    intercept(lapsed)
+    assert open_location(s3_url).put("file", b"data", replace=False)
+    for _ in range(2):
+        clock.now = 0
+        assert files.read_range(f"{s3_url}/file", 0, 4) == b"data"
+
+
+def test_renewed_keys_are_read_from_their_file(s3_url, tmp_path, monkeypatch, clock):
+    keys, real = tmp_path / "credentials", S3Client._call_once
+    keys.touch()
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+
+    def renew_afterwards(*arguments):
+        try:
+            return real(*arguments)
+        finally:
+            keys.write_text("[default]\naws_access_key_id = new\naws_secret_access_key = new\n")
+
+    monkeypatch.setattr(S3Client, "_call_once", renew_afterwards)
+    assert open_location(s3_url).put("file", b"data", replace=False)
+
+
+def test_one_forbidden_image_is_not_waited_for(s3_url, monkeypatch, clock):
+    real = S3Client._call_once
+
+    def forbid(client, operation, arguments):
+        if arguments["Key"].endswith("secret"):
+            raise refusal("AccessDenied", 403)
+        return real(client, operation, arguments)
+
+    monkeypatch.setattr(S3Client, "_call_once", forbid)
+    open_location(s3_url).put("file", b"data", replace=False)
+    files.read_range(f"{s3_url}/file", 0, 4)
+    with pytest.raises(StoreError, match="AccessDenied"):
+        files.read_range(f"{s3_url}/secret", 0, 4)
     assert clock.now == 0
 
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -11,10 +12,16 @@ import pyarrow.parquet as pq
 from vlmtap.store.manifest import Manifest
 
 _SETTINGS = b"vlmtap.settings"
+_DIGESTS = b"vlmtap.digests"
 
 
-def notes(manifest: Manifest) -> dict[bytes, bytes]:
-    return {_SETTINGS: _pack(_setting_checksums(manifest))}
+def notes(manifest: Manifest, digests: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {_SETTINGS: _pack(_setting_checksums(manifest)), _DIGESTS: _pack(dict(digests))}
+
+
+def row_digests(shard: pq.ParquetFile) -> dict[str, str]:
+    """By id, the digest of the corpus's row that a job stored."""
+    return _unpack(shard, _DIGESTS)
 
 
 def other_setting(shard: pq.ParquetFile, manifest: Manifest) -> str | None:

@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from vlmtap.errors import StoreError
+
+
+class RefusedError(StoreError):
+    """The credentials are missing or wrong, or do not allow this."""
+
 
 class Entry(NamedTuple):
     name: str

@@ -199,3 +199,4 @@ class S3Prefix(Location):
                 raise StoreError(f"{self.url}: this server ignores If-None-Match, which a store needs")
         finally:
             self.delete(name)
+        next(self._uploads(), None)  # a permission of its own, which a job would otherwise wait for

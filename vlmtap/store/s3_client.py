@@ -1,9 +1,11 @@
 """Calls to S3, with retries and one-line errors."""
 
 import functools
+import math
 import os
 import random
 import time
+from collections import defaultdict
 from typing import Any
 
 import boto3
@@ -11,6 +13,8 @@ from botocore import exceptions
 from botocore.config import Config
 
 from vlmtap.errors import StoreError
+from vlmtap.store.location import RefusedError
+from vlmtap.store.s3_access import LAPSE_SECONDS, Access, is_refusal
 
 _NETWORK_ERRORS = (
     exceptions.ConnectionError,
@@ -24,11 +28,10 @@ _FIXES = {
     "NoSuchBucket": "create the bucket, or correct its name",
     "NoSuchUpload": "another job may have taken over this store",
     "507": "free some space, then run the same command again",
-    "401": _CREDENTIALS,
-    "403": _CREDENTIALS,
-    "ExpiredToken": _CREDENTIALS,
-    "InvalidToken": _CREDENTIALS,
 }
+_READS = ("get_object", "head_object")
+
+_access: defaultdict[str, Access] = defaultdict(Access)
 
 
 class PreconditionFailedError(StoreError):
@@ -59,32 +62,49 @@ class S3Client:
 
     def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
         where = f"s3://{self.bucket}/{arguments.get('Key', arguments.get('Prefix', ''))}"
+        access, is_read = _access[self.bucket], operation in _READS
         deadline = time.monotonic() + self._patience
+        lapse_ends, credentials_work = math.inf, False
         pause = 0.1
         while True:
             try:
-                return self._call_once(operation, arguments)
-            except exceptions.ClientError as error:
-                status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-                code = error.response.get("Error", {}).get("Code", str(status))
-                cause = " ".join(f"{code}: {error.response.get('Error', {}).get('Message')}".split())
-                if code in ("NoSuchKey", "404"):
-                    raise FileNotFoundError(where) from None
-                if status == 412:
-                    raise PreconditionFailedError(f"{where} changed while in use; open it again") from None
-                if code not in _PASSING_CODES and status not in (408, 429, 500, 502, 503, 504):
-                    fix = _FIXES.get(code) or _FIXES.get(str(status))
-                    raise StoreError(f"{where}: {cause}" + (f"; {fix}" if fix else "")) from error
-            except _NETWORK_ERRORS as error:
-                cause = f"{error}; check the network and AWS_ENDPOINT_URL"
-            except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
-                raise StoreError(f"{where}: {error}; {_CREDENTIALS}") from error
-            except (exceptions.BotoCoreError, ValueError) as error:
-                raise StoreError(f"{where}: {' '.join(str(error).split())}") from error
+                answer = self._call_once(operation, arguments)
+            except (exceptions.ClientError, exceptions.BotoCoreError, ValueError, RuntimeError) as error:
+                if is_refusal(error):
+                    fault: StoreError = RefusedError(f"{where}: {_cause(error)}; {_CREDENTIALS}")
+                else:
+                    fault = _passing_fault(error, where)
+            else:
+                access.refused_since = None
+                if is_read:
+                    access.readable = arguments["Key"]
+                return answer
+            if isinstance(fault, RefusedError):
+                if credentials_work:
+                    raise fault
+                # One more try even then, since the lapse may have ended just now.
+                if credentials_work := is_read and self._can_read(access.readable):
+                    access.refused_since = None
+                    continue
+                if (since := access.refused_since) is None:
+                    since = access.refused_since = time.monotonic()
+                lapse_ends = min(lapse_ends, since + LAPSE_SECONDS)
+                _connect.cache_clear()  # a client reads the credentials file only once
+                if time.monotonic() > lapse_ends:
+                    raise fault
             if time.monotonic() + pause > deadline:
-                raise StoreError(f"{where}: {cause}")
+                raise fault
             time.sleep(random.uniform(pause / 2, pause))
             pause = min(pause * 2, 5)
+
+    def _can_read(self, key: str | None) -> bool:
+        if key is None:
+            return False
+        try:
+            self._call_once("head_object", {"Key": key})
+        except (exceptions.ClientError, exceptions.BotoCoreError, RuntimeError):
+            return False
+        return True
 
     def _call_once(self, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
         variables = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
@@ -93,3 +113,29 @@ class S3Client:
         if "Body" in answer:
             answer["Body"] = answer["Body"].read()
         return answer
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, exceptions.ClientError):
+        about = error.response.get("Error", {})
+        return " ".join(f"{about.get('Code')}: {about.get('Message')}".split())
+    return " ".join(str(error).split())
+
+
+def _passing_fault(error: Exception, where: str) -> StoreError:
+    """The error to give if retries do not help. Raises at once where they cannot."""
+    message = f"{where}: {_cause(error)}"
+    if isinstance(error, _NETWORK_ERRORS):
+        return StoreError(f"{message}; check the network and AWS_ENDPOINT_URL")
+    if not isinstance(error, exceptions.ClientError):
+        raise StoreError(message) from error
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code = error.response.get("Error", {}).get("Code", str(status))
+    if code in ("NoSuchKey", "404"):
+        raise FileNotFoundError(where) from None
+    if status == 412:
+        raise PreconditionFailedError(f"{where} changed while in use; open it again") from None
+    if code in _PASSING_CODES or status in (408, 429, 500, 502, 503, 504):
+        return StoreError(message)
+    fix = _FIXES.get(code) or _FIXES.get(str(status))
+    raise StoreError(message + (f"; {fix}" if fix else "")) from error

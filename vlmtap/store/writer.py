@@ -1,6 +1,6 @@
 """Streaming records into a shard."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 
 import pyarrow as pa
@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 
 from vlmtap.errors import BadRequestError, StoreError, UnavailableError
 from vlmtap.record import Record
-from vlmtap.store.footer import notes
+from vlmtap.store.footer import notes, row_digests
 from vlmtap.store.rows import encode, shard_schema
-from vlmtap.store.shards import read_row_groups, read_shard_ids, shard_name
+from vlmtap.store.shards import open_shard, read_row_groups, read_shard_ids, shard_ids, shard_name
 from vlmtap.store.target import ShardTarget
 
 ROW_GROUP_BYTES = 16 << 20
@@ -39,9 +39,9 @@ class _ShardFile:
     def write_row_group(self, table: pa.Table) -> None:
         self._parquet.write_table(table)
 
-    def publish(self, *, replace: bool = False) -> int:
+    def publish(self, digests: Mapping[str, str], *, replace: bool = False) -> int:
         """The size of the file, or 0 if its name was taken."""
-        self._parquet.add_key_value_metadata(notes(self._target.manifest))
+        self._parquet.add_key_value_metadata(notes(self._target.manifest, digests))
         self._parquet.close()
         return self._upload.size if self._target.publish(self._upload, replace=replace) else 0
 
@@ -58,6 +58,7 @@ class ShardWriter:
         self._schema = shard_schema(target.manifest)
         self._batch = set(ids)
         self._written: set[str] = set()
+        self._digests: dict[str, str] = {}
         self._rows: list[pa.RecordBatch] = []
         self._row_bytes = 0
         self._file: _ShardFile | None = None
@@ -70,7 +71,7 @@ class ShardWriter:
         """Those in the shard that is already there. The rest of the batch needs a writer of its own."""
         return set(read_shard_ids(self._target.url, self.name).to_pylist()) if self.exists() else set()
 
-    def write(self, record: Record) -> None:
+    def write(self, record: Record, digest: str | None = None) -> None:
         """Add a row. After a RequestError the row is left out, and the writer can go on."""
         self._check_open()
         if record.id in self._written:
@@ -79,6 +80,8 @@ class ShardWriter:
             raise BadRequestError(f"the id {record.id!r} is not in this shard's batch")
         row = encode(record, self._target.manifest, self._schema)
         self._written.add(record.id)
+        if digest is not None:
+            self._digests[record.id] = digest
         self._rows.append(row)
         self._row_bytes += row.get_total_buffer_size()
         if self._row_bytes >= ROW_GROUP_BYTES:
@@ -98,7 +101,7 @@ class ShardWriter:
             self._flush()
             if self._file is None:
                 return 0
-            size = self._file.publish()
+            size = self._file.publish(self._digests)
             if not size and not self._written <= self.stored_ids():
                 raise UnavailableError(f"another attempt stored {self.name} first, with other rows")
             return size
@@ -125,11 +128,14 @@ class ShardWriter:
 
 def remove_rows(target: ShardTarget, name: str, ids: Collection[str]) -> None:
     """Replace a shard, in one step, by a copy without `ids`, or delete it if nothing else is left."""
-    if all(row_id in ids for row_id in read_shard_ids(target.url, name).to_pylist()):
+    with open_shard(target.location, target.manifest, name) as shard:
+        kept = [row_id for row_id in shard_ids(shard).to_pylist() if row_id not in ids]
+        digests = row_digests(shard)
+    if not kept:
         target.check()
         target.location.delete(name)
         return
     with closing(_ShardFile(target, name)) as copy:
         for table in read_row_groups(target.location, target.manifest, name, skip=ids):
             copy.write_row_group(table.cast(shard_schema(target.manifest)))
-        copy.publish(replace=True)
+        copy.publish({row_id: digests[row_id] for row_id in kept if row_id in digests}, replace=True)
