@@ -64,3 +64,8 @@ def test_the_kuberay_examples_hold_settings_that_vlmtap_takes():
     extract.add_arguments(parser := argparse.ArgumentParser())
     args = parser.parse_args(job["entrypoint"].split()[2:])
     assert int(args.replicas) == job["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+    assert (
+        service["rayClusterConfig"]["authOptions"]
+        == job["rayClusterSpec"]["authOptions"]
+        == {"mode": "token"}
+    )

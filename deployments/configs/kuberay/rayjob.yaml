@@ -11,6 +11,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray wants a token, and only this makes KubeRay give its pods one
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"

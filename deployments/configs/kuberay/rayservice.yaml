@@ -17,6 +17,7 @@ spec:
           store_root: s3://my-bucket/stores
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray wants a token, and only this makes KubeRay give its pods one
     # One pod, because KubeRay may build the application before a worker's GPU has joined.
     headGroupSpec:
       rayStartParams: {}
