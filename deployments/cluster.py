@@ -2,7 +2,9 @@
 
 import logging
 import os
+import signal
 import socket
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from unittest import mock
@@ -37,11 +39,25 @@ def connect(verbose: bool = False, new: bool = False) -> Iterator[None]:
         with _private_cluster(logs):
             yield
         return
-    ray.init(address=address, **logs)
     try:
+        _init(address=address, **logs)
         yield
     finally:
         ray.shutdown()
+
+
+def _init(**options: object) -> None:
+    """`ray.init`, less its native SIGTERM handler, which aborts a process that takes 3 s to clean up."""
+    ours = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(**options)
+    except SystemExit:
+        signal.alarm(0)  # That handler has already run, and set its timer.
+        raise
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            # Ray's Python handler raises SystemExit, so a caller with none of its own still cleans up.
+            signal.signal(signal.SIGTERM, ours if callable(ours) else signal.getsignal(signal.SIGTERM))
 
 
 def _running_cluster() -> str | None:
@@ -68,8 +84,10 @@ def _private_cluster(logs: Mapping[str, object]) -> Iterator[None]:
             # Without a dashboard, the API server's only job is usage reporting, and even when that
             # is off it asks cloud metadata services who they are. Ray has no switch for it.
             with mock.patch.object(node.Node, "start_api_server"):
-                ray.init(address="local", include_dashboard=False, **logs)
-            started = set(psutil.Process().children(recursive=True)) - before
+                try:
+                    _init(address="local", include_dashboard=False, **logs)
+                finally:
+                    started = set(psutil.Process().children(recursive=True)) - before
             yield
         finally:
             for process in list(started):

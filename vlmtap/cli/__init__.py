@@ -66,7 +66,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
-    # A second Ctrl-C would cut the clean-up short and leave processes behind.
+    # A second signal would cut the clean-up short and leave processes behind.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # `ray.init` replaces the SIGTERM handler with one that raises the same.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # While `ray.init` runs, SIGTERM goes to its handler, which raises the same.
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(number)
