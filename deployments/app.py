@@ -2,12 +2,12 @@
 
 import io
 import logging
-import re
-import signal
 import socket
 import sys
+import threading
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from typing import Any
 
 import ray
@@ -23,15 +23,14 @@ from vlmtap.deployments.metrics import metrics_urls
 from vlmtap.deployments.placement import cluster_has_gpus, cluster_nodes, place
 from vlmtap.deployments.replica import EngineReplica
 from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.errors import UsageError, VlmtapError
+from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, follow
+from vlmtap.errors import UsageError
 from vlmtap.settings import EngineSettings, Settings, take_settings
 
 APP_NAME = "vlmtap"
 
 _SHARD_CALLS = 16
 """Extra places on a service's replica, so that four jobs' shards cannot keep HTTP requests out."""
-
-_EXCEPTION_LINE = re.compile(r"^[\w.]*(?:Error|Exception): (.+)$", re.MULTILINE)
 
 
 class _Taps(Settings):
@@ -42,11 +41,12 @@ def build_engine(plan: EnginePlan, spare_calls: int = 0) -> Application:
     placement = place(plan, cluster_nodes())
     engine = serve.deployment(
         EngineReplica,
-        name="engine",
+        name=ENGINE,
         # Twice a batch, so that the next requests are already prepared when a step ends.
         max_ongoing_requests=2 * plan.info.batch_size + spare_calls,
+        # Serve replaces a replica after three failed checks.
+        health_check_period_s=1,
         # A replica whose cores are all in one long step is slow to answer, not dead.
-        health_check_period_s=10,
         health_check_timeout_s=300,
         # Loading takes minutes, and what fails once fails again.
         max_constructor_retry_count=1,
@@ -80,15 +80,15 @@ def build(args: dict[str, Any]) -> Application:
 
 
 def deploy(application: Application, name: str, route_prefix: str | None = None) -> DeploymentHandle:
-    """`serve.run`, with the cause of a failed start in one line."""
-    try:
-        return serve.run(application, name=name, route_prefix=route_prefix)
-    except RuntimeError as error:
-        # Serve's error names only the deployment. The replica's traceback is in its status.
-        status = serve.status().applications.get(name)
-        messages = [deployment.message for deployment in status.deployments.values()] if status else []
-        causes = _EXCEPTION_LINE.findall("\n".join(messages)) or [" ".join(str(error).split())]
-        raise VlmtapError(f"the engine did not start: {causes[-1]}") from error
+    """`serve.run`, which ends at the first replica that fails to start, with its cause in one line."""
+    target = serve.RunTarget(application, name=name, route_prefix=route_prefix)
+    (handle,) = serve.run_many([target], wait_for_applications_running=False)
+    watch = Watch(name)
+    while not (now := watch.look()).deployed:
+        if now.failure:
+            raise now.failure
+        time.sleep(LOOK_EVERY_S)
+    return handle
 
 
 def serve_forever(
@@ -97,32 +97,29 @@ def serve_forever(
     taps: Sequence[str] | None = None,
     verbose: bool = False,
 ) -> None:
-    """Serve until Ctrl-C or SIGTERM, then stop what was started."""
+    """Serve until Ctrl-C, SIGTERM or an engine that cannot be restarted, then stop what was started."""
     host, port = service_settings.host, service_settings.port
     _check_port(host, port)
-    try:
-        with ExitStack() as until_disconnected, connect(verbose=verbose):
-            # After connecting, because Ray installs a handler of its own.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            if not verbose:
-                logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-            plan = plan_engine(engine_settings, taps or None, generate=not taps, gpu=cluster_has_gpus())
-            application = build_service(plan, service_settings)
-            _start_serve(host, port)
-            try:
-                print(f"Loading {engine_settings.model}", file=sys.stderr)
-                deploy(application, APP_NAME, route_prefix="/")
-                print(f"Metrics at {', '.join(metrics_urls())}", file=sys.stderr)
+    with ExitStack() as until_disconnected, connect(verbose=verbose):
+        if not verbose:
+            logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+        plan = plan_engine(engine_settings, taps or None, generate=not taps, gpu=cluster_has_gpus())
+        application = build_service(plan, service_settings)
+        _start_serve(host, port)
+        try:
+            print(f"Loading {engine_settings.model}", file=sys.stderr)
+            deploy(application, APP_NAME, route_prefix="/")
+            print(f"Metrics at {', '.join(metrics_urls())}", file=sys.stderr)
+            # A signal is how a service that runs is meant to end.
+            with suppress(KeyboardInterrupt, SystemExit):
                 print(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
-                while True:
-                    signal.pause()
-            finally:
-                if not verbose:
-                    # Serve stops by killing its controller, which Ray then reports as a failure.
-                    until_disconnected.enter_context(redirect_stdout(io.StringIO()))
-                _stop_serve()
-    except KeyboardInterrupt:
-        print("Stopped", file=sys.stderr)
+                follow(APP_NAME, threading.Event(), needs_every_replica=False)
+        finally:
+            if not verbose:
+                # Serve stops by killing its controller, which Ray then reports as a failure.
+                until_disconnected.enter_context(redirect_stdout(io.StringIO()))
+            _stop_serve()
+    print("Stopped", file=sys.stderr)
 
 
 def _scaling(plan: EnginePlan) -> dict[str, Any]:

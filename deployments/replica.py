@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import ray
+from ray import serve
 
 from vlmtap.actors.engine import Engine
 from vlmtap.actors.plan import EnginePlan
@@ -14,6 +15,9 @@ from vlmtap.batch import Receipt, ShardBatch
 from vlmtap.deployments import shards
 from vlmtap.deployments.legend import Legend
 from vlmtap.deployments.metrics import EngineMetrics
+from vlmtap.deployments.serve_process import keep_log_open, keep_to_loopback
+from vlmtap.deployments.watch import engine_notes
+from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo, ImageView, Limits
@@ -21,10 +25,20 @@ from vlmtap.service import EngineInfo, ImageView, Limits
 
 class EngineReplica:
     async def __init__(self, plan: EnginePlan, spans_nodes: bool = False) -> None:  # type: ignore[misc]
+        keep_to_loopback()
+        keep_log_open()
+        self._notes = engine_notes(serve.get_replica_context().app_name)
+        self._notes.clear()
         nodes = sum(node["Alive"] for node in ray.nodes())
         host = ray.util.get_node_ip_address() if spans_nodes else None
-        self._metrics, self._legend = EngineMetrics(), Legend(plan)
-        self._engine = await Engine.start(plan, host, math.ceil(plan.settings.replicas / nodes))
+        try:
+            self._metrics, self._legend = EngineMetrics(), Legend(plan)
+            self._engine = await Engine.start(plan, host, math.ceil(plan.settings.replicas / nodes))
+        except Exception as error:
+            # Only the traceback's text leaves a constructor, so its last line must say it all.
+            kind = UsageError if isinstance(error, UsageError) else VlmtapError
+            text = str(error) if isinstance(error, VlmtapError) else f"{type(error).__name__}: {error}"
+            raise kind(" ".join(text.split())) from error
 
     async def describe(self) -> EngineInfo:
         return self._engine.info
@@ -48,7 +62,11 @@ class EngineReplica:
         return await asyncio.to_thread(self._legend.image_view)
 
     async def check_health(self) -> None:
-        self._engine.check_health()
+        try:
+            self._engine.check_health()
+        except UnavailableError as error:
+            self._notes.put("death", str(error))
+            raise
 
     def __del__(self) -> None:
         if hasattr(self, "_engine"):  # It is missing if the start failed.

@@ -1,0 +1,32 @@
+"""Small facts that must outlive the process that noted them."""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from ray.experimental import internal_kv
+
+_NAMESPACE = "vlmtap"
+
+
+@dataclass(frozen=True)
+class Notes:
+    """Kept by Ray's head. An actor could be killed along with the others when memory runs out."""
+
+    topic: str
+
+    def get(self, name: str) -> Any:
+        data = internal_kv._internal_kv_get(self._key(name), namespace=_NAMESPACE)
+        return None if data is None else pickle.loads(data)
+
+    def put(self, name: str, value: object) -> None:
+        internal_kv._internal_kv_put(self._key(name), pickle.dumps(value), namespace=_NAMESPACE)
+
+    def delete(self, name: str) -> None:
+        internal_kv._internal_kv_del(self._key(name), namespace=_NAMESPACE)
+
+    def clear(self) -> None:
+        internal_kv._internal_kv_del(self._key(""), del_by_prefix=True, namespace=_NAMESPACE)
+
+    def _key(self, name: str) -> str:
+        return f"{self.topic}/{name}"
