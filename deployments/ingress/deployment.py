@@ -1,20 +1,22 @@
 """The HTTP API as a Serve deployment that calls the engine by handle."""
 
 import asyncio
-import time
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayTaskError
 from ray.serve import Application
-from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
+from vlmtap.actors.losses import REPLICA_LOST, loss_cause
 from vlmtap.deployments.ingress.api import build_api
 from vlmtap.deployments.ingress.guards import request_capacity
+from vlmtap.deployments.ingress.health import EngineHealth
 from vlmtap.deployments.ingress.stores import checked_root
 from vlmtap.deployments.metrics import upload_seconds
+from vlmtap.deployments.serve_process import keep_to_loopback
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.errors import UnavailableError, VlmtapError
 from vlmtap.record import Record
@@ -24,17 +26,14 @@ from vlmtap.service import EngineInfo, ImageView, Limits
 _SPARE_REQUESTS = 1000
 """Serve lets this many more in than the API accepts, so that refusals and health checks never queue."""
 
-_STATUS_LIFETIME_S = 1
+_CHECK_EVERY_S = 1
 
 
 class HandleBackend:
-    def __init__(self, engine: DeploymentHandle, info: EngineInfo) -> None:
+    def __init__(self, engine: DeploymentHandle, info: EngineInfo, health: EngineHealth) -> None:
         self.info = info
-        self._engine = engine
+        self._engine, self._health = engine, health
         self._upload_seconds = upload_seconds()
-        self._ready = False
-        self._ready_expires = 0.0
-        self._asking = asyncio.Lock()
 
     async def extract(self, request: Request, limits: Limits) -> Record:
         return await self._result(self._engine.extract.remote(request, limits))
@@ -48,35 +47,36 @@ class HandleBackend:
     def note_upload(self, seconds: float) -> None:
         self._upload_seconds.observe(seconds, {"source": "http"})
 
-    @staticmethod
-    async def _result(response: DeploymentResponse) -> Any:
+    async def is_ready(self) -> bool:
+        return await self._health.is_ready()
+
+    async def _result(self, response: DeploymentResponse) -> Any:
+        answer = asyncio.ensure_future(response)
         try:
-            return await response
-        except asyncio.CancelledError:
-            response.cancel()
-            raise
+            # Serve holds a call for as long as there is no replica.
+            while not (await asyncio.wait([answer], timeout=_CHECK_EVERY_S))[0]:
+                self._health.check_worth_waiting()
+            return answer.result()
         except RayTaskError as error:
             # Ray's wrapper has the whole remote traceback as its message.
             if isinstance(error.cause, VlmtapError):
                 raise error.cause from None
             raise
-        except (RayActorError, BackPressureError, DeploymentUnavailableError) as error:
+        except REPLICA_LOST as error:
+            raise UnavailableError(f"the engine stopped: {loss_cause(error)}; try again") from error
+        except (BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError) as error:
+            self._health.check_worth_waiting()
             raise UnavailableError("the engine stopped and is being restarted; try again") from error
-
-    async def is_ready(self) -> bool:
-        """Asks Serve's controller, because a call to a busy engine would wait in its queue."""
-        async with self._asking:
-            if time.monotonic() >= self._ready_expires:
-                status = await asyncio.to_thread(serve.status)
-                deployments = status.applications[self._engine.app_name].deployments
-                self._ready = bool(deployments[self._engine.deployment_name].replica_states.get("RUNNING"))
-                self._ready_expires = time.monotonic() + _STATUS_LIFETIME_S
-        return self._ready
+        finally:
+            if not answer.done():
+                response.cancel()
+                answer.cancel()
 
 
 class Ingress:
     def __init__(self, engine: DeploymentHandle, info: EngineInfo, settings: ServiceSettings) -> None:
-        self._api = build_api(HandleBackend(engine, info), settings)
+        keep_to_loopback()
+        self._api = build_api(HandleBackend(engine, info, EngineHealth(engine.app_name)), settings)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

@@ -1,26 +1,31 @@
 """The whole application on Ray, through Serve's proxy, with a double in place of the engine."""
 
 import asyncio
+import ipaddress
 import os
 import socket
 import time
-from contextlib import asynccontextmanager
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+import psutil
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+from ray.exceptions import OutOfMemoryError
 
 import vlmtap
 from tests.service.fakes import INFO, fake_plan, png, record_for
+from tests.service.stand_in import Replica
 from vlmtap.batch import ShardBatch
 from vlmtap.client import Client
-from vlmtap.deployments import app, replica
+from vlmtap.deployments import app
 from vlmtap.deployments.cluster import connect
+from vlmtap.deployments.ingress.deployment import HandleBackend
 from vlmtap.deployments.metrics import metrics_urls
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.errors import TooLargeError, UnavailableError
@@ -28,48 +33,6 @@ from vlmtap.request import Request
 from vlmtap.store import Manifest, WriteSession
 
 pytestmark = pytest.mark.cluster
-
-
-class EngineDouble:
-    """A request's id says how it goes. Files in `notes` tell the test what happened."""
-
-    def __init__(self, notes):
-        if (notes / "died").exists():
-            raise RuntimeError("it stays dead")
-        self._notes = notes
-
-    @asynccontextmanager
-    async def admit(self, request, limits=None, **_):
-        if request.id == "large":
-            raise TooLargeError(f"more than {limits.max_tokens} tokens")
-        yield lambda: self._run(request)
-
-    async def _run(self, request):
-        if request.id == "die":
-            (self._notes / "died").touch()
-            os._exit(1)
-        if request.id == "slow":
-            (self._notes / "waiting").touch()
-            try:
-                await asyncio.Event().wait()
-            finally:
-                (self._notes / "cancelled").touch()
-        return record_for(request)
-
-    def check_health(self):
-        pass
-
-    def shutdown(self):
-        pass
-
-
-class Replica(replica.EngineReplica):
-    async def __init__(self, plan, spans_nodes):
-        async def start(*_):
-            return EngineDouble(plan.notes)
-
-        replica.Engine = SimpleNamespace(start=start)
-        await super().__init__(plan, spans_nodes)
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +57,18 @@ def service(tmp_path_factory):
 def wait_until(condition):
     while not condition():
         time.sleep(0.1)
+
+
+def health(service):
+    return httpx.get(f"{service.url}/healthz", timeout=60).status_code
+
+
+def own_processes(title=""):
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * " ".join(process.cmdline()).startswith(title)
+    return found
 
 
 def metric(name, **labels):
@@ -148,7 +123,69 @@ def test_prometheus_sees_requests_rows_bytes_and_times(service, tmp_path):
         assert found == value, name
 
 
+def test_nothing_listens_beyond_loopback(service):
+    listening = set()
+    for process in own_processes():
+        with suppress(psutil.NoSuchProcess):
+            sockets = [one for one in process.net_connections() if one.status == psutil.CONN_LISTEN]
+            listening |= {(process.name(), *one.laddr) for one in sockets}
+    assert service.port in {port for _, _, port in listening}
+    assert [entry for entry in listening if not is_loopback(entry[1])] == []
+
+
+def is_loopback(address):
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
+def test_a_replica_killed_for_memory_gives_503_with_the_cause(monkeypatch):
+    async def killed(*_):
+        raise OutOfMemoryError("worker 1")
+
+    monkeypatch.setattr("vlmtap.deployments.ingress.deployment.upload_seconds", lambda: None)
+    backend = HandleBackend(SimpleNamespace(extract=SimpleNamespace(remote=killed)), INFO, None)
+    with pytest.raises(UnavailableError, match="the node ran out of memory"):
+        asyncio.run(backend.extract(Request("a", ""), None))
+
+
+def test_the_engine_outlives_serve_s_controller(service):
+    engine = (service.notes / "pid").read_text()
+    (controller,) = own_processes("ray::ServeController")
+    controller.suspend()
+    try:
+        time.sleep(2)  # Whatever the ingress knew is now old.
+        assert health(service) in (200, 503)
+    finally:
+        controller.kill()
+    wait_until(lambda: serve.status().applications["probe"].status != "DEPLOYING")
+    wait_until(lambda: "RECOVERING" not in engine_states())
+    assert engine_states() == {"RUNNING": 1}
+    wait_until(lambda: health(service) == 200)
+    assert service.client.extract(id="a").id == "a"
+    assert (service.notes / "pid").read_text() == engine
+
+
+def engine_states():
+    return serve.status().applications["probe"].deployments["engine"].replica_states
+
+
+def test_health_is_503_from_the_core_s_death_until_its_replacement_runs(service):
+    engine = app.build_engine(fake_plan())._bound_deployment
+    assert engine._deployment_config.health_check_period_s <= 1
+    (service.notes / "hold").touch()
+    (service.notes / "core died").touch()
+    wait_until(lambda: health(service) == 503)
+    wait_until((service.notes / "held").exists)
+    assert health(service) == 503
+    (service.notes / "hold").unlink()
+    wait_until(lambda: health(service) == 200)
+    assert service.client.extract(id="a").id == "a"
+
+
 def test_a_dead_engine_gives_503(service):
+    (service.notes / "changed").touch()
     with pytest.raises(UnavailableError, match="engine stopped"):
         service.client.extract(id="die")
-    wait_until(lambda: httpx.get(f"{service.url}/healthz", timeout=60).status_code == 503)
+    wait_until(lambda: health(service) == 503)
+    wait_until(lambda: "failed to start" in str(serve.status().applications["probe"].deployments["engine"]))
+    with pytest.raises(UnavailableError, match=r"^the engine did not start: the weights changed$"):
+        service.client.extract()
