@@ -2,35 +2,71 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from vlmtap.actors.losses import REPLICA_LOST
 from vlmtap.deployments.app import deploy
-from vlmtap.errors import UnavailableError, UsageError
+from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, follow
+from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.service import EngineInfo
 
-_DEPLOYMENT = "engine"
+_JOB_PREFIX = "vlmtap-job-"
 _DESCRIBE_TIMEOUT_S = 900
+_LAST_LOOK_S = 10
 
 
 def engine_handle(app: str) -> DeploymentHandle:
-    return serve.get_deployment_handle(_DEPLOYMENT, app)
+    return serve.get_deployment_handle(ENGINE, app)
 
 
 def describe_service(app: str) -> EngineInfo:
     applications = serve.status().applications
-    services = sorted(name for name, status in applications.items() if _DEPLOYMENT in status.deployments)
+    services = sorted(name for name, status in applications.items() if ENGINE in status.deployments)
     if app not in services:
         hint = f"it has {', '.join(services)}" if services else "set RAY_ADDRESS to the service's cluster"
         raise UsageError(f"the Ray cluster has no vlmtap service named {app!r}; {hint}")
+    watch, deadline = Watch(app), time.monotonic() + _DESCRIBE_TIMEOUT_S
+    response = engine_handle(app).describe.remote()
+    while time.monotonic() < deadline:
+        if (now := watch.look()).failure and now.hopeless and now.down:
+            response.cancel()
+            raise now.failure
+        try:
+            return response.result(timeout_s=LOOK_EVERY_S)
+        except TimeoutError:
+            pass
+        except (*REPLICA_LOST, DeploymentUnavailableError):
+            time.sleep(LOOK_EVERY_S)
+            response = engine_handle(app).describe.remote()
+    raise UnavailableError(f"service {app!r} has no running engine; see `serve status`")
+
+
+@contextmanager
+def watched(app: str, stop: Callable[[VlmtapError], None]) -> Iterator[None]:
+    """While the block lasts, call `stop` from another thread if the engines cannot be restarted."""
+    done = threading.Event()
+
+    def watch() -> None:
+        try:
+            # A service's other engines are enough. A job's own would be restarted until it ends.
+            follow(app, done, needs_every_replica=app.startswith(_JOB_PREFIX))
+        except VlmtapError as error:
+            stop(error)
+
+    thread = threading.Thread(target=watch, name="engines", daemon=True)
+    thread.start()
     try:
-        return engine_handle(app).describe.remote().result(timeout_s=_DESCRIBE_TIMEOUT_S)
-    except (TimeoutError, DeploymentUnavailableError):
-        raise UnavailableError(f"service {app!r} has no running engine; see `serve status`") from None
+        yield
+    finally:
+        done.set()
+        thread.join(_LAST_LOOK_S)
 
 
 def delete_leftovers(output: str) -> None:
@@ -58,7 +94,7 @@ def own_engines(application: serve.Application, output: str) -> Iterator[str]:
 
 
 def _prefix(output: str) -> str:
-    return f"vlmtap-job-{hashlib.sha256(output.encode()).hexdigest()[:12]}-"
+    return f"{_JOB_PREFIX}{hashlib.sha256(output.encode()).hexdigest()[:12]}-"
 
 
 def _delete(app: str) -> None:

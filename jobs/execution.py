@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ray.data import Dataset
+from ray.exceptions import OutOfMemoryError
 
 from vlmtap.errors import VlmtapError
 
@@ -32,6 +33,11 @@ def plain_errors() -> Iterator[None]:
                 if link is error:
                     raise
                 raise link from None
+            if isinstance(link, OutOfMemoryError):
+                raise VlmtapError(
+                    "Ray killed one of the job's workers because its node ran out of memory; "
+                    "free some, or lower --batch-size, then run the same command to resume"
+                ) from error
             link = getattr(link, "cause", None) or link.__cause__
         raise
 

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import secrets
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ from functools import partial
 import ray
 from ray.data import ActorPoolStrategy, Dataset
 
-from vlmtap.actors.feeder import Feeder, Loader, Outcome
+from vlmtap.actors.feeder import STOP, Feeder, Loader, Outcome
+from vlmtap.actors.notes import Notes
 from vlmtap.errors import VlmtapError
-from vlmtap.jobs.engines import engine_handle
+from vlmtap.jobs.engines import engine_handle, watched
 from vlmtap.jobs.execution import configured
 from vlmtap.jobs.grouping import group_by_image
 from vlmtap.record import Failure
@@ -77,17 +79,30 @@ class Feed:
                 report()
                 tally.check_share(pending)
                 if tally.crashes_in_a_row > 3 * _SHARDS_PER_FEEDER * feeders:
-                    raise VlmtapError(f"stopped because the engine dies on every shard: {outcome.crash}")
+                    raise VlmtapError(
+                        f"stopped because {outcome.victim} dies on every shard: {outcome.crash}"
+                    )
 
-        with closing(self._outcomes(rows, size, feeders, alone=False)) as outcomes:
-            drain(outcomes)
-        if tally.suspects:
-            suspects = ray.data.from_arrow_refs(tally.suspects)
-            with closing(self._outcomes(suspects, size, 1, alone=True)) as outcomes:
-                drain(outcomes)
+        batches = (
+            configured(rows)
+            .map_batches(group_by_image, batch_format="pyarrow", batch_size=None)
+            .repartition(target_num_rows_per_block=size, strict=True)
+        )
+        notes = Notes(f"feeders {secrets.token_hex(8)}")
+        try:
+            with watched(self.app, partial(notes.put, STOP)):
+                with closing(self._outcomes(batches, feeders, notes, alone=False)) as outcomes:
+                    drain(outcomes)
+                if tally.suspects:
+                    # Each stays a batch. Regrouped, rows that are already in a shard would be stored twice.
+                    suspects = configured(ray.data.from_arrow_refs(tally.suspects))
+                    with closing(self._outcomes(suspects, 1, notes, alone=True)) as outcomes:
+                        drain(outcomes)
+        finally:
+            notes.clear()
 
     def _outcomes(
-        self, rows: Dataset, size: int, feeders: int, alone: bool
+        self, batches: Dataset, feeders: int, notes: Notes, alone: bool
     ) -> Generator[Outcome, None, None]:
         calls = 1 if alone else _SHARDS_PER_FEEDER
         pool = ActorPoolStrategy(
@@ -96,18 +111,13 @@ class Feed:
             max_tasks_in_flight_per_actor=calls,
             enable_true_multi_threading=True,
         )
-        outcomes = (
-            configured(rows)
-            .map_batches(group_by_image, batch_format="pyarrow", batch_size=None)
-            .repartition(target_num_rows_per_block=size, strict=True)
-            .map_batches(
-                Feeder,
-                fn_constructor_args=(partial(engine_handle, self.app), self.target, self.load, alone),
-                batch_format="pyarrow",
-                batch_size=None,
-                compute=pool,
-                num_cpus=_feeder_cpus(feeders),
-            )
+        outcomes = batches.map_batches(
+            Feeder,
+            fn_constructor_args=(partial(engine_handle, self.app), self.target, self.load, notes, alone),
+            batch_format="pyarrow",
+            batch_size=None,
+            compute=pool,
+            num_cpus=_feeder_cpus(feeders),
         )
         for table in outcomes.iter_batches(batch_format="pyarrow", batch_size=None, prefetch_batches=0):
             yield from map(pickle.loads, table["outcome"].to_pylist())

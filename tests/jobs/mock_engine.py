@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+import signal
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -82,8 +83,37 @@ class MockEngine:
         return Record(request.id, columns, features, {}, {}, [1, 2], [], "")
 
 
+def meet_fate(folder, fates):
+    """The Nth replica to start meets the Nth fate, and every later one the last."""
+    number = 0
+    while not first_time(folder / f"start-{number}"):
+        number += 1
+    fate = fates[min(number, len(fates) - 1)]
+    if fate == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fate != "runs":
+        raise fate
+
+
+def first_time(marker):
+    try:
+        Path(marker).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def load_or_die(load, rows):
+    for kind, _, marker in (name.partition(":") for name in rows["id"].to_pylist()):
+        if kind == "deadly" or (kind == "unlucky" and first_time(marker)):
+            os.kill(os.getpid(), signal.SIGKILL)
+    return load(rows)
+
+
 class MockReplica:
-    def __init__(self, refusal=None):
+    def __init__(self, refusal, before_start):
+        if before_start:
+            before_start()
         if refusal:
             raise MemoryError(refusal)
         self._engine = MockEngine()
@@ -99,14 +129,16 @@ class MockReplica:
         return sorted(ran)
 
 
-def mock_application(refusal=None):
+def mock_application(refusal=None, before_start=None, replicas=1):
     from ray import serve
 
     return serve.deployment(
         MockReplica,
         name="engine",
         ray_actor_options={"num_cpus": 0},
+        num_replicas=replicas,
         max_ongoing_requests=16,
+        health_check_period_s=1,
         max_constructor_retry_count=1,
         graceful_shutdown_wait_loop_s=0.1,
-    ).bind(refusal)
+    ).bind(refusal, before_start)

@@ -1,19 +1,20 @@
 """The feeder and the shard writer together, joined by a plain call instead of Serve."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from ray.exceptions import ActorDiedError
+from ray.exceptions import ActorDiedError, NodeDiedError, OutOfMemoryError
 from ray.serve.exceptions import BackPressureError
 
 import vlmtap
 from tests.jobs.mock_engine import INFO, MockEngine
 from vlmtap.actors import feeder
-from vlmtap.actors.feeder import Feeder, Outcome
+from vlmtap.actors.feeder import STOP, Feeder, Outcome
 from vlmtap.batch import EngineCrashError, ShardBatch
 from vlmtap.deployments.shards import write_shard
 from vlmtap.jobs.feeding import Tally
@@ -36,7 +37,22 @@ def requests(ids):
     return tuple(Request(name, "", (np.zeros((2, 2, 3), np.uint8),)) for name in ids)
 
 
-def feed(engine, target, ids, alone=False, mishaps=()):
+class Notes(dict):
+    put, delete = dict.__setitem__, dict.__delitem__
+
+
+class Killed(BaseException):
+    """Stands for the death of the feeder's process."""
+
+
+def load(rows):
+    ids = rows["id"].to_pylist()
+    if any(name.startswith("deadly:") for name in ids):
+        raise Killed
+    return requests(ids), []
+
+
+def feed(engine, target, ids, alone=False, mishaps=(), notes=None):
     """`mishaps` are raised by the first calls, after the engine has done the work."""
     mishaps = list(mishaps)
 
@@ -48,8 +64,11 @@ def feed(engine, target, ids, alone=False, mishaps=()):
 
     method = SimpleNamespace(remote=lambda batch: SimpleNamespace(result=partial(answer, batch)))
     handle = SimpleNamespace(write_shard=method)
-    actor = Feeder(lambda: handle, target, lambda rows: (requests(rows["id"].to_pylist()), []), alone)
-    return actor.feed(pa.table({"id": ids}))
+    notes = Notes() if notes is None else notes
+    for _ in range(20):  # Ray runs a dead feeder's call again in a new one.
+        with suppress(Killed):
+            return Feeder(lambda: handle, target, load, notes, alone).feed(pa.table({"id": ids}))
+    pytest.fail("the feeder dies without end")
 
 
 def test_a_batch_runs_at_once_and_a_lost_receipt_stores_nothing_twice(target):
@@ -86,6 +105,48 @@ def test_a_feeder_alone_finds_the_culprits(target, culprits):
 
 def test_one_crash_does_not_condemn_a_row(target):
     assert feed(MockEngine(), target, ["a"], alone=True, mishaps=[ActorDiedError()]) == Outcome(stored=1)
+
+
+@pytest.mark.parametrize("loss", [OutOfMemoryError("worker 1"), NodeDiedError("node 1")])
+def test_a_shard_is_sent_again_however_its_replica_was_lost(target, loss):
+    assert feed(MockEngine(), target, ["a"], mishaps=[loss]) == Outcome(stored=1)
+
+
+def test_a_row_is_blamed_for_two_kills_for_memory_but_not_for_one_told_twice(target):
+    first, second = OutOfMemoryError("worker 1"), OutOfMemoryError("worker 2")
+    assert feed(MockEngine(), target, ["a"], alone=True, mishaps=[first, first]) == Outcome(stored=1)
+    blamed = feed(MockEngine(), target, ["b"], alone=True, mishaps=[first, second]).example
+    assert (blamed.id, blamed.stage) == ("b", "engine")
+    assert blamed.cause.endswith("the node ran out of memory")
+
+
+def test_rows_that_kill_feeders_are_found_and_no_shard_is_written_twice(target, monkeypatch):
+    monkeypatch.setattr(feeder, "SHARD_INPUT_BYTES", 12 * 32)
+    ids = [f"deadly:{number}" if number in (40, 45) else str(number) for number in range(50)]
+    engine, notes = MockEngine(), Notes()
+    among_others = feed(engine, target, ids, notes=notes)
+    assert (among_others.stored, among_others.failed, among_others.suspects["id"].to_pylist()) == (0, 0, ids)
+    assert feed(engine, target, ids, alone=True, notes=notes).stored == 48
+    assert [failure.id for failure in vlmtap.open(target.url).errors()] == ["deadly:40", "deadly:45"]
+    assert engine.ran == [name for name in ids if name.isdigit()]
+
+
+def test_a_feeder_that_is_killed_once_loses_nothing_and_leaves_no_note(target):
+    notes = Notes()
+    assert feed(MockEngine(), target, ["a"], mishaps=[Killed()], notes=notes) == Outcome(stored=1)
+    assert not notes
+
+
+def test_a_feeder_that_always_dies_after_reading_stops_the_job(target):
+    with pytest.raises(vlmtap.VlmtapError, match="a feeder dies each time it sends one shard"):
+        feed(MockEngine(), target, ["a"], alone=True, mishaps=[Killed()] * 20)
+
+
+def test_a_feeder_sends_nothing_once_told_to_stop(target):
+    engine = MockEngine()
+    with pytest.raises(vlmtap.UsageError, match="the model changed"):
+        feed(engine, target, ["a"], notes=Notes({STOP: vlmtap.UsageError("the model changed")}))
+    assert engine.ran == []
 
 
 def test_large_images_make_smaller_shards(target, monkeypatch):
