@@ -20,7 +20,7 @@ _RESTART_TRIES = 3
 """A restart may fail for a reason that passes, as when the dead engine still holds its GPU."""
 _LOOKS_TO_GIVE_UP = 10
 _FAILED_START = re.compile(r"failed to start.*?Error:\n(.*)", re.DOTALL)
-_TRACEBACK = "Traceback (most recent call last):\n"
+_FRAME = '\n  File "'
 _EXCEPTION = re.compile(r"^([\w.<>]+)(?:: |$)(.*)", re.MULTILINE | re.DOTALL)
 
 _log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class _Starts:
 def _start_error(deployment: str, report: str) -> VlmtapError:
     """Serve keeps only text: the constructor's traceback, or Ray's word that its process died."""
     kind, cause = VlmtapError, report
-    if _TRACEBACK in report and (found := _EXCEPTION.search(report.rpartition(_TRACEBACK)[2])):
+    if _FRAME in report and (found := _EXCEPTION.search(report, report.rindex(_FRAME))):
         name, cause = found[1], found[2].strip() or found[1]
         if name == f"{UsageError.__module__}.{UsageError.__name__}":
             kind = UsageError

@@ -10,7 +10,9 @@ from vlmtap.errors import UsageError, VlmtapError
 
 
 def status(states, error=None, pid=0, app="UNHEALTHY"):
-    report = f"replica (pid={pid})\nTraceback (most recent call last):\n  File 'a'\n{error}\n"
+    frame = '  File "a.py", line 1, in start\n    load()'
+    chained = f"{frame}\nKeyError: 0\n\nThe above exception was the direct cause of the following exception:"
+    report = f"Traceback (most recent call last):\n{chained}\n\nray::replica (pid={pid})\n{frame}\n{error}\n"
     message = f"A replica failed to start with exception. Retrying. Error:\n{report}" if error else ""
     engine = SimpleNamespace(status="UNHEALTHY", replica_states=states, message=message)
     return SimpleNamespace(status=app, message="no reason", deployments={"engine": engine})
