@@ -20,7 +20,8 @@ from vlmtap.actors.plan import EnginePlan, plan_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.ingress.deployment import bind_ingress
 from vlmtap.deployments.metrics import metrics_urls
-from vlmtap.deployments.placement import cluster_has_gpus, cluster_nodes, place
+from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
+from vlmtap.deployments.placement import cluster_nodes, place
 from vlmtap.deployments.replica import EngineReplica
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, follow
@@ -32,6 +33,8 @@ APP_NAME = "vlmtap"
 _SHARD_CALLS = 16
 """Extra places on a service's replica, so that four jobs' shards cannot keep HTTP requests out."""
 
+_log = logging.getLogger(__name__)
+
 
 class _Taps(Settings):
     taps: tuple[str, ...] | None = None
@@ -39,6 +42,8 @@ class _Taps(Settings):
 
 def build_engine(plan: EnginePlan, spare_calls: int = 0) -> Application:
     placement = place(plan, cluster_nodes())
+    if plan.caveat:
+        _log.warning("%s", plan.caveat)
     engine = serve.deployment(
         EngineReplica,
         name=ENGINE,
@@ -75,8 +80,7 @@ def build(args: dict[str, Any]) -> Application:
     taps = take_settings(_Taps, args).taps
     if not ray.is_initialized():
         raise UsageError("the application is built on its cluster; give `serve run` a config file")
-    plan = plan_engine(engine_settings, taps or None, generate=not taps, gpu=cluster_has_gpus())
-    return build_service(plan, service_settings)
+    return build_service(_plan_service(engine_settings, taps), service_settings)
 
 
 def deploy(application: Application, name: str, route_prefix: str | None = None) -> DeploymentHandle:
@@ -103,8 +107,7 @@ def serve_forever(
     with ExitStack() as until_disconnected, connect(verbose=verbose):
         if not verbose:
             logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-        plan = plan_engine(engine_settings, taps or None, generate=not taps, gpu=cluster_has_gpus())
-        application = build_service(plan, service_settings)
+        application = build_service(_plan_service(engine_settings, taps), service_settings)
         _start_serve(host, port)
         try:
             print(f"Loading {engine_settings.model}", file=sys.stderr)
@@ -120,6 +123,12 @@ def serve_forever(
                 until_disconnected.enter_context(redirect_stdout(io.StringIO()))
             _stop_serve()
     print("Stopped", file=sys.stderr)
+
+
+def _plan_service(settings: EngineSettings, taps: Sequence[str] | None) -> EnginePlan:
+    gpu = cluster_has_gpus()
+    bfloat16 = cluster_runs_bfloat16(settings, gpu)
+    return plan_engine(settings, taps or None, generate=not taps, gpu=gpu, bfloat16=bfloat16)
 
 
 def _scaling(plan: EnginePlan) -> dict[str, Any]:

@@ -38,10 +38,6 @@ def cluster_nodes() -> list[Node]:
     ]
 
 
-def cluster_has_gpus() -> bool:
-    return any(node.gpus for node in cluster_nodes())
-
-
 def place(plan: "EnginePlan", nodes: Sequence[Node]) -> Placement:
     """A replica reserves no CPU: on a small machine it would starve the tasks that feed it."""
     if plan.gpu:

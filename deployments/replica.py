@@ -15,6 +15,7 @@ from vlmtap.batch import Receipt, ShardBatch
 from vlmtap.deployments import shards
 from vlmtap.deployments.legend import Legend
 from vlmtap.deployments.metrics import EngineMetrics
+from vlmtap.deployments.nodes import materialise_for_ranks
 from vlmtap.deployments.serve_process import keep_log_open, keep_to_loopback
 from vlmtap.deployments.watch import engine_notes
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
@@ -32,6 +33,8 @@ class EngineReplica:
         nodes = sum(node["Alive"] for node in ray.nodes())
         host = ray.util.get_node_ip_address() if spans_nodes else None
         try:
+            if spans_nodes:
+                materialise_for_ranks(plan.source)
             self._metrics, self._legend = EngineMetrics(), Legend(plan)
             self._engine = await Engine.start(plan, host, math.ceil(plan.settings.replicas / nodes))
         except Exception as error:

@@ -6,20 +6,22 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
 import ray
 from ray.data import Dataset
 
+from vlmtap.actors.modes import vllm_is_cpu_build
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
-from vlmtap.deployments.placement import cluster_has_gpus
+from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
 from vlmtap.jobs.execution import plain_errors, ray_logs
 from vlmtap.jobs.feeding import Feed, Tally
-from vlmtap.jobs.job import Job, machine_has_gpus
+from vlmtap.jobs.job import Job
 from vlmtap.jobs.resume import Backlog, find_backlog, remove_changed
 from vlmtap.jobs.shared_folder import check_shared
 from vlmtap.jobs.summary import Summary, count_rows, progress_bar
@@ -110,13 +112,16 @@ def _describe_changes(backlog: Backlog) -> str:
 def planned(job: Job, verbose: bool) -> "Iterator[tuple[EnginePlan | None, EngineInfo]]":
     """Join the cluster and say what the job's engines are. A service has no plan: it runs already."""
     # Planning comes first so that a mistake is refused before Ray starts.
-    plan = None if job.settings.service else job.plan(machine_has_gpus())
+    plan = None if job.settings.service else job.plan(not vllm_is_cpu_build())
     with connect(verbose=verbose), plain_errors():
         if plan is None:
             yield None, _check_service(job)
             return
-        if plan.gpu != cluster_has_gpus():
-            plan = job.plan(not plan.gpu)
+        assert job.engine is not None
+        gpu = cluster_has_gpus()
+        bfloat16 = cluster_runs_bfloat16(job.engine, gpu)
+        if gpu != plan.gpu or not bfloat16:
+            plan = replace(job, bfloat16=bfloat16).plan(gpu)
         yield plan, plan.info
 
 

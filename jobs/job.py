@@ -46,6 +46,8 @@ class Job:
     """None when the job takes whichever model its service runs."""
     recorded: dict[str, Any] | None = None
     """The settings of the store or service whose hub commits the job keeps."""
+    bfloat16: bool = True
+    """Whether the engines' devices run it."""
 
     @classmethod
     def check(
@@ -90,7 +92,9 @@ class Job:
 
         assert self.engine is not None
         generate = self.sampling.max_new_tokens > 0
-        return plan_engine(self.engine, self.taps, generate=generate, gpu=gpu, recorded=self.recorded)
+        return plan_engine(
+            self.engine, self.taps, generate, gpu=gpu, bfloat16=self.bfloat16, recorded=self.recorded
+        )
 
     def check_model(self, service: EngineInfo, gpu: bool) -> None:
         """Refuse a service that does not run the model that this job names."""
@@ -160,10 +164,3 @@ def _versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
-
-
-def machine_has_gpus() -> bool:
-    """The best guess at the cluster's device before joining it."""
-    import torch
-
-    return torch.cuda.device_count() > 0

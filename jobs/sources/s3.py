@@ -25,7 +25,7 @@ def impatient() -> Iterator[None]:
 
 
 def listing(folder: str, recursive: bool) -> Iterator[tuple[str, int | None]]:
-    """Keys below a prefix, relative to it, with their sizes. Unless `recursive`, subfolders end in a slash."""
+    """Keys below a prefix, relative to it, and sizes. Unless `recursive`, subfolders end in a slash."""
     bucket, prefix = _split(folder.rstrip("/") + "/")
     arguments = {"Prefix": prefix} if recursive else {"Prefix": prefix, "Delimiter": "/"}
     while True:

@@ -23,7 +23,8 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
 
 
 def fake_plan(gpu=False, ranks=1, **settings):
-    return SimpleNamespace(settings=EngineSettings(model="fake", **settings), gpu=gpu, ranks=ranks, info=INFO)
+    chosen = EngineSettings(model="fake", **settings)
+    return SimpleNamespace(settings=chosen, gpu=gpu, ranks=ranks, info=INFO, caveat=None)
 
 
 def png(pixels=PIXELS):

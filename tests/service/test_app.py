@@ -17,13 +17,16 @@ from vlmtap.settings import EngineSettings
 CONFIGS = Path(app.__file__).parent / "configs"
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("cpu-quickstart", 1), ("llava-1.5-7b-2gpu", 2)])
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("cpu-quickstart", 1), ("llava-1.5-7b-2gpu", 2), ("llava-1.5-7b-2gpu-compiled", 2)]
+)
 def test_a_shipped_config_builds_and_listens_on_loopback(monkeypatch, name, ranks):
     config = ServeDeploySchema(**yaml.safe_load((CONFIGS / f"{name}.yaml").read_text()))
     planned = []
     monkeypatch.setattr(app.ray, "is_initialized", lambda: True)
     monkeypatch.setattr(app, "cluster_nodes", lambda: [Node("only", 2, 0)])
     monkeypatch.setattr(app, "cluster_has_gpus", lambda: False)
+    monkeypatch.setattr(app, "cluster_runs_bfloat16", lambda *_: False)
     monkeypatch.setattr(
         app, "plan_engine", lambda settings, *_, **__: planned.append(settings) or fake_plan()
     )
@@ -45,6 +48,14 @@ def test_a_shipped_config_builds_and_listens_on_loopback(monkeypatch, name, rank
 def test_wrong_arguments_are_named(args, words):
     with pytest.raises(UsageError, match=words):
         app.build(args)
+
+
+def test_a_model_that_was_never_checked_is_announced(monkeypatch, caplog):
+    monkeypatch.setattr(app, "cluster_nodes", lambda: [Node("only", 2, 0)])
+    plan = fake_plan()
+    plan.caveat = "NOT checked"
+    app.build_engine(plan)
+    assert caplog.messages == ["NOT checked"]
 
 
 def test_a_busy_port_is_refused_before_anything_starts(monkeypatch):

@@ -12,9 +12,9 @@ from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tests.service.fakes import fake_plan
-from vlmtap.deployments import app
-from vlmtap.deployments.placement import cluster_has_gpus
-from vlmtap.errors import VlmtapError
+from vlmtap.deployments import app, nodes
+from vlmtap.errors import UsageError, VlmtapError
+from vlmtap.settings import ModelSettings
 
 pytestmark = pytest.mark.cluster
 
@@ -86,7 +86,6 @@ def test_cpu_replicas_spread_over_the_workers(placed, workers):
 
 
 def test_a_replica_that_fits_a_node_holds_its_gpus(placed, workers):
-    assert cluster_has_gpus()
     replicas = placed(gpu=True, ranks=2, replicas=2, max_replicas=3)
     assert sorted(replicas) == [(worker, ["0", "1"], []) for worker in sorted(workers)]
 
@@ -95,6 +94,43 @@ def test_a_replica_that_spans_nodes_leaves_every_gpu_to_its_ranks(placed, worker
     ((home, gpus, ranks),) = placed(gpu=True, ranks=4)
     assert (home, gpus) == (ranks[0][0], [])
     assert sorted(ranks) == [(worker, [gpu]) for worker in sorted(workers) for gpu in "01"]
+
+
+def test_only_gpus_that_their_node_s_vllm_can_use_count(workers, monkeypatch):
+    assert not nodes.cluster_has_gpus()  # the tests' vLLM is a CPU build
+    monkeypatch.setattr(nodes, "vllm_is_cpu_build", lambda: False)
+    assert nodes.cluster_has_gpus()
+
+
+@pytest.mark.parametrize("capable", [1, 2])
+def test_the_least_capable_worker_chooses_the_dtype(workers, monkeypatch, capable):
+    able = sorted(workers)[:capable]
+    monkeypatch.setattr(
+        "vlmtap.actors.hardware.runs_bfloat16", lambda gpu: ray.get_runtime_context().get_node_id() in able
+    )
+    assert nodes.cluster_runs_bfloat16(ModelSettings(model="m"), gpu=False) == (capable == 2)
+
+
+def test_each_node_of_a_replica_s_ranks_readies_its_own_checkpoint(use_engine, workers, tmp_path):
+    class Checkpoint:
+        def materialise(self):
+            (tmp_path / ray.get_runtime_context().get_node_id()).touch()
+
+    class Spanning:
+        def __init__(self, plan, spans_nodes):
+            nodes.materialise_for_ranks(Checkpoint())
+
+    use_engine(Spanning)
+    app.deploy(app.build_engine(fake_plan(gpu=True, ranks=4)), "probe")
+    assert {path.name for path in tmp_path.iterdir()} == workers
+
+
+def test_a_node_s_refusal_keeps_its_class(workers):
+    def refuse():
+        raise UsageError("config.json changed")
+
+    with pytest.raises(UsageError, match=r"^config.json changed$"):
+        nodes.on_nodes(refuse, workers)
 
 
 def test_a_failed_start_gives_its_cause(use_engine):

@@ -26,7 +26,7 @@ def new_engine(monkeypatch):
     prompter = SimpleNamespace(
         prepare=lambda request: Prompt(Layout(request.prompt, (), nowhere, nowhere), ())
     )
-    return lambda: engine.Engine(mock.MagicMock(info=INFO), None, prompter, None, mock.MagicMock())
+    return lambda: engine.Engine(mock.MagicMock(info=INFO), None, prompter, None, mock.MagicMock(), None)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Embedding a query with an engine that runs only for it. No Ray cluster is needed."""
 
 import asyncio
+import logging
 from typing import Any
 
 from vlmtap.actors.hardware import machine_has_gpus
@@ -21,6 +22,8 @@ def plan_for(store: Manifest, flags: dict[str, Any], request: Request) -> Engine
     )
     if found := difference(store.settings, plan.info.identity, store.model_files, plan.info.model_files):
         raise UsageError(f"the query would be embedded with {found}; use the files and flags that made it")
+    if plan.caveat:
+        logging.getLogger(__name__).warning("%s", plan.caveat)
     return plan
 
 
