@@ -1,1 +1,1 @@
-"""What runs in workers: capture inside vLLM, model families, and the actor that feeds the service."""
+"""What runs in workers, in one folder for each process, and what they know of a model."""

@@ -11,8 +11,9 @@ import psutil
 
 from tests.tiny import build, picture
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.plan import plan_engine
-from vlmtap.request import Request, single_turn
+from vlmtap.actors.model.plan import plan_engine
+from vlmtap.messages import build_prompt
+from vlmtap.request import Request
 from vlmtap.settings import EngineSettings, Prompting, Sampling
 
 TAPS = ("layer.*:all", "final:image:mean", "projector")
@@ -21,7 +22,7 @@ AT_ONCE, PARTS = 25, 8
 
 def request(number: int) -> Request:
     sizes = random.Random(number)
-    prompt = single_turn(Prompting(prompt=f"{number}? " * sizes.randint(1, 20)), 1)
+    prompt = build_prompt(Prompting(prompt=f"{number}? " * sizes.randint(1, 20)), 1)
     image = picture(sizes.randint(40, 300), sizes.randint(40, 300), number)
     return Request(str(number), prompt, (image,), TAPS, Sampling(max_new_tokens=number % 3))
 

@@ -10,11 +10,11 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.deployments.cluster import connect
 from vlmtap.jobs.digests import row_digest
 from vlmtap.jobs.execution import configured, ray_logs
 from vlmtap.jobs.resume import find_backlog
-from vlmtap.jobs.sources import CorpusSettings, find_corpus
 from vlmtap.store import Manifest
 from vlmtap.store.footer import notes
 from vlmtap.store.manifest import MANIFEST

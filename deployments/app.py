@@ -13,10 +13,9 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve import Application
-from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
-from vlmtap.actors.plan import EnginePlan, plan_engine
+from vlmtap.actors.model.plan import EnginePlan, plan_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.ingress.deployment import bind_ingress
 from vlmtap.deployments.metrics import metrics_urls
@@ -30,6 +29,7 @@ from vlmtap.settings import EngineSettings, Settings, take_settings
 
 APP_NAME = "vlmtap"
 
+_CONTROLLER = {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"}
 _SHARD_CALLS = 16
 """Extra places on a service's replica, so that four jobs' shards cannot keep HTTP requests out."""
 
@@ -157,7 +157,7 @@ def _check_port(host: str, port: int) -> None:
 
 def _start_serve(host: str, port: int) -> None:
     # A cluster has one HTTP address, and Serve ignores a second one with only a warning.
-    if _get_global_client(raise_if_no_controller_running=False) is not None:
+    if _CONTROLLER in ray.util.list_named_actors(all_namespaces=True):
         raise UsageError(
             "Serve already runs on this Ray cluster; add vlmtap to its config file, stop it with "
             "`serve shutdown`, or set RAY_ADDRESS=local for a cluster of its own"

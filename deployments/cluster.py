@@ -7,11 +7,12 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from unittest import mock
 
 import psutil
 import ray
 from ray._private import node, ray_constants, utils
+
+from vlmtap.patching import environment, replaced
 
 _PRIVATE_CLUSTER = {
     # Despite its name, this switch binds every Ray process to loopback, on Linux too.
@@ -76,14 +77,11 @@ def _running_cluster() -> str | None:
 def _private_cluster(logs: Mapping[str, object]) -> Iterator[None]:
     before = set(psutil.Process().children(recursive=True))
     started: set[psutil.Process] = set()
-    with (
-        mock.patch.dict(os.environ, _PRIVATE_CLUSTER),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
+    with environment(_PRIVATE_CLUSTER), replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
         try:
             # Without a dashboard, the API server's only job is usage reporting, and even when that
             # is off it asks cloud metadata services who they are. Ray has no switch for it.
-            with mock.patch.object(node.Node, "start_api_server"):
+            with replaced(node.Node, "start_api_server", lambda *args, **kwargs: None):
                 try:
                     _init(address="local", include_dashboard=False, **logs)
                 finally:

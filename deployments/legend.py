@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from vlmtap.actors.plan import EnginePlan
+from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.errors import BadRequestError
 from vlmtap.service import ImageView
 

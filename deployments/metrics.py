@@ -13,7 +13,7 @@ from ray.serve import metrics
 from vlmtap.errors import BadRequestError
 from vlmtap.record import Record, Run
 
-Source = Literal["http", "job"]
+Caller = Literal["http", "job"]
 
 _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600]
 
@@ -37,7 +37,7 @@ class EngineMetrics:
         self._rows = metrics.Counter("vlmtap_rows", "Rows that left the engine.", ("source", "outcome"))
         self._bytes = metrics.Counter("vlmtap_feature_bytes", "Bytes of features captured.", ("source",))
         self._queue = metrics.Gauge("vlmtap_queue_rows", "Rows at each stage.", ("source", "stage"))
-        self._queued: Counter[tuple[Source, str]] = Counter()
+        self._queued: Counter[tuple[Caller, str]] = Counter()
         self._wait = _histogram("vlmtap_wait_seconds", "Preparing a row and waiting for room.")
         self._capture = _histogram("vlmtap_capture_seconds", "From entering vLLM to the whole record.")
         self.upload_seconds = upload_seconds()
@@ -45,7 +45,7 @@ class EngineMetrics:
 
     @asynccontextmanager
     async def measure(
-        self, admission: AbstractAsyncContextManager[Run], source: Source
+        self, admission: AbstractAsyncContextManager[Run], source: Caller
     ) -> AsyncIterator[Run]:
         """`Engine.admit`, with the row counted and timed."""
         tags = {"source": source}
@@ -72,7 +72,7 @@ class EngineMetrics:
             self._rows.inc(1, tags | {"outcome": outcome})
 
     @contextmanager
-    def _stage(self, source: Source, stage: str, seconds: metrics.Histogram) -> Iterator[None]:
+    def _stage(self, source: Caller, stage: str, seconds: metrics.Histogram) -> Iterator[None]:
         started = time.monotonic()
         self._queued[source, stage] += 1
         try:

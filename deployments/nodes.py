@@ -8,13 +8,13 @@ import ray
 from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vlmtap.actors.modes import vllm_is_cpu_build
+from vlmtap.actors.model.modes import vllm_is_cpu_build
 from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.errors import VlmtapError
 from vlmtap.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from vlmtap.actors.checkpoints import Checkpoint
+    from vlmtap.actors.model.checkpoints import Checkpoint
 
 _Answer = TypeVar("_Answer")
 
@@ -38,7 +38,7 @@ def cluster_has_gpus() -> bool:
 
 def cluster_runs_bfloat16(settings: ModelSettings, gpu: bool) -> bool:
     """Whether every node that could hold an engine does. They are asked only if the dtype is left open."""
-    from vlmtap.actors.hardware import runs_bfloat16  # imports torch
+    from vlmtap.actors.model.hardware import runs_bfloat16  # imports torch
 
     if settings.dtype != "auto":
         return True

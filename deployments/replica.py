@@ -10,13 +10,13 @@ import ray
 from ray import serve
 
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.plan import EnginePlan
+from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.batch import Receipt, ShardBatch
-from vlmtap.deployments import shards
+from vlmtap.deployments import writing
 from vlmtap.deployments.legend import Legend
 from vlmtap.deployments.metrics import EngineMetrics
 from vlmtap.deployments.nodes import materialise_for_ranks
-from vlmtap.deployments.serve_process import keep_log_open, keep_to_loopback
+from vlmtap.deployments.serve_process import keep_to_loopback
 from vlmtap.deployments.watch import engine_notes
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.record import Record, Run
@@ -27,7 +27,6 @@ from vlmtap.service import EngineInfo, ImageView, Limits
 class EngineReplica:
     async def __init__(self, plan: EnginePlan, spans_nodes: bool = False) -> None:  # type: ignore[misc]
         keep_to_loopback()
-        keep_log_open()
         self._notes = engine_notes(serve.get_replica_context().app_name)
         self._notes.clear()
         nodes = sum(node["Alive"] for node in ray.nodes())
@@ -53,7 +52,7 @@ class EngineReplica:
 
     async def write_shard(self, batch: ShardBatch) -> Receipt:
         engine = _ShardEngine(self._engine, self._metrics)
-        receipt = await shards.write_shard(engine, batch)
+        receipt = await writing.write_shard(engine, batch)
         if engine.last_capture is not None:
             self._metrics.upload_seconds.observe(time.monotonic() - engine.last_capture, {"source": "job"})
         return receipt

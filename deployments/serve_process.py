@@ -1,7 +1,4 @@
-"""Two corrections to the process in which Serve runs a replica. Its constructor applies them."""
-
-import logging
-from logging.handlers import MemoryHandler
+"""A correction to the process in which Serve runs a replica. Its constructor applies it."""
 
 import ray
 from ray._common.network_utils import build_address
@@ -15,13 +12,3 @@ def keep_to_loopback() -> None:
     if address in ("127.0.0.1", "::1"):
         local = build_address(address, 0)
         replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, local)
-
-
-def keep_log_open() -> None:
-    """Importing vLLM configures logging, which closes every handler.
-
-    Serve's then forgets its file, and a controller that has restarted takes the replica for a broken one.
-    """
-    for handler in logging.getLogger("ray.serve").handlers:
-        if isinstance(handler, MemoryHandler):
-            handler.close = handler.flush  # type: ignore[method-assign]

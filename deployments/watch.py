@@ -9,7 +9,7 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.schema import DeploymentStatusOverview
 
-from vlmtap.actors.notes import Notes
+from vlmtap.deployments.notes import Notes
 from vlmtap.errors import UsageError, VlmtapError
 
 ENGINE = "engine"

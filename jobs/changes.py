@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from vlmtap.corpus.fetch import known_size, needs_request
 from vlmtap.jobs.digests import differs, row_digest
 from vlmtap.jobs.keys import among, keys_of, part_of
-from vlmtap.jobs.sources.fetch import known_size, needs_request
 
 _SIZE_THREADS = 32
 

@@ -9,7 +9,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from vlmtap.jobs.sources.files import is_url
+from vlmtap.corpus.files import is_url
 
 _PART = 8
 _UNKNOWN = "0" * _PART

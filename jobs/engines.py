@@ -11,8 +11,8 @@ from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from vlmtap.actors.losses import REPLICA_LOST
 from vlmtap.deployments.app import deploy
+from vlmtap.deployments.losses import REPLICA_LOST
 from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, follow
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.service import EngineInfo

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import ray
 from ray.data import Dataset
 
-from vlmtap.actors.modes import vllm_is_cpu_build
+from vlmtap.actors.model.modes import vllm_is_cpu_build
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
@@ -29,7 +29,7 @@ from vlmtap.service import EngineInfo
 from vlmtap.store import WriteSession, check_writable
 
 if TYPE_CHECKING:
-    from vlmtap.actors.plan import EnginePlan
+    from vlmtap.actors.model.plan import EnginePlan
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """The Ray Data pipeline that drives pending rows through the engines, and the tally of what comes back."""
 
 import math
-import pickle
 import secrets
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -11,12 +10,13 @@ from functools import partial
 import ray
 from ray.data import ActorPoolStrategy, Dataset
 
-from vlmtap.actors.feeder import STOP, Feeder, Loader, Outcome
-from vlmtap.actors.notes import Notes
+from vlmtap.deployments.notes import Notes
 from vlmtap.errors import VlmtapError
 from vlmtap.jobs.engines import engine_handle, watched
 from vlmtap.jobs.execution import configured
+from vlmtap.jobs.feeder import STOP, Feeder, Loader
 from vlmtap.jobs.grouping import group_by_image
+from vlmtap.jobs.outcome import Outcome
 from vlmtap.record import Failure
 from vlmtap.service import EngineInfo
 from vlmtap.store import ShardTarget
@@ -120,7 +120,7 @@ class Feed:
             num_cpus=_feeder_cpus(feeders),
         )
         for table in outcomes.iter_batches(batch_format="pyarrow", batch_size=None, prefetch_batches=0):
-            yield from map(pickle.loads, table["outcome"].to_pylist())
+            yield from (Outcome.from_row(table.slice(row, 1)) for row in range(len(table)))
 
 
 def _feeder_cpus(feeders: int) -> float:

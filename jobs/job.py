@@ -9,12 +9,12 @@ from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
+from vlmtap.corpus import Corpus, CorpusSettings, find_corpus
 from vlmtap.errors import UsageError
-from vlmtap.identity import always_recorded, compare_files
+from vlmtap.identity import always_recorded, compare
 from vlmtap.images import IMAGE_POLICY
 from vlmtap.jobs.rows import load_rows
 from vlmtap.jobs.settings import JobSettings
-from vlmtap.jobs.sources import Corpus, CorpusSettings, find_corpus
 from vlmtap.record import Column
 from vlmtap.service import EngineInfo
 from vlmtap.settings import EngineSettings, ModelSettings, Prompting, Sampling, take_settings
@@ -25,8 +25,8 @@ from vlmtap.taps import DEFAULT_TAP, parse_tap
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-    from vlmtap.actors.feeder import Loader
-    from vlmtap.actors.plan import EnginePlan
+    from vlmtap.actors.model.plan import EnginePlan
+    from vlmtap.jobs.feeder import Loader
 
 _KINDS = (JobSettings, CorpusSettings, Prompting, Sampling, EngineSettings)
 SETTING_NAMES = tuple(name for kind in _KINDS for name in kind.model_fields)
@@ -70,6 +70,10 @@ class Job:
         if isinstance(source, os.PathLike):
             source = os.fspath(source)
         corpus = find_corpus(source, take_settings(CorpusSettings, values))
+        if prompting.prefill is not None and (answers := corpus.layout.columns.answer):
+            raise UsageError(
+                f"--prefill opens an answer, and column {answers!r} has one; add --answer-column none"
+            )
         return cls(corpus, _absolute(os.fspath(output)), taps, settings, prompting, sampling, engine)
 
     def continuing(self) -> "Job":
@@ -88,7 +92,7 @@ class Job:
         return replace(self, engine=engine, recorded=recorded)
 
     def plan(self, gpu: bool) -> "EnginePlan":
-        from vlmtap.actors.plan import plan_engine  # loads transformers, which takes seconds
+        from vlmtap.actors.model.plan import plan_engine  # loads transformers, which takes seconds
 
         assert self.engine is not None
         generate = self.sampling.max_new_tokens > 0
@@ -104,15 +108,9 @@ class Job:
         args = {name: value for name, value in running_args.items() if not always_recorded(name, value)}
         job = replace(self, engine=self.engine.model_copy(update={"engine_args": args}))
         wanted = job.following(service.identity).plan(gpu).info
-        changes, running, named = compare_files(
-            service.identity, service.model_files, wanted.identity, wanted.model_files
-        )
-        causes = [f"runs another model: {change}" for change in changes]
-        causes += [
-            f"runs with {name} {running.get(name)!r}, not {named.get(name)!r}"
-            for name in named | running
-            if named.get(name) != running.get(name)
-        ]
+        files, settings = compare(service.identity, service.model_files, wanted.identity, wanted.model_files)
+        causes = [f"runs another model: {change}" for change in files]
+        causes += [f"runs with {name} {running!r}, not {named!r}" for name, running, named in settings]
         if causes:
             raise UsageError(
                 f"service {self.settings.service!r} {causes[0]}; "

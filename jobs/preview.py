@@ -5,7 +5,8 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from vlmtap.actors.plan import measure
+from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.prepare.prompter import Prompter
 from vlmtap.errors import RequestError, UsageError
 from vlmtap.jobs.extraction import planned
 from vlmtap.jobs.job import Job
@@ -68,10 +69,10 @@ def preview_job(job: Job, verbose: bool) -> Preview:
         sample = first_rows(job.corpus.dataset(), sampled).take_batch(sampled, batch_format="pyarrow")
         requests, unreadable = job.loader()(sample)
     failures = [f"{failure.id!r}: {failure.cause}" for failure in unreadable]
-    counts = []
+    counts, prompter, taps = [], Prompter(plan), plan.info.catalog.bind(job.taps)
     for request in requests:
         try:
-            counts.append(measure(plan, request))
+            counts.append(Assembly(0, request, taps, prompter.prepare(request).layout).most_rows())
         except RequestError as error:
             failures.append(f"{request.id!r}: {error}")
     if not counts:

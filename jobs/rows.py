@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from vlmtap.corpus.fetch import fetch
+from vlmtap.corpus.schema import Blob, unicode_text
 from vlmtap.errors import VlmtapError
 from vlmtap.images import array_to_rgb, decode_image, pixel_count
 from vlmtap.jobs.digests import row_digest
-from vlmtap.jobs.sources.conversations import Turn, place_images, split_text
-from vlmtap.jobs.sources.fetch import fetch
-from vlmtap.jobs.sources.schema import Blob, unicode_text
+from vlmtap.messages import build_prompt
 from vlmtap.record import Failure
-from vlmtap.request import Image, ImageSlot, Message, Prompt, Request, single_turn
+from vlmtap.request import Image, Prompt, Request
 from vlmtap.settings import Prompting, Sampling
 
 PIXEL_BUDGET = 256 << 20
@@ -84,7 +84,7 @@ def _fetch_row(row: dict[str, Any]) -> _Fetched | Failure:
 
 def _add(fetched: _Fetched, blob: Blob, data: bytes) -> None:
     if "embeddings" in blob:
-        from vlmtap.jobs.sources.embeddings import load_embeddings  # torch takes seconds to import
+        from vlmtap.corpus.embeddings import load_embeddings  # torch takes seconds to import
 
         fetched.images += load_embeddings(blob, data)
     elif "dtype" in blob:
@@ -95,22 +95,10 @@ def _add(fetched: _Fetched, blob: Blob, data: bytes) -> None:
 
 
 def _prompt(row: dict[str, Any], prompting: Prompting, image_count: int) -> Prompt:
-    text = prompting.prompt if row["prompt"] is None else row["prompt"]
-    turns: list[Turn]
-    if row["messages"] is not None:
-        turns = json.loads(row["messages"])
-    elif prompting.raw_prompt:
-        return single_turn(prompting.model_copy(update={"prompt": text}), image_count, row["answer"])
-    else:
-        turns = [("user", split_text(text))]
-    if prompting.system is not None and all(role != "system" for role, _ in turns):
-        turns.insert(0, ("system", [prompting.system]))
-    if row["answer"] is not None:
-        turns.append(("assistant", [row["answer"]]))
-    placed: list[Any] = place_images(turns, image_count)
-    return tuple(
-        Message(role, tuple(ImageSlot() if part is None else part for part in parts))
-        for role, parts in placed
+    if row["prompt"] is not None:
+        prompting = prompting.model_copy(update={"prompt": row["prompt"]})
+    return build_prompt(
+        prompting, image_count, row["answer"], row["messages"] and json.loads(row["messages"])
     )
 
 

@@ -6,9 +6,9 @@ import platform
 import pytest
 
 from tests.tiny import build
-from vlmtap.actors.capture.messages import RankReport
 from vlmtap.actors.engine.rehearsal import Difference
-from vlmtap.cli import doctor, main, verify
+from vlmtap.actors.protocol import RankReport
+from vlmtap.cli import doctor, main
 from vlmtap.distance import Errors
 from vlmtap.doctor.examination import Check, Findings
 from vlmtap.errors import VlmtapError
@@ -24,10 +24,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def run(model, tmp_path, monkeypatch, capfd):
     def run(findings, *flags):
-        async def examine(plan):
-            return findings
-
-        monkeypatch.setattr(doctor, "_examine", examine)
+        monkeypatch.setattr(doctor, "_examine", lambda plan: findings)
         status = main(["doctor", "--model", model, "--report", str(tmp_path / "report"), "-v", *flags])
         return status, capfd.readouterr().out, (tmp_path / "report").read_text()
 
@@ -67,10 +64,10 @@ def test_the_doctor_compiles_on_a_cpu_unless_told_not_to(run):
 
 @pytest.mark.parametrize(("gpu", "flags"), [(True, []), (False, ["--engine-arg", "enforce_eager=false"])])
 def test_verify_compiles_its_default_taps_wherever_a_job_would(model, gpu, flags, monkeypatch, capfd):
-    async def say_points(plan, request):
+    def say_points(plan):
         raise VlmtapError(plan.extent.compiled_points)
 
-    monkeypatch.setattr(verify, "_ask_engine", say_points)
-    monkeypatch.setattr("vlmtap.actors.hardware.machine_has_gpus", lambda: gpu)
+    monkeypatch.setattr("vlmtap.local.thread.EngineThread", say_points)
+    monkeypatch.setattr("vlmtap.actors.model.hardware.machine_has_gpus", lambda: gpu)
     main(["verify", "--model", model, "-v", *flags])
     assert "'final', 'layer.0', 'layer.0.attn'" in capfd.readouterr().err

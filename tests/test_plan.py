@@ -10,8 +10,11 @@ import transformers as hf
 from tests.checkpoints import cases
 from tests.tiny import build, picture
 from tests.tiny.tokenizer import byte_tokenizer
-from vlmtap.actors import families, hardware
-from vlmtap.actors.plan import measure, plan_engine
+from vlmtap.actors import families
+from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.model import hardware
+from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.prepare.prompter import Prompter
 from vlmtap.errors import UsageError
 from vlmtap.request import Request
 from vlmtap.settings import EngineSettings
@@ -85,6 +88,11 @@ def test_a_gpu_compiles_the_points_that_are_declared(plan):
 def test_only_arguments_that_change_numbers_are_part_of_the_identity(plan):
     assert plan(engine_args={"max_num_seqs": 2}, tensor_parallel=2).info.identity == plan().info.identity
     assert plan(engine_args={"kv_cache_dtype": "fp8"}).info.identity != plan().info.identity
+
+
+def measure(plan, request):
+    layout = Prompter(plan).prepare(request).layout
+    return Assembly(0, request, plan.info.catalog.bind(request.taps), layout).most_rows()
 
 
 def test_rows_are_measured_without_weights(plan):
@@ -176,5 +184,6 @@ def test_a_package_can_add_a_family(monkeypatch):
 
     monkeypatch.setattr(families, "entry_points", lambda group: [SimpleNamespace(load=lambda: Mine)])
     assert (
-        type(families.find_family(SimpleNamespace(architectures=["MyModel"], get_text_config=dict))) is Mine
+        type(families.find_family(SimpleNamespace(architectures=["MyModel"], get_text_config=hf.LlamaConfig)))
+        is Mine
     )

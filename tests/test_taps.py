@@ -4,7 +4,7 @@ import pytest
 from transformers import LlamaConfig, LlavaConfig, OPTConfig
 
 from vlmtap.actors.families import find_family
-from vlmtap.actors.points import build_catalog
+from vlmtap.actors.model.points import build_catalog
 from vlmtap.errors import UsageError
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vlmtap.client import AsyncClient, Client
     from vlmtap.jobs.extraction import extract
     from vlmtap.jobs.summary import Summary
+    from vlmtap.local.engine import LocalEngine, load
     from vlmtap.record import Record
     from vlmtap.request import Embeddings
     from vlmtap.store import Store
@@ -29,6 +30,7 @@ __all__ = [
     "CaptureError",
     "Client",
     "Embeddings",
+    "LocalEngine",
     "Record",
     "RequestError",
     "Store",
@@ -39,6 +41,7 @@ __all__ = [
     "UsageError",
     "VlmtapError",
     "extract",
+    "load",
     "open",
 ]
 
@@ -47,10 +50,12 @@ _LAZY = {
     "AsyncClient": ("vlmtap.client", "AsyncClient"),
     "Client": ("vlmtap.client", "Client"),
     "Embeddings": ("vlmtap.request", "Embeddings"),
+    "LocalEngine": ("vlmtap.local.engine", "LocalEngine"),
     "Record": ("vlmtap.record", "Record"),
     "Store": ("vlmtap.store", "Store"),
     "Summary": ("vlmtap.jobs.summary", "Summary"),
     "extract": ("vlmtap.jobs.extraction", "extract"),
+    "load": ("vlmtap.local.engine", "load"),
     "open": ("vlmtap.store", "open_store"),
 }
 

@@ -1,7 +1,6 @@
 """A client of the HTTP service. It needs neither Ray nor vLLM."""
 
 import asyncio
-import io
 import os
 import random
 import time
@@ -16,14 +15,14 @@ import pybase64
 
 from vlmtap import wire
 from vlmtap.errors import BadRequestError, UnavailableError, UsageError, VlmtapError
-from vlmtap.images import array_to_rgb
+from vlmtap.images import array_to_rgb, to_file
+from vlmtap.messages import image_in
 from vlmtap.record import Record
 from vlmtap.request import Embeddings
 
-ImageInput = str | os.PathLike[str] | bytes | PIL.Image.Image | np.ndarray | Embeddings
+GivenImage = str | os.PathLike[str] | bytes | PIL.Image.Image | np.ndarray | Embeddings
 
 _OVERLOADED = (429, 503)
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 class Fields(TypedDict, total=False):
@@ -32,6 +31,7 @@ class Fields(TypedDict, total=False):
     prompt: str | None
     raw_prompt: bool | None
     system: str | None
+    prefill: str | None
     messages: Sequence[Mapping[str, Any]] | None
     prompt_token_ids: Sequence[int] | None
     taps: str | Sequence[str] | None
@@ -56,7 +56,7 @@ class Client:
         self._http = httpx.Client(**_connection(url, api_key, timeout))
 
     def extract(
-        self, image: ImageInput | None = None, *, images: Sequence[ImageInput] = (), **fields: Unpack[Fields]
+        self, image: GivenImage | None = None, *, images: Sequence[GivenImage] = (), **fields: Unpack[Fields]
     ) -> Record:
         """An image is a path, a URL that the service may fetch, bytes, pixels or `Embeddings`."""
         return _record(self._post(_body(image, images, fields)))
@@ -64,9 +64,9 @@ class Client:
     def store(
         self,
         name: str,
-        image: ImageInput | None = None,
+        image: GivenImage | None = None,
         *,
-        images: Sequence[ImageInput] = (),
+        images: Sequence[GivenImage] = (),
         **fields: Unpack[Fields],
     ) -> wire.Stored:
         """Have the service write the row, under its `id`, to the store of this name."""
@@ -103,7 +103,7 @@ class AsyncClient:
         self._http = httpx.AsyncClient(**_connection(url, api_key, timeout))
 
     async def extract(
-        self, image: ImageInput | None = None, *, images: Sequence[ImageInput] = (), **fields: Unpack[Fields]
+        self, image: GivenImage | None = None, *, images: Sequence[GivenImage] = (), **fields: Unpack[Fields]
     ) -> Record:
         body = await asyncio.to_thread(_body, image, images, fields)
         return await asyncio.to_thread(_record, await self._post(body))
@@ -111,9 +111,9 @@ class AsyncClient:
     async def store(
         self,
         name: str,
-        image: ImageInput | None = None,
+        image: GivenImage | None = None,
         *,
-        images: Sequence[ImageInput] = (),
+        images: Sequence[GivenImage] = (),
         **fields: Unpack[Fields],
     ) -> wire.Stored:
         body = await asyncio.to_thread(_body, image, images, fields)
@@ -154,14 +154,32 @@ def _connection(url: str, api_key: str | None, timeout: float) -> dict[str, Any]
     }
 
 
-def _body(image: ImageInput | None, images: Sequence[ImageInput], fields: Fields) -> dict[str, Any]:
-    if isinstance(images, str | bytes | os.PathLike) or (image is not None and len(images)):
+def listed_images(image: GivenImage | None, images: Sequence[GivenImage]) -> Sequence[GivenImage]:
+    if isinstance(images, str | bytes | os.PathLike | PIL.Image.Image) or (image is not None and len(images)):
         raise UsageError("give one image as image=, or a list as images=")
+    return images if image is None else [image]
+
+
+def _body(image: GivenImage | None, images: Sequence[GivenImage], fields: Fields) -> dict[str, Any]:
     body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
-    return body | {"images": [_encode_image(one) for one in (images if image is None else [image])]}
+    if "messages" in body:
+        body["messages"] = _with_images_encoded(body["messages"])
+    return body | {"images": [_encode_image(one) for one in listed_images(image, images)]}
 
 
-def _encode_image(image: ImageInput) -> str | dict[str, Any]:
+def _with_images_encoded(value: Any) -> Any:
+    """An `image_url` part is left as it is, so that it can never name a file of this machine."""
+    match value:
+        case list() | tuple():
+            return [_with_images_encoded(item) for item in value]
+        case {"content": content}:
+            return {**value, "content": _with_images_encoded(content)}
+        case {"type": "image"} if "image_url" not in value and (image := image_in(value)) is not None:
+            return {"type": "image", "image": _encode_image(image)}
+    return value
+
+
+def _encode_image(image: GivenImage) -> str | dict[str, Any]:
     if isinstance(image, Embeddings):
         return wire.encode_tensor(image.values) | {"stage": image.stage, "grid": image.grid}
     if isinstance(image, str) and image.startswith(("http://", "https://", "data:")):
@@ -184,13 +202,7 @@ def _file_bytes(image: object) -> bytes:
     if not isinstance(image, PIL.Image.Image):
         kind = type(image).__name__
         raise UsageError(f"an image is a path, bytes, a PIL image, a NumPy array or Embeddings, not {kind}")
-    # Lossless, with its mode and orientation, so that the service treats it as it would the file.
-    file = io.BytesIO()
-    if image.mode in _PNG_MODES:
-        image.save(file, "PNG", compress_level=1, exif=image.getexif())
-    else:
-        image.save(file, "TIFF", compression="raw", exif=image.getexif())
-    return file.getvalue()
+    return to_file(image)
 
 
 def _retry_delay(response: httpx.Response, deadline: float) -> float | None:

@@ -25,6 +25,14 @@ class CaptureError(RequestError):
     """The engine could not deliver exactly the rows that the request asked for."""
 
 
+class NotFiniteError(CaptureError):
+    """The model's arithmetic overflowed."""
+
+    def explained(self, dtype: str) -> CaptureError:
+        fix = "use --dtype bfloat16 or float32" if dtype == "float16" else "check its inputs and the weights"
+        return CaptureError(f"{self}: the model overflows {dtype} on this request; {fix}")
+
+
 class UnavailableError(VlmtapError):
     """The service is overloaded or its engine died. The same request may succeed later."""
 

@@ -1,5 +1,6 @@
 """Whether two engines, or an engine and a store, have the same model."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,10 +19,21 @@ def changed_files(old: dict[str, str], new: dict[str, str]) -> Iterator[tuple[st
             yield name, "is new" if name not in old else "is missing" if name not in new else "has changed"
 
 
-def compare_files(
+def compare(
+    old: dict[str, Any], old_files: ModelFiles | None, new: dict[str, Any], new_files: ModelFiles | None
+) -> tuple[list[str], list[tuple[str, Any, Any]]]:
+    """How the model's files differ, and each other setting that does, with its old and new value."""
+    old, new = json.loads(json.dumps([old, new]))  # as a store records them
+    changes, old, new = _compare_files(old, old_files, new, new_files)
+    return changes, [
+        (name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)
+    ]
+
+
+def _compare_files(
     old: dict[str, Any], old_files: ModelFiles | None, new: dict[str, Any], new_files: ModelFiles | None
 ) -> tuple[list[str], dict[str, Any], dict[str, Any]]:
-    """How the files differ, and those of the `old` and `new` settings that are left to compare."""
+    """How the files differ, and the settings that are left to compare."""
     if old_files is None or new_files is None:
         same_folder = str(old.get("model")).startswith("/") and old["model"] == new.get("model")
         changed = same_folder and old.get("revision") != new.get("revision")

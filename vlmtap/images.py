@@ -29,6 +29,7 @@ IMAGE_POLICY: dict[str, Any] = {
 
 # Pillow also knows formats that hand the bytes to another program, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -44,8 +45,27 @@ _TURNS = {
 def decode_image(data: bytes) -> np.ndarray:
     """An image file's upright `[height, width, 3]` uint8 RGB pixels, or `BadRequestError`."""
     with _opened(data) as image:
+        return picture_to_rgb(image)
+
+
+def to_file(image: Image.Image) -> bytes:
+    """Lossless, with its mode and orientation, so that it is treated as its own file would be."""
+    file = io.BytesIO()
+    if image.mode in _PNG_MODES:
+        image.save(file, "PNG", compress_level=1, exif=image.getexif())
+    else:
+        image.save(file, "TIFF", compression="raw", exif=image.getexif())
+    return file.getvalue()
+
+
+def picture_to_rgb(image: Image.Image) -> np.ndarray:
+    """The same policy for an image that is open already."""
+    _check_size(image.width, image.height)
+    try:
         image.load()
-        return _to_rgb(_upright(image))
+    except (OSError, ValueError) as error:
+        raise BadRequestError(f"the image is damaged: {' '.join(str(error).split())}") from error
+    return _to_rgb(_upright(image))
 
 
 def pixel_count(data: bytes) -> int:

@@ -1,7 +1,9 @@
 """What an engine answers, and what a store holds: one record per request."""
 
+import reprlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from vlmtap.errors import UsageError
@@ -9,6 +11,8 @@ from vlmtap.settings import DType
 
 if TYPE_CHECKING:
     import torch
+
+_FEATURES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,10 @@ class Column:
     """Positions count decoder tokens. Otherwise they count the point's rows over the request's images."""
 
 
-@dataclass
+@dataclass(repr=False)
 class Record:
     id: str
-    columns: Mapping[str, Column] = field(repr=False)
+    columns: Mapping[str, Column]
     features: "dict[str, torch.Tensor | None]"
     """`[width]` or `[rows, width]` by column name. None where a one-row tap selected nothing."""
     positions: "dict[str, torch.Tensor]"
@@ -45,6 +49,18 @@ class Record:
     output_token_ids: list[int]
     output_text: str
     meta: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"  {name}: " + ("None" if rows is None else f"{self.columns[name].dtype} {list(rows.shape)}")
+            for name, rows in islice(self.features.items(), _FEATURES_SHOWN)
+        ]
+        if more := len(self.features) - len(lines):
+            lines.append(f"  and {more} more")
+        output = f", output {reprlib.repr(self.output_text)}" if self.output_token_ids else ""
+        return "\n".join(
+            [f"Record {self.id!r:.80}: {len(self.prompt_token_ids)} prompt tokens{output}", *lines]
+        )
 
     def token_ids(self, name: str) -> list[int]:
         """The token at each row of a `[rows, width]` decoder tap."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from vlmtap.settings import Prompting, Sampling
+from vlmtap.settings import Sampling
 from vlmtap.taps import DEFAULT_TAP
 
 if TYPE_CHECKING:
@@ -21,6 +21,10 @@ class ImageSlot:
 class Message:
     role: Literal["system", "user", "assistant"]
     content: tuple[str | ImageSlot, ...]
+
+
+class Prefill(Message):
+    """The start of an answer, which the model continues. It is not part of the selection `answer`."""
 
 
 @dataclass(frozen=True)
@@ -59,15 +63,3 @@ class Request:
     meta: dict[str, Any] = field(default_factory=dict)
     digest: str | None = None
     """Of the corpus's row, which a job stores to see later whether the row has changed."""
-
-
-def single_turn(prompting: Prompting, image_count: int, answer: str | None = None) -> Prompt:
-    """The images, then the prompt's text, then the supplied answer if there is one."""
-    if prompting.raw_prompt:
-        return prompting.prompt + (answer or "")
-    turns = [Message("user", (*[ImageSlot()] * image_count, prompting.prompt))]
-    if prompting.system is not None:
-        turns.insert(0, Message("system", (prompting.system,)))
-    if answer is not None:
-        turns.append(Message("assistant", (answer,)))
-    return tuple(turns)

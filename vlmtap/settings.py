@@ -1,10 +1,12 @@
 """Every setting, defined once. The CLI's flags, YAML keys and Python arguments all come from here."""
 
+import json
+from collections.abc import Mapping
 from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from vlmtap.errors import UsageError
+from vlmtap.errors import BadRequestError, UsageError
 
 DEFAULT_PROMPT = "What is the content of this image?"
 
@@ -51,11 +53,19 @@ class Prompting(Settings):
     prompt: str = Field(DEFAULT_PROMPT, description="the user's turn, wrapped by the chat template")
     raw_prompt: bool = Field(False, description="send the prompt as written, with no chat template")
     system: str | None = Field(None, description="a system message")
+    prefill: str | None = Field(
+        None,
+        min_length=1,
+        exclude_if=lambda text: text is None,
+        description="opens the assistant's turn with this text, and leaves it open",
+    )
 
     @model_validator(mode="after")
     def _check_system(self) -> Self:
         if self.raw_prompt and self.system is not None:
             raise ValueError("a raw prompt is sent as written; put the system message into it")
+        if self.raw_prompt and self.prefill is not None:
+            raise ValueError("a raw prompt is sent as written; end it with the prefill's text")
         return self
 
 
@@ -77,12 +87,22 @@ class Sampling(Settings):
 SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 
-def take_settings(kind: type[SettingsT], values: dict[str, Any]) -> SettingsT:
-    """Build `kind` from those of `values` that are its fields, or say in one line what is wrong."""
+def take_settings(kind: type[SettingsT], values: Mapping[str, Any]) -> SettingsT:
+    """Build `kind` from those of `values` that are its fields."""
+    return validate(kind, {name: values[name] for name in kind.model_fields if name in values}, UsageError)
+
+
+def validate(
+    kind: type[SettingsT], fields: dict[str, Any], error_type: type[UsageError] = BadRequestError
+) -> SettingsT:
+    """Build `kind`, or say in one line what is wrong."""
+    if unknown := fields.keys() - kind.model_fields.keys():
+        known = ", ".join(sorted(kind.model_fields))
+        raise error_type(f"unknown field {json.dumps(min(map(str, unknown))[:100])}; use {known}")
     try:
-        return kind(**{name: values[name] for name in kind.model_fields if name in values})
+        return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         reason = first["msg"].removeprefix("Value error, ")
-        raise UsageError(f"{where}: {reason}" if where else reason) from None
+        raise error_type(" ".join((f"{where}: {reason}" if where else reason)[:500].split())) from None

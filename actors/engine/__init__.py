@@ -1,4 +1,4 @@
-"""The only code that touches vLLM. Importing this package does not import it."""
+"""The replica's side: admission, orders and assembly. Importing this package does not import vLLM."""
 
 from vlmtap.actors.engine.engine import Engine
 

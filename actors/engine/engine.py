@@ -4,37 +4,33 @@ import asyncio
 import itertools
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vlmtap.actors.budget import ByteBudget
-from vlmtap.actors.capture.assembly import Assembly, NotFiniteError
-from vlmtap.actors.capture.channel import Receiver
-from vlmtap.actors.capture.inbox import Inbox
-from vlmtap.actors.capture.layout import Layout
-from vlmtap.actors.capture.messages import RankReport, space_of
-from vlmtap.actors.engine.last_words import LastWords
-from vlmtap.actors.engine.launch import launch
+from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.budget import ByteBudget
+from vlmtap.actors.engine.inbox import Inbox
+from vlmtap.actors.engine.receiver import Receiver
 from vlmtap.actors.engine.rehearsal import check_first_request
-from vlmtap.actors.engine.tickets import NAN_LOGITS
-from vlmtap.actors.families import Family
-from vlmtap.actors.plan import EnginePlan
-from vlmtap.actors.prompts import Prompt, Prompter
+from vlmtap.actors.model.plan import EnginePlan
+from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.actors.prepare.prompter import PreparedPrompt, Prompter
+from vlmtap.actors.protocol import RankReport, space_of
+from vlmtap.actors.vllm_glue.last_words import LastWords
+from vlmtap.actors.vllm_glue.launch import launch
 from vlmtap.catalog import BoundTap
-from vlmtap.errors import (
-    BadRequestError,
-    CaptureError,
-    TooLargeError,
-    UnavailableError,
-)
+from vlmtap.errors import BadRequestError, NotFiniteError, TooLargeError, UnavailableError
 from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import Limits
+
+if TYPE_CHECKING:
+    from vlmtap.actors.vllm_glue.client import VllmClient
 
 _BUDGET_BYTES = 1 << 30
 _PREPARED_AT_ONCE = min(len(os.sched_getaffinity(0)), 8)
@@ -45,7 +41,7 @@ _NO_LIMITS = Limits()
 class _Prepared:
     request: Request
     taps: tuple[BoundTap, ...]
-    prompt: Prompt
+    prompt: PreparedPrompt
     rendered: Any
     """The engine's input, if vLLM's own processor made it."""
 
@@ -59,16 +55,12 @@ class _Attempt:
 
 class Engine:
     def __init__(
-        self,
-        plan: EnginePlan,
-        family: Family,
-        prompter: Prompter,
-        llm: Any,
-        receiver: Receiver,
-        last_words: LastWords,
+        self, plan: EnginePlan, prompter: Prompter, vllm: "VllmClient", receiver: Receiver, words: LastWords
     ) -> None:
         self.plan, self.info, self.prompter = plan, plan.info, prompter
-        self._family, self._llm, self._receiver, self._last_words = family, llm, receiver, last_words
+        self._vllm, self._llm, self._receiver, self._last_words = vllm, vllm.llm, receiver, words
+        self._naming_errors = partial(vllm.naming_errors, self.check_health)
+        self._bind = lru_cache(plan.info.catalog.bind)
         self._keys = itertools.count()
         # Urgent requests have queues of their own, so that they never wait behind a job's rows.
         self._budgets = {urgent: ByteBudget(_BUDGET_BYTES) for urgent in (False, True)}
@@ -84,20 +76,19 @@ class Engine:
         `host` is this node's address, for an engine whose ranks span nodes.
         """
 
-        def load() -> tuple[Family, Prompter, Any]:
+        def load() -> tuple[Prompter, "VllmClient"]:
             plan.source.materialise()
-            family = plan.load_family()
-            return family, plan.load_prompter(family), launch(plan, family, host is not None, engines_on_node)
+            return Prompter(plan), launch(plan, host is not None, engines_on_node)
 
         with ExitStack() as unless_started:
             receiver = unless_started.enter_context(closing(Receiver(host)))
             last_words = unless_started.enter_context(closing(LastWords()))
             try:
-                family, prompter, llm = await asyncio.to_thread(load)
-                engine = cls(plan, family, prompter, llm, receiver, last_words)
+                prompter, vllm = await asyncio.to_thread(load)
+                engine = cls(plan, prompter, vllm, receiver, last_words)
                 unless_started.callback(engine.shutdown)
                 await asyncio.to_thread(plan.source.check_unchanged)  # They may have changed as they loaded.
-                await llm.collective_rpc("connect_capture", args=(receiver.address, receiver.secret))
+                await vllm.llm.collective_rpc("connect_capture", args=(receiver.address, receiver.secret))
                 await check_first_request(engine)
             except Exception as error:
                 raise last_words.cause_of_failed_start(error) from error
@@ -166,19 +157,15 @@ class Engine:
             self._inbox.deliver(parcel)
 
     async def _prepare(self, request: Request, limits: Limits) -> _Prepared:
-        from vlmtap.actors.engine import inputs
-
-        taps = self.info.catalog.bind(request.taps)
+        taps = self._bind(request.taps)
         prompt, rendered = await asyncio.to_thread(self.prompter.prepare, request), None
         if request.images and not prompt.images:
-            rendered, layout = await inputs.render_with_vllm(self._llm.renderer, request, prompt.layout)
+            rendered, layout = await self._vllm.render(request, prompt.layout)
             prompt = replace(prompt, layout=layout)
         self._check(request, taps, prompt.layout, limits)
         return _Prepared(request, taps, prompt, rendered)
 
     def _attempt(self, prepared: _Prepared, limits: Limits, afresh: bool = False) -> _Attempt:
-        from vlmtap.actors.engine import inputs
-
         key, prompt = next(self._keys), prepared.prompt
         assembly = Assembly(key, prepared.request, prepared.taps, prompt.layout, afresh)
         if limits.max_feature_bytes is not None and assembly.feature_bytes > limits.max_feature_bytes:
@@ -186,12 +173,12 @@ class Engine:
                 f"these taps make {assembly.feature_bytes} bytes, past the limit of "
                 f"{limits.max_feature_bytes} on a reply's size; tap fewer rows or layers, or pool them"
             )
-        engine_input = prepared.rendered or inputs.engine_input(
-            prompt, self._family, key, assembly.needs_tower
-        )
+        engine_input = prepared.rendered or self._vllm.engine_input(prompt, key, assembly.needs_tower)
         return _Attempt(prepared.request, assembly, engine_input)
 
-    def _check(self, request: Request, taps: tuple[BoundTap, ...], layout: Layout, limits: Limits) -> None:
+    def _check(
+        self, request: Request, taps: tuple[BoundTap, ...], layout: PromptLayout, limits: Limits
+    ) -> None:
         if request.sampling.max_new_tokens and not self.info.can_generate:
             raise BadRequestError(
                 "this engine runs only the blocks that its taps need, so it cannot generate; "
@@ -222,37 +209,11 @@ class Engine:
             raise error.explained(self.info.catalog.dtype) from None
 
     async def _run(self, attempt: _Attempt, priority: int, only_token: int | None = None) -> Record:
-        from vlmtap.actors.engine import inputs
-
         request, assembly = attempt.request, attempt.assembly
         with self._naming_errors(), self._inbox.expecting(assembly) as delivery:
-            suppressed, name = self.plan.source.suppress_tokens, str(assembly.order.key)
-            params = inputs.sampling_params(request, assembly.order, suppressed, only_token)
-            stream = self._llm.generate(attempt.engine_input, params, name, priority=priority)
-            results = [result async for result in stream]
-            output = results[-1].outputs[0]
-            if output.stop_reason == NAN_LOGITS:
-                if request.sampling.max_new_tokens:
-                    raise NotFiniteError("the logits are not finite")
-            elif output.finish_reason not in ("stop", "length"):
-                raise UnavailableError(f"the engine gave up on the request: {output.finish_reason}")
-            token_ids = list(output.token_ids)[: request.sampling.max_new_tokens]
-            await delivery.complete(token_ids)
-        self._counts["cached_tokens"] += results[-1].num_cached_tokens or 0
-        return await asyncio.to_thread(assembly.record, token_ids, output.text if token_ids else "")
-
-    @contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        from vllm.exceptions import VLLMClientError
-        from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
-
-        try:
-            yield
-        except VLLMClientError as error:
-            raise BadRequestError(str(error)) from error
-        except (EngineDeadError, EngineGenerateError) as error:
-            self.check_health()  # If the engine died, the request is not at fault.
-            raise CaptureError(str(error.__cause__ or error)) from error
-        except CaptureError:
-            self.check_health()
-            raise
+            done = await self._vllm.complete(
+                request, attempt.engine_input, assembly.order, priority, only_token
+            )
+            await delivery.complete(done.token_ids)
+        self._counts["cached_tokens"] += done.cached_tokens
+        return await asyncio.to_thread(assembly.record, done.token_ids, done.text)

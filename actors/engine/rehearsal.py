@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vlmtap.actors.capture.assembly import NotFiniteError
 from vlmtap.distance import Errors, row_errors
-from vlmtap.errors import CaptureError
+from vlmtap.errors import CaptureError, NotFiniteError
 from vlmtap.record import Record
 from vlmtap.request import Image, Prompt, Request
 from vlmtap.settings import Sampling

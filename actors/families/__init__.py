@@ -1,26 +1,42 @@
-"""One file per model family. Other packages add theirs under the `vlmtap.families` entry point."""
+"""One file for each tower and each decoder. Other packages add theirs under an entry point."""
 
 from importlib.metadata import entry_points
 from typing import Any
 
-from vlmtap.actors.capture.layout import ImageLayout, tiled
 from vlmtap.actors.families.base import Family, ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.idefics3 import Idefics3
 from vlmtap.actors.families.internvl import InternVL
+from vlmtap.actors.families.layout import ImageLayout, tiled
+from vlmtap.actors.families.llama import Llama
 from vlmtap.actors.families.llava import Llava
 from vlmtap.actors.families.llava_next import LlavaNext, LlavaOnevision
 from vlmtap.actors.families.qwen_vl import Qwen2VL, Qwen3VL, Qwen25VL
+from vlmtap.actors.families.table import DecoderTable, Site
 from vlmtap.actors.families.tarsier import Tarsier
 
-__all__ = ["Family", "ImageInput", "ImageLayout", "Paths", "VisionFamily", "find_family", "tiled"]
+__all__ = [
+    "DecoderTable",
+    "Family",
+    "ImageInput",
+    "ImageLayout",
+    "Paths",
+    "Site",
+    "VisionFamily",
+    "find_family",
+    "tiled",
+]
 
-_BUILT_IN = (Llava, LlavaNext, LlavaOnevision, Tarsier, InternVL, Idefics3, Qwen2VL, Qwen25VL, Qwen3VL)
+_FAMILIES = (Llava, LlavaNext, LlavaOnevision, Tarsier, InternVL, Idefics3, Qwen2VL, Qwen25VL, Qwen3VL)
+_DECODERS = (Llama,)
 
 
 def find_family(config: Any) -> Family:
-    """The family of a transformers config, or the generic one."""
+    """The family of a transformers config, with its decoder's table. Either may be the generic one."""
     added = [entry.load() for entry in entry_points(group="vlmtap.families")]
-    for family in (*added, *_BUILT_IN):
-        if set(family.architectures) & set(config.architectures or ()):
-            return family(config)
-    return Family(config)
+    families = [kind for kind in (*added, *_FAMILIES) if issubclass(kind, Family)]
+    tables = [kind for kind in (*added, *_DECODERS) if issubclass(kind, DecoderTable)]
+    named = set(config.architectures or ())
+    family = next((kind for kind in families if named & set(kind.architectures)), Family)(config)
+    text = family.text_config
+    family.table = next((kind for kind in tables if text.model_type in kind.model_types), DecoderTable)(text)
+    return family

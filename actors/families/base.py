@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import PIL.Image
 import torch
 
-from vlmtap.actors.capture.layout import ImageLayout, tiled, unplaced
+from vlmtap.actors.families.layout import ImageLayout, tiled, unplaced
+from vlmtap.actors.families.table import DecoderTable, Site
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings
 
@@ -48,6 +49,10 @@ class Paths:
     engine: str
     transformers: tuple[str, ...]
 
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([self.engine, *self.transformers]))
+
 
 class Family:
     """The generic path: the decoder's points, for any model that vLLM runs."""
@@ -55,6 +60,8 @@ class Family:
     architectures: ClassVar[tuple[str, ...]] = ()
     decoder = Paths("model", ("model",))
     """The module that holds `layers` and `norm`. It names modules; the engine finds it by its shape."""
+    table: DecoderTable
+    """`find_family` sets it, by the text config."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -117,6 +124,19 @@ class VisionFamily(Family):
     @property
     def embeds_width(self) -> int:
         return self.text_config.hidden_size
+
+    def tower_sites(self) -> dict[str, Site]:
+        """The points before the decoder. Paths start at the model."""
+        sites, stack = {}, self.tower_blocks
+        parts = {"": "", **{f".{part}": f".{module}" for part, module in self.block_parts.items()}}
+        for index in range(self.vision_blocks):
+            for part, module in parts.items():
+                paths = tuple(f"{blocks}.{index}{module}" for blocks in stack.spellings)
+                sites[f"vision.{index}{part}"] = Site(
+                    paths[0], self.vision_width, paths=paths, listed=not part
+                )
+        projector = Site(self.projector.engine, self.text_config.hidden_size, paths=self.projector.spellings)
+        return sites | {"projector": projector, "image_embeds": Site(None, self.embeds_width)}
 
     def before_processor(self, picture: PIL.Image.Image) -> PIL.Image.Image:
         """Preprocessing that the checkpoint's processor does not do."""

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from vlmtap.actors.capture.layout import ImageLayout, tiled
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
+from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.errors import UsageError
 from vlmtap.request import Embeddings
 

@@ -1,13 +1,12 @@
 """LLaVA-1.5, with a CLIP or SigLIP tower and one or several feature layers."""
 
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from vlmtap.actors.capture.layout import ImageLayout, tiled
 from vlmtap.actors.families.base import FEATURES_INPUT, ImageInput, Paths, VisionFamily
+from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.request import Embeddings
 
@@ -53,11 +52,6 @@ class Llava(VisionFamily):
 
     def vision_blocks_for(self, tapped: int) -> int:
         return max(tapped, *self.feature_depths)
-
-    def loading(self, vision_blocks: int) -> AbstractContextManager[object]:
-        from vlmtap.actors.engine.llava_loading import loading_llava
-
-        return loading_llava(vision_blocks, self.feature_depths, self.dropped_rows)
 
     def tile_layout(self, tiles: int) -> ImageLayout:
         vision = tiled(tiles, self.side, self.side, _CLASS_TOKENS[self.config.vision_config.model_type])

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from vlmtap.actors.capture.layout import NO_PATCH, ImageLayout, unplaced
 from vlmtap.actors.families.base import ImageInput, VisionFamily
+from vlmtap.actors.families.layout import NO_PATCH, ImageLayout, unplaced
 from vlmtap.actors.families.llava import Llava
 from vlmtap.errors import UsageError
 from vlmtap.request import Embeddings

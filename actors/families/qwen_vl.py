@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from vlmtap.actors.capture.layout import ImageLayout, tiled
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
+from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings
 

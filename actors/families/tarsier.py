@@ -7,7 +7,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from vlmtap.actors.capture.layout import unplaced
+from vlmtap.actors.families.layout import unplaced
 from vlmtap.actors.families.llava import Llava
 from vlmtap.errors import BadRequestError
 from vlmtap.images import MAX_PIXELS

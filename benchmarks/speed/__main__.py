@@ -14,12 +14,12 @@ import torch
 from benchmarks.speed import inputs, report
 from benchmarks.speed.race import CONTENDERS, HOOKED, OURS, Race, Result
 from benchmarks.speed.workloads import WORKLOADS
-from vlmtap.actors.engine.launch import CPU_ALLOCATOR
+from vlmtap.actors.vllm_glue.launch import CPU_ALLOCATOR
 
 
 def parse() -> argparse.Namespace:
     gpus = torch.cuda.device_count()
-    fast_bfloat16 = gpus or torch.cpu._is_avx512_bf16_supported()
+    fast_bfloat16 = gpus or torch.cpu.get_capabilities()["avx512_bf16"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a folder for the results")
     parser.add_argument("--models", nargs="+", choices=["smolvlm", "llava"], default=["smolvlm", "llava"])

@@ -19,9 +19,10 @@ import vlmtap
 from benchmarks.speed.workloads import Model, Output, Workload
 from tests import seaweed
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.plan import EnginePlan, plan_engine
+from vlmtap.actors.model.plan import EnginePlan, plan_engine
+from vlmtap.messages import build_prompt
 from vlmtap.record import Record
-from vlmtap.request import Request, single_turn
+from vlmtap.request import Request
 from vlmtap.settings import EngineSettings, Prompting, Sampling
 
 
@@ -52,7 +53,7 @@ class Tapped:
     def run(self, workload: Workload, images: list[PIL.Image.Image]) -> list[Output]:
         taps, sampling = (workload.tap(self._model),), Sampling(max_new_tokens=workload.new_tokens)
         requests = [
-            Request("row", single_turn(Prompting(prompt=prompt), 1, None), (pixels,), taps, sampling)
+            Request("row", build_prompt(Prompting(prompt=prompt), 1, None), (pixels,), taps, sampling)
             for pixels in map(np.asarray, images)
             for prompt in workload.prompts
         ]

@@ -4,27 +4,17 @@ import asyncio
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 
 from vlmtap import wire
 from vlmtap.deployments.ingress.downloads import Downloader, is_web_url
-from vlmtap.deployments.ingress.schema import (
-    FeaturesBody,
-    ImageEmbeddings,
-    ImagePart,
-    ImageUrlPart,
-    MessageBody,
-    TextPart,
-)
+from vlmtap.deployments.ingress.schema import FeaturesBody, ImageEmbeddings, MessageBody
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.images import check_thinness, pixel_count
-from vlmtap.request import Embeddings, Image, ImageSlot, Message, Prompt, Request, single_turn
+from vlmtap.request import Embeddings, Image, Prompt, Request
 from vlmtap.service import EngineInfo, Limits
-from vlmtap.settings import Sampling, take_settings
-
-DEFAULT_ID = "request"
-"""Fixed, because the id seeds sampling: the same body gets the same answer."""
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _CHARACTERS_PER_TOKEN = 32
@@ -38,6 +28,7 @@ _Source = str | bytes | ImageEmbeddings
 class RequestBuilder:
     def __init__(self, info: EngineInfo, settings: ServiceSettings) -> None:
         self._info, self._settings = info, settings
+        self._bind = lru_cache(info.catalog.bind)
         self._downloader = Downloader(settings.image_hosts, settings.max_body_mb)
         self.max_tokens = min(info.max_tokens, settings.max_tokens or info.max_tokens)
         self.engine_limits = Limits(self.max_tokens, settings.max_reply_mb * MEGABYTE)
@@ -55,20 +46,15 @@ class RequestBuilder:
         return [replace(request, images=tuple(islice(images, len(own)))) for request, own in drafts]
 
     def _draft(self, body: FeaturesBody, uploads: Sequence[bytes]) -> tuple[Request, list[_Source]]:
-        taps, most = self._info.default_taps if body.taps is None else body.taps, self._settings.max_taps
-        if len(taps) > most or len(self._info.catalog.bind(taps)) > most:
+        _check_length(body.messages or ())
+        request, sources = body.draft(self._info.default_taps, uploads)
+        if len(request.taps) > (most := self._settings.max_taps) or len(self._bind(request.taps)) > most:
             raise TooLargeError(f"the request has more than {most} taps (max_taps); split it")
-        sources: list[_Source] = [*body.images, *uploads]
-        prompt: Prompt
-        if body.messages is not None:
-            prompt, sources = _conversation(body.messages, sources)
-        else:
-            prompt = body.prompt_token_ids or single_turn(body, len(sources))
-        if _fewest_tokens(prompt) + body.max_new_tokens > self.max_tokens:
+        if _fewest_tokens(request.prompt) + body.max_new_tokens > self.max_tokens:
             raise TooLargeError(
                 f"the prompt and max_new_tokens come to more than {self.max_tokens} tokens (max_tokens)"
             )
-        return Request(body.id or DEFAULT_ID, prompt, (), taps, take_settings(Sampling, dict(body))), sources
+        return request, [ImageEmbeddings(**one) if isinstance(one, dict) else one for one in sources]
 
     def _images(self, sources: Sequence[_Source]) -> list[Image]:
         """Files stay encoded, which keeps them small on the way to the engine. Only headers are read."""
@@ -96,36 +82,13 @@ def _fewest_tokens(prompt: Prompt) -> int:
     return len(prompt) + characters // _CHARACTERS_PER_TOKEN
 
 
-def _conversation(
-    messages: list[MessageBody], given: list[_Source]
-) -> tuple[tuple[Message, ...], list[_Source]]:
-    """The turns, and every image in the order in which it appears."""
-    parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
-    if len(messages) > _MOST_MESSAGES or len(parts) > _MOST_PARTS:
+def _check_length(messages: Sequence[MessageBody]) -> None:
+    parts = sum(len(message.content) for message in messages if isinstance(message.content, list))
+    if len(messages) > _MOST_MESSAGES or parts > _MOST_PARTS:
         raise TooLargeError(
-            f"the request has {len(messages):,} messages with {len(parts):,} parts, more than "
+            f"the request has {len(messages):,} messages with {parts:,} parts, more than "
             f"{_MOST_MESSAGES:,} messages or {_MOST_PARTS:,} parts; join some"
         )
-    slots = sum(isinstance(part, ImagePart) for part in parts)
-    if slots != len(given):
-        raise BadRequestError(
-            f'images has {len(given)} entries and messages has {slots} {{"type": "image"}} parts; '
-            "put one such part where each image belongs"
-        )
-    remaining = iter(given)
-    sources = [
-        part.image_url.url if isinstance(part, ImageUrlPart) else next(remaining)
-        for part in parts
-        if not isinstance(part, TextPart)
-    ]
-    return tuple(map(_turn, messages)), sources
-
-
-def _turn(message: MessageBody) -> Message:
-    if isinstance(message.content, str):
-        return Message(message.role, (message.content,))
-    content = (part.text if isinstance(part, TextPart) else ImageSlot() for part in message.content)
-    return Message(message.role, tuple(content))
 
 
 def _image(source: _Source) -> Image:

@@ -10,11 +10,11 @@ from ray.serve import Application
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
-from vlmtap.actors.losses import REPLICA_LOST, loss_cause
 from vlmtap.deployments.ingress.api import build_api
 from vlmtap.deployments.ingress.guards import request_capacity
 from vlmtap.deployments.ingress.health import EngineHealth
 from vlmtap.deployments.ingress.stores import checked_root
+from vlmtap.deployments.losses import REPLICA_LOST, loss_cause
 from vlmtap.deployments.metrics import upload_seconds
 from vlmtap.deployments.serve_process import keep_to_loopback
 from vlmtap.deployments.service_settings import ServiceSettings

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlmtap import wire
-from vlmtap.deployments.ingress.parsing import validate
 from vlmtap.deployments.ingress.schema import EmbeddingsBody, FeaturesBody, MixedInput
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.record import Record
 from vlmtap.service import EngineInfo
+from vlmtap.settings import validate
 
 _IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]{1,200};base64,", re.IGNORECASE)
 

@@ -20,6 +20,7 @@ from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.record import Record
 from vlmtap.request import Request
+from vlmtap.settings import validate
 
 
 class Handlers:
@@ -33,7 +34,7 @@ class Handlers:
         uploads: list[bytes] = []
         if headers.get("content-type", "").lower().startswith("multipart/form-data"):
             fields, uploads = await parsing.parse_form(headers, content)
-            body = await asyncio.to_thread(parsing.validate, FeaturesBody, fields)
+            body = await asyncio.to_thread(validate, FeaturesBody, fields)
         else:
             body = await asyncio.to_thread(parsing.parse_json, FeaturesBody, content)
         (request,) = await self._builder.build([body], uploads)

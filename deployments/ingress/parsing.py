@@ -1,18 +1,16 @@
 """From the bytes of an HTTP body to its checked fields."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator
 from typing import Any
 
 import pydantic_core
-from pydantic import ValidationError
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from vlmtap.deployments.ingress.json_size import check_json_size
 from vlmtap.errors import BadRequestError
-from vlmtap.settings import SettingsT
+from vlmtap.settings import SettingsT, validate
 
 JSON_FIELDS = ("messages", "prompt_token_ids")
 """In a form, these hold JSON."""
@@ -64,19 +62,6 @@ async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], lis
     finally:
         await form.close()
     return fields, uploads
-
-
-def validate(kind: type[SettingsT], fields: dict[str, Any]) -> SettingsT:
-    if unknown := fields.keys() - kind.model_fields.keys():
-        known = ", ".join(sorted(kind.model_fields))
-        raise BadRequestError(f"unknown field {json.dumps(min(unknown)[:100])}; use {known}")
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        reason = first["msg"].removeprefix("Value error, ")
-        raise BadRequestError(" ".join((f"{where}: {reason}" if where else reason)[:500].split())) from None
 
 
 def _load_json(text: bytes, what: str) -> Any:

@@ -4,19 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
-from vlmtap.settings import DType, Prompting, Sampling, Settings
+from vlmtap.question import FAIL_FAST, Question, TapText, TokenList
+from vlmtap.settings import DType, Settings
 
 Size = Annotated[int, Field(ge=1, lt=2**31)]
-TokenId = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
-# One error is reported, and a million of them take gigabytes to describe.
-_FAIL_FAST = Field(fail_fast=True)
-TokenList = Annotated[list[TokenId], _FAIL_FAST]
-TapText = Annotated[str, Field(max_length=200)]
 
 # One path segment that starts with no dot, so it can name nothing outside the store root.
 _STORE_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
-_MOST_STOP_CHARACTERS = 4096
-_LONG_STOP = f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters together"
 
 
 class ImageEmbeddings(Settings):
@@ -55,61 +49,46 @@ class ImageUrlPart(Settings):
 
 
 class ImagePart(Settings):
-    """Stands for the next of the request's `images`."""
+    """With no image of its own, it stands for the next of the request's `images`."""
 
     type: Literal["image"]
+    image: ImageBody | None = None
+    url: str | None = None
+    base64: str | None = None
 
 
-Part = Annotated[TextPart | ImageUrlPart | ImagePart, Field(discriminator="type")]
+ContentPart = Annotated[TextPart | ImageUrlPart | ImagePart, Field(discriminator="type")]
 
 
 class MessageBody(Settings):
     role: Literal["system", "user", "assistant"]
     content: Annotated[
-        Annotated[str, Tag("text")] | Annotated[list[Part], _FAIL_FAST, Tag("parts")], _text_or("parts")
+        Annotated[str, Tag("text")] | Annotated[list[ContentPart], FAIL_FAST, Tag("parts")], _text_or("parts")
     ]
 
 
-class FeaturesBody(Prompting, Sampling):
+class FeaturesBody(Question):
     """Give the text in one of three ways: `prompt`, `messages` or `prompt_token_ids`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "What is a cat?"}]})
 
-    id: str | None = Field(None, min_length=1, max_length=1024, description="names the row")
-    images: Annotated[tuple[ImageBody, ...], _FAIL_FAST] = Field(
+    images: Annotated[tuple[ImageBody, ...], FAIL_FAST] = Field(
         (), description="base64 files, data URLs, URLs on allowed hosts, or embeddings"
     )
-    messages: Annotated[list[MessageBody], _FAIL_FAST] | None = Field(
-        None, min_length=1, description="OpenAI-style turns"
-    )
-    prompt_token_ids: TokenList | None = Field(None, min_length=1, description="a tokenised prompt")
-    taps: Annotated[tuple[TapText, ...], _FAIL_FAST] | None = Field(
-        None, description="[NAME=]POINT[:TOKENS[:POOL]]; the server's default_taps if unset"
+    messages: Annotated[list[MessageBody], FAIL_FAST] | None = Field(
+        None, min_length=1, description="turns as OpenAI or transformers write them"
     )
     store: str | None = Field(
         None, pattern=_STORE_NAME, description="write the row to the store of this name; needs an id"
     )
 
-    @model_validator(mode="before")
-    @classmethod
-    def _prepare_lists(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        # Sampling's own check of `stop` would describe every wrong entry.
-        if isinstance(stop := fields.get("stop"), list) and len(stop) > _MOST_STOP_CHARACTERS:
-            raise ValueError(_LONG_STOP)
-        lists = ("images", "taps", "stop")
-        return fields | {name: [fields[name]] for name in lists if isinstance(fields.get(name), str)}
+    def _conversation(self) -> object:
+        return self.model_dump(include={"messages"})["messages"]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        has_prompt = "prompt" in self.model_fields_set or self.raw_prompt or self.system is not None
-        if has_prompt + (self.messages is not None) + (self.prompt_token_ids is not None) > 1:
-            raise ValueError(
-                "give only one of prompt (with raw_prompt or system), messages and prompt_token_ids"
-            )
         if self.store is not None and self.id is None:
             raise ValueError("a stored row is found by its id; give one")
-        if sum(map(len, self.stop)) > _MOST_STOP_CHARACTERS:
-            raise ValueError(_LONG_STOP)
         return self
 
 
@@ -143,7 +122,7 @@ class EmbeddingsBody(Settings):
 
     input: Annotated[
         list[Input],
-        _FAIL_FAST,
+        FAIL_FAST,
         Field(min_length=1),
         BeforeValidator(_as_inputs, json_schema_input_type=Input | list[Input]),
     ] = Field(description="a text, an image's data URL, token ids or {image, text}; or a list of those")

@@ -16,7 +16,7 @@ from vlmtap import wire
 from vlmtap.errors import BadRequestError, StoreError, UsageError
 from vlmtap.images import IMAGE_POLICY
 from vlmtap.record import Record
-from vlmtap.request import Embeddings, Request
+from vlmtap.request import Embeddings, Prefill, Request
 from vlmtap.service import EngineInfo
 from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_location
 from vlmtap.store.manifest import read_manifest
@@ -141,6 +141,7 @@ def _digest(request: Request) -> str:
     if isinstance(request.prompt, tuple):
         prompt = [
             [turn.role, [part if isinstance(part, str) else None for part in turn.content]]
+            + ["open"] * isinstance(turn, Prefill)
             for turn in request.prompt
         ]
     sampling = request.sampling.model_dump(exclude_defaults=True)

@@ -3,10 +3,10 @@ import threading
 
 import torch
 
-from vlmtap.actors.budget import ByteBudget
-from vlmtap.actors.capture.channel import Receiver, Sender
-from vlmtap.actors.capture.messages import Fault, Piece
-from vlmtap.actors.capture.parcel import Parcel
+from vlmtap.actors.engine.budget import ByteBudget
+from vlmtap.actors.engine.receiver import Receiver
+from vlmtap.actors.protocol import Fault, Parcel, Piece
+from vlmtap.actors.rank.sender import Sender
 
 
 def test_large_bfloat16_values_cross_unchanged_and_strangers_are_ignored():

@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vlmtap.actors.capture import recorder as recorder_module
-from vlmtap.actors.capture.buffers import Buffers, keep
-from vlmtap.actors.capture.device import noting_syncs, pack, unpack
-from vlmtap.actors.capture.ledger import Segment
-from vlmtap.actors.capture.messages import Order, Want
-from vlmtap.actors.capture.recorder import Recorder
+from vlmtap.actors.protocol import Order, Want
+from vlmtap.actors.rank import recorder as recorder_module
+from vlmtap.actors.rank.buffers import Buffers, keep
+from vlmtap.actors.rank.device import noting_syncs, pack, unpack
+from vlmtap.actors.rank.ledger import Segment
+from vlmtap.actors.rank.recorder import Recorder
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -126,7 +126,7 @@ def test_a_step_holds_a_bounded_share_of_its_rows_on_the_device(pool, monkeypatc
         with torch._C._DisableTorchDispatch():
             return unpack(packed.clone(), tensors), None
 
-    monkeypatch.setattr("vlmtap.actors.capture.parcel.download", to_another_memory)
+    monkeypatch.setattr("vlmtap.actors.rank.packer.download", to_another_memory)
     parcels = []
     recorder = Recorder(dict.fromkeys(points, 0), parcels.append)
     recorder.ledger.open(Order(1, [np.arange(1024).tobytes()], [Want(p, 0, pool) for p in points], 0))

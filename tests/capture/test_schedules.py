@@ -10,10 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlmtap.actors.capture.assembly import Assembly
-from vlmtap.actors.capture.layout import ImageLayout, Layout, unplaced
-from vlmtap.actors.capture.ledger import Segment
-from vlmtap.actors.capture.recorder import Recorder
+from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.families.layout import ImageLayout, unplaced
+from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.actors.rank.ledger import Segment
+from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.catalog import Catalog, Point
 from vlmtap.errors import CaptureError
 from vlmtap.request import Request
@@ -64,7 +65,7 @@ def naive_positions(chain, kinds):
 def assemble(key, kinds, tap_texts, max_new=0, images=None):
     where = {kind: np.array([n for n, other in enumerate(kinds) if other == kind], int) for kind in "ia"}
     images = images or (ImageLayout({"image_embeds": unplaced(len(where["i"]))}),)
-    layout = Layout([0] * len(kinds), images, where["i"], where["a"])
+    layout = PromptLayout([0] * len(kinds), images, where["i"], where["a"])
     request = Request("row", "", sampling=Sampling(max_new_tokens=max_new))
     return Assembly(key, request, CATALOG.bind(tap_texts), layout)
 
@@ -86,7 +87,7 @@ def run_step(recorders, runs, padding=0):
 @settings(max_examples=150)
 @given(st.lists(cases, min_size=1, max_size=3), st.integers(1, 3), st.integers(0, 2**32), st.integers(1, 300))
 def test_any_schedule_gives_the_naive_rows(requests, ranks, seed, slice_bytes):
-    with mock.patch("vlmtap.actors.capture.recorder.SLICE_BYTES", slice_bytes):
+    with mock.patch("vlmtap.actors.rank.recorder.SLICE_BYTES", slice_bytes):
         check_schedule(requests, ranks, seed)
 
 

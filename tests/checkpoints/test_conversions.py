@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 
 from tests.checkpoints import builders, cases, references
 from tests.checkpoints.cases import IMAGES, QUESTION
-from vlmtap.actors.checkpoints import resolve_checkpoint
+from vlmtap.actors.model.checkpoints import resolve_checkpoint
 from vlmtap.settings import ModelSettings
 
 MISTRAL = {"architectures": ["LlavaMistralForCausalLM"], "model_type": "llava_mistral"}

@@ -12,8 +12,8 @@ from transformers import Qwen2Tokenizer
 
 from tests.checkpoints import builders, cases
 from tests.jobs.mock_engine import png
-from vlmtap.actors.checkpoints import digests, resolve_checkpoint, shards
-from vlmtap.actors.modes import check_engine_args, numeric_engine_args
+from vlmtap.actors.model.checkpoints import digests, resolve_checkpoint, weight_files
+from vlmtap.actors.model.modes import check_engine_args, numeric_engine_args
 from vlmtap.errors import UsageError
 from vlmtap.jobs.job import Job
 from vlmtap.request import Request
@@ -222,14 +222,14 @@ def test_a_hub_tower_stays_at_its_commit(start, publish, joined, tmp_path):
 
 
 def test_a_source_that_changes_under_a_conversion_leaves_no_weights(joined, model, cache, monkeypatch):
-    checkpoint, read = resolve_checkpoint(ModelSettings(**joined)), shards.read_tensors
+    checkpoint, read = resolve_checkpoint(ModelSettings(**joined)), weight_files.read_tensors
 
     def overwritten_meanwhile(path):
         if path.parent == model:
             flip_a_bit(path)
         return read(path)
 
-    monkeypatch.setattr(shards, "read_tensors", overwritten_meanwhile)
+    monkeypatch.setattr(weight_files, "read_tensors", overwritten_meanwhile)
     with pytest.raises(UsageError, match=r"model\.safetensors differs"):
         checkpoint.materialise()
     assert not list(cache.rglob("model*"))

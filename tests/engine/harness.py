@@ -11,15 +11,16 @@ import torch
 
 from tests.engine.processes import starting_engines
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.plan import plan_engine
-from vlmtap.request import Request, single_turn
+from vlmtap.actors.model.plan import plan_engine
+from vlmtap.messages import build_prompt
+from vlmtap.request import Request
 from vlmtap.settings import EngineSettings, Prompting, Sampling
 
 TOLERANCE = 1e-4
 
 
 def ask(taps, *images, prompt="What is this?", id="row", answer=None, **sampling):
-    turns = single_turn(Prompting(prompt=prompt), len(images), answer)
+    turns = build_prompt(Prompting(prompt=prompt), len(images), answer)
     return Request(id, turns, images, tuple(taps), Sampling(**sampling))
 
 

@@ -78,8 +78,8 @@ def running():
     """For the engine's own processes."""
     from vllm.model_executor.layers import utils as layers
 
-    from vlmtap.actors.engine import cpu, hooks, tickets
-    from vlmtap.actors.engine.worker import CaptureWorker
+    from vlmtap.actors.vllm_glue import cpu, encoder, tickets
+    from vlmtap.actors.vllm_glue.worker import CaptureWorker
 
     library = torch.library.Library("_C", "FRAGMENT")
     for name in GPU_OPERATORS:  # A compiler pass names them, and finds none in the graph.
@@ -103,7 +103,7 @@ def running():
             (layers, "dispatch_cpu_unquantized_gemm", plain_linear),
             (cpu.tower, "install", lambda: None),
             (cpu.compile_cache, "install", lambda: None),
-            (hooks, "read_tickets", read_tickets),
+            (encoder, "read_tickets", read_tickets),
             (CaptureWorker, "capture_stats", more_stats),
         ]:
             patches.enter_context(mock.patch.object(owner, name, value))

@@ -17,7 +17,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 
 import vllm.v1.engine.core  # noqa: F401
 
-from vlmtap.actors.engine.worker import CaptureWorker
+from vlmtap.actors.vllm_glue.worker import CaptureWorker
 
 
 def break_buffer(worker, point, how):

@@ -49,6 +49,9 @@ TOKENS = [
 ]
 CAT, DOG = picture(400, 300, seed=1), picture(120, 500, seed=2)
 
+one_layout = pytest.mark.parametrize("llava", LAYOUTS[:1], indirect=True)
+"""For what is decided before a request reaches the ranks, or after."""
+
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 def llava(request, tmp_path_factory):
@@ -84,8 +87,17 @@ def test_every_point(llava):
     assert (record.features["layer_3_all"] - record.features["final_all"]).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("new_tokens", [0, 1, 5])
-def test_every_selection_and_pool(llava, new_tokens):
+def test_every_selection_and_pool(llava):
+    check_every_selection_and_pool(llava, new_tokens=5)
+
+
+@one_layout
+@pytest.mark.parametrize("new_tokens", [0, 1])
+def test_selections_when_no_token_is_fed_back(llava, new_tokens):
+    check_every_selection_and_pool(llava, new_tokens)
+
+
+def check_every_selection_and_pool(llava, new_tokens):
     taps = [
         f"{point}:{tokens}{pool}"
         for point in ("embed", "layer.-2", "layer.1.mlp_act", "final")
@@ -96,6 +108,7 @@ def test_every_selection_and_pool(llava, new_tokens):
     llava.check(ask(taps, CAT, max_new_tokens=new_tokens, seed=3), ask(taps, max_new_tokens=new_tokens))
 
 
+@one_layout
 def test_module_paths(llava):
     request = ask(
         [
@@ -121,6 +134,7 @@ def test_module_paths(llava):
     llava.check(request)
 
 
+@one_layout
 def test_last_step_is_what_an_overwriting_hook_holds(llava):
     (record,) = llava.extract(ask(["language_model.norm:last_step"], CAT, max_new_tokens=6))
     model, held = llava.reference.model, {}
@@ -177,6 +191,7 @@ def test_preemption_neither_doubles_nor_drops_rows(llava):
     assert count(llava, "preemptions") > before
 
 
+@one_layout
 def test_an_urgent_request_passes_those_that_wait(llava):
     finished, queue_formed = [], asyncio.Event()
 
@@ -232,6 +247,7 @@ def test_requests_that_stop_at_different_steps(llava):
     assert any(runs_a_surplus_step() for _ in range(10))
 
 
+@one_layout
 def test_several_images_and_turns(llava):
     turns = (
         Message("system", ("Be brief.",)),
@@ -249,6 +265,7 @@ def test_several_images_and_turns(llava):
     assert (record.patches["answer"] == -1).all()
 
 
+@one_layout
 def test_raw_text_and_token_ids(llava):
     (text,) = llava.check(Request("raw", "Look: <image> What?", (CAT,), ("final:all",)))
     (expanded,) = llava.extract(Request("raw", text.prompt_token_ids, (CAT,), ("final:all",)))
@@ -278,12 +295,13 @@ def test_embeddings_in(llava):
             "after that point",
         ),
         (ask(["final"], b"<html>"), BadRequestError, "image"),
-        (ask(["final"], CAT, prompt="<image>"), BadRequestError, "2 <image> placeholders for 1"),
+        (Request("raw", "<image><image>", (CAT,)), BadRequestError, "2 <image> placeholders for 1"),
         (ask(["layer.4"], CAT), BadRequestError, "4 blocks"),
         (ask(["final"], CAT, CAT, CAT), TooLargeError, "limit of 1280 tokens"),
         (Request("ids", [10**7]), BadRequestError, "vocabulary"),
     ],
 )
+@one_layout
 def test_a_bad_request_fails_alone(llava, bad, error, cause):
     with pytest.raises(error, match=cause):
         llava.extract(bad)
@@ -330,6 +348,7 @@ def test_tokens_are_never_drawn_from_logits_that_overflowed(llava, temperature):
         llava.extract(ask(["embed:generated"], OVERFLOWING, max_new_tokens=3, temperature=temperature))
 
 
+@one_layout
 def test_rows_from_before_an_overflow_are_delivered(llava):
     (record,) = llava.extract(ask(["embed:text"], OVERFLOWING))
     assert_same(record, llava.expected(ask(["embed:text"], CAT)))
@@ -343,6 +362,7 @@ def test_sampling_does_not_depend_on_how_the_prompt_was_chunked(llava):
     assert in_chunks.output_token_ids == from_the_cache.output_token_ids
 
 
+@one_layout
 def test_extreme_image_sizes(llava):
     llava.check(*(ask(["final"], picture(*size)) for size in [(1, 1), (1000, 1), (500, 3), (26, 28)]))
 

@@ -10,16 +10,21 @@ pytestmark = pytest.mark.engine
 @pytest.mark.parametrize(
     ("rows", "size"), [(577, 64), (729, 72), (1024, 64), (257, 16), (300, 80), (1025, 128)]
 )
-def test_no_less_exact_than_pytorch(dtype, rows, size):
-    from vlmtap.actors.engine.cpu.tower import attend
+def test_no_less_exact_than_pytorch(dtype, rows, size, monkeypatch):
+    from vlmtap.actors.vllm_glue.cpu import tower
+
+    # Without AVX-512, the product leaves this to PyTorch. The paged kernel's AVX2 build is tested instead.
+    margin = 1.5 if tower._INSTRUCTIONS["avx512_f"] or dtype == torch.float32 else 4
+    monkeypatch.setattr(tower, "_INSTRUCTIONS", {**tower._INSTRUCTIONS, "avx512_f": True})
+    monkeypatch.setattr(tower, "_torch_attention", None)
 
     def by_torch(*tensors):
         return torch.nn.functional.scaled_dot_product_attention(*(t.transpose(1, 2) for t in tensors))
 
     qkv = (2 * torch.randn(2, rows, 3, 3, size, generator=torch.Generator().manual_seed(0))).to(dtype)
     exact = by_torch(*qkv.double().unbind(2))
-    error = (attend(*qkv.unbind(2)).transpose(1, 2) - exact).norm()
-    assert error <= 1.5 * (by_torch(*qkv.unbind(2)) - exact).norm()
+    error = (tower.attend(*qkv.unbind(2)).transpose(1, 2) - exact).norm()
+    assert error <= margin * (by_torch(*qkv.unbind(2)) - exact).norm()
 
 
 @pytest.mark.parametrize(("rows", "length"), [(200, 200), (64, 64), (130, 301), (1, 77), (5, 5)])
@@ -27,7 +32,7 @@ def test_no_less_exact_than_pytorch(dtype, rows, size):
 def test_decoder_attention_reads_what_vllm_cached(rows, length, heads, kv_heads, size):
     from vllm import _custom_ops as ops
 
-    from vlmtap.actors.engine.cpu.prefill import attend
+    from vlmtap.actors.vllm_glue.cpu.prefill import attend
 
     torch.manual_seed(0)
     q, (k, v) = torch.randn(length, heads, size), torch.randn(2, length, kv_heads, size)

@@ -92,9 +92,9 @@ def check_tracing_and_feedback(model, family):
     model.assert_feeds_back(request, grid)
 
     for size in [(1, 1), (1000, 1), (500, 3), (26, 28)]:
-        try:
-            (odd,) = model.extract(ask(["final"], picture(*size)))
-        except BadRequestError:
-            continue
-        assert odd.features["final_last"].isfinite().all()
-    model.check(ask(["final"]))
+        odd = ask(["final"], picture(*size))
+        if model.name.startswith("qwen") and size == (1000, 1):
+            with pytest.raises(BadRequestError, match="aspect ratio"):
+                model.extract(odd)
+        else:
+            model.check(odd)

@@ -6,10 +6,14 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import LlamaConfig
 
-from vlmtap.actors.capture.ledger import Segment
-from vlmtap.actors.capture.messages import Order, Want
-from vlmtap.actors.capture.recorder import PEAK_BYTES, Recorder
+from vlmtap.actors.families import Llama
+from vlmtap.actors.families.table import stream
+from vlmtap.actors.protocol import Order, Want
+from vlmtap.actors.rank import hooks
+from vlmtap.actors.rank.ledger import Segment
+from vlmtap.actors.rank.recorder import PEAK_BYTES, Recorder
 
 pytestmark = pytest.mark.engine
 
@@ -31,18 +35,16 @@ class NoSyncs(TorchDispatchMode):
 
 @pytest.mark.parametrize("sums_to_stream", [True, False])
 def test_the_stream_is_checked_without_a_sync_and_beside_an_overflow(sums_to_stream):
-    from vlmtap.actors.engine import hooks, probes
-
-    decoder = probes.Decoder(nn.Identity(), WIDTH, nn.ModuleList([nn.Identity()]), nn.RMSNorm(WIDTH))
+    block, norm = nn.Identity(), nn.RMSNorm(WIDTH)
     recorder, parcels = recording("layer.0")
-    hooks.attach(probes.Probe("layer.0", decoder.blocks[0], WIDTH, probes.stream), recorder)
-    hooks.guard_residual_stream(decoder, recorder)
+    hooks.attach(hooks.Probe("layer.0", block, WIDTH, stream), recorder)
+    hooks.guard_residual_stream(block, norm, recorder)
     hidden, residual = torch.randn(2, ROWS, WIDTH, generator=torch.Generator().manual_seed(0))
     hidden[0] = torch.nan
     with torch.no_grad(), NoSyncs(), recorder.step():
         recorder.expect("tokens", [Segment(1, 0, 0, ROWS)])
-        decoder.blocks[0]((hidden, residual))
-        decoder.norm(hidden + residual if sums_to_stream else hidden)
+        block((hidden, residual))
+        norm(hidden + residual if sums_to_stream else hidden)
     parcels[0].settle()
     assert bool(parcels[0].faults) is not sums_to_stream
 
@@ -50,21 +52,16 @@ def test_the_stream_is_checked_without_a_sync_and_beside_an_overflow(sums_to_str
 def test_mlp_act_when_the_activation_is_fused_with_a_rounding_to_fp8(monkeypatch):
     from vllm.model_executor.models import llama
 
-    from vlmtap.actors.engine import hooks, probes
+    from vlmtap.actors.vllm_glue.probes import find_probes
 
     class Projection(nn.Module):
-        output_partition_sizes, num_kv_head_replicas = (WIDTH, WIDTH), 1
-
         def forward(self, rows):
             return rows, None
 
     mlp = SimpleNamespace(gate_up_proj=Projection(), down_proj=Projection(), act_fn=None)
-    attention = SimpleNamespace(qkv_proj=Projection(), q_size=1, kv_size=1)
-    block = SimpleNamespace(self_attn=attention, mlp=mlp, input_layernorm=None, post_attention_layernorm=None)
-    decoder = probes.Decoder(None, WIDTH, [block], None)
-    recorder, parcels = recording("layer.0.mlp_act")
-    found = {probe.point: probe for probe in probes.decoder_probes(decoder, 0, inside_blocks=True)}
-    hooks.attach(found["layer.0.mlp_act"], recorder)
+    recorder, parcels = recording("mlp_act")
+    site = Llama(LlamaConfig(intermediate_size=WIDTH)).block(0)["mlp_act"]
+    hooks.attach(*find_probes(SimpleNamespace(mlp=mlp), {"mlp_act": site}, 0, 1), recorder)
     monkeypatch.setattr(llama, "maybe_fused_act_quant", lambda *_: SimpleNamespace(data="8 bits", scale=1))
     gate, up = torch.randn(2, ROWS, WIDTH)
     with recorder.step():
@@ -76,7 +73,7 @@ def test_mlp_act_when_the_activation_is_fused_with_a_rounding_to_fp8(monkeypatch
 
 @pytest.mark.parametrize(("by_hand", "reserved"), [(None, PEAK_BYTES), (1 << 32, 0)])
 def test_captures_peak_is_taken_from_what_the_kv_cache_gets(by_hand, reserved, monkeypatch):
-    from vlmtap.actors.engine.worker import CaptureWorker, Worker
+    from vlmtap.actors.vllm_glue.worker import CaptureWorker, Worker
 
     monkeypatch.setattr(Worker, "determine_available_memory", lambda self: 1 << 32)
     worker = object.__new__(CaptureWorker)

@@ -1,9 +1,11 @@
 """Ray Data, Serve, a real engine and a real store together."""
 
 import io
+import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import uuid
@@ -17,9 +19,11 @@ import ray
 import torch
 
 import vlmtap
-from tests.engine.harness import ask, assert_same, reference_for
+from tests.engine.harness import TOLERANCE, ask, assert_same, reference_for
+from tests.engine.processes import starting_engines
+from tests.store.test_released import FORMAT_1
 from tests.tiny import build, picture
-from vlmtap.actors.plan import plan_engine
+from vlmtap.actors.model.plan import plan_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.settings import EngineSettings
 from vlmtap.verify import Reference
@@ -112,3 +116,34 @@ def test_the_readmes_first_command(tmp_path):
         assert record.output_token_ids == expected.output_token_ids
         for name, feature in expected.features.items():
             assert torch.cosine_similarity(record.features[name], feature, dim=0) >= 0.9999
+
+
+def test_a_format_1_store_resumes_and_load_gives_its_rows(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "corpus")
+    for name in ("cat.jpg", "coffee.jpg"):
+        shutil.copy(ROOT / "examples" / "photos" / name, folder)
+    (shard,) = (folder / "store").glob("*.parquet")
+    before, taps = shard.read_bytes(), ["last=final:last", "rows=layer.3:text/-2.."]
+    settings = {"taps": taps, "dtype": "float32", "processor_args": {"do_image_splitting": False}}
+    with starting_engines(v2=False, overlap=False):
+        engine = vlmtap.load(SMOLVLM, **settings)
+    with engine:
+        assert not ray.is_initialized()
+        chat = json.loads((folder / "rows.jsonl").read_text().splitlines()[0])["conversations"]
+        rows = [{"id": "chat", "messages": chat}, {"id": "cat", "image": folder / "cat.jpg"}]
+        rows += [{"id": "coffee", "image": folder / "coffee.jpg", "prompt": "What is in the cup?"}]
+        records = list(engine.map(rows))
+
+    # A mirror of the hub may give the same files another commit.
+    manifest = json.loads((folder / "store" / "_vlmtap.json").read_text())
+    manifest["settings"]["revision"] = engine._info.catalog.revision
+    (folder / "store" / "_vlmtap.json").write_text(json.dumps(manifest))
+    with connect(new=True):
+        summary = vlmtap.extract(folder / "rows.jsonl", folder / "store", model=SMOLVLM, **settings)
+    assert (summary.skipped, summary.stored, summary.failed, shard.read_bytes()) == (2, 1, 1, before)
+    store = vlmtap.open(folder / "store")
+    for record in records:
+        assert record.prompt_token_ids == store[record.id].prompt_token_ids
+        for name, rows in record.features.items():  # Its values reach 1,000.
+            stored = store[record.id].features[name]
+            assert (rows - stored).abs().max() <= TOLERANCE * max(stored.abs().max(), 1)

@@ -6,8 +6,8 @@ import tarfile
 import pyarrow as pa
 from PIL import Image
 
+from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.jobs.rows import load_rows
-from vlmtap.jobs.sources import CorpusSettings, find_corpus
 from vlmtap.request import ImageSlot, Message
 from vlmtap.settings import Prompting, Sampling
 

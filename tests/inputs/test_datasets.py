@@ -3,9 +3,9 @@ import pyarrow as pa
 import pytest
 
 from tests.inputs.corpora import load, png, shades, write
+from vlmtap.corpus import CorpusSettings, find_corpus
+from vlmtap.corpus.schema import BLOCK_ROWS
 from vlmtap.errors import UsageError
-from vlmtap.jobs.sources import CorpusSettings, find_corpus
-from vlmtap.jobs.sources.schema import BLOCK_ROWS
 
 pytestmark = pytest.mark.cluster
 

@@ -9,9 +9,11 @@ from safetensors.torch import save_file
 
 from tests.inputs.corpora import SLOT, read, write
 from tests.tiny import build, picture
-from vlmtap.actors.plan import plan_engine
+from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.messages import build_prompt
 from vlmtap.record import Column, Record
-from vlmtap.request import Request, single_turn
+from vlmtap.request import Request
 from vlmtap.settings import EngineSettings, Prompting
 from vlmtap.store import Manifest
 from vlmtap.store.rows import encode, shard_schema
@@ -95,9 +97,9 @@ def test_a_store_feeds_its_image_embeds_back(tmp_path):
 def test_stored_embeddings_get_the_prompt_that_their_pixels_had(tmp_path, family, processor_args):
     settings = EngineSettings(model=str(build(family, tmp_path / "model")), processor_args=processor_args)
     plan = plan_engine(settings, None, False, gpu=False)
-    prompter = plan.load_prompter(plan.load_family())
+    prompter = Prompter(plan)
     images = (picture(230, 70), picture(70, 168), picture(120, 120))
-    layout = prompter.prepare(Request("a", single_turn(Prompting(), len(images)), images)).layout
+    layout = prompter.prepare(Request("a", build_prompt(Prompting(), len(images)), images)).layout
 
     (tap,) = plan.info.catalog.bind(["e=image_embeds"])
     patches = [

@@ -121,7 +121,7 @@ def test_s3_reads_as_a_folder_does(s3_url):
 def test_finding_a_corpus_imports_neither_ray_nor_torch(tmp_path):
     write(tmp_path, FOLDER)
     code = (
-        "import sys; from vlmtap.jobs.sources import *; find_corpus(sys.argv[1], CorpusSettings());"
+        "import sys; from vlmtap.corpus import *; find_corpus(sys.argv[1], CorpusSettings());"
         "assert not {'ray', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from tests.inputs.corpora import SLOT, load, png, read, rows_of, shades, user, write
 from tests.jobs.mock_engine import INFO
+from vlmtap.corpus import find, json_rows, parts
 from vlmtap.errors import UsageError
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.sources import find, json_rows, parts
 from vlmtap.request import Message
 
 CSV = 'id,image,prompt,label\n000123,img/a.png,"What, exactly?",cat\n000124,img/é.png,Décris,dog\n'

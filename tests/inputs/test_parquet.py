@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tests.inputs.corpora import png, read, shades, write
-from vlmtap.jobs.sources import tables
+from vlmtap.corpus import tables
 
 
 def test_a_hugging_face_image_column(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.inputs.corpora import read, write
 from tests.inputs.test_images import UPRIGHT, oriented
-from vlmtap.jobs.sources import fetch
+from vlmtap.corpus import fetch
 
 PHOTO = oriented(6)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 from vlmtap.catalog import Catalog, Point
-from vlmtap.deployments.shards import write_shard
+from vlmtap.deployments.writing import write_shard
 from vlmtap.errors import BadRequestError, CaptureError, StoreError, UnavailableError
 from vlmtap.record import Record
 from vlmtap.service import EngineInfo

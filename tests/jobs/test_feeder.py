@@ -13,11 +13,12 @@ from ray.serve.exceptions import BackPressureError
 
 import vlmtap
 from tests.jobs.mock_engine import INFO, MockEngine
-from vlmtap.actors import feeder
-from vlmtap.actors.feeder import STOP, Feeder, Outcome
 from vlmtap.batch import EngineCrashError, ShardBatch
-from vlmtap.deployments.shards import write_shard
+from vlmtap.deployments.writing import write_shard
+from vlmtap.jobs import feeder
+from vlmtap.jobs.feeder import STOP, Feeder
 from vlmtap.jobs.feeding import Tally
+from vlmtap.jobs.outcome import Outcome
 from vlmtap.record import Failure
 from vlmtap.request import Request
 from vlmtap.store import Manifest, WriteSession

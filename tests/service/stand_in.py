@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import logging.config
 import os
 import subprocess
 import sys
@@ -29,7 +28,6 @@ class EngineDouble:
     @classmethod
     async def start(cls, plan, *_):
         notes = plan.notes
-        logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})  # as vLLM does
         (notes / "core died").unlink(missing_ok=True)
         if (notes / "changed").exists():
             raise ChangedModelError("the weights\nchanged")

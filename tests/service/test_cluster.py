@@ -106,7 +106,8 @@ def test_only_gpus_that_their_node_s_vllm_can_use_count(workers, monkeypatch):
 def test_the_least_capable_worker_chooses_the_dtype(workers, monkeypatch, capable):
     able = sorted(workers)[:capable]
     monkeypatch.setattr(
-        "vlmtap.actors.hardware.runs_bfloat16", lambda gpu: ray.get_runtime_context().get_node_id() in able
+        "vlmtap.actors.model.hardware.runs_bfloat16",
+        lambda gpu: ray.get_runtime_context().get_node_id() in able,
     )
     assert nodes.cluster_runs_bfloat16(ModelSettings(model="m"), gpu=False) == (capable == 2)
 

@@ -10,8 +10,8 @@ import pytest
 
 from tests.service.fakes import INFO
 from vlmtap.actors import engine
-from vlmtap.actors.capture.layout import Layout
-from vlmtap.actors.prompts import Prompt
+from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.actors.prepare.prompter import PreparedPrompt
 from vlmtap.errors import TooLargeError
 from vlmtap.request import Request
 from vlmtap.service import Limits
@@ -19,14 +19,13 @@ from vlmtap.settings import Sampling
 
 
 @pytest.fixture
-def new_engine(monkeypatch):
-    monkeypatch.setattr(engine, "inputs", mock.Mock(), raising=False)
-    monkeypatch.setattr(engine.Engine, "_naming_errors", lambda _: nullcontext())
+def new_engine():
+    vllm = mock.Mock(naming_errors=nullcontext)
     nowhere = np.empty(0, np.int64)
     prompter = SimpleNamespace(
-        prepare=lambda request: Prompt(Layout(request.prompt, (), nowhere, nowhere), ())
+        prepare=lambda request: PreparedPrompt(PromptLayout(request.prompt, (), nowhere, nowhere), ())
     )
-    return lambda: engine.Engine(mock.MagicMock(info=INFO), None, prompter, None, mock.MagicMock(), None)
+    return lambda: engine.Engine(mock.MagicMock(info=INFO), prompter, vllm, mock.MagicMock(), None)
 
 
 @pytest.fixture

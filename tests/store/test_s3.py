@@ -5,8 +5,8 @@ import pytest
 from botocore.exceptions import ClientError, NoCredentialsError, ReadTimeoutError
 
 from tests.store.records import MANIFEST, assert_same, make_record, write_shard
+from vlmtap.corpus import files
 from vlmtap.errors import StoreError, UsageError
-from vlmtap.jobs.sources import files
 from vlmtap.store import WriteSession, check_writable, open_location, open_store, read_shard_ids, s3_client
 from vlmtap.store import writer as writer_module
 from vlmtap.store.s3_client import S3Client

@@ -1,12 +1,11 @@
 """Requests for the reference, bound without an engine."""
 
 from vlmtap.catalog import Catalog, Point
-from vlmtap.request import Request, single_turn
+from vlmtap.messages import build_prompt
+from vlmtap.request import Request
 from vlmtap.settings import Prompting, Sampling
 
-_DECODER_PARTS = (
-    "attn mlp mid mlp_act q k v input_layernorm post_attention_layernorm gate up gate_act attn_heads"
-)
+_DECODER_PARTS = "attn mlp mid mlp_act q k v input_layernorm post_attention_layernorm gate up gate_act"
 _TOKEN_POINTS = ["embed", "final"] + [
     f"layer.{block}{part}" for block in range(4) for part in ["", *(f".{p}" for p in _DECODER_PARTS.split())]
 ]
@@ -23,6 +22,6 @@ CATALOG = Catalog(
 
 
 def ask(reference, *taps, images=(), prompt=None, forced=None, id="row", **sampling):
-    prompt = single_turn(Prompting(), len(images)) if prompt is None else prompt
+    prompt = build_prompt(Prompting(), len(images)) if prompt is None else prompt
     request = Request(id, prompt, tuple(images), taps, Sampling(**sampling))
     return reference.extract(request, CATALOG.bind(taps), forced)

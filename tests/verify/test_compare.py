@@ -5,7 +5,8 @@ import torch
 
 from tests.tiny import build, picture
 from tests.verify.asking import CATALOG, ask
-from vlmtap.request import Request, single_turn
+from vlmtap.messages import build_prompt
+from vlmtap.request import Request
 from vlmtap.settings import Prompting
 from vlmtap.verify import Reference
 from vlmtap.verify.compare import compare, verdict_table
@@ -36,7 +37,7 @@ def with_rows(record, rows):
 def test_rounding_passes_and_a_layer_that_is_off_by_one_fails(checkpoint, dtype):
     catalog = replace(CATALOG, dtype=dtype)
     taps = (*default_taps(catalog), "next=layer.2:all")
-    request = Request("row", single_turn(Prompting(), 1), (IMAGE,), taps)
+    request = Request("row", build_prompt(Prompting(), 1), (IMAGE,), taps)
     # Another attention kernel stands in for the engine: the same model, rounded differently.
     engine = Reference(checkpoint, dtype)
     engine.model.set_attn_implementation("eager")

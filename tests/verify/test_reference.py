@@ -118,7 +118,7 @@ def test_qwen_rows_are_in_raster_order(reference_of, family, patch):
 
 def test_the_parts_of_a_block_add_up(reference_of):
     reference = reference_of("qwen3")
-    parts = "attn mlp mid mlp_act q k v input_layernorm post_attention_layernorm gate up gate_act attn_heads"
+    parts = "attn mlp mid mlp_act q k v input_layernorm post_attention_layernorm gate up gate_act"
     taps = [f"{part}=layer.1.{part}:all" for part in parts.split()]
     got = ask(reference, "before=layer.0:all", "after=layer.1:all", *taps).features
     block = reference.model.model.layers[1]
@@ -126,7 +126,8 @@ def test_the_parts_of_a_block_add_up(reference_of):
     assert_close(got["mid"] + got["mlp"], got["after"])
     assert_close(got["gate_act"] * got["up"], got["mlp_act"])
     assert_close(block.mlp.gate_proj(got["post_attention_layernorm"]), got["gate"])
-    assert_close(block.self_attn.o_proj(got["attn_heads"]), got["attn"])
+    assert_close(block.mlp.up_proj(got["post_attention_layernorm"]), got["up"])
+    assert_close(block.mlp.act_fn(got["gate"]), got["gate_act"])
     for name in "qkv":
         assert_close(getattr(block.self_attn, f"{name}_proj")(got["input_layernorm"]), got[name])
 

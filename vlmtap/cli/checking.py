@@ -11,7 +11,7 @@ from vlmtap.settings import EngineSettings, Sampling, take_settings
 from vlmtap.taps import parse_tap
 
 if TYPE_CHECKING:
-    from vlmtap.actors.plan import EnginePlan
+    from vlmtap.actors.model.plan import EnginePlan
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +38,8 @@ def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> 
     for tap in args.taps or ():
         parse_tap(tap)
 
-    from vlmtap.actors.hardware import machine_has_gpus
-    from vlmtap.actors.plan import plan_engine
-    from vlmtap.actors.points import is_llama_like
+    from vlmtap.actors.model.hardware import machine_has_gpus
+    from vlmtap.actors.model.plan import plan_engine
     from vlmtap.verify.judge import default_taps
 
     def plan(taps: tuple[str, ...] | None, engine_args: dict[str, object]) -> "EnginePlan":
@@ -48,6 +47,6 @@ def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> 
         return plan_engine(chosen, taps, generate, gpu=machine_has_gpus())
 
     whole = plan(None, settings.engine_args | {"enforce_eager": True})
-    compiles = force_compilation and is_llama_like(whole.load_family().text_config)
+    compiles = force_compilation and whole.load_family().table.known
     forced: dict[str, object] = {"enforce_eager": False} if compiles else {}
     return plan(args.taps or default_taps(whole.info.catalog), forced | settings.engine_args)

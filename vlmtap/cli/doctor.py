@@ -1,7 +1,6 @@
 """`vlmtap doctor`."""
 
 import argparse
-import asyncio
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from vlmtap.cli.output import print_table
 from vlmtap.errors import UsageError, VlmtapError
 
 if TYPE_CHECKING:
-    from vlmtap.actors.plan import EnginePlan
+    from vlmtap.actors.model.plan import EnginePlan
     from vlmtap.doctor.examination import Findings
 
 
@@ -34,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     device = "GPU" if plan.gpu else "CPU"
     print(f"Running {plan.settings.model} ({plan.info.catalog.dtype}, {device}, {mode})", file=sys.stderr)
     with engine_logs(args.verbose):
-        findings = asyncio.run(_examine(plan))
+        findings = _examine(plan)
     print_table(check_table(findings))
     print("", *remarks(findings, plan.gpu), sep="\n")
     try:
@@ -45,17 +44,15 @@ def run(args: argparse.Namespace) -> int:
     return 0 if findings.ok else 1
 
 
-async def _examine(plan: "EnginePlan") -> "Findings":
-    from vlmtap.actors.engine import Engine
+def _examine(plan: "EnginePlan") -> "Findings":
     from vlmtap.doctor.examination import Check, Findings, examine
+    from vlmtap.local.thread import EngineThread
 
     try:
-        engine = await Engine.start(plan)
+        thread = EngineThread(plan)
     except UsageError:
         raise
     except VlmtapError as error:
         return Findings([Check("the engine's start", error=str(error))])
-    try:
-        return await examine(engine)
-    finally:
-        engine.shutdown()
+    with thread:
+        return thread.run(examine(thread.engine))

@@ -8,9 +8,9 @@ from typing import TextIO
 
 from vlmtap.cli.flags import add_settings_flags, add_tap_flag, add_verbose_flag
 from vlmtap.cli.output import logs_to_file, print_table
+from vlmtap.corpus import CorpusSettings
 from vlmtap.jobs.job import SETTING_NAMES, Job
 from vlmtap.jobs.settings import JobSettings
-from vlmtap.jobs.sources import CorpusSettings
 from vlmtap.settings import EngineSettings, Prompting, Sampling
 from vlmtap.taps import DEFAULT_TAP
 

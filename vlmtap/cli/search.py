@@ -3,14 +3,14 @@
 import argparse
 import json
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from pydantic import create_model
 
+from vlmtap.cli.checking import engine_logs
 from vlmtap.cli.flags import add_settings_flags, add_verbose_flag
-from vlmtap.cli.output import logs_to_file, print_table
+from vlmtap.cli.output import print_table
 from vlmtap.errors import UsageError
 from vlmtap.record import Record
 from vlmtap.request import Request
@@ -90,12 +90,10 @@ def _embed(args: argparse.Namespace, store: Manifest, request: Request) -> Recor
 
         return ask_service(args.url, store, request)
 
-    from vlmtap.search.own_engine import ask_own_engine, plan_for
+    from vlmtap.local.thread import EngineThread
+    from vlmtap.search.own_engine import plan_for
 
     plan = plan_for(store, _engine_flags(args), request)
     print(f"Loading {plan.settings.model} ({plan.info.catalog.dtype})", file=sys.stderr, flush=True)
-    with ExitStack() as stack:
-        if not args.verbose:
-            console, log = stack.enter_context(logs_to_file())
-            print(f"Log: {log}", file=console)
-        return ask_own_engine(plan, request)
+    with engine_logs(args.verbose), EngineThread(plan) as engine:
+        return engine.extract(request)

@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     # No weights are loaded, so they need not be read to identify them.
     settings = take_settings(EngineSettings, vars(args) | {"engine_args": {"load_format": "dummy"}})
 
-    from vlmtap.actors.plan import plan_engine
+    from vlmtap.actors.model.plan import plan_engine
 
     print_table(point_table(plan_engine(settings, None, generate=False, gpu=False).info.catalog))
     print(

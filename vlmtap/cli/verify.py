@@ -1,11 +1,9 @@
 """`vlmtap verify`."""
 
 import argparse
-import asyncio
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,13 +12,9 @@ from vlmtap.cli.flags import add_settings_flags
 from vlmtap.cli.output import print_table
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image
-from vlmtap.record import Record
-from vlmtap.request import Request, single_turn
-from vlmtap.service import Limits
+from vlmtap.messages import build_prompt
+from vlmtap.request import Request
 from vlmtap.settings import Prompting, Sampling, take_settings
-
-if TYPE_CHECKING:
-    from vlmtap.actors.plan import EnginePlan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sampling = take_settings(Sampling, vars(args))
-    prompt = single_turn(take_settings(Prompting, vars(args)), len(args.images))
+    prompt = build_prompt(take_settings(Prompting, vars(args)), len(args.images))
     request = Request("verify", prompt, tuple(map(_read_image, args.images)), sampling=sampling)
     plan = plan_to_check(args)
 
     import transformers
 
+    from vlmtap.local.thread import EngineThread
     from vlmtap.verify.compare import verdict_table
     from vlmtap.verify.judge import judge
     from vlmtap.verify.reference import Reference, model_class
@@ -52,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
 
     mode = "eager" if plan.extent.compiled_points is None else "compiled"
     _say(f"Running {settings.model} in vLLM ({catalog.dtype}, {mode})")
-    with engine_logs(args.verbose):
-        record = asyncio.run(_ask_engine(plan, request))
+    with engine_logs(args.verbose), EngineThread(plan) as engine:
+        record = engine.extract(request)
     _say("Running it in transformers")
     if not args.verbose:
         transformers.logging.disable_progress_bar()
@@ -77,16 +72,6 @@ def _read_image(path: Path) -> np.ndarray:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except BadRequestError as error:
         raise UsageError(f"{path}: {error}") from None
-
-
-async def _ask_engine(plan: "EnginePlan", request: Request) -> Record:
-    from vlmtap.actors.engine import Engine
-
-    engine = await Engine.start(plan)
-    try:
-        return await engine.extract(request, Limits())
-    finally:
-        engine.shutdown()
 
 
 def _say(text: str) -> None:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vlmtap.actors.capture.messages import RankReport
 from vlmtap.actors.engine import Engine
 from vlmtap.actors.engine.rehearsal import SHORT_TOKENS, Difference, Rehearsal
+from vlmtap.actors.protocol import RankReport
 from vlmtap.errors import VlmtapError
-from vlmtap.request import Request, single_turn
+from vlmtap.messages import build_prompt
+from vlmtap.request import Request
 from vlmtap.settings import Prompting
 
 _NEW_TOKENS = 4
@@ -67,7 +68,7 @@ def _cases(engine: Engine, rehearsal: Rehearsal, rank: RankReport) -> Iterator[t
     if (family := engine.plan.load_family()).takes_images:
         processor, question = engine.plan.load_processor(family), Prompting()
         prompt = (
-            single_turn(question, 1) if processor.chat_template else processor.image_token + question.prompt
+            build_prompt(question, 1) if processor.chat_template else processor.image_token + question.prompt
         )
         images = [rehearsal.request(prompt, (_picture(seed),)) for seed in range(2)]
         yield "two images together", images

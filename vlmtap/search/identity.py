@@ -1,12 +1,11 @@
 """A query is comparable with a store only if the same model, set up the same way, embeds it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from vlmtap.actors.modes import CODE_ARGS, numeric_engine_args
+from vlmtap.actors.model.modes import CODE_ARGS, numeric_engine_args
 from vlmtap.errors import UsageError
-from vlmtap.identity import ModelFiles, compare_files
+from vlmtap.identity import ModelFiles, compare
 from vlmtap.settings import EngineSettings, ModelSettings, take_settings
 
 _NAMES = (*ModelSettings.model_fields, "engine_args")
@@ -19,14 +18,11 @@ def difference(
     files: ModelFiles | None = None,
 ) -> str | None:
     """The first way in which an engine's identity is not the store's, such as `dtype 'a', not 'b'`."""
-    identity = json.loads(json.dumps(identity))  # as a store would have recorded it
-    changes, store_settings, identity = compare_files(store_settings, store_files, identity, files)
-    if changes:
-        return f"another model than the store's: {changes[0]}"
-    for name in dict.fromkeys([*_NAMES, *identity]):
-        if identity.get(name) != store_settings.get(name):
-            return f"{name} {identity.get(name)!r}, not the store's {store_settings.get(name)!r}"
-    return None
+    of_model = {name: value for name, value in store_settings.items() if name in _NAMES or name in identity}
+    changes, settings = compare(of_model, store_files, identity, files)
+    found = [f"another model than the store's: {change}" for change in changes]
+    found += [f"{name} {own!r}, not the store's {stored!r}" for name, stored, own in settings]
+    return next(iter(found), None)
 
 
 def engine_settings(store_settings: dict[str, Any], flags: dict[str, Any]) -> EngineSettings:

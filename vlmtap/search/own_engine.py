@@ -1,13 +1,11 @@
-"""Embedding a query with an engine that runs only for it. No Ray cluster is needed."""
+"""The plan of an engine that runs for one query."""
 
-import asyncio
 import logging
 from typing import Any
 
-from vlmtap.actors.hardware import machine_has_gpus
-from vlmtap.actors.plan import EnginePlan, plan_engine
+from vlmtap.actors.model.hardware import machine_has_gpus
+from vlmtap.actors.model.plan import EnginePlan, plan_engine
 from vlmtap.errors import UsageError
-from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.search.identity import difference, engine_settings
 from vlmtap.store import Manifest
@@ -25,16 +23,3 @@ def plan_for(store: Manifest, flags: dict[str, Any], request: Request) -> Engine
     if plan.caveat:
         logging.getLogger(__name__).warning("%s", plan.caveat)
     return plan
-
-
-def ask_own_engine(plan: EnginePlan, request: Request) -> Record:
-    from vlmtap.actors.engine import Engine
-
-    async def ask() -> Record:
-        engine = await Engine.start(plan)
-        try:
-            return await engine.extract(request)
-        finally:
-            engine.shutdown()
-
-    return asyncio.run(ask())

@@ -5,9 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
 from vlmtap.errors import UsageError
 from vlmtap.jobs.rows import load_rows
-from vlmtap.jobs.sources.schema import ROW_SCHEMA, unicode_text
 from vlmtap.record import Column
 from vlmtap.request import Request
 from vlmtap.settings import Prompting, Sampling, take_settings

@@ -9,7 +9,7 @@ from vlmtap.client import Client
 from vlmtap.errors import UnavailableError, UsageError
 from vlmtap.identity import ModelFiles
 from vlmtap.record import Record
-from vlmtap.request import ImageSlot, Message, Request
+from vlmtap.request import ImageSlot, Message, Prefill, Request
 from vlmtap.search.identity import difference
 from vlmtap.store import Manifest
 
@@ -21,7 +21,10 @@ def ask_service(url: str, store: Manifest, request: Request) -> Record:
             raise UsageError(f"{url} runs with {found}; start it to match, or drop --url")
         prompt: dict[str, Any] = {"prompt": request.prompt, "raw_prompt": True}
         if isinstance(request.prompt, tuple):
-            prompt = {"messages": [_message(turn) for turn in request.prompt]}
+            prompt = {
+                "messages": [_message(turn) for turn in request.prompt if not isinstance(turn, Prefill)]
+            }
+            prompt["prefill"] = store.settings.get("prefill")
         return client.extract(
             images=request.images, id=request.id, taps=request.taps, **prompt, **request.sampling.model_dump()
         )

@@ -1,7 +1,7 @@
 """Features on S3 or in a folder, as plain Parquet. docs/store.md describes the format."""
 
 from vlmtap.store.failures import write_failures
-from vlmtap.store.location import Entry, Location
+from vlmtap.store.location import Location, StoredFile
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.reader import Store, open_store
 from vlmtap.store.session import Totals, WriteSession, check_writable
@@ -11,12 +11,12 @@ from vlmtap.store.urls import open_location
 from vlmtap.store.writer import ShardWriter
 
 __all__ = [
-    "Entry",
     "Location",
     "Manifest",
     "ShardTarget",
     "ShardWriter",
     "Store",
+    "StoredFile",
     "Totals",
     "WriteSession",
     "check_writable",

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from vlmtap.record import Failure
 from vlmtap.store.index import Index
-from vlmtap.store.location import Entry, Location
+from vlmtap.store.location import Location, StoredFile
 from vlmtap.store.parquet import list_parquet, open_parquet
 from vlmtap.store.scratch import open_scratch, read_each
 from vlmtap.store.target import ShardTarget
@@ -40,7 +40,7 @@ def write_failures(target: ShardTarget, failures: Sequence[Failure]) -> None:
     target.copy_in(_new_name(target, uuid.uuid4().hex), file)
 
 
-def is_reconciled(files: Sequence[Entry], index: Index) -> bool:
+def is_reconciled(files: Sequence[StoredFile], index: Index) -> bool:
     return len(files) == 1 and files[0].name.endswith(f"-{index.fingerprint}.parquet")
 
 
@@ -56,8 +56,8 @@ def _read(location: Location, name: str) -> Iterator[pa.Table]:
         yield from file.groups()
 
 
-def _merge(location: Location, files: Sequence[Entry], index: Index) -> Iterator[pa.Table]:
-    def read(entry: Entry) -> pa.Table:
+def _merge(location: Location, files: Sequence[StoredFile], index: Index) -> Iterator[pa.Table]:
+    def read(entry: StoredFile) -> pa.Table:
         table = pa.concat_tables([_SCHEMA.empty_table(), *_read(location, entry.name)])
         return table.append_column("file", pa.repeat(entry.name, len(table)))
 

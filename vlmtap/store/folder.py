@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 
 from vlmtap.errors import StoreError
-from vlmtap.store.location import Entry, Location, Upload
+from vlmtap.store.location import Location, StoredFile, Upload
 
 UPLOADS = "_tmp/"
 
@@ -72,7 +72,7 @@ class Folder(Location):
         self._root = root
         self.url = str(root)
 
-    def list(self, prefix: str = "") -> Iterator[Entry]:
+    def list(self, prefix: str = "") -> Iterator[StoredFile]:
         folder, slash, start = prefix.rpartition("/")
         with explain_os_errors("list", self._root / folder):
             try:
@@ -88,7 +88,7 @@ class Folder(Location):
                         yield from self.list(name + "/")
                     else:
                         with suppress(FileNotFoundError):  # deleted since it was listed
-                            yield Entry(name, child.stat().st_size)
+                            yield StoredFile(name, child.stat().st_size)
 
     def exists(self, name: str) -> bool:
         with explain_os_errors("read", self._root / name):

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from vlmtap.errors import StoreError
-from vlmtap.store.location import Entry, Location
+from vlmtap.store.location import Location, StoredFile
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.parquet import DAMAGE, CheckedFile, list_parquet
 from vlmtap.store.scratch import open_scratch, read_each
@@ -57,7 +57,7 @@ def _checksum(ranges: list[_Range]) -> bytes:
     return hashlib.blake2b(json.dumps(ranges).encode(), digest_size=8).hexdigest().encode()
 
 
-def fingerprint(shards: Sequence[Entry]) -> str:
+def fingerprint(shards: Sequence[StoredFile]) -> str:
     digest = hashlib.blake2b(digest_size=16)
     for name, size in shards:
         digest.update(f"{name} {size}\n".encode())
@@ -110,7 +110,7 @@ class Index:
 class Contents:
     """What a store holds at one moment."""
 
-    shards: Sequence[Entry]
+    shards: Sequence[StoredFile]
     index: Index
     duplicates: Duplicates
     lost: dict[str, int]
@@ -147,8 +147,10 @@ def find_contents(location: Location, manifest: Manifest, old: Index | None) -> 
     return _build(location, manifest, shards, None)
 
 
-def _build(location: Location, manifest: Manifest, shards: Sequence[Entry], old: Index | None) -> Contents:
-    def read(shard: Entry) -> pa.Table:
+def _build(
+    location: Location, manifest: Manifest, shards: Sequence[StoredFile], old: Index | None
+) -> Contents:
+    def read(shard: StoredFile) -> pa.Table:
         with open_shard(location, manifest, shard.name) as file:
             ids = shard_ids(file)
         return pa.table(
@@ -160,7 +162,7 @@ def _build(location: Location, manifest: Manifest, shards: Sequence[Entry], old:
         scratch.load("listing", listing.schema, [listing])
         scratch.load("known", _SCHEMA, () if old is None else old.tables())
         changed = [
-            Entry(row["shard"], row["shard_bytes"])
+            StoredFile(row["shard"], row["shard_bytes"])
             for table in scratch.query(
                 "FROM listing ANTI JOIN (SELECT DISTINCT shard, shard_bytes FROM known) "
                 "USING (shard, shard_bytes)"

@@ -14,7 +14,7 @@ class RefusedError(StoreError):
     """The credentials are missing or wrong, or do not allow this."""
 
 
-class Entry(NamedTuple):
+class StoredFile(NamedTuple):
     name: str
     """Relative to the location, with `/` between folders."""
     size: int
@@ -61,7 +61,7 @@ class Location(ABC):
     url: str
 
     @abstractmethod
-    def list(self, prefix: str = "") -> Iterator[Entry]:
+    def list(self, prefix: str = "") -> Iterator[StoredFile]:
         """Every file, at any depth, whose name starts with `prefix`."""
 
     @abstractmethod

@@ -8,14 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from vlmtap.catalog import RESERVED_COLUMNS
 from vlmtap.errors import StoreError, UsageError
-from vlmtap.identity import ModelFiles, compare_files
+from vlmtap.identity import ModelFiles, compare
 from vlmtap.record import Column
 from vlmtap.store.location import Location
 
 MANIFEST = "_vlmtap.json"
 FORMAT_VERSION = 1
-_OWN_COLUMNS = ("id", "prompt_token_ids", "output_token_ids", "output_text", "meta")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Manifest:
     def __post_init__(self) -> None:
         if self.meta_type is not None and not self.meta_type.num_fields:
             object.__setattr__(self, "meta_type", None)  # Parquet has no empty struct
-        taken = set(_OWN_COLUMNS)
+        taken = set(RESERVED_COLUMNS)
         for column in self.columns:
             if column.name.lower() in taken:  # SQL readers ignore case
                 raise UsageError(f"the store has another column called {column.name!r}; rename that tap")
@@ -60,10 +60,10 @@ class Manifest:
 
     def differences(self, stored: "Manifest") -> list[str]:
         """Why a job with this manifest may not add to a store that has `stored`."""
-        changes, old, new = compare_files(
+        files, settings = compare(
             stored._comparable(), stored.model_files, self._comparable(), self.model_files
         )
-        return [*changes, *_differences("", old, new)]
+        return [*files, *(text for setting in settings for text in _differences(*setting))]
 
     def completed_by(self, job: "Manifest") -> "Manifest":
         """A store that lists no model files takes those of the job that resumes it."""
@@ -73,17 +73,13 @@ class Manifest:
 
     def _comparable(self) -> dict[str, Any]:
         columns = {column.name: f"{column.tap} ({column.width} x {column.dtype})" for column in self.columns}
-        return {
-            **json.loads(json.dumps(self.settings)),
-            "column": columns,
-            "corpus column": self.meta_columns,
-        }
+        return {**self.settings, "column": columns, "corpus column": self.meta_columns}
 
 
 def _differences(path: str, old: Any, new: Any) -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            yield from _differences(f"{path} {key}".lstrip(), old.get(key), new.get(key))
+            yield from _differences(f"{path} {key}", old.get(key), new.get(key))
     elif old != new:
         was, now = ("absent" if value is None else repr(value) for value in (old, new))
         yield f"{path} was {was}, now {now}"

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vlmtap.errors import StoreError
-from vlmtap.store.location import Entry, Location
+from vlmtap.store.location import Location, StoredFile
 
 DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
 """What pyarrow raises on a damaged file."""
@@ -35,7 +35,7 @@ class CheckedFile(pq.ParquetFile):
         return (self.read_group(group, columns) for group in range(self.num_row_groups))
 
 
-def list_parquet(location: Location, prefix: str) -> list[Entry]:
+def list_parquet(location: Location, prefix: str) -> list[StoredFile]:
     entries = location.list(prefix)
     return sorted(e for e in entries if e.name.endswith(".parquet") and "/" not in e.name[len(prefix) :])
 

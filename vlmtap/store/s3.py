@@ -5,10 +5,11 @@ import logging
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from vlmtap.errors import StoreError
-from vlmtap.store.location import Entry, Location, Upload
+from vlmtap.store.location import Location, StoredFile, Upload
 from vlmtap.store.s3_client import PreconditionFailedError, S3Client
 
 PART_BYTES = 8 << 20
@@ -22,7 +23,7 @@ def _condition(replace: bool) -> dict[str, str]:
 
 
 class S3File(io.RawIOBase):
-    """Ranged reads of one version of an object. Opening fetches its tail, where Parquet's footer is."""
+    """Ranged reads of one version of an object. Its tail, where Parquet's footer is, is fetched once."""
 
     def __init__(self, client: S3Client, key: str) -> None:
         self._client = client
@@ -31,7 +32,10 @@ class S3File(io.RawIOBase):
         head = client.call("head_object", Key=key)
         self._size, self._etag = head["ContentLength"], head["ETag"]
         self._tail_start = max(0, self._size - _TAIL_BYTES)
-        self._tail = self._fetch(self._tail_start, self._size)
+
+    @cached_property
+    def _tail(self) -> bytes:
+        return self._fetch(self._tail_start, self._size)
 
     def _fetch(self, start: int, stop: int) -> bytes:
         if start >= stop:
@@ -53,7 +57,7 @@ class S3File(io.RawIOBase):
         return len(data)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
 
     def readable(self) -> bool:
@@ -137,16 +141,9 @@ class S3Prefix(Location):
         self._prefix = f"{prefix}/" if prefix else ""
         self.url = f"s3://{bucket}/{prefix}".rstrip("/")
 
-    def list(self, prefix: str = "") -> Iterator[Entry]:
-        after: dict[str, str] = {}
-        while True:
-            page = self._client.call("list_objects_v2", Prefix=self._prefix + prefix, **after)
-            for item in page.get("Contents", ()):
-                if not item["Key"].endswith("/"):  # a marker that consoles write for a folder
-                    yield Entry(item["Key"].removeprefix(self._prefix), item["Size"])
-            if not page.get("IsTruncated"):
-                return
-            after = {"ContinuationToken": page["NextContinuationToken"]}
+    def list(self, prefix: str = "") -> Iterator[StoredFile]:
+        for key, size in self._client.list_keys(self._prefix + prefix):
+            yield StoredFile(key.removeprefix(self._prefix), size)
 
     def exists(self, name: str) -> bool:
         return _exists(self._client, self._prefix + name)

@@ -6,6 +6,7 @@ import os
 import random
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import boto3
@@ -96,6 +97,19 @@ class S3Client:
                 raise fault
             time.sleep(random.uniform(pause / 2, pause))
             pause = min(pause * 2, 5)
+
+    def list_keys(self, prefix: str, recursive: bool = True) -> Iterator[tuple[str, int]]:
+        """Keys and sizes. Unless `recursive`, a subfolder stands for its keys, and ends in a slash."""
+        arguments = {"Prefix": prefix} if recursive else {"Prefix": prefix, "Delimiter": "/"}
+        while True:
+            page = self.call("list_objects_v2", **arguments)
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):  # a marker that consoles write for a folder
+                    yield item["Key"], item["Size"]
+            yield from ((item["Prefix"], 0) for item in page.get("CommonPrefixes", ()))
+            if not page.get("IsTruncated"):
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def _can_read(self, key: str | None) -> bool:
         if key is None:

@@ -7,7 +7,7 @@ import torch
 
 from vlmtap.catalog import Point
 from vlmtap.verify.hooks import DEEPSTACK
-from vlmtap.verify.rows import Rows
+from vlmtap.verify.rows import PointRows
 
 
 def hooks_for(point: Point) -> set[str]:
@@ -28,11 +28,11 @@ class ForwardPass:
     grids: list[list[int]] | None
     """Qwen-VL: frames, patch rows and patch columns of each image."""
 
-    def rows(self, point: Point) -> Rows:
+    def rows(self, point: Point) -> PointRows:
         if point.per_token:
             return self._token_rows(point.name)
         if not self.has_images:
-            return Rows(torch.empty(0, point.width, dtype=self.model.dtype), {"cls": (), "patches": ()})
+            return PointRows(torch.empty(0, point.width, dtype=self.model.dtype), {"cls": (), "patches": ()})
         return self._image_embeds() if point.name == "image_embeds" else self._tower_rows(point.name)
 
     def _joined(self, name: str) -> torch.Tensor:
@@ -43,14 +43,14 @@ class ForwardPass:
             return []
         return [at for at, token in enumerate(self.prompt_ids) if token == self.model.config.image_token_id]
 
-    def _token_rows(self, name: str) -> Rows:
+    def _token_rows(self, name: str) -> PointRows:
         values = self._joined(name)
         prompt, image = set(range(len(self.prompt_ids))), set(self._image_positions())
         generated = range(len(prompt), len(values))
         groups = {"prompt": prompt, "image": image, "text": prompt - image, "answer": self.answer}
-        return Rows(values, {**groups, "generated": generated})
+        return PointRows(values, {**groups, "generated": generated})
 
-    def _tower_rows(self, name: str) -> Rows:
+    def _tower_rows(self, name: str) -> PointRows:
         values = self._joined(name)
         class_rows = range(0)
         if self.grids is not None:
@@ -61,9 +61,9 @@ class ForwardPass:
             tile_rows = self.calls["vision.0"][0].shape[-2]
             if int(tile_rows**0.5) ** 2 + 1 == tile_rows == self.calls[name][0].shape[-2]:
                 class_rows = range(0, len(values), tile_rows)
-        return Rows(values, {"cls": class_rows, "patches": set(range(len(values))) - set(class_rows)})
+        return PointRows(values, {"cls": class_rows, "patches": set(range(len(values))) - set(class_rows)})
 
-    def _image_embeds(self) -> Rows:
+    def _image_embeds(self) -> PointRows:
         values = self._joined("embed")[self._image_positions()]
 
         def equal_to(row: torch.Tensor) -> set[int]:
@@ -79,7 +79,7 @@ class ForwardPass:
         }
         newline = getattr(self.model.base_model, "image_newline", None)
         patches = set(range(len(values))) - class_rows - (set() if newline is None else equal_to(newline))
-        return Rows(
+        return PointRows(
             torch.cat([values, *self.calls[DEEPSTACK]], dim=1), {"cls": class_rows, "patches": patches}
         )
 

@@ -29,7 +29,6 @@ _DECODER_PARTS = {
 _DECODER_INPUTS = {
     "mid": ("pre_feedforward_layernorm", "post_attention_layernorm"),
     "mlp_act": ("mlp.down_proj",),
-    "attn_heads": ("self_attn.o_proj",),
 }
 _VISION_PARTS = {
     "norm1": ("layer_norm1", "layernorm_before", "norm1"),

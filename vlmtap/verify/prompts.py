@@ -8,7 +8,7 @@ import torch
 
 from vlmtap.errors import BadRequestError
 from vlmtap.images import decode_image
-from vlmtap.request import Embeddings, Image, Message, Prompt
+from vlmtap.request import Embeddings, Image, Message, Prefill, Prompt
 
 _MARK = "\ue000"  # a private-use character, which no template writes
 
@@ -41,7 +41,8 @@ class PromptEncoder:
         options = {"add_special_tokens": False} if self._text_only or (bos and text.startswith(bos)) else {}
         inputs = self._process(text, images, return_offsets_mapping=True, **options)
         offsets = torch.as_tensor(inputs.pop("offset_mapping")).reshape(-1, 2).tolist()
-        turns = [turn for turn, message in enumerate(prompt) if message.role == "assistant"]
+        closed = prompt[:-1] if isinstance(prompt[-1], Prefill) else prompt
+        turns = [turn for turn, message in enumerate(closed) if message.role == "assistant"]
         expansions = self._expansions(text, images) if turns else []
         answer: set[int] = set()
         for turn in turns:
@@ -81,6 +82,8 @@ class PromptEncoder:
 
     def _render(self, messages: tuple[Message, ...]) -> str:
         turns = [{"role": message.role, "content": self._content(message)} for message in messages]
+        if isinstance(messages[-1], Prefill):
+            return self._processor.apply_chat_template(turns, tokenize=False, continue_final_message=True)
         return self._processor.apply_chat_template(
             turns, tokenize=False, add_generation_prompt=messages[-1].role != "assistant"
         )

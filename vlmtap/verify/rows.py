@@ -10,14 +10,14 @@ from vlmtap.taps import Sample, Slice, Tap
 
 
 @dataclass(frozen=True)
-class Rows:
+class PointRows:
     values: torch.Tensor
     """`[rows, width]`: every row of one point, in order of position."""
     groups: Mapping[str, Container[int]]
     """The positions that each named selection admits."""
 
 
-def select(rows: Rows, tap: Tap, sample_seed: str) -> list[int]:
+def select(rows: PointRows, tap: Tap, sample_seed: str) -> list[int]:
     kept = list(range(len(rows.values)))
     for selection in tap.selections:
         if isinstance(selection, Slice):

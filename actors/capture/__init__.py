@@ -1,1 +1,0 @@
-"""The arithmetic of capture and its transport. Nothing here knows vLLM."""

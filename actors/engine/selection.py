@@ -1,0 +1,74 @@
+"""Which positions a chain of selections keeps."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlmtap.taps import Sample, Selection, Slice
+
+_PROMPT_ONLY = ("last", "prompt", "image", "text", "answer")
+
+
+@dataclass(frozen=True)
+class RowGroups:
+    """The rows that a point has for one request, before any generated ones."""
+
+    count: int
+    groups: dict[str, np.ndarray]
+    """Positions by the selection that names them: `image`, `answer`, `cls` or `patches`."""
+    sample_key: str
+
+
+def select(chain: Sequence[Selection], rows: RowGroups, generated: int = 0) -> np.ndarray:
+    """The positions kept once `generated` tokens have been fed back."""
+    kept = np.arange(rows.count + generated, dtype=np.int64)
+    for selection in chain:
+        kept = _narrow(kept, selection, rows)
+    return kept
+
+
+def candidates(chain: Sequence[Selection], rows: RowGroups, most_generated: int) -> tuple[np.ndarray, bool]:
+    """Every position that `select` could keep, whenever generation stops.
+
+    The flag says whether the prompt's positions among them are certain to be kept.
+    """
+    kept = np.arange(rows.count + most_generated, dtype=np.int64)
+    certain = True
+    open_ended = most_generated > 0
+    for selection in chain:
+        counts_rows = isinstance(selection, Slice | Sample) or selection in ("last", "last_step")
+        if selection == "last_step" and open_ended and certain:
+            kept = kept[max(np.searchsorted(kept, rows.count) - 1, 0) :]
+            certain = False
+        elif not counts_rows or (certain and (not open_ended or selection == "last")):
+            kept = _narrow(kept, selection, rows)
+        else:
+            certain = False
+        open_ended = open_ended and selection not in _PROMPT_ONLY
+    return kept, certain
+
+
+def _narrow(kept: np.ndarray, selection: Selection, rows: RowGroups) -> np.ndarray:
+    match selection:
+        case Slice(start, stop):
+            return kept[start:stop]
+        case Sample(count):
+            # A hash, not a library's generator, so that the same rows are drawn in every release.
+            keys = np.frombuffer(hashlib.shake_256(rows.sample_key.encode()).digest(8 * len(kept)), "<u8")
+            return kept[np.sort(np.argsort(keys, kind="stable")[:count])]
+        case "all":
+            return kept
+        case "prompt":
+            return kept[kept < rows.count]
+        case "generated":
+            return kept[kept >= rows.count]
+        case "last":
+            return kept[kept < rows.count][-1:]
+        case "last_step":
+            return kept[-1:]
+        case "text":
+            return kept[(kept < rows.count) & ~np.isin(kept, rows.groups["image"])]
+        case _:
+            return kept[np.isin(kept, rows.groups[selection])]

@@ -1,0 +1,52 @@
+"""Decoders whose blocks are norm, attention, norm and gated MLP, under Llama's module names."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+from torch.nn.functional import silu
+
+from vlmtap.actors.families.table import DecoderTable, Site, Terms, first
+
+
+class Llama(DecoderTable):
+    model_types: ClassVar[tuple[str, ...]] = (
+        *("llama", "mistral", "qwen2", "qwen3"),
+        *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
+    )
+
+    def block(self, index: int) -> dict[str, Site]:
+        width, inner = self.config.hidden_size, self.config.intermediate_size
+        norms = ("input_layernorm", "post_attention_layernorm")
+        gate_up = partial(Site, "mlp.gate_up_proj", inner, units=inner)
+
+        def heads(count: int, place: int, path: str) -> Site:
+            return Site("self_attn.qkv_proj", count * self.head_size, fused=place, units=count, paths=(path,))
+
+        return {
+            "attn": Site("self_attn", width, paths=("self_attn", "self_attn.o_proj")),
+            "mid": Site("post_attention_layernorm", width, _residual),
+            "mlp": Site("mlp", width, paths=("mlp", "mlp.down_proj")),
+            **{norm: Site(norm, width, paths=(norm,), listed=False) for norm in norms},
+            # vLLM fuses the activation with the product, and under static FP8 with the rounding too.
+            "mlp_act": gate_up(_gated_up, engine_paths=("mlp.act_fn",)),
+            "gate": gate_up(fused=0, paths=("mlp.gate_proj",), listed=False),
+            "up": gate_up(fused=1, paths=("mlp.up_proj",), listed=False),
+            "gate_act": gate_up(_activated_gate, paths=("mlp.act_fn",), listed=False),
+            "q": heads(self.config.num_attention_heads, 0, "self_attn.q_proj"),
+            "k": heads(self.kv_heads, 1, "self_attn.k_proj"),
+            "v": heads(self.kv_heads, 2, "self_attn.v_proj"),
+        }
+
+
+def _residual(normed_and_residual: Any) -> Terms:
+    return normed_and_residual[1:]
+
+
+def _activated_gate(gate_up: Any) -> Terms:
+    gate, _ = first(gate_up)[0].chunk(2, dim=-1)
+    return [silu(gate)]  # vLLM loads these decoders with no other.
+
+
+def _gated_up(gate_up: Any) -> Terms:
+    _, up = first(gate_up)[0].chunk(2, dim=-1)
+    return [_activated_gate(gate_up)[0].mul_(up)]

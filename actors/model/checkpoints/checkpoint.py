@@ -1,0 +1,40 @@
+"""The checkpoint that an engine loads."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vlmtap.actors.model.checkpoints.cache import Conversion, write_metadata, write_weights
+from vlmtap.actors.model.checkpoints.files import Files
+from vlmtap.identity import ModelFiles
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    """A hub name or an absolute folder from which transformers and vLLM load."""
+    revision: str | None
+    """To pass along with `path`."""
+    identity: dict[str, Any]
+    """What a store compares before it resumes."""
+    suppress_tokens: tuple[int, ...] = ()
+    """Ids that a conversion added to the vocabulary, which the original model could not generate."""
+    conversion: Conversion | None = None
+    sources: dict[str, Files] = field(default_factory=dict)
+    """The local files as planning found them, by the setting that names them. A hub's commit needs none."""
+
+    @property
+    def files(self) -> ModelFiles:
+        return {setting: files.digests for setting, files in self.sources.items()}
+
+    def check_unchanged(self) -> None:
+        """Raise UsageError, naming the file, unless this machine has the files that were planned with."""
+        for files in self.sources.values():
+            files.check_unchanged()
+
+    def materialise(self) -> None:
+        """Make `path` loadable, weights included, on this machine."""
+        self.check_unchanged()
+        if self.conversion is not None:
+            write_metadata(self.conversion, Path(self.path), self.check_unchanged)
+            write_weights(self.conversion, Path(self.path), self.check_unchanged)

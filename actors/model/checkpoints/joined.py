@@ -1,0 +1,66 @@
+"""A vision tower, a projector file and a plain language model, joined into one LLaVA."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from vlmtap.actors.model.checkpoints import templates
+from vlmtap.actors.model.checkpoints.decoder import shared_settings
+from vlmtap.actors.model.checkpoints.llava_layout import llava_config, save_llava
+from vlmtap.actors.model.checkpoints.original_llava import VICUNA_TEMPLATE
+from vlmtap.actors.model.checkpoints.projector import ProjectorFile, two_layers
+from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.tower import pixel_settings, tower_config, tower_tensor
+from vlmtap.actors.model.checkpoints.vocabulary import fit_vocabulary, load_tokenizer, with_image_token
+from vlmtap.actors.model.checkpoints.weight_files import Shard, convert_shards, decoder_tensor
+from vlmtap.errors import UsageError
+
+# Decoders whose embeddings enter the first block unscaled, so that image rows need no treatment.
+_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True)
+class Joined:
+    model: Source
+    tower: Source
+    projector: ProjectorFile
+
+    def write_metadata(self, folder: Path) -> None:
+        original = self.model.json("config.json")
+        causal = [[MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]] for kind in _DECODERS]
+        if original.get("architectures") not in causal or original.get("quantization_config"):
+            raise UsageError(
+                f"--vision-tower joins an unquantised language model of type {', '.join(_DECODERS)}, "
+                f"which {self.model.name!r} is not"
+            )
+        decoder = AutoConfig.from_pretrained(
+            self.model.name, revision=self.model.commit, trust_remote_code=False
+        )
+        tower = tower_config(self.tower)
+        projector = self.projector.settings(tower.hidden_size, decoder.hidden_size)
+        plain = load_tokenizer(self.model, decoder)
+        tokenizer = with_image_token(plain)
+        fit_vocabulary(folder, self.model, decoder, tokenizer, tokenizer.eos_token)
+        config = llava_config(
+            **shared_settings(decoder),
+            **projector,
+            vision_config=tower,
+            image_token_index=tokenizer.image_token_id,
+            vision_feature_layer=-2,
+            vision_feature_select_strategy="default" if tower.model_type == "clip_vision_model" else "full",
+        )
+        template = (
+            templates.with_images(plain.get_chat_template()) if plain.chat_template else VICUNA_TEMPLATE
+        )
+        save_llava(folder, config, pixel_settings(self.tower), tokenizer, template)
+
+    def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
+        vocab_size = config["text_config"]["vocab_size"]
+        yield from convert_shards(self.model, partial(decoder_tensor, vocab_size=vocab_size))
+        yield from convert_shards(self.tower, tower_tensor)
+        yield Shard(two_layers(self.projector.layers()))

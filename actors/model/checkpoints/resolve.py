@@ -1,0 +1,123 @@
+"""From a user's model settings to a checkpoint that transformers and vLLM can load."""
+
+from dataclasses import replace
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+
+from vlmtap.actors.model.checkpoints.cache import Conversion, cache_folder, write_metadata
+from vlmtap.actors.model.checkpoints.checkpoint import Checkpoint
+from vlmtap.actors.model.checkpoints.files import Files, argument_files, model_files, single_file, tower_files
+from vlmtap.actors.model.checkpoints.internvl import OriginalInternVL
+from vlmtap.actors.model.checkpoints.joined import Joined
+from vlmtap.actors.model.checkpoints.new_projector import MODEL_TYPES, NewProjector
+from vlmtap.actors.model.checkpoints.original_llava import DECODERS, OriginalLlava
+from vlmtap.actors.model.checkpoints.projector import ProjectorFile
+from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.tarsier import TarsierCheckpoint
+from vlmtap.errors import UsageError
+from vlmtap.settings import EngineSettings, ModelSettings
+
+
+def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None = None) -> Checkpoint:
+    """Pin the checkpoint and, if it needs converting, write all but its weights to the cache.
+
+    `recorded` is the identity of a store or a service, whose hub commits are kept. Its `branch` is the
+    revision that was asked for then: any other but the default one is a request for another model.
+    """
+    recorded = recorded or {}
+    commit = recorded.get("revision") if settings.revision in (None, "main", recorded.get("branch")) else None
+    model = Source.find(settings.model, settings.revision, recorded=commit)
+    config = model.json("config.json")
+    tower = _find_tower(settings, config, recorded.get("vision_tower"))
+    projector = None if settings.projector is None else ProjectorFile.find(settings.projector)
+    identity = {"model": model.name, "revision": model.version()}
+    if tower is not None:
+        identity["vision_tower"] = tower.version()
+    if projector is not None:
+        identity["projector"] = projector.digest
+
+    conversion = _conversion(model, config, tower, projector)
+    sources = _local_files(settings, model, tower, projector, converted=conversion is not None)
+    if conversion is None:
+        needs_code = "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
+        if needs_code and not settings.trust_remote_code:
+            raise UsageError(f"{model.name!r} runs its own Python code; allow that with --trust-remote-code")
+        return Checkpoint(model.name, model.commit, identity, sources=sources)
+
+    folder = cache_folder(
+        identity, _stamp(model, sources.get("model")), _stamp(tower, sources.get("vision_tower"))
+    )
+    checkpoint = Checkpoint(str(folder), None, identity, conversion=conversion, sources=sources)
+    write_metadata(conversion, folder, checkpoint.check_unchanged)
+    suppressed = Source(str(folder), None).json("generation_config.json").get("suppress_tokens") or ()
+    return replace(checkpoint, suppress_tokens=tuple(suppressed))
+
+
+def _local_files(
+    settings: ModelSettings,
+    model: Source,
+    tower: Source | None,
+    projector: ProjectorFile | None,
+    converted: bool,
+) -> dict[str, Files]:
+    engine_args = settings.engine_args if isinstance(settings, EngineSettings) else {}
+    sources = argument_files(engine_args)
+    if model.commit is None:
+        sources["model"] = model_files(
+            model.name,
+            converted=converted,
+            load_format=str(engine_args.get("load_format", "auto")).lower(),
+        )
+    if tower is not None and tower.commit is None:
+        sources["vision_tower"] = tower_files(tower.name)
+    if projector is not None:
+        sources["projector"] = single_file(projector.path)
+    return sources
+
+
+def _stamp(source: Source | None, files: Files | None) -> object:
+    return source and (source.name, source.commit, list(files.digests.items()) if files else [])
+
+
+def _architecture(config: dict[str, Any]) -> str:
+    return (config.get("architectures") or [""])[0]
+
+
+def _find_tower(settings: ModelSettings, config: dict[str, Any], recorded: str | None) -> Source | None:
+    if settings.vision_tower is not None:
+        return Source.find(settings.vision_tower, role="vision tower", recorded=recorded)
+    if _architecture(config) not in DECODERS:
+        return None
+    try:
+        return Source.find(config["mm_vision_tower"], role="vision tower", recorded=recorded)
+    except (KeyError, UsageError) as error:
+        raise UsageError(
+            f"cannot find mm_vision_tower={config.get('mm_vision_tower')!r} of {settings.model!r}; "
+            "say where it is with --vision-tower"
+        ) from error
+
+
+def _conversion(
+    model: Source, config: dict[str, Any], tower: Source | None, projector: ProjectorFile | None
+) -> Conversion | None:
+    architecture = _architecture(config)
+    if tower is not None:
+        if architecture in DECODERS:
+            return OriginalLlava(model, tower, projector)
+        if "vision_config" in config:
+            raise UsageError(f"{model.name!r} has its own vision tower; drop --vision-tower")
+        if projector is None:
+            raise UsageError("--vision-tower needs --projector, which maps its features to the model's width")
+        return Joined(model, tower, projector)
+    if architecture == "TarsierForConditionalGeneration":
+        return TarsierCheckpoint(model, projector)
+    if "mm_vision_tower" in config and "vision_config" not in config and "auto_map" not in config:
+        raise UsageError(f"{architecture} cannot be converted; the LLaVAs that can are {', '.join(DECODERS)}")
+    if projector is None:
+        return OriginalInternVL(model) if architecture == "InternVLChatModel" else None
+    if config.get("model_type") not in MODEL_TYPES:
+        raise UsageError(
+            f"--projector needs a LLaVA, or a language model and --vision-tower, not {architecture} alone"
+        )
+    return NewProjector(model, projector)

@@ -1,0 +1,29 @@
+"""What this machine can run with the vLLM that is installed."""
+
+import torch
+
+from vlmtap.actors.model.modes import vllm_is_cpu_build
+from vlmtap.errors import UsageError
+
+_FIRST_WITH_BFLOAT16 = (8, 0)
+
+
+def machine_has_gpus() -> bool:
+    return not vllm_is_cpu_build() and _count_cards() > 0
+
+
+def runs_bfloat16(gpu: bool) -> bool:
+    """Older cards lack it. On a CPU without these instructions, it is several times slower than float32."""
+    if not gpu:
+        return any(map(torch.cpu.get_capabilities().get, ("amx_tile", "avx512_bf16")))
+    cards = range(_count_cards())
+    return all(torch.cuda.get_device_capability(card) >= _FIRST_WITH_BFLOAT16 for card in cards)
+
+
+def _count_cards() -> int:
+    if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
+        raise UsageError(
+            f"this machine has a GPU, but CUDA {torch.version.cuda} cannot start on it; install an NVIDIA "
+            "driver that supports it (`nvidia-smi` shows the newest that yours does), or use vlmtap[cpu]"
+        )
+    return count

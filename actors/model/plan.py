@@ -1,0 +1,179 @@
+"""Everything that can be decided, or refused, before an engine starts. Loads no weights and no vLLM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vlmtap.actors.families import Family, VisionFamily, find_family
+from vlmtap.actors.families.two_way import check_attention
+from vlmtap.actors.model.checkpoints import Checkpoint, check_vocabulary, resolve_checkpoint
+from vlmtap.actors.model.extent import Extent, choose_extent, restrict
+from vlmtap.actors.model.hardware import runs_bfloat16
+from vlmtap.actors.model.modes import check_engine_args, check_engine_version, numeric_engine_args
+from vlmtap.actors.model.points import build_catalog
+from vlmtap.errors import UsageError
+from vlmtap.service import EngineInfo
+from vlmtap.settings import DType, EngineSettings
+from vlmtap.taps import DEFAULT_TAP
+
+# Longer contexts cost KV-cache memory that few extraction jobs use. max_model_len overrides this.
+_DEFAULT_MAX_TOKENS = {"gpu": 16384, "cpu": 8192}
+_DEFAULT_BATCH_SIZE = {"gpu": 128, "cpu": 16}
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    settings: EngineSettings
+    gpu: bool
+    info: EngineInfo
+    source: Checkpoint
+    extent: Extent
+    caveat: str | None = None
+    """What the user must hear before relying on this model's features."""
+
+    @property
+    def ranks(self) -> int:
+        return self.settings.tensor_parallel * self.settings.pipeline_parallel
+
+    @property
+    def checkpoint(self) -> str:
+        return self.source.path
+
+    def load_family(self) -> Family:
+        return _load_family(self.source, self.settings)
+
+    def load_processor(self, family: Family) -> Any:
+        from transformers import AutoProcessor, AutoTokenizer
+
+        return _load(AutoProcessor if family.takes_images else AutoTokenizer, self.source, self.settings)
+
+
+def plan_engine(
+    settings: EngineSettings,
+    taps: Sequence[str] | None,
+    generate: bool,
+    *,
+    gpu: bool,
+    bfloat16: bool | None = None,
+    recorded: dict[str, Any] | None = None,
+) -> EnginePlan:
+    """Plan an engine for these taps, or for any tap if None, at the hub commits that `recorded` names.
+
+    `bfloat16` says whether the engine's devices run it natively, if they are not this machine's.
+    """
+    check_engine_version()
+    check_engine_args(settings.engine_args)
+    source = resolve_checkpoint(settings, recorded)
+    family = _load_family(source, settings)
+    check_attention(family.config, gpu)
+    _check_ranks(family, settings)
+    family.check(settings.tensor_parallel)
+    check_vocabulary(source.path, source.revision, settings.trust_remote_code)
+    _check_processor_args(family, source, settings)
+
+    dtype = _choose_dtype(family.config, settings, gpu, bfloat16)
+    catalog = build_catalog(family, settings.model, source.revision, dtype)
+    points = None if taps is None else [tap.point.name for tap in catalog.bind(taps or [DEFAULT_TAP])]
+    extent = choose_extent(family, settings, points, generate, gpu)
+    restrict(catalog, extent)
+
+    device = "gpu" if gpu else "cpu"
+    longest = min(getattr(family.text_config, "max_position_embeddings", 2048), _DEFAULT_MAX_TOKENS[device])
+    identity = {
+        **source.identity,
+        "dtype": dtype,
+        "processor_args": settings.processor_args,
+        "engine_args": numeric_engine_args(settings.engine_args),
+    }
+    info = EngineInfo(
+        catalog,
+        identity,
+        default_taps=tuple(taps or [DEFAULT_TAP]),
+        max_tokens=settings.engine_args.get("max_model_len", longest),
+        can_generate=extent.decoder_blocks == catalog.block_counts["layer"],
+        batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),
+        replicas=settings.max_replicas or settings.replicas,
+        model_files=source.files,
+    )
+    return EnginePlan(settings, gpu, info, source, extent, _caveat(family, settings))
+
+
+def _load(loader: Any, source: Checkpoint, settings: EngineSettings) -> Any:
+    try:
+        return loader.from_pretrained(
+            source.path, revision=source.revision, trust_remote_code=settings.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot load {settings.model}: {str(error).strip().splitlines()[0]}") from error
+
+
+def _load_family(source: Checkpoint, settings: EngineSettings) -> Family:
+    from transformers import AutoConfig
+
+    return find_family(_load(AutoConfig, source, settings))
+
+
+def _caveat(family: Family, settings: EngineSettings) -> str | None:
+    if type(family) is not Family or (family.table.known and not family.takes_images):
+        return None
+    return (
+        f"WARNING: vlmtap has no family file for {family.config.model_type}, and the features of "
+        f"{settings.model} have NOT been checked against transformers; run `vlmtap verify` with the same "
+        "model flags before you rely on them"
+    )
+
+
+def _check_ranks(family: Family, settings: EngineSettings) -> None:
+    text, ranks, stages = family.text_config, settings.tensor_parallel, settings.pipeline_parallel
+    if not all(hasattr(text, size) for size in ("num_attention_heads", "num_hidden_layers", "hidden_size")):
+        raise UsageError(f"{settings.model} is not a language model with a transformer decoder")
+    heads, shared = text.num_attention_heads, family.table.kv_heads
+    tower = family.vision_heads if isinstance(family, VisionFamily) else None
+    valid = [
+        count
+        for count in range(1, heads + 1)
+        if heads % count == 0
+        and (shared % count == 0 or count % shared == 0)
+        and (tower or count) % count == 0
+    ]
+    if ranks not in valid:
+        raise UsageError(
+            f"{settings.model} has {heads} query heads and {shared} KV heads"
+            + (f", and {tower} in its tower" if tower else "")
+            + f", which {ranks} tensor-parallel ranks cannot share; use {' or '.join(map(str, valid))}"
+        )
+    # vLLM gives the first stage a block that is left over only if every stage but the last gets one.
+    if stages > text.num_hidden_layers or (text.num_hidden_layers + 1) // stages < family.first_stage_blocks:
+        raise UsageError(f"{settings.model} has {text.num_hidden_layers} layers, too few for {stages} stages")
+    if stages > 1 and not family.table.known:
+        raise UsageError(f"capture cannot follow a {text.model_type} decoder over pipeline stages; use one")
+
+
+def _check_processor_args(family: Family, source: Checkpoint, settings: EngineSettings) -> None:
+    """A processor ignores an argument that it does not know, which would silently change nothing."""
+    if not settings.processor_args:
+        return
+    from transformers import AutoProcessor
+
+    known: list[str] = []
+    if family.takes_images:
+        known = sorted(_load(AutoProcessor, source, settings).image_processor.valid_kwargs.__annotations__)
+    if unknown := sorted(set(settings.processor_args) - set(known)):
+        raise UsageError(
+            f"the image processor has no argument {unknown[0]}; it has {', '.join(known) or 'none'}"
+        )
+
+
+def _choose_dtype(config: Any, settings: EngineSettings, gpu: bool, bfloat16: bool | None) -> DType:
+    if settings.dtype != "auto":
+        return settings.dtype
+    saved = config.dtype or config.get_text_config().dtype
+    if saved not in (torch.bfloat16, torch.float16):
+        return "float32"
+    if bfloat16 is None:
+        bfloat16 = runs_bfloat16(gpu)
+    if gpu:
+        return "bfloat16" if bfloat16 and saved == torch.bfloat16 else "float16"
+    return "bfloat16" if bfloat16 else "float32"

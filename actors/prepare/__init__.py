@@ -1,0 +1,1 @@
+"""From a request to token ids, pixels and their layout."""

@@ -1,0 +1,39 @@
+"""Where a request's tokens and image rows are."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from vlmtap.actors.families.layout import NO_PATCH, ImageLayout
+from vlmtap.actors.protocol import Space
+
+
+@dataclass(frozen=True)
+class PromptLayout:
+    token_ids: list[int]
+    images: tuple[ImageLayout, ...]
+    image_positions: np.ndarray
+    """The tokens that image embeddings fill, image after image."""
+    answer_positions: np.ndarray
+
+    def patches(self, space: Space) -> np.ndarray:
+        """`[rows, 4]` image, tile, patch row and patch column."""
+        if space == "tokens":
+            return self._token_patches
+        numbered = [np.insert(image.patches[space], 0, n, axis=1) for n, image in enumerate(self.images)]
+        return np.concatenate([np.empty((0, 4)), *numbered]).astype(np.int32)
+
+    def engine_rows(self, space: Space) -> np.ndarray:
+        """Where the engine keeps each row of an image space."""
+        rows, start = [np.empty(0, np.int64)], 0
+        for image in self.images:
+            rows.append(start + image.engine_rows.get(space, np.arange(image.count(space))))
+            start += image.count(space)
+        return np.concatenate(rows)
+
+    @cached_property
+    def _token_patches(self) -> np.ndarray:
+        patches = np.full((len(self.token_ids), 4), NO_PATCH, np.int32)
+        patches[self.image_positions] = self.patches("image_embeds")
+        return patches

@@ -1,0 +1,1 @@
+"""A rank's side of capture. It needs only torch."""

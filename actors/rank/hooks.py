@@ -1,0 +1,108 @@
+"""Connects a loaded model to a recorder."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from vlmtap.actors.families.table import Terms, stream
+from vlmtap.actors.rank.buffers import keep
+from vlmtap.actors.rank.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A site of the point table, found in the model that this rank holds."""
+
+    point: str
+    module: nn.Module
+    width: int
+    """Of this rank's columns."""
+    read: Callable[[Any], Terms]
+    before: bool = False
+    shard: int = 0
+
+
+def attach(probe: Probe, recorder: Recorder) -> Callable[[], None]:
+    """Returns what takes the hook off again."""
+
+    def observe(values: Any) -> None:
+        try:
+            recorder.record(probe.point, *probe.read(values))
+        except Exception as error:  # The step's requests fail with the cause; the engine lives.
+            logging.getLogger(__name__).exception("capturing %s failed", probe.point)
+            recorder.fail(f"capturing {probe.point} failed: {error!r}", probe.point)
+
+    def before(_: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
+        if recorder.wants(probe.point):
+            observe(_tensors(args, kwargs))
+
+    def after(_: object, args: object, output: object) -> None:
+        if recorder.wants(probe.point):
+            observe(output)
+
+    module: Any = probe.module
+    forward = module.forward
+
+    def forward_and_observe(*args: object, **kwargs: object) -> object:
+        after(module, args, output := forward(*args, **kwargs))
+        return output
+
+    if probe.before:
+        return module.register_forward_pre_hook(before, with_kwargs=True).remove
+    if type(module).__call__ is not nn.Module.__call__:  # One that vLLM can compile skips any hooks.
+        module.forward = forward_and_observe
+        return lambda: setattr(module, "forward", forward)
+    return module.register_forward_hook(after).remove
+
+
+def attach_in_graph(probe: Probe, buffer: torch.Tensor) -> None:
+    """Hooks that the compiler traces. They must be in place before the model first runs."""
+    # A graph that is loaded from the cache finds its inputs by their names in the model.
+    name, read = "vlmtap_" + probe.point.replace(".", "_"), probe.read
+    probe.module.register_buffer(name, buffer, persistent=False)
+
+    def before(module: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
+        keep(getattr(module, name), list(read(_tensors(args, kwargs))))
+
+    def after(module: object, args: object, output: object) -> None:
+        keep(getattr(module, name), list(read(output)))
+
+    if probe.before:
+        probe.module.register_forward_pre_hook(before, with_kwargs=True)
+    else:
+        probe.module.register_forward_hook(after)
+
+
+def _tensors(args: Iterable[object], kwargs: dict[str, object]) -> list[torch.Tensor]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+
+
+def guard_residual_stream(last_block: nn.Module, norm: nn.Module, recorder: Recorder) -> None:
+    """For a decoder of unknown design, check in every step that its blocks' outputs sum to the stream.
+
+    The final norm of the last block's sum must be what the model's own final norm returns.
+    """
+    summed: list[torch.Tensor] = []
+
+    def remember(_: object, args: object, output: object) -> None:
+        if recorder.wanted("layer."):
+            summed[:] = [torch.stack(list(stream(output))).sum(0)]
+
+    def compare(_: object, args: object, output: object) -> None:
+        if not summed:
+            return
+        precision = torch.finfo(summed[0].dtype).eps
+        expected, actual = stream(norm.forward(summed.pop()))[0].float(), stream(output)[0].float()
+        # A few roundings apart at most; a stream that was summed wrongly is off by its own size.
+        excess = (expected - actual).norm(dim=-1) - 8 * precision * actual.norm(dim=-1)
+        # Rows vote, so that a request which overflows neither hides the fault nor fails its neighbours.
+        wrong = (excess > 0).sum() > (excess <= 0).sum()
+        cause = "this decoder's blocks do not return the residual stream; tap embed or final"
+        recorder.fail_if(wrong, cause, recorder.wanted("layer."))
+
+    last_block.register_forward_hook(remember)
+    norm.register_forward_hook(compare)

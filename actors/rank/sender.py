@@ -1,0 +1,41 @@
+"""Pushes a rank's rows to its replica, off the engine's loop."""
+
+import logging
+import os
+import queue
+import threading
+
+import torch
+import zmq
+
+from vlmtap.actors.protocol import Parcel
+
+
+class Sender:
+    """Its queue is bounded by what the replica admits."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
+        self._parcels: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
+
+    def connect(self, address: str, secret: str) -> None:
+        threading.Thread(target=self._run, args=(address, secret), name="vlmtap-sender", daemon=True).start()
+
+    def __len__(self) -> int:
+        return self._parcels.qsize()
+
+    def send(self, parcel: Parcel) -> None:
+        self._parcels.put(parcel)
+
+    def _run(self, address: str, secret: str) -> None:
+        try:
+            if self._device is not None and self._device.type == "cuda":
+                torch.cuda.set_device(self._device)  # A new thread would open a context on the first GPU.
+            socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
+            socket.connect(address)
+            while True:
+                socket.send_multipart([secret.encode(), *self._parcels.get().frames()], copy=False)
+        except BaseException:
+            # A rank that cannot deliver must not look healthy.
+            logging.getLogger(__name__).exception("the capture channel failed")
+            os._exit(1)

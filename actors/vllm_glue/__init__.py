@@ -1,0 +1,1 @@
+"""The only code that imports vLLM or touches its private attributes."""

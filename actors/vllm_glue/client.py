@@ -1,0 +1,80 @@
+"""vLLM's async engine, in vlmtap's types and errors."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.exceptions import VLLMClientError
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
+
+from vlmtap.actors.families import Family
+from vlmtap.actors.model.plan import EnginePlan
+from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.actors.prepare.prompter import PreparedPrompt
+from vlmtap.actors.protocol import Order
+from vlmtap.actors.vllm_glue import inputs
+from vlmtap.actors.vllm_glue.tickets import NAN_LOGITS, order_args
+from vlmtap.errors import BadRequestError, CaptureError, NotFiniteError, UnavailableError
+from vlmtap.request import Request
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]
+    text: str
+    cached_tokens: int
+
+
+class VllmClient:
+    def __init__(self, llm: Any, family: Family, plan: EnginePlan) -> None:
+        self.llm, self._family, self._suppressed = llm, family, plan.source.suppress_tokens
+
+    def engine_input(self, prompt: PreparedPrompt, key: int, run_tower: bool) -> Any:
+        return inputs.engine_input(prompt, self._family, key, run_tower)
+
+    async def render(self, request: Request, layout: PromptLayout) -> tuple[Any, PromptLayout]:
+        return await inputs.render_with_vllm(self.llm.renderer, request, layout)
+
+    async def complete(
+        self, request: Request, engine_input: Any, order: Order, priority: int, only_token: int | None
+    ) -> Completion:
+        sampling = request.sampling
+        seed = hashlib.shake_256(f"{sampling.seed}:{request.id}".encode()).digest(4)
+        params = SamplingParams(
+            max_tokens=max(sampling.max_new_tokens, 1),  # vLLM refuses 0, so one is sampled and dropped.
+            temperature=sampling.temperature,
+            seed=int.from_bytes(seed, "little") if sampling.temperature else None,
+            logit_bias=dict.fromkeys(self._suppressed, -100.0) or None,  # The most that vLLM allows.
+            allowed_token_ids=None if only_token is None else [only_token],
+            stop=list(sampling.stop),
+            detokenize=sampling.max_new_tokens > 0 or bool(sampling.stop),
+            output_kind=RequestOutputKind.FINAL_ONLY,
+            extra_args=order_args(order),
+        )
+        stream = self.llm.generate(engine_input, params, str(order.key), priority=priority)
+        *_, result = [result async for result in stream]
+        output = result.outputs[0]
+        if output.stop_reason == NAN_LOGITS:
+            if sampling.max_new_tokens:
+                raise NotFiniteError("the logits are not finite")
+        elif output.finish_reason not in ("stop", "length"):
+            raise UnavailableError(f"the engine gave up on the request: {output.finish_reason}")
+        token_ids = list(output.token_ids)[: sampling.max_new_tokens]
+        return Completion(token_ids, output.text if token_ids else "", result.num_cached_tokens or 0)
+
+    @contextmanager
+    def naming_errors(self, check_health: Callable[[], None]) -> Iterator[None]:
+        try:
+            yield
+        except VLLMClientError as error:
+            raise BadRequestError(str(error)) from error
+        except (EngineDeadError, EngineGenerateError) as error:
+            check_health()  # If the engine died, the request is not at fault.
+            raise CaptureError(str(error.__cause__ or error)) from error
+        except CaptureError:
+            check_health()
+            raise

@@ -1,0 +1,81 @@
+"""A prepared prompt in the form that vLLM's engine takes."""
+
+import secrets
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.inputs import mm_input, tokens_input
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFieldElem,
+    MultiModalFlatField,
+    MultiModalKwargsItem,
+    MultiModalKwargsItems,
+    PlaceholderRange,
+)
+
+from vlmtap.actors.families import VisionFamily
+from vlmtap.actors.families.base import EMBEDDINGS_INPUT, FEATURES_INPUT
+from vlmtap.actors.families.layout import ImageLayout, unplaced
+from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.actors.prepare.prompter import PreparedPrompt, to_picture
+from vlmtap.actors.vllm_glue.tickets import TICKET_INPUT, image_tickets
+from vlmtap.errors import BadRequestError
+from vlmtap.request import Embeddings, Request
+
+
+def engine_input(prompt: PreparedPrompt, family: object, key: int, run_tower: bool) -> Any:
+    layout = prompt.layout
+    if not prompt.images or not isinstance(family, VisionFamily):
+        return tokens_input(layout.token_ids)
+    items, hashes, ranges, start = [], [], [], 0
+    for image, ticket in zip(prompt.images, image_tickets(key, layout.images), strict=True):
+        inputs = {**image.inputs, TICKET_INPUT: ticket}
+        items.append(
+            MultiModalKwargsItem({name: _element(name, data, family) for name, data in inputs.items()})
+        )
+        # Under a name that no cache has seen, the image must go through the tower.
+        hashes.append(secrets.token_hex(32) if run_tower else image.digest)
+        stop = start + image.layout.count("image_embeds")
+        ranges.append(_placeholder(layout.image_positions[start:stop]))
+        start = stop
+    return mm_input(
+        layout.token_ids, MultiModalKwargsItems({"image": items}), {"image": hashes}, {"image": ranges}
+    )
+
+
+async def render_with_vllm(renderer: Any, request: Request, layout: PromptLayout) -> tuple[Any, PromptLayout]:
+    """The generic path: vLLM's own processor expands the images of a model that has no family."""
+    if any(isinstance(image, Embeddings) for image in request.images) or len(layout.answer_positions):
+        raise BadRequestError(
+            "embeddings, and supplied answers about images, need a family file for this model"
+        )
+    pictures = [to_picture(image) for image in request.images if not isinstance(image, Embeddings)]
+    raw = {"prompt_token_ids": layout.token_ids, "multi_modal_data": {"image": pictures}}
+    (rendered,) = await renderer.render_cmpl_async([raw])
+    filled = [
+        place.offset + (np.arange(place.length) if place.is_embed is None else np.flatnonzero(place.is_embed))
+        for place in rendered["mm_placeholders"]["image"]
+    ]
+    images = tuple(ImageLayout({"image_embeds": unplaced(len(positions))}) for positions in filled)
+    token_ids = list(rendered["prompt_token_ids"])
+    return rendered, replace(
+        layout, token_ids=token_ids, images=images, image_positions=np.concatenate(filled)
+    )
+
+
+def _element(name: str, data: torch.Tensor, family: VisionFamily) -> MultiModalFieldElem:
+    if name in (*family.stacked_inputs, TICKET_INPUT, EMBEDDINGS_INPUT, FEATURES_INPUT):
+        field = MultiModalBatchedField(keep_on_cpu=name in (*family.host_inputs, TICKET_INPUT))
+    else:
+        field = MultiModalFlatField(slices=[slice(0, len(data))])
+    return MultiModalFieldElem(data=data, field=field)
+
+
+def _placeholder(positions: np.ndarray) -> PlaceholderRange:
+    offset, length = int(positions[0]), int(positions[-1] - positions[0]) + 1
+    if length == len(positions):
+        return PlaceholderRange(offset, length)
+    return PlaceholderRange(offset, length, torch.from_numpy(np.isin(np.arange(length), positions - offset)))

@@ -1,0 +1,124 @@
+"""Starts vLLM's async engine with the settings that capture needs."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import spawn
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vlmtap.actors.families import Family, VisionFamily
+from vlmtap.actors.model.plan import EnginePlan
+from vlmtap.actors.vllm_glue.tickets import KEY, OWNER_VARIABLE
+from vlmtap.errors import UsageError
+from vlmtap.patching import replaced
+
+if TYPE_CHECKING:
+    from vlmtap.actors.vllm_glue.client import VllmClient
+
+CORE_PROCESS = "EngineCore"
+
+CPU_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
+"""glibc would hand each activation back to the kernel, and fault its pages in again for the next layer."""
+
+_MIN_CPU_KV_BYTES = 1 << 29
+
+
+def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmClient":
+    _set_environment(plan, spans_nodes, engines_on_node)
+    # vLLM configures logging as it is imported, which would close every handler of this process.
+    with replaced(logging, "shutdown", lambda handlers: None):
+        from vllm import AsyncEngineArgs
+        from vllm.platforms import current_platform
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        from vlmtap.actors.vllm_glue.client import VllmClient
+
+    if plan.gpu == current_platform.is_cpu() or not current_platform.device_type:
+        raise UsageError(
+            f"the installed vLLM cannot run on this {'GPU' if plan.gpu else 'CPU'}; "
+            f"install vlmtap[{'cuda' if plan.gpu else 'cpu'}]"
+        )
+    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    if unknown := sorted(set(plan.settings.engine_args) - known):
+        raise UsageError(f"vLLM has no engine argument {unknown[0]}; see vllm.AsyncEngineArgs")
+    family = plan.load_family()
+    args = _defaults(plan, family, spans_nodes) | plan.settings.engine_args | _required(plan)
+    with replaced(spawn, "get_preparation_data", partial(_without_script, spawn.get_preparation_data)):
+        return VllmClient(AsyncLLM.from_engine_args(AsyncEngineArgs(**args)), family, plan)
+
+
+def _without_script(prepare: Callable[[str], dict[str, Any]], process: str) -> dict[str, Any]:
+    """A spawned process runs its parent's script again, unless that has a `__main__` guard."""
+    ours = process.startswith(CORE_PROCESS)
+    return {name: value for name, value in prepare(process).items() if not (ours and "_main_" in name)}
+
+
+def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> None:
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1", VLLM_COMPUTE_NANS_IN_LOGITS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"
+    )
+    if not spans_nodes:
+        os.environ[OWNER_VARIABLE] = str(os.getpid())
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if plan.gpu and plan.info.catalog.dtype == "float32":
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # Its attention would round to TF32's ten bits.
+    if not plan.gpu:
+        # vLLM's own binding keeps a core idle and refuses more ranks than NUMA nodes.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ["OMP_NUM_THREADS"] = str(
+            max(len(os.sched_getaffinity(0)) // (plan.ranks * engines_on_node), 1)
+        )
+        for name, value in CPU_ALLOCATOR.items():
+            os.environ.setdefault(name, value)
+        # A single rank then lives in the engine core, which saves a process and its start.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+
+def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, Any]:
+    args: dict[str, Any] = {
+        "max_model_len": plan.info.max_tokens,
+        "max_num_seqs": plan.info.batch_size,
+        "distributed_executor_backend": "ray" if spans_nodes else "mp" if plan.ranks > 1 else "uni",
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+    if family.takes_images:
+        args |= {"limit_mm_per_prompt": {"video": 0}, "skip_mm_profiling": not plan.gpu}
+    if isinstance(family, VisionFamily):  # vlmtap runs the processor itself.
+        args |= {"mm_processor_cache_gb": 0, "mm_device_do_normalize": False}
+    if plan.gpu:
+        args["max_num_batched_tokens"] = max(8192, plan.info.batch_size)  # vLLM's 2,048 is three images.
+    else:
+        # vLLM would otherwise take most of the machine's memory.
+        table, itemsize = family.table, getattr(torch, plan.info.catalog.dtype).itemsize
+        per_token = 2 * plan.extent.decoder_blocks * table.kv_heads * table.head_size * itemsize
+        args["kv_cache_memory_bytes"] = max(2 * plan.info.max_tokens * per_token, _MIN_CPU_KV_BYTES)
+        args["block_size"] = 32  # Prefixes are shared in whole blocks, and vLLM's 128 wastes much of one.
+    return args
+
+
+def _required(plan: EnginePlan) -> dict[str, Any]:
+    settings = plan.settings
+    return {
+        "model": plan.source.path,
+        "revision": plan.source.revision,
+        "dtype": plan.info.catalog.dtype,
+        "trust_remote_code": settings.trust_remote_code,
+        "tensor_parallel_size": settings.tensor_parallel,
+        "pipeline_parallel_size": settings.pipeline_parallel,
+        "mm_processor_kwargs": settings.processor_args or None,
+        "model_impl": "vllm",
+        "enforce_eager": plan.extent.compiled_points is None,
+        # A tapped rank cannot fuse these two, and would wait for ever in another collective than the rest.
+        "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+        "worker_cls": "vlmtap.actors.vllm_glue.worker.CaptureWorker",
+        "scheduling_policy": "priority",
+        "scheduler_cls": "vlmtap.actors.vllm_glue.scheduler.CappedScheduler",
+        # Part of the compile cache's key, so a graph is reused only for the same points.
+        "additional_config": {KEY: dataclasses.asdict(plan.extent)},
+    }

@@ -1,0 +1,53 @@
+"""How vlmtap's own data rides through vLLM to the ranks."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import torch
+
+from vlmtap.actors.families.layout import ImageLayout
+from vlmtap.actors.protocol import IMAGE_SPACES, Order, Space
+from vlmtap.actors.rank.ledger import Segment
+
+KEY = "vlmtap"
+TICKET_INPUT = "vlmtap_ticket"
+NAN_LOGITS = "vlmtap_nan_logits"
+"""The stop reason of a request whose logits overflowed."""
+OWNER_VARIABLE = "VLMTAP_OWNER_PID"
+"""Names the process without which a rank should not live, if it is on the same node."""
+
+
+def order_args(order: Order) -> dict[str, bytes]:
+    return {KEY: msgspec.msgpack.encode(order)}
+
+
+def read_order(sampling_params: Any) -> Order | None:
+    """None for the requests that vLLM makes up to warm itself."""
+    encoded = ((sampling_params and sampling_params.extra_args) or {}).get(KEY)
+    return msgspec.msgpack.decode(encoded, type=Order) if encoded else None
+
+
+def image_tickets(key: int, images: Sequence[ImageLayout]) -> Iterator[torch.Tensor]:
+    """For each image, `[spaces, 3]`: its request's key, its first position and its row count.
+
+    A ticket is one of the image's inputs, so it stays with the image however the engine batches.
+    """
+    for index, image in enumerate(images):
+        earlier = images[:index]
+        yield torch.tensor(
+            [
+                (key, sum(other.count(space) for other in earlier), image.count(space))
+                for space in IMAGE_SPACES
+            ]
+        )
+
+
+def read_tickets(tickets: torch.Tensor) -> dict[Space, list[Segment]]:
+    segments: dict[Space, list[Segment]] = {}
+    for space, entries in zip(IMAGE_SPACES, tickets.transpose(0, 1).tolist(), strict=True):
+        segments[space], offset = [], 0
+        for key, position, count in entries:
+            segments[space].append(Segment(key, offset, position, count))
+            offset += count
+    return segments

@@ -1,0 +1,203 @@
+"""The worker extension: vLLM's worker, with capture installed as the model loads."""
+
+import os
+import resource
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack
+from typing import Any
+
+import msgspec
+import psutil
+import torch
+from vllm.compilation.counter import compilation_counter
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.platforms import current_platform
+
+from vlmtap.actors.families import Family, VisionFamily, find_family
+from vlmtap.actors.model.extent import Extent
+from vlmtap.actors.protocol import RankReport
+from vlmtap.actors.rank import hooks
+from vlmtap.actors.rank.buffers import Buffers
+from vlmtap.actors.rank.device import noting_syncs
+from vlmtap.actors.rank.ledger import Segment
+from vlmtap.actors.rank.recorder import PEAK_BYTES, Recorder
+from vlmtap.actors.rank.sender import Sender
+from vlmtap.actors.vllm_glue import clean_blocks, early_exit, models, probes
+from vlmtap.actors.vllm_glue.encoder import wrap_encoder
+from vlmtap.actors.vllm_glue.runners import StepLayout, watch_steps, without_graphs
+from vlmtap.actors.vllm_glue.tickets import KEY, OWNER_VARIABLE, read_order
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+
+    from vlmtap.actors.vllm_glue import cpu
+else:
+    from vllm.v1.worker.gpu_worker import Worker
+
+
+class CaptureWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._extent = Extent(**self.vllm_config.additional_config[KEY])
+        self._keys: dict[str, int] = {}
+        self._counts: Counter[str] = Counter()
+        self._rehearsal = ExitStack()
+        self._rehearsing = self._uncompiled = False
+        self._syncs: Counter[str] = Counter()
+        self._peak_bytes = 0
+        clean_blocks.install()
+        if owner := os.environ.get(OWNER_VARIABLE):
+            threading.Thread(target=_exit_after, args=(int(owner),), daemon=True).start()
+
+    def load_model(self, **kwargs: Any) -> None:
+        family, extent = find_family(self.model_config.hf_config), self._extent
+        with (
+            models.mending(family, extent.vision_blocks),
+            family.loading(extent.vision_blocks),
+            early_exit.loading_first_blocks(extent.decoder_blocks),
+        ):
+            super().load_model(**kwargs)
+        model = self.model_runner.get_model()
+        decoder = probes.find_decoder(model, family.text_config)
+        if not extent.decoder_blocks:
+            early_exit.bypass_decoder(decoder.module)
+        if extent.tower_stop and isinstance(family, VisionFamily):
+            early_exit.stop_tower(model.get_submodule(family.tower_blocks.engine), extent.tower_stop)
+        if current_platform.is_cpu():
+            cpu.install(self.model_runner, self.use_v2_model_runner)
+        self._install(model, decoder, family)
+        watch_steps(self.model_runner, self.use_v2_model_runner, self._announce)
+        self._allocate_stage_input()
+
+    def determine_available_memory(self) -> int:
+        """vLLM's profile sees the compiled buffers, but runs with no taps."""
+        sized_by_hand = self.cache_config.kv_cache_memory_bytes
+        return super().determine_available_memory() - (0 if sized_by_hand else PEAK_BYTES)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        for request_id in scheduler_output.finished_req_ids & self._keys.keys():
+            self._recorder.ledger.close(self._keys.pop(request_id))
+        for request in scheduler_output.scheduled_new_reqs:
+            if order := read_order(request.sampling_params):
+                self._keys[request.req_id] = order.key
+                self._recorder.ledger.open(order)
+        self._counts["preemptions"] += len(scheduler_output.preempted_req_ids or ())
+        if not self._rehearsing or self._uncompiled:
+            return self._step(scheduler_output)
+        self._buffers.spoil()
+        with noting_syncs(self.device, self._syncs):
+            return self._step(scheduler_output)
+
+    def begin_rehearsal(self, uncompiled: bool) -> None:
+        """Until its end, each step starts with NaN in the buffers, or does without graph and buffers."""
+        self._rehearsing, self._uncompiled = True, uncompiled
+        if uncompiled and self._extent.compiled_points is not None:
+            runner = self.model_runner
+            self._rehearsal.enter_context(without_graphs(runner, self.use_v2_model_runner, self._decoder))
+            for probe in self._compiled_probes:
+                self._rehearsal.callback(hooks.attach(probe, self._recorder))
+
+    def end_rehearsal(self) -> None:
+        if self._uncompiled:
+            torch.accelerator.empty_cache()  # What the reference needed is no part of the fast path's peak.
+        else:
+            self._peak_bytes = max(self._peak_bytes, self._memory_taken())
+        self._rehearsing = self._uncompiled = False
+        self._rehearsal.close()
+
+    def capture_report(self) -> dict[str, Any]:
+        """The syncs are those of the rehearsals since the last report."""
+        if current_platform.is_cpu():
+            name, budget = f"CPU with {torch.backends.cpu.get_cpu_capability()}", self.requested_cpu_memory
+        else:
+            name, budget = torch.cuda.get_device_name(self.device), self.requested_memory
+        sizes = list(self.compilation_config.cudagraph_capture_sizes or ())
+        syncs, self._syncs = dict(self._syncs), Counter()
+        step_tokens = self.scheduler_config.max_num_batched_tokens
+        return msgspec.to_builtins(RankReport(name, self._peak_bytes, budget, step_tokens, sizes, syncs))
+
+    def connect_capture(self, address: str, secret: str) -> None:
+        self._sender.connect(address, secret)
+
+    def capture_stats(self) -> dict[str, int]:
+        held = len(self._keys) + len(self._recorder.ledger) + len(self._sender)
+        overlapped = self.scheduler_config.async_scheduling
+        return {
+            **self._counts,
+            "held": held,
+            "v2_runner": self.use_v2_model_runner,
+            "async_scheduling": overlapped,
+            "decoder_blocks": len(self.get_kv_cache_spec()),
+            "graphs_compiled": compilation_counter.num_aot_compiles,
+            "graphs_loaded": compilation_counter.num_aot_artifacts_loaded,
+        }
+
+    def _memory_taken(self) -> int:
+        if current_platform.is_cpu():
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        # The allocator keeps what it once needed, so what is taken now is the peak.
+        return self.init_snapshot.free_memory - torch.cuda.mem_get_info(self.device)[0]
+
+    def _step(self, scheduler_output: Any) -> Any:
+        with self._recorder.step():
+            output = super().execute_model(scheduler_output)
+            if not self._uncompiled:
+                self._buffers.drain(self._recorder)
+        return output
+
+    def _install(self, model: Any, decoder: probes.LoadedDecoder, family: Family) -> None:
+        rank, ranks = get_tensor_model_parallel_rank(), self.parallel_config.tensor_parallel_size
+        eager, compiled = list(probes.find_probes(decoder, family.table.sites(), rank, ranks)), []
+        if (points := self._extent.compiled_points) is not None:
+            eager, compiled = [], [probe for probe in eager if probe.point in points]
+        shards = {}
+        if isinstance(family, VisionFamily) and rank == 0 and get_pp_group().is_first_rank:
+            eager += probes.find_probes(model, family.tower_sites(), rank, ranks)
+            shards["image_embeds"] = 0
+        shards |= {probe.point: probe.shard for probe in eager + compiled}
+
+        self._decoder, self._compiled_probes = decoder.module, compiled
+        self._sender = Sender(self.device)
+        self._recorder = Recorder(shards, self._sender.send)
+        self._buffers = Buffers(self.model_runner.max_num_tokens, self.model_config.dtype, self.device)
+        for probe in eager:
+            hooks.attach(probe, self._recorder)
+        for probe in compiled:
+            hooks.attach_in_graph(probe, self._buffers.add(probe.point, probe.width))
+        if isinstance(family, VisionFamily):
+            wrap_encoder(model, family, self._recorder)
+        if not family.table.known:
+            hooks.guard_residual_stream(decoder.layers[-1], decoder.norm, self._recorder)
+
+    def _announce(self, step: StepLayout) -> None:
+        segments = [
+            Segment(
+                self._keys.get(request_id, -1), start, int(step.computed[n]), int(step.starts[n + 1]) - start
+            )
+            for n, request_id in enumerate(step.request_ids)
+            for start in [int(step.starts[n])]
+        ]
+        self._counts["steps"] += 1
+        self._counts["shared_steps"] += len(segments) > 1
+        self._recorder.expect("tokens", segments)
+
+    def _allocate_stage_input(self) -> None:
+        # V1 allocates this in its warm-up, which the CPU worker skips in eager mode.
+        runner = self.model_runner
+        if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
+            runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(
+                batch_size=runner.max_num_tokens, dtype=self.model_config.dtype, device=self.device
+            )
+
+
+def _exit_after(pid: int) -> None:
+    """A replica that is killed cannot stop its engine. The engine core follows when its ranks go."""
+    try:
+        owner = psutil.Process(pid)
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
+    except psutil.NoSuchProcess:
+        pass
+    os._exit(1)

@@ -1,0 +1,218 @@
+"""The Ray Data actor that decodes rows and sends them to the engine replicas, a shard at a time."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from ray.exceptions import OutOfMemoryError, RayTaskError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError
+from ray.serve.handle import DeploymentHandle, DeploymentResponse
+
+from vlmtap.batch import EngineCrashError, Receipt, ShardBatch
+from vlmtap.deployments.losses import REPLICA_LOST, loss_cause
+from vlmtap.deployments.notes import Notes
+from vlmtap.errors import UnavailableError, VlmtapError
+from vlmtap.jobs.outcome import Outcome
+from vlmtap.record import Failure
+from vlmtap.request import Embeddings, Request
+from vlmtap.store import ShardTarget, write_failures
+
+Loader = Callable[[pa.Table], tuple[Sequence[Request], Sequence[Failure]]]
+
+SHARD_INPUT_BYTES = 256 << 20
+"""A batch whose decoded images are larger than this is cut into several shards."""
+CRASHES_TO_BLAME = 2
+"""One crash may be a preempted node. A second on the same rows points at them."""
+STOP = "stop"
+"""The note that holds the error with which the job must end."""
+
+_ROWS_PER_LOAD = 32
+_PATIENCE_S = 1800
+_PATIENCE_PER_ROW_S = 60
+_LONGEST_PAUSE_S = 10
+_READ_NOTES_EVERY_S = 2
+_DEATHS_TO_STOP = 4
+_FEEDER_DEATH = "its process crashed or was killed, as when memory runs out"
+
+
+class Feeder:
+    """Feeders run side by side, so a crash says nothing about whose row caused it.
+
+    They hand such rows back as suspects. A feeder that runs `alone` bisects them and records the culprit.
+    Ray runs a dead feeder's calls again and does not say so, so each call leaves a note while it runs.
+    """
+
+    def __init__(
+        self,
+        connect: Callable[[], DeploymentHandle],
+        target: ShardTarget,
+        load: Loader,
+        notes: Notes,
+        alone: bool,
+    ):
+        self._engine = connect()
+        self._target = target
+        self._load = load
+        self._notes = notes
+        self._alone = alone
+        self._memory_kills: set[str] = set()
+
+    def __call__(self, rows: pa.Table) -> pa.Table:
+        try:
+            outcome = self.feed(rows)
+        except VlmtapError as error:
+            outcome = Outcome(error=error)
+        return outcome.as_row(rows.schema)
+
+    def feed(self, rows: pa.Table) -> Outcome:
+        with self._noting("batch", rows["id"].to_pylist()) as deadly:
+            if not deadly:
+                return self._feed(rows, self._load)
+            if self._alone:
+                return self._feed(rows, self._load_singly)
+            # Whole, so that it is cut into the same shards again: the engine may have stored some.
+            return Outcome(suspects=rows, crash=_FEEDER_DEATH, victim="a feeder")
+
+    def _feed(self, rows: pa.Table, load: Loader) -> Outcome:
+        total = Receipt()
+        suspect_ids: list[str] = []
+        crash = None
+        for requests, unreadable in _shards(rows, load):
+            total += Receipt(failures=unreadable)
+            try:
+                total += self._send_alone(requests) if self._alone else self._send(requests, CRASHES_TO_BLAME)
+            except EngineCrashError as error:
+                suspect_ids += [request.id for request in requests]
+                crash = str(error)
+        if total.failures:
+            write_failures(self._target, total.failures)
+        suspects = rows.filter(pc.field("id").isin(suspect_ids)) if suspect_ids else None
+        return Outcome(total.stored, len(total.failures), next(iter(total.failures), None), suspects, crash)
+
+    @contextmanager
+    def _noting(self, work: str, ids: Sequence[str], most: int = CRASHES_TO_BLAME) -> Iterator[bool]:
+        """Yields whether `most` feeders have died in this block with these rows."""
+        name = f"{work} {hashlib.blake2b(repr(ids).encode(), digest_size=16).hexdigest()}"
+        deaths = self._notes.get(name) or 0
+        self._notes.put(name, deaths + 1)
+        yield deaths >= most
+        # A culprit's note stays, since another row may yet make Ray run this batch again.
+        if deaths < most:
+            self._notes.delete(name)
+
+    def _load_singly(self, rows: pa.Table) -> tuple[list[Request], list[Failure]]:
+        requests: list[Request] = []
+        failures: list[Failure] = []
+        for index, row in enumerate(rows["id"].to_pylist()):
+            with self._noting("row", [row]) as deadly:
+                if not deadly:
+                    loaded, unreadable = self._load(rows.slice(index, 1))
+                    requests += loaded
+                    failures += unreadable
+                else:
+                    cause = f"the feeder died each time it read this row: {_FEEDER_DEATH}"
+                    failures.append(Failure(row, "decode", cause))
+        return requests, failures
+
+    def _send_alone(self, requests: tuple[Request, ...]) -> Receipt:
+        with self._noting("shard", [request.id for request in requests], _DEATHS_TO_STOP) as deadly:
+            if deadly:
+                raise VlmtapError(
+                    f"stopped because a feeder dies each time it sends one shard: {_FEEDER_DEATH}; "
+                    "free some memory, or lower --batch-size, then run the same command to resume"
+                )
+            return self._isolate(requests)
+
+    def _isolate(self, requests: tuple[Request, ...]) -> Receipt:
+        try:
+            return self._send(requests, CRASHES_TO_BLAME if len(requests) == 1 else 1)
+        except EngineCrashError as error:
+            if len(requests) == 1:
+                cause = f"the engine died each time it ran this row: {error}"
+                return Receipt(failures=(Failure(requests[0].id, "engine", cause),))
+        middle = len(requests) // 2
+        return self._isolate(requests[:middle]) + self._isolate(requests[middle:])
+
+    def _send(self, requests: tuple[Request, ...], crashes_allowed: int) -> Receipt:
+        if not requests:
+            return Receipt()
+        patience = _PATIENCE_S + _PATIENCE_PER_ROW_S * len(requests)
+        deadline = time.monotonic() + patience
+        pause, reason = 0.25, ""
+        while (time_left := deadline - time.monotonic()) > 0:
+            try:
+                return self._call(ShardBatch(self._target, requests), time_left)
+            except EngineCrashError:
+                crashes_allowed -= 1
+                if not crashes_allowed:
+                    raise
+            except UnavailableError as error:
+                reason = f" ({error})"
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
+        raise UnavailableError(
+            f"no engine finished a shard in {patience // 60} minutes{reason}; "
+            "check `serve status`, then run the same command to resume"
+        )
+
+    def _call(self, batch: ShardBatch, timeout_s: float) -> Receipt:
+        """One attempt, with Ray's errors turned into ours."""
+        self._check_stop()
+        known_kills = set(self._memory_kills)
+        response = self._engine.write_shard.remote(batch)
+        try:
+            return self._wait(response, time.monotonic() + timeout_s)
+        except RayTaskError as error:
+            if isinstance(error.cause, VlmtapError):
+                raise error.cause from None
+            raise
+        except REPLICA_LOST as error:
+            if isinstance(error, OutOfMemoryError):
+                # Serve goes on routing to such a replica until its next health check.
+                if str(error) in known_kills:
+                    raise UnavailableError(loss_cause(error)) from None
+                self._memory_kills.add(str(error))
+            raise EngineCrashError(loss_cause(error)) from None
+        except (BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError) as error:
+            raise UnavailableError(str(error)) from None
+
+    def _wait(self, response: DeploymentResponse, deadline: float) -> Receipt:
+        while True:
+            try:
+                return response.result(timeout_s=_READ_NOTES_EVERY_S)
+            except TimeoutError as error:
+                if isinstance(error, RayTaskError):
+                    raise
+            try:
+                self._check_stop()
+                if time.monotonic() > deadline:
+                    raise UnavailableError("the last call got no answer")
+            except VlmtapError:
+                response.cancel()
+                raise
+
+    def _check_stop(self) -> None:
+        if error := self._notes.get(STOP):
+            raise error
+
+
+def _shards(rows: pa.Table, load: Loader) -> Iterator[tuple[tuple[Request, ...], tuple[Failure, ...]]]:
+    requests: list[Request] = []
+    failures: list[Failure] = []
+    size = 0
+    for start in range(0, len(rows), _ROWS_PER_LOAD):
+        loaded, unreadable = load(rows.slice(start, _ROWS_PER_LOAD))
+        requests += loaded
+        failures += unreadable
+        size += sum(map(_input_bytes, loaded))
+        if size >= SHARD_INPUT_BYTES or start + _ROWS_PER_LOAD >= len(rows):
+            yield tuple(requests), tuple(failures)
+            requests, failures, size = [], [], 0
+
+
+def _input_bytes(request: Request) -> int:
+    images = [image.values if isinstance(image, Embeddings) else image for image in request.images]
+    return sum(len(image) if isinstance(image, bytes) else image.nbytes for image in images)

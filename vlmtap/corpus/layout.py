@@ -1,0 +1,176 @@
+"""From entries, as their file spells them, to rows in the one schema."""
+
+import hashlib
+import json
+import math
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from vlmtap.corpus import meta
+from vlmtap.corpus.blobs import embedding_blobs, image_blobs, is_inline
+from vlmtap.corpus.columns import Columns, plain_name
+from vlmtap.corpus.schema import ROW_SCHEMA, Blob, Entry, unicode_text
+from vlmtap.corpus.settings import CorpusSettings
+from vlmtap.messages import parse_turns
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file that entries come from."""
+
+    name: str
+    """Its path relative to the corpus; empty for a Dataset, whose rows have no fixed place."""
+    location: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Everything that was decided about a corpus from its sample."""
+
+    columns: Columns
+    meta_type: pa.StructType | None
+    settings: CorpusSettings
+    unseen: frozenset[str] = frozenset()
+    """A row with one of these columns fails, because the sample gave no warning of it."""
+    misfits: Literal["none", "kept", "refused"] = "none"
+    """What becomes of a row past the sample whose values do not fit `meta_type`."""
+
+    def continuing(self, stored: pa.StructType | None) -> "Layout":
+        """For a store that was begun while the corpus was short enough to sample whole."""
+        sampled = [field for field in self.meta_type or () if field.name != meta.EXTRA]
+        if self.misfits == "kept" and sampled == list(stored or ()):
+            return replace(self, meta_type=stored, misfits="refused")
+        return self
+
+    def reading(self) -> dict[str, Any]:
+        """The choices that decide what an id's request is, and so must match when a job resumes."""
+        named = {"id_column", "number_rows", "image_column", "embeddings_stage", "encoding"}
+        found = {role: getattr(self.columns, role) for role in ("embeddings", "prompt", "messages", "answer")}
+        return self.settings.model_dump(include=named, exclude_defaults=True) | {
+            f"{role}_column": plain_name(name) for role, name in found.items() if name
+        }
+
+    def ids(self, entries: Sequence[Entry], origin: Origin) -> pa.Table:
+        return pa.table({"id": pa.array([self._id(entry, origin) for entry in entries], pa.string())})
+
+    def rows(self, entries: Sequence[Entry], origin: Origin, own: pa.Array | None = None) -> pa.Table:
+        """`own` is the meta column, where the format has it in Arrow already."""
+        root = self.settings.image_root or posixpath.dirname(origin.location)
+        table = pa.Table.from_pylist([self._row(entry, origin, root) for entry in entries], ROW_SCHEMA)
+        if self.meta_type is None:
+            return table
+        if own is None:
+            own = meta.from_values(
+                (entry.values for entry in entries), self.meta_type, set(self.columns.read)
+            )
+        return table.append_column("meta", own)
+
+    def failed_row(self, row_id: str, cause: str) -> pa.Table:
+        table = pa.Table.from_pylist([{"id": unicode_text(row_id), "error": unicode_text(cause)}], ROW_SCHEMA)
+        return table if self.meta_type is None else table.append_column("meta", pa.nulls(1, self.meta_type))
+
+    def id_columns(self, origin: Origin) -> list[str]:
+        """The columns that ids are made from."""
+        if self.columns.id:
+            return [self.columns.id]
+        return [] if self._numbered(origin) else self.columns.read
+
+    def _numbered(self, origin: Origin) -> bool:
+        holds_images = self.columns.media is not None and not self.columns.by_path
+        return bool(origin.name) and (self.settings.number_rows or holds_images)
+
+    def _id(self, entry: Entry, origin: Origin) -> str:
+        if self.columns.id:
+            name = _as_id(entry.values.get(self.columns.id))
+        else:
+            name = None if self._numbered(origin) else self._id_from_content(entry.values)
+        if name:
+            return unicode_text(name)
+        return unicode_text(f"{origin.name}:{entry.number}") if origin.name else "(no id)"
+
+    def _id_from_content(self, values: dict[str, Any]) -> str:
+        """The image's path, and a digest of the row's text: unlike a row number, it survives an edit."""
+        image = _image_name(values.get(self.columns.media or ""))
+        texts = [values.get(name) for name in self.columns.texts]
+        if not any(texts):
+            return image
+        return f"{image}#{_digest(json.dumps(texts, sort_keys=True, default=repr).encode())}"
+
+    def _row(self, entry: Entry, origin: Origin, root: str) -> dict[str, Any]:
+        row_id, error = self._id(entry, origin), entry.error
+        if error is None:
+            try:
+                return {"id": row_id, **self._content(entry.values, root)}
+            except ValueError as cause:
+                error = str(cause)
+        return {"id": row_id, "error": unicode_text(error)}
+
+    def _content(self, values: dict[str, Any], root: str) -> dict[str, Any]:
+        columns = self.columns
+        if columns.id and not _as_id(values.get(columns.id)):
+            raise ValueError(f"the row has no text or number in its id column {columns.id!r}")
+        if late := [name for name in self.unseen.intersection(values) if values[name] is not None]:
+            raise ValueError(f"the corpus's first rows lack the column {late[0]!r}; move this row to the top")
+        if self.misfits == "refused":
+            kinds = {field.name: field.type for field in self.meta_type or ()}
+            if extra := list(meta.fit(values, kinds, set(columns.read))[1]):
+                raise ValueError(f"the store has no place for this row's {extra[0]!r}; use a new output")
+        images = self._blobs(values.get(columns.media or ""), root)
+        prompt, answer = _text(values, columns.prompt), _text(values, columns.answer)
+        messages = None
+        if conversation := values.get(columns.messages or ""):
+            turns, inline = parse_turns(conversation)
+            images = images or image_blobs(inline, root)
+            messages = json.dumps(turns)
+        if not (images or prompt or messages):
+            raise ValueError("the row has neither an image nor a prompt")
+        return {"images": images, "prompt": prompt, "messages": messages, "answer": answer}
+
+    def _blobs(self, value: Any, root: str) -> list[Blob]:
+        if self.columns.embeddings:
+            return embedding_blobs(value, root, self.settings.embeddings_stage)
+        return image_blobs(value, root)
+
+
+def _as_id(value: Any) -> str | None:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float):  # pandas writes 7 as 7.0 in a column that has a gap
+        return None if not math.isfinite(value) else str(int(value) if value.is_integer() else value)
+    if isinstance(value, bytes):
+        return value.hex()
+    return None if value is None or isinstance(value, list | dict) else str(value)
+
+
+def _text(values: dict[str, Any], column: str | None) -> str | None:
+    value = values.get(column or "")
+    if value is None or value == "" or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"the column {column!r} must hold text, not {value!r:.60}")
+    return unicode_text(str(value))
+
+
+def _image_name(value: Any) -> str:
+    match value:
+        case (str() as path) | {"path": str() as path} if path and not is_inline(path):
+            return path.strip().replace("\\", "/")
+        case [str(), *_]:
+            return "+".join(map(_image_name, value))
+        case None:
+            return ""
+        case [list() | float(), *_]:
+            return _digest(repr(value).encode())
+    try:
+        blobs = image_blobs(value, "")
+    except ValueError:  # the row fails with this cause once it is converted
+        return _digest(repr(value).encode())
+    return "+".join(_digest(blob.get("data") or blob.get("location", b"")) for blob in blobs)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=10).hexdigest()

@@ -1,0 +1,106 @@
+"""Corpora that are Arrow already: Parquet files, a vlmtap store, and a user's Dataset."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vlmtap.corpus import meta, stored
+from vlmtap.corpus.files import open_file
+from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, DamagedFileError, Entry
+
+SAMPLE_ROWS = 32
+
+
+def sample_parquet(location: str) -> pa.Table:
+    with _open_parquet(location) as file:
+        batch = next(file.iter_batches(min(SAMPLE_ROWS, _rows_per_block(file))), None)
+        return stored.as_corpus(pa.table(batch) if batch else file.schema_arrow.empty_table())
+
+
+def read_parquet(origin: Origin, layout: Layout, ids_only: bool) -> Iterator[pa.Table]:
+    with _open_parquet(origin.location) as file:
+        names = file.schema_arrow.names
+        if ids_only:
+            names = [name for name in names if name in layout.id_columns(origin)]
+        elif stored.is_store(file.schema_arrow):
+            names = stored.needed_columns(file.schema_arrow, layout.columns.embeddings)
+        first = 1
+        for batch in file.iter_batches(BLOCK_ROWS if ids_only else _rows_per_block(file), columns=names):
+            yield convert_table(pa.table(batch), layout, origin, ids_only, first)
+            first += len(batch)
+
+
+def convert_table(
+    table: pa.Table, layout: Layout, origin: Origin, ids_only: bool, first: int = 1
+) -> pa.Table:
+    """Rows in the one schema, or their ids. `first` is the number of the table's first row."""
+    if ids_only:
+        return layout.ids(_entries(table, layout.id_columns(origin), first), origin)
+    table = stored.as_corpus(table)
+    entries = _entries(table, [*layout.columns.read, *layout.unseen], first)
+    if layout.meta_type is None:
+        return layout.rows(entries, origin)
+    try:
+        own = meta.from_table(table, layout.meta_type)
+    except pa.ArrowException as error:
+        cause = f"the columns of {origin.name or 'this block'} differ in type from the first rows': {error}"
+        entries = [entry._replace(error=cause) for entry in entries]
+        own = pa.nulls(len(table), layout.meta_type)
+    return layout.rows(entries, origin, own)
+
+
+def column_values(table: pa.Table, name: str) -> list[Any]:
+    """A column as Python values, with tensors as numpy arrays."""
+    column = table[name]
+    if stored.holds_features(table.schema.field(name)):
+        return stored.feature_cells(table, name)
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        return [cell.to_numpy() if cell.is_valid else None for cell in column]
+    if _is_matrix(column.type):
+        return [_matrix(cell) for cell in column]
+    return column.to_pylist()
+
+
+def _is_matrix(kind: Any) -> bool:
+    def is_list(kind: pa.DataType) -> bool:
+        return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+    return is_list(kind) and is_list(kind.value_type) and pa.types.is_floating(kind.value_type.value_type)
+
+
+def _matrix(cell: Any) -> Any:
+    """Millions of floats need not become Python objects, unless the rows are ragged or have gaps."""
+    if cell.is_valid and len(widths := cell.values.value_lengths().unique()) == 1:
+        flat = cell.values.flatten()
+        if widths[0].is_valid and not flat.null_count:
+            return np.asarray(flat).reshape(len(cell.values), widths[0].as_py())
+    return cell.as_py()
+
+
+def _entries(table: pa.Table, names: Sequence[str], first: int) -> list[Entry]:
+    columns = {name: column_values(table, name) for name in names if name in table.column_names}
+    return [
+        Entry(first + row, {name: values[row] for name, values in columns.items()})
+        for row in range(len(table))
+    ]
+
+
+def _rows_per_block(file: pq.ParquetFile) -> int:
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=1)
+    return max(1, min(BLOCK_ROWS, BLOCK_BYTES // max(row_bytes, 1)))
+
+
+@contextmanager
+def _open_parquet(location: str) -> Iterator[pq.ParquetFile]:
+    with open_file(location) as file:
+        try:
+            yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+        except (pa.ArrowInvalid, OSError) as error:
+            reason = " ".join(str(error).split())
+            raise DamagedFileError(f"{location} is damaged or not Parquet: {reason}") from None

@@ -1,0 +1,1 @@
+"""An engine in the caller's own process, without Ray."""

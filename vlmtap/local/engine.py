@@ -1,0 +1,132 @@
+"""`vlmtap.load`."""
+
+import asyncio
+import logging
+import os
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Self, Unpack
+
+from vlmtap.actors.model.hardware import machine_has_gpus
+from vlmtap.actors.model.plan import plan_engine
+from vlmtap.client import Fields, GivenImage
+from vlmtap.errors import RequestError, UsageError
+from vlmtap.local.rows import draft, fetched, row_fields
+from vlmtap.local.thread import EngineThread
+from vlmtap.record import Record
+from vlmtap.request import Request
+from vlmtap.settings import EngineSettings, validate
+
+_BATCHES_AHEAD = 2
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    taps: str | Sequence[str] | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> "LocalEngine":
+    """Start an engine on this machine. `settings` are the model flags of `vlmtap serve`, such as `dtype`.
+
+    With `taps`, it loads only what they need, and they are each request's default.
+    """
+    values = {name: value for name, value in settings.items() if value is not None}
+    engine = validate(EngineSettings, values | {"model": os.fspath(model)}, UsageError)
+    if (engine.max_replicas or engine.replicas) > 1:
+        raise UsageError("load starts one engine; for replicas, use vlmtap.extract or `vlmtap serve`")
+    taps = [taps] if isinstance(taps, str) else taps
+    plan = plan_engine(engine, taps or None, generate=not taps, gpu=machine_has_gpus())
+    if plan.caveat:
+        logging.getLogger(__name__).warning("%s", plan.caveat)
+    return LocalEngine(EngineThread(plan, verbose))
+
+
+class LocalEngine:
+    """Several threads may use it at once. Their requests share the engine's batch."""
+
+    def __init__(self, thread: EngineThread) -> None:
+        self._thread, self._info = thread, thread.engine.info
+        weakref.finalize(self, thread.stop)
+
+    def extract(
+        self, image: GivenImage | None = None, *, images: Sequence[GivenImage] = (), **fields: Unpack[Fields]
+    ) -> Record:
+        """An image is a path, an s3, http or data URL, bytes, pixels or `Embeddings`."""
+        return self._thread.run(
+            self._answer(*draft({"image": image, "images": images, **fields}, self._info))
+        )
+
+    def map(self, rows: Iterable[Any], *, return_exceptions: bool = False, **defaults: Any) -> Iterator[Any]:
+        """A record for each row, in order. A row is an image, or a dict of `extract`'s keywords.
+
+        A row that fails raises its `RequestError`, and the iterator can go on after it. With
+        `return_exceptions`, the error is yielded in the record's place.
+        """
+        if isinstance(rows, str | bytes | os.PathLike | Mapping):
+            raise UsageError("map takes an iterable of rows; for one row, use extract")
+        row_fields({}, defaults)
+
+        def result(submitted: tuple[str, "Future[Record]"]) -> Record | RequestError:
+            name, future = submitted
+            try:
+                return future.result()
+            except RequestError as error:
+                named = type(error)(f"row {name!r}: {error}")
+            if return_exceptions:
+                return named
+            raise named
+
+        # Unlike a generator, this iterator outlives an error.
+        return map(result, self._ahead(iter(rows), defaults))
+
+    def close(self) -> None:
+        """End the engine's processes, and free their memory."""
+        self._thread.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<vlmtap engine: {self._info.catalog.model}, {self._info.catalog.dtype}>"
+
+    def _ahead(self, rows: Iterator[Any], defaults: dict[str, Any]) -> Iterator[tuple[str, "Future[Record]"]]:
+        window: deque[tuple[str, Future[Record]]] = deque()
+        with ExitStack() as leaving:
+            leaving.callback(lambda: [future.cancel() for _, future in window])
+            try:
+                for number, row in enumerate(rows):
+                    window.append(self._submit(row, {"id": str(number), **defaults}))
+                    if len(window) >= _BATCHES_AHEAD * self._info.batch_size:
+                        yield window.popleft()
+            except Exception:  # The rows that were read before the source failed still count.
+                yield from _emptying(window)
+                raise
+            yield from _emptying(window)
+
+    def _submit(self, row: Any, defaults: dict[str, Any]) -> tuple[str, "Future[Record]"]:
+        name = defaults["id"]
+        try:
+            fields = row_fields(row, defaults)
+            name = fields["id"]
+            return name, self._thread.submit(self._answer(*draft(fields, self._info)))
+        except RequestError as error:
+            failed: Future[Record] = Future()
+            failed.set_exception(error)
+            return name, failed
+
+    async def _answer(self, request: Request, sources: list[Any]) -> Record:
+        images = await asyncio.to_thread(fetched, sources)
+        return await self._thread.engine.extract(replace(request, images=images))
+
+
+def _emptying(window: deque[Any]) -> Iterator[Any]:
+    while window:
+        yield window.popleft()

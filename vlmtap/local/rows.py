@@ -1,0 +1,86 @@
+"""From the keywords of `extract`, or a row of `map`, to a request."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from vlmtap.client import listed_images
+from vlmtap.corpus.blobs import image_blobs
+from vlmtap.corpus.fetch import fetch
+from vlmtap.errors import BadRequestError, RequestError, UsageError, VlmtapError
+from vlmtap.images import array_to_rgb, picture_to_rgb
+from vlmtap.question import Question
+from vlmtap.request import Embeddings, Image, Request
+from vlmtap.service import EngineInfo
+from vlmtap.settings import validate
+
+_KEYWORDS = {"image", *Question.model_fields}
+_TEXTS = {"prompt", "messages", "prompt_token_ids"}
+_IMAGES = {"image", "images"}
+
+
+def row_fields(row: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's own text and images take the place of the defaults', in whichever form."""
+    if not isinstance(row, Mapping):
+        row = {"images" if isinstance(row, list | tuple) else "image": row}
+        if row.get("image", ()) is None:
+            raise BadRequestError("the row is None; give an image, or a dict of extract's keywords")
+    if unknown := {*row, *defaults} - _KEYWORDS:
+        known = ", ".join(sorted(_KEYWORDS))
+        raise BadRequestError(f"unknown keyword {min(map(str, unknown))!r}; use {known}")
+    own = {name: value for name, value in row.items() if value is not None}
+    if own.get("prompt") == "":  # as in a corpus, where it is an empty cell
+        del own["prompt"]
+    if isinstance(own.get("id"), int | np.integer):
+        own["id"] = str(own["id"])
+    replaced = {name for group in (_TEXTS, _IMAGES) if group & own.keys() for name in group}
+    if "messages" in own:
+        replaced.add("raw_prompt")
+    return {name: value for name, value in defaults.items() if name not in replaced} | own
+
+
+def draft(fields: Mapping[str, Any], info: EngineInfo) -> tuple[Request, list[Image | str]]:
+    """Pixels are copied now, since the caller may reuse or close them before the engine gets there."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    try:
+        given["images"] = tuple(listed_images(given.pop("image", None), given.get("images", ())))
+        request, images = validate(Question, given).draft(info.default_taps)
+    except (UsageError, TypeError) as error:
+        raise BadRequestError(str(error)) from None
+    return request, [_copy(image) for image in images]
+
+
+def fetched(sources: Sequence[Image | str]) -> tuple[Image, ...]:
+    return tuple(_fetch(source) if isinstance(source, str) else source for source in sources)
+
+
+def _copy(image: object) -> Image | str:
+    match image:
+        case str() | bytes():
+            return image
+        case os.PathLike():
+            return os.path.abspath(image)
+        case PIL.Image.Image():
+            return picture_to_rgb(image)
+        case np.ndarray():
+            return array_to_rgb(image)
+        case Embeddings():
+            return replace(image, values=torch.as_tensor(image.values).detach().clone())
+    kind = type(image).__name__
+    raise BadRequestError(f"an image is a path, bytes, a PIL image, a NumPy array or Embeddings, not {kind}")
+
+
+def _fetch(reference: str) -> bytes:
+    try:
+        if not (blobs := image_blobs(os.path.expanduser(reference), os.getcwd())):
+            raise BadRequestError("the image's path is empty")
+        return fetch(blobs[0])
+    except RequestError:
+        raise
+    except (VlmtapError, ValueError) as error:
+        raise BadRequestError(str(error)) from None

@@ -1,0 +1,102 @@
+"""From a user's text or conversation to a prompt, in one way on every route."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vlmtap.errors import BadRequestError
+from vlmtap.request import ImageSlot, Message, Prefill, Prompt
+from vlmtap.settings import Prompting
+
+Turn = tuple[str, list[str | None]]
+"""A role and its content, in which None stands for an image. Stores keep digests of this form."""
+
+_IMAGE_TOKEN = "<image>"
+_ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
+
+
+def build_prompt(
+    prompting: Prompting, image_count: int, answer: str | None = None, turns: Sequence[Turn] | None = None
+) -> Prompt:
+    """`turns` take the place of the prompt's text. `answer` is a last assistant turn."""
+    if turns is None and prompting.raw_prompt:
+        return prompting.prompt + (answer or "")
+    turns = [("user", _split_text(prompting.prompt))] if turns is None else list(turns)
+    if prompting.system is not None and all(role != "system" for role, _ in turns):
+        turns.insert(0, ("system", [prompting.system]))
+    if answer is not None:
+        turns.append(("assistant", [answer]))
+    placed: list[Any] = _place_images(turns, image_count)
+    messages = [
+        Message(role, tuple(ImageSlot() if part is None else part for part in parts))
+        for role, parts in placed
+    ]
+    if prompting.prefill is not None:
+        if messages and messages[-1].role == "assistant":
+            raise BadRequestError("prefill opens an answer, but the last turn is one already; drop either")
+        messages.append(Prefill("assistant", (prompting.prefill,)))
+    return tuple(messages)
+
+
+def parse_turns(value: Any) -> tuple[list[Turn], list[Any]]:
+    """A LLaVA, OpenAI or transformers conversation's turns, and the image in each place, or None."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = json.loads(value)
+    if not isinstance(value, list | tuple) or not all(isinstance(turn, dict) for turn in value):
+        raise BadRequestError("a conversation must be a list of {from, value} or {role, content} turns")
+    turns: list[Turn] = []
+    images: list[Any] = []
+    for turn in value:
+        speaker = turn.get("from") or turn.get("role")
+        role = _ROLES.get(str(speaker).strip().lower())
+        if role is None:
+            raise BadRequestError(f"unknown speaker {speaker!r}; use one of {', '.join(_ROLES)}")
+        content = turn["value"] if turn.get("value") is not None else turn.get("content")
+        parts = content if isinstance(content, list | tuple) else [content]
+        turns.append((role, [piece for part in parts for piece in _parse_part(part, images)]))
+    return turns, images
+
+
+def image_in(part: Mapping[str, Any]) -> Any:
+    """The image that is written into a part of a message, or None."""
+    for key in ("image", "image_url", "url", "path", "base64"):
+        value = part.get(key)
+        if key == "image_url" and isinstance(value, Mapping) and "url" in value:
+            value = value["url"]
+        if isinstance(value, str) and key == "base64" and not value.startswith("data:"):
+            value = value and f"data:;base64,{value}"
+        if value is not None and not (isinstance(value, str) and not value):
+            return value
+    return None
+
+
+def _split_text(text: str) -> list[str | None]:
+    """Cut text at each `<image>`. The line breaks beside one go, because chat templates add their own."""
+    pieces = re.split(rf"(?:\r?\n)?({_IMAGE_TOKEN})(?:\r?\n)?", text)
+    return [None if piece == _IMAGE_TOKEN else piece for piece in pieces if piece] or [""]
+
+
+def _place_images(turns: list[Turn], count: int) -> list[Turn]:
+    """Give each image a place: the marked ones, or else the start of the first user turn."""
+    marked = sum(content.count(None) for _, content in turns)
+    if marked == count:
+        return turns
+    if marked:
+        raise BadRequestError(f"the text has {marked} {_IMAGE_TOKEN} but the row has {count} image(s)")
+    for index, (role, content) in enumerate(turns):
+        if role == "user":
+            return [*turns[:index], (role, [*[None] * count, *content]), *turns[index + 1 :]]
+    raise BadRequestError("the conversation has no user turn to hold the image")
+
+
+def _parse_part(part: Any, images: list[Any]) -> list[str | None]:
+    match part:
+        case {"type": "image" | "image_url"}:
+            images.append(image_in(part))
+            return [None]
+        case (str() as text) | {"text": str() as text}:
+            pieces = _split_text(text)
+            images += [None] * pieces.count(None)
+            return pieces
+    raise BadRequestError(f"a turn must hold text or images, not {part!r:.60}")

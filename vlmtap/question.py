@@ -1,0 +1,76 @@
+"""What a caller asks of one row, over HTTP or in Python, and the request that it means."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from vlmtap.errors import BadRequestError
+from vlmtap.messages import build_prompt, parse_turns
+from vlmtap.request import Request
+from vlmtap.settings import Prompting, Sampling, take_settings
+
+DEFAULT_ID = "request"
+"""Fixed, because the id seeds sampling: the same question gets the same answer."""
+
+# One error is reported, and a million of them take gigabytes to describe.
+FAIL_FAST = Field(fail_fast=True)
+TokenList = Annotated[list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]], FAIL_FAST]
+TapText = Annotated[str, Field(max_length=200)]
+
+_MOST_STOP_CHARACTERS = 4096
+_LONG_STOP = f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters together"
+
+
+class Question(Prompting, Sampling):
+    id: str | None = Field(None, min_length=1, max_length=1024, description="names the row")
+    images: tuple[Any, ...] = ()
+    messages: list[Any] | None = Field(None, min_length=1)
+    prompt_token_ids: TokenList | None = Field(None, min_length=1, description="a tokenised prompt")
+    taps: Annotated[tuple[TapText, ...], FAIL_FAST] | None = Field(
+        None, description="[NAME=]POINT[:TOKENS[:POOL]]; the server's default_taps if unset"
+    )
+
+    def draft(
+        self, default_taps: tuple[str, ...], more_images: Sequence[Any] = ()
+    ) -> tuple[Request, list[Any]]:
+        """The request less its images, and those as they were given, in the order of the prompt."""
+        turns, images = None, [*self.images, *more_images]
+        if self.messages is not None:
+            turns, written = parse_turns(self._conversation())
+            places = sum(image is None for image in written)
+            if places != len(images):
+                raise BadRequestError(
+                    f'images has {len(images)} entries and messages has {places} {{"type": "image"}} parts '
+                    "or <image> marks; put one such part where each image belongs"
+                )
+            given = iter(images)
+            images = [next(given) if image is None else image for image in written]
+        prompt = self.prompt_token_ids or build_prompt(self, len(images), turns=turns)
+        taps = default_taps if self.taps is None else self.taps
+        return Request(self.id or DEFAULT_ID, prompt, (), taps, take_settings(Sampling, dict(self))), images
+
+    def _conversation(self) -> object:
+        return self.messages
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prepare_lists(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        # Sampling's own check of `stop` would describe every wrong entry.
+        if isinstance(stop := fields.get("stop"), list) and len(stop) > _MOST_STOP_CHARACTERS:
+            raise ValueError(_LONG_STOP)
+        lists = ("images", "taps", "stop")
+        return fields | {name: [fields[name]] for name in lists if isinstance(fields.get(name), str)}
+
+    @model_validator(mode="after")
+    def _check_text(self) -> Self:
+        has_prompt = "prompt" in self.model_fields_set or self.raw_prompt
+        if has_prompt + (self.messages is not None) + (self.prompt_token_ids is not None) > 1:
+            raise ValueError("give only one of prompt (with raw_prompt), messages and prompt_token_ids")
+        if self.prompt_token_ids is not None and (self.system is not None or self.prefill is not None):
+            raise ValueError(
+                "prompt_token_ids are sent as they are; give only one of them and system or prefill"
+            )
+        if sum(map(len, self.stop)) > _MOST_STOP_CHARACTERS:
+            raise ValueError(_LONG_STOP)
+        return self
