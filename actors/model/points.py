@@ -20,7 +20,7 @@ def build_catalog(family: Family, model: str, revision: str | None, dtype: DType
     else:
         catalog.refusals[r"vision\..*|projector|image_embeds"] = (
             f"vlmtap has no family file for {model}, so it offers the decoder's points only; "
-            "docs/models.md shows how to add one"
+            "docs/extending.md shows how to add one"
             if family.takes_images
             else f"{model} is a text model and has no vision tower"
         )
