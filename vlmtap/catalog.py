@@ -2,18 +2,23 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from vlmtap.edits import Edit, Tensors, named_tensors, parse_edit, tensor_digest
 from vlmtap.errors import BadRequestError
 from vlmtap.record import Column
 from vlmtap.settings import DType
-from vlmtap.taps import IMAGE_SELECTIONS, TOKEN_SELECTIONS, Slice, Tap, parse_tap
+from vlmtap.shapes import Readouts, Shape, shape_after
+from vlmtap.taps import IMAGE_SELECTIONS, TOKEN_SELECTIONS, Op, Slice, Tap, parse_tap
 
+LOGPROB = "logprob"
 RESERVED_COLUMNS = ("id", "prompt_token_ids", "output_token_ids", "output_text", "meta")
 
 _BLOCKS = re.compile(
-    r"(?P<stack>layer|vision|.+?\.(?:layers?|blocks))\.(?P<index>[-0-9.*]+?)(?P<part>\.[A-Za-z_].*)?"
+    r"(?P<stack>layer|vision|.+?\.(?:layers?|blocks))\.(?P<index>[-0-9.*,]+?)(?P<part>\.[A-Za-z_].*)?"
 )
 
 
@@ -27,6 +32,11 @@ class Point:
     """One row per decoder token, as opposed to rows per image."""
     listed: bool = True
     """False for a point that is reached only through its module path."""
+    editable: bool = False
+
+    @property
+    def is_attention(self) -> bool:
+        return self.name.endswith(".attention")
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,16 @@ class BoundTap:
     tap: Tap
     point: Point
     column: Column
+    ops: tuple[Op, ...] = ()
+    """Its POOL, then its operations."""
+    shapes: tuple[Shape, ...] = ()
+    """Before each of those, and after the last."""
+
+
+@dataclass(frozen=True)
+class BoundEdit:
+    edit: Edit
+    point: Point
 
 
 @dataclass(frozen=True)
@@ -50,6 +70,9 @@ class Catalog:
     """Point names by module path."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Why a point or module path cannot be tapped, by a regular expression for its name."""
+    readouts: Readouts = field(default_factory=Readouts)
+    compiled_edits: dict[str, int] | None = None
+    """For a compiled engine, how many edits a request can make at each decoder point."""
 
     def bind(self, taps: Iterable[str]) -> tuple[BoundTap, ...]:
         """One bound tap per column, with ranges of blocks expanded."""
@@ -68,15 +91,53 @@ class Catalog:
             owners[name.lower()] = f"tap '{one.tap}'"
         return tuple(bound)
 
+    def bind_edits(self, edits: Iterable[str]) -> tuple[BoundEdit, ...]:
+        bound = []
+        for edit in map(parse_edit, edits):
+            try:
+                places = [self._bind(_all_by_default(place)) for place in self._expand(edit.place)]
+            except BadRequestError as error:
+                raise BadRequestError(f"edit '{edit}': {str(error).partition(': ')[2]}") from None
+            if not places[0].point.editable:
+                raise BadRequestError(
+                    f"edit '{edit}': {edit.place.point} cannot be edited; edit embed, final, the tower, the "
+                    "projector or, in a decoder with a table, layer.N and its attn, mid and mlp"
+                )
+            bound += [BoundEdit(replace(edit, place=place.tap), place.point) for place in places]
+        if self.compiled_edits is not None:
+            for name, count in Counter(one.point.name for one in bound if one.point.per_token).items():
+                if count > (most := self.compiled_edits.get(name, 0)):
+                    raise BadRequestError(
+                        f"this engine is compiled with room for {most} edits of {name}, not {count}; "
+                        "start it with each such --edit"
+                    )
+        return tuple(bound)
+
+    def recorded(self, taps: Iterable[str], edits: Sequence[str], tensors: Tensors) -> dict[str, Any]:
+        """The heads and edits that these features depend on, as a store records them."""
+        used = {str(op.args[0]) for bound in self.bind(taps) for op in bound.ops if op.name == "head"}
+        settings = {
+            "heads": {name: self.readouts.heads[name].digest for name in sorted(used)},
+            "edits": [str(bound.edit) for bound in self.bind_edits(edits)],
+            "tensors": {
+                name: tensor_digest(values) for name, values in named_tensors(edits, tensors).items()
+            },
+        }
+        return {name: value for name, value in settings.items() if value}
+
     def _expand(self, tap: Tap) -> list[Tap]:
         match = _BLOCKS.fullmatch(tap.point)
         if not match or match["stack"] not in self.block_counts:
             return [tap]
         span = Slice(None, None) if match["index"] == "*" else Slice.parse(match["index"])
-        if span is None:
-            return [tap]
         count = self.block_counts[match["stack"]]
-        blocks = range(count)[span.start : span.stop]
+        blocks: Sequence[int]
+        if span is not None:
+            blocks = range(count)[span.start : span.stop]
+        elif re.fullmatch(r"-?\d{1,9}(,-?\d{1,9})+", match["index"]):
+            blocks = [n + count if -count <= n < 0 else n for n in map(int, match["index"].split(","))]
+        else:
+            return [tap]
         if not blocks:
             raise BadRequestError(f"tap '{tap}' selects none of the model's {count} blocks")
         part = match["part"] or ""
@@ -87,20 +148,44 @@ class Catalog:
 
     def _bind(self, tap: Tap) -> BoundTap:
         point = self._find(tap)
+        if point.is_attention:
+            tap = replace(_all_by_default(tap), queries=tap.queries or ("last",))
+        elif tap.queries:
+            raise BadRequestError(f"tap '{tap}': only layer.N.attention takes [QUERIES]")
         tap = replace(tap, selections=tap.selections or ("last" if point.per_token else "all",))
         foreign: tuple[str, ...] = IMAGE_SELECTIONS
         own: tuple[str, ...] = TOKEN_SELECTIONS
         if not point.per_token:
             foreign, own = own, foreign
-        for selection in tap.selections:
+        for selection in (*tap.selections, *tap.queries):
             if selection in foreign:
                 raise BadRequestError(
                     f"tap '{tap}': {selection} does not apply to {tap.point}; "
                     f"use all, {', '.join(own)}, A..B or sampleK"
                 )
-        dtype: DType = "float32" if tap.one_row else self.dtype
-        column = Column(tap.column_name, tap.unnamed, point.width, dtype, tap.one_row, point.per_token)
-        return BoundTap(tap, point, column)
+        if point.name == LOGPROB and "image" in tap.selections:
+            raise BadRequestError(f"tap '{tap}': the tokens that an image fills have no probability")
+        if tap.ops:
+            raise BadRequestError(f"tap '{tap}': the only operation is a final +l2")
+        ops, shapes = self._chain(tap, point)
+        computed = tap.one_row or tap.ops or point.is_attention or point.name == LOGPROB
+        dtype: DType = "float32" if computed else self.dtype
+        column = Column(tap.column_name, tap.unnamed, shapes[-1].width, dtype, tap.one_row, point.per_token)
+        return BoundTap(tap, point, column, ops, shapes)
+
+    def _chain(self, tap: Tap, point: Point) -> tuple[tuple[Op, ...], tuple[Shape, ...]]:
+        shape = Shape(point.width, "other", one_row=not tap.pool and replace(tap, ops=()).one_row)
+        if point.width == self.readouts.width and not point.name.startswith("vision."):
+            shape = replace(shape, columns="normed" if point.name == "final" else "stream")
+        ops, shapes = [], [shape]
+        for op in (Op(tap.pool), *tap.ops) if tap.pool else tap.ops:
+            try:
+                op, shape = shape_after(op, shape, self.readouts)
+            except BadRequestError as error:
+                raise BadRequestError(f"tap '{tap}': {error}") from None
+            ops.append(op)
+            shapes.append(shape)
+        return tuple(ops), tuple(shapes)
 
     def _find(self, tap: Tap) -> Point:
         name = tap.point
@@ -126,3 +211,7 @@ class Catalog:
             f"tap '{tap}': {self.model} has no such point or module whose rows can be attributed to a "
             f"request; {hint}`vlmtap taps` lists its points"
         )
+
+
+def _all_by_default(tap: Tap) -> Tap:
+    return replace(tap, selections=tap.selections or ("all",))

@@ -3,11 +3,13 @@
 import reprlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from vlmtap.errors import UsageError
 from vlmtap.settings import DType
+from vlmtap.taps import parse_tap
 
 if TYPE_CHECKING:
     import torch
@@ -24,11 +26,15 @@ class Column:
     """The tap with its defaults filled in, without its name."""
     width: int
     dtype: DType
-    """float32 if `one_row`, else the model's."""
+    """float32 if `one_row` or computed, else the model's."""
     one_row: bool
     """The shape is `[width]`, not `[rows, width]`."""
     per_token: bool
     """Positions count decoder tokens. Otherwise they count the point's rows over the request's images."""
+
+    @cached_property
+    def has_indices(self) -> bool:
+        return parse_tap(self.tap).has_indices
 
 
 @dataclass(repr=False)
@@ -49,6 +55,8 @@ class Record:
     output_token_ids: list[int]
     output_text: str
     meta: dict[str, Any] = field(default_factory=dict)
+    indices: "dict[str, torch.Tensor]" = field(default_factory=dict)
+    """For each top-k tap that has a value, the column of each of its values, as int32."""
 
     def __repr__(self) -> str:
         lines = [
@@ -69,6 +77,23 @@ class Record:
             raise UsageError(f"the rows of {name!r} are not tokens; this needs a tap such as final:all")
         tokens = self.prompt_token_ids + self.output_token_ids
         return [tokens[position] for position in self.positions[name].tolist()]
+
+    def grid(self, name: str) -> "torch.Tensor":
+        """A `[rows, width]` tap's patch rows as float32 `[width, patch rows, patch columns]`.
+
+        With several tiles or images, the tiles come first, image by image. A patch with no row is NaN.
+        """
+        import torch
+
+        rows, patches = self.features[name], self.patches.get(name)
+        if rows is None or patches is None or not (placed := patches[:, 2] >= 0).any():
+            raise UsageError(f"{name!r} has no rows of patches; this needs a tap such as layer.8:image")
+        patches = patches[placed].long()
+        tiles, tile = patches[:, :2].unique(dim=0, return_inverse=True)
+        height, width = (patches[:, 2:].amax(0) + 1).tolist()
+        grid = torch.full((len(tiles), rows.shape[1], height, width), torch.nan)
+        grid[tile, :, patches[:, 2], patches[:, 3]] = rows[placed].float()
+        return grid.squeeze(0)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
-"""The tap language, `[NAME=]POINT[:TOKENS[:POOL]][+l2]`, parsed without knowing the model."""
+"""The tap language, `[NAME=]POINT[:TOKENS[:POOL]][+OP]...`, parsed without knowing the model."""
 
+import ast
+import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, cast
 
@@ -12,10 +15,18 @@ IMAGE_SELECTIONS = ("cls", "patches")
 NAMED_SELECTIONS = ("all", *TOKEN_SELECTIONS, *IMAGE_SELECTIONS)
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
-_POINT = re.compile(r"[A-Za-z_][A-Za-z0-9_.*-]*")
+_POINT = re.compile(r"[A-Za-z_][A-Za-z0-9_.*,-]*")
 _SLICE = re.compile(r"(-?[0-9]{1,9})?\.\.(-?[0-9]{1,9})?")
 _SAMPLE = re.compile(r"sample([1-9][0-9]{0,8})")
+_TAP = re.compile(
+    r"(?:(?P<name>[^\[+]*)=)?(?P<point>[^:+\[]*)(?:\[(?P<queries>[^\]]*)\])?(?::(?P<fields>[^+]*))?(?P<ops>\+.*)?",
+    re.DOTALL,
+)
+_OP = re.compile(r"""\+(\w*)(?:\[((?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\]"'])*)\])?""", re.DOTALL)
+_TOP = re.compile(r"top([1-9][0-9]{0,8})")
+_PLAIN_OPS = ("l2", "mean", "max", "sum", "norm", "logits", "softmax", "logsoftmax")
 
+POOLS = ("mean", "max", "sum")
 Pool = Literal["mean", "max"]
 
 
@@ -49,6 +60,22 @@ Selection = str | Slice | Sample
 
 
 @dataclass(frozen=True)
+class Op:
+    name: str
+    args: tuple[int | str, ...] = ()
+    """The K of `top`, the name of a `head`, or the numbers and tokens of `cols`."""
+    span: Slice | None = None
+    """The columns of `cols`, if they are a slice."""
+
+    def __str__(self) -> str:
+        if self.name == "cols":
+            listed = ",".join(json.dumps(column, ensure_ascii=False) for column in self.args)
+            return f"+cols[{self.span or listed}]"
+        argument = "".join(map(str, self.args))
+        return f"+head[{argument}]" if self.name == "head" else f"+{self.name}{argument}"
+
+
+@dataclass(frozen=True)
 class Tap:
     """A tap as the user wrote it. No selections means the point's default."""
 
@@ -56,11 +83,22 @@ class Tap:
     selections: tuple[Selection, ...] = ()
     pool: Pool | None = None
     l2: bool = False
+    """It has `+l2` and no other operation. Such a tap keeps the model's dtype."""
     name: str | None = None
+    ops: tuple[Op, ...] = ()
+    queries: tuple[Selection, ...] = ()
+    """For `attention`, the tokens that attend."""
 
     @property
     def one_row(self) -> bool:
-        return self.pool is not None or "last" in self.selections or "last_step" in self.selections
+        pools = self.pool is not None or any(op.name in POOLS for op in self.ops)
+        return pools or "last" in self.selections or "last_step" in self.selections
+
+    @property
+    def has_indices(self) -> bool:
+        """Each value is still that of one column which a top-k picked."""
+        mixing = [op.name for op in self.ops if op.name in ("top", "norm", "logits", "head", *POOLS)]
+        return mixing[-1:] == ["top"]
 
     @property
     def column_name(self) -> str:
@@ -68,8 +106,9 @@ class Tap:
 
     @property
     def unnamed(self) -> str:
-        fields = (self.point, "/".join(map(str, self.selections)), self.pool)
-        return ":".join(field for field in fields if field) + ("+l2" if self.l2 else "")
+        point = f"{self.point}[{'/'.join(map(str, self.queries))}]" if self.queries else self.point
+        fields = (point, "/".join(map(str, self.selections)), self.pool)
+        return ":".join(filter(None, fields)) + "+l2" * self.l2 + "".join(map(str, self.ops))
 
     def __str__(self) -> str:
         return f"{self.name}={self.unnamed}" if self.name else self.unnamed
@@ -79,18 +118,36 @@ def parse_tap(text: str) -> Tap:
     def refuse(reason: str) -> BadRequestError:
         return BadRequestError(f"tap {text!r}: {reason}")
 
-    name, named, rest = text.strip().rpartition("=")
-    if named and not _NAME.fullmatch(name):
+    match = _TAP.fullmatch(text.strip())
+    if match and match["name"] is not None and not _NAME.fullmatch(match["name"]):
         raise refuse("a name starts with a letter and holds only letters, digits and underscores")
-    point, *fields = rest.removesuffix("+l2").split(":")
-    if not _POINT.fullmatch(point) or len(fields) > 2:
+    fields = match["fields"].split(":") if match and match["fields"] is not None else []
+    if not match or not _POINT.fullmatch(point := match["point"]) or len(fields) > 2:
         raise refuse("write it as [NAME=]POINT[:TOKENS[:POOL]], such as final:last or layer.8:image:mean")
     pool = fields[1] if len(fields) == 2 else None
     if pool not in (None, "mean", "max"):
         raise refuse(f"unknown pool {pool!r}; use mean or max, and +l2 at the end to normalise")
+    selections = _parse_selections(fields[0], point, refuse) if fields else ()
+    queries = () if match["queries"] is None else _parse_selections(match["queries"], point, refuse)
 
+    ops, rest = [], match["ops"] or ""
+    while found := _OP.match(rest):
+        ops.append(_parse_op(*found.groups(), refuse))
+        rest = rest[found.end() :]
+    if rest:
+        raise refuse(f"cannot read {rest!r}; operations come last, each as +OP or +OP[...]")
+    l2 = ops == [Op("l2")]
+    return Tap(
+        point, selections, cast(Pool | None, pool), l2, match["name"], () if l2 else tuple(ops), queries
+    )
+
+
+_Refuse = Callable[[str], BadRequestError]
+
+
+def _parse_selections(chain: str, point: str, refuse: _Refuse) -> tuple[Selection, ...]:
     selections: list[Selection] = []
-    for word in fields[0].split("/") if fields else ():
+    for word in chain.split("/"):
         if word in NAMED_SELECTIONS:
             selections.append(word)
         elif rows := Slice.parse(word):
@@ -101,4 +158,25 @@ def parse_tap(text: str) -> Tap:
             raise refuse(f"name the tokens before the pool, such as {point}:all:{word}")
         else:
             raise refuse(f"unknown tokens {word!r}; use {', '.join(NAMED_SELECTIONS)}, A..B or sampleK")
-    return Tap(point, tuple(selections), cast(Pool | None, pool), rest.endswith("+l2"), name or None)
+    return tuple(selections)
+
+
+def _parse_op(name: str, argument: str | None, refuse: _Refuse) -> Op:
+    if argument is None and name in _PLAIN_OPS:
+        return Op(name)
+    if argument is None and (top := _TOP.fullmatch(name)):
+        return Op("top", (int(top[1]),))
+    if name == "head" and argument and _NAME.fullmatch(argument):
+        return Op(name, (argument,))
+    if name != "cols":
+        known = ", ".join(f"+{op}" for op in (*_PLAIN_OPS, "topK", "cols[...]"))
+        raise refuse(f"unknown operation +{name}; use {known} or +head[NAME]")
+    if span := Slice.parse((argument or "").strip()):
+        return Op(name, span=span)
+    try:
+        columns = ast.literal_eval(f"[{argument}]")
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        columns = None
+    if not columns or any(type(column) not in (int, str) for column in columns):
+        raise refuse('write columns as +cols[..256], +cols[3,7] or, with the quotes, +cols[" Yes"," No"]')
+    return Op(name, tuple(columns))

@@ -27,6 +27,7 @@ ERROR_STATUS: dict[type[errors.VlmtapError], int] = {
 }
 """Subclasses come before their bases."""
 
+_PARTS = ("positions", "patches", "indices")
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int32")}
 
 
@@ -85,15 +86,16 @@ def record_to_json(record: Record) -> bytes:
         },
         "positions": {name: tensor.tolist() for name, tensor in record.positions.items()},
         "patches": {name: tensor.tolist() for name, tensor in record.patches.items()},
+        "indices": {name: tensor.tolist() for name, tensor in record.indices.items()},
     }
     return json.dumps(body, separators=(",", ":")).encode()
 
 
 def record_to_safetensors(record: Record) -> bytes:
-    """Tensors are `NAME`, `NAME.positions` and `NAME.patches`. The metadata's `record` has the rest."""
+    """Tensors are `NAME`, and `NAME.positions`, `.patches` and `.indices`. The metadata has the rest."""
     tensors = {name: tensor for name, tensor in record.features.items() if tensor is not None}
-    tensors |= {f"{name}.positions": tensor for name, tensor in record.positions.items()}
-    tensors |= {f"{name}.patches": tensor for name, tensor in record.patches.items()}
+    for part in _PARTS:
+        tensors |= {f"{name}.{part}": tensor for name, tensor in getattr(record, part).items()}
     # safetensors refuses tensors that share memory, as the positions of two taps may.
     owned = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     return safetensors.torch.save(owned, {"record": json.dumps(_description(record))})
@@ -104,12 +106,12 @@ def record_from_safetensors(data: bytes) -> Record:
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     description = json.loads(header["__metadata__"]["record"])
     columns = {name: from_fields(Column, fields) for name, fields in description.pop("columns").items()}
-    rows = {
+    rows: dict[str, Any] = {
         "columns": columns,
         "features": {name: tensors.get(name) for name in columns},
-        "positions": {name: tensors[key] for name in columns if (key := f"{name}.positions") in tensors},
-        "patches": {name: tensors[key] for name in columns if (key := f"{name}.patches") in tensors},
     }
+    for part in _PARTS:
+        rows[part] = {name: tensors[key] for name in columns if (key := f"{name}.{part}") in tensors}
     return from_fields(Record, description | rows)
 
 

@@ -21,6 +21,7 @@ class FeaturesReply(Settings):
     patches: dict[str, list[tuple[int, int, int, int]]] = Field(
         description="each such row's image, tile, patch row and patch column; -1 where one does not apply"
     )
+    indices: dict[str, list[int] | list[list[int]]] = Field(description="the columns of a top-k tap's values")
     columns: dict[str, Column]
     prompt_token_ids: list[int]
     output_token_ids: list[int]
