@@ -22,6 +22,12 @@ class Extent:
     compiled_points: Sequence[str] | None
     """The decoder's points that are built into its compiled graph. None if it runs eagerly."""
 
+    def reaches(self, point: str) -> bool:
+        """Whether the engine runs as far as a point before the decoder."""
+        if space_of(point) == "vision":
+            return _depth(point) <= (self.tower_stop or self.vision_blocks)
+        return self.tower_stop is None
+
 
 def choose_extent(
     family: Family, settings: EngineSettings, points: Sequence[str] | None, generate: bool, gpu: bool
@@ -68,7 +74,7 @@ def restrict(catalog: Catalog, extent: Extent) -> None:
 
     tower, blocks = extent.tower_stop or extent.vision_blocks, extent.decoder_blocks
     refuse(
-        lambda name: _depth(name) > tower if space_of(name) == "vision" else extent.tower_stop is not None,
+        lambda name: not extent.reaches(name),
         f"this engine loaded only the {tower} tower blocks that its taps need",
     )
     if blocks < catalog.block_counts["layer"]:

@@ -29,13 +29,11 @@ _MIN_CPU_KV_BYTES = 1 << 29
 
 def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmClient":
     _set_environment(plan, spans_nodes, engines_on_node)
-    # vLLM configures logging as it is imported, which would close every handler of this process.
-    with replaced(logging, "shutdown", lambda handlers: None):
-        from vllm import AsyncEngineArgs
-        from vllm.platforms import current_platform
-        from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm import AsyncEngineArgs
+    from vllm.platforms import current_platform
+    from vllm.v1.engine.async_llm import AsyncLLM
 
-        from vlmtap.actors.vllm_glue.client import VllmClient
+    from vlmtap.actors.vllm_glue.client import VllmClient
 
     if plan.gpu == current_platform.is_cpu() or not current_platform.device_type:
         raise UsageError(
@@ -47,7 +45,11 @@ def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmCl
         raise UsageError(f"vLLM has no engine argument {unknown[0]}; see vllm.AsyncEngineArgs")
     family = plan.load_family()
     args = _defaults(plan, family, spans_nodes) | plan.settings.engine_args | _required(plan)
-    with replaced(spawn, "get_preparation_data", partial(_without_script, spawn.get_preparation_data)):
+    with (
+        # vLLM configures logging, which would close every handler of this process.
+        replaced(logging, "shutdown", lambda handlers: None),
+        replaced(spawn, "get_preparation_data", partial(_without_script, spawn.get_preparation_data)),
+    ):
         return VllmClient(AsyncLLM.from_engine_args(AsyncEngineArgs(**args)), family, plan)
 
 

@@ -154,7 +154,8 @@ class CaptureWorker(Worker):
             eager, compiled = [], [probe for probe in eager if probe.point in points]
         shards = {}
         if isinstance(family, VisionFamily) and rank == 0 and get_pp_group().is_first_rank:
-            eager += probes.find_probes(model, family.tower_sites(), rank, ranks)
+            sites = {name: site for name, site in family.tower_sites().items() if self._extent.reaches(name)}
+            eager += probes.find_probes(model, sites, rank, ranks)
             shards["image_embeds"] = 0
         shards |= {probe.point: probe.shard for probe in eager + compiled}
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -121,7 +122,8 @@ def test_map_keeps_the_batch_full_and_holds_a_bounded_number_of_rows(engine):
 
 def test_a_closed_engine_leaves_nothing_and_another_loads(model, tmp_path):
     def cores():
-        return {child for child in psutil.Process().children(recursive=True) if "EngineCor" in child.name()}
+        children = multiprocessing.active_children()
+        return {psutil.Process(child.pid) for child in children if child.name.startswith("EngineCore")}
 
     others, variables = cores(), dict(os.environ)
     for _ in range(2):
