@@ -1,12 +1,14 @@
 """What travels between a replica and its ranks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 import torch
 
-from vlmtap.taps import Pool
+from vlmtap.taps import Op
 
 Space = Literal["tokens", "vision", "projector", "image_embeds"]
 """What a point's positions count: decoder tokens, or one kind of row over the request's images."""
@@ -20,36 +22,71 @@ def space_of(point: str) -> Space:
 
 
 class Want(msgspec.Struct, frozen=True, array_like=True):
+    """The same rows of several points that are alike, such as one of each layer."""
+
+    points: tuple[str, ...]
+    rows: bytes
+    """Ascending int64 positions."""
+    ops: tuple[Op, ...] = ()
+    indexed: bool = False
+    """The columns that a top-k picked follow its values, as the bits of int32."""
+    targets: bytes | None = None
+    """A row stands for its log-probability of one of these int64 tokens."""
+    keys: bytes | None = None
+    """A row is a query. It stands for each head's weights on these int64 positions, head after head."""
+    sums_keys: bool = False
+
+
+class Change(msgspec.Struct, frozen=True, array_like=True):
+    """Turns each of its rows h into `scale * h + vector * (add - ablate * (h @ vector))`."""
+
     point: str
-    row_set: int
-    """An index into the order's `row_sets`, which the taps of a range of layers share."""
-    pool: Pool | None
+    rows: int
+    """Its ascending int64 positions, as an index into the order's `blobs`."""
+    vectors: int
+    """Likewise float32 rows: one for all its positions, or one for each."""
+    scale: float
+    add: float
+    ablate: float
 
 
 class Order(msgspec.Struct, frozen=True, array_like=True):
-    """The rows that the ranks owe one request."""
+    """The rows that the ranks owe one request, and what they change for it."""
 
     key: int
-    row_sets: list[bytes]
-    """Ascending int64 positions."""
     wants: list[Want]
     first_token: int | None
     """The first decoder position wanted. The prefix cache may cover only what lies before it."""
     afresh: bool = False
     """The prefix cache must not be trusted for this prompt."""
+    changes: list[Change] = []
+    blobs: list[bytes] = []
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True):
-    """Describes `count` consecutive rows of a want, from row `first` on, or their partial pool."""
+    """Stands for `count` consecutive rows of a want, from row `first` on."""
 
     key: int
     want: int
     first: int
     count: int
+
+
+class Block(msgspec.Struct, frozen=True, array_like=True):
+    """Describes `[members, rows, width]` values: the rows of its pieces, end to end, for each member."""
+
+    pieces: list[Piece]
+    pooled: bool
+    """Each piece has one row."""
+    members: list[int]
+    """Places among the points of the pieces' wants."""
     shard: int
-    """The place of these columns among the point's shards, in checkpoint order."""
+    """The place of these columns among a point's shards, in checkpoint order."""
     width: int
     dtype: str
+    frame: int
+    start: int
+    stop: int
 
 
 class Fault(msgspec.Struct, frozen=True, array_like=True):
@@ -57,40 +94,55 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
     cause: str
 
 
-_HEADER = msgspec.msgpack.Decoder(tuple[list[Piece], list[Fault]])
+_HEADER = msgspec.msgpack.Decoder(tuple[list[Block], list[Fault]])
 
 
 @dataclass
 class Parcel:
     """What one rank sends after one step. A fault voids its request's pieces."""
 
-    pieces: list[Piece] = field(default_factory=list)
-    tensors: list[torch.Tensor] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
+    data: list[np.ndarray] = field(default_factory=list)
+    """Frames of bytes: one, unless the step had more than a device may hold back."""
     faults: list[Fault] = field(default_factory=list)
     copied: torch.cuda.Event | None = None
-    """Fires once the tensors have left the GPU."""
-    doubts: list[tuple[torch.Tensor, list[Fault]]] = field(default_factory=list)
-    """Faults that hold if their tensor is true."""
+    """Fires once the data has left the GPU."""
+    doubts: list[tuple[np.ndarray, list[Fault]]] = field(default_factory=list)
+    """Faults that hold if their byte is set."""
 
     def settle(self) -> None:
         """Wait for the device. This must not run on the engine's thread."""
         if self.copied is not None:
             self.copied.synchronize()
-        self.faults += [fault for condition, faults in self.doubts if condition for fault in faults]
+        self.faults += [fault for condition, faults in self.doubts if condition.any() for fault in faults]
+
+    def pieces(self) -> Iterator[tuple[Block, Piece, np.ndarray]]:
+        """Each piece with its `[members, rows, bytes of a row]`."""
+        for block in self.blocks:
+            row_bytes, start = block.width * getattr(torch, block.dtype).itemsize, 0
+            values = self.data[block.frame][block.start : block.stop].reshape(
+                len(block.members), -1, row_bytes
+            )
+            for piece in block.pieces:
+                yield block, piece, values[:, start : (start := start + (1 if block.pooled else piece.count))]
 
     def frames(self) -> list[Any]:
         self.settle()
-        header = msgspec.msgpack.encode((self.pieces, self.faults))
-        return [header, *(tensor.view(torch.uint8).numpy() for tensor in self.tensors)]
+        return [msgspec.msgpack.encode((self.blocks, self.faults)), *self.data]
 
     @classmethod
     def from_frames(cls, header: memoryview, *buffers: memoryview) -> "Parcel":
-        pieces, faults = _HEADER.decode(header)
-        tensors = [
-            torch.frombuffer(buffer, dtype=getattr(torch, piece.dtype)).view(-1, piece.width)
-            for piece, buffer in zip(pieces, buffers, strict=True)
-        ]
-        return cls(pieces, tensors, faults)
+        blocks, faults = _HEADER.decode(header)
+        return cls(blocks, [np.frombuffer(buffer, np.uint8) for buffer in buffers], faults)
+
+
+class LateWork(msgspec.Struct, frozen=True, array_like=True):
+    """Operations that a step could not apply, with their float32 `[members, rows, width]`."""
+
+    ops: tuple[Op, ...]
+    indexed: bool
+    shape: tuple[int, ...]
+    values: bytes
 
 
 class RankReport(msgspec.Struct, frozen=True):

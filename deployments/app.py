@@ -25,7 +25,7 @@ from vlmtap.deployments.replica import EngineReplica
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, follow
 from vlmtap.errors import UsageError
-from vlmtap.settings import EngineSettings, Settings, take_settings
+from vlmtap.settings import Editing, EngineSettings, Settings, take_settings
 
 APP_NAME = "vlmtap"
 
@@ -69,7 +69,12 @@ def build_service(plan: EnginePlan, service_settings: ServiceSettings) -> Applic
 
 def build(args: dict[str, Any]) -> Application:
     """The entry point of a Serve config file. `args` holds engine settings, service settings and `taps`."""
-    known = {*EngineSettings.model_fields, *ServiceSettings.model_fields, *_Taps.model_fields}
+    known = {
+        *EngineSettings.model_fields,
+        *ServiceSettings.model_fields,
+        *Editing.model_fields,
+        *_Taps.model_fields,
+    }
     for name in args:
         if name in ("host", "port"):
             raise UsageError(f"Serve takes {name} from the config's http_options; move it there")
@@ -80,7 +85,7 @@ def build(args: dict[str, Any]) -> Application:
     taps = take_settings(_Taps, args).taps
     if not ray.is_initialized():
         raise UsageError("the application is built on its cluster; give `serve run` a config file")
-    return build_service(_plan_service(engine_settings, taps), service_settings)
+    return build_service(_plan_service(engine_settings, taps, take_settings(Editing, args)), service_settings)
 
 
 def deploy(application: Application, name: str, route_prefix: str | None = None) -> DeploymentHandle:
@@ -100,6 +105,7 @@ def serve_forever(
     service_settings: ServiceSettings,
     taps: Sequence[str] | None = None,
     verbose: bool = False,
+    editing: Editing | None = None,
 ) -> None:
     """Serve until Ctrl-C, SIGTERM or an engine that cannot be restarted, then stop what was started."""
     host, port = service_settings.host, service_settings.port
@@ -107,7 +113,7 @@ def serve_forever(
     with ExitStack() as until_disconnected, connect(verbose=verbose):
         if not verbose:
             logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-        application = build_service(_plan_service(engine_settings, taps), service_settings)
+        application = build_service(_plan_service(engine_settings, taps, editing), service_settings)
         _start_serve(host, port)
         try:
             print(f"Loading {engine_settings.model}", file=sys.stderr)
@@ -125,10 +131,20 @@ def serve_forever(
     print("Stopped", file=sys.stderr)
 
 
-def _plan_service(settings: EngineSettings, taps: Sequence[str] | None) -> EnginePlan:
+def _plan_service(
+    settings: EngineSettings, taps: Sequence[str] | None, editing: Editing | None
+) -> EnginePlan:
     gpu = cluster_has_gpus()
     bfloat16 = cluster_runs_bfloat16(settings, gpu)
-    return plan_engine(settings, taps or None, generate=not taps, gpu=gpu, bfloat16=bfloat16)
+    return plan_engine(
+        settings,
+        taps or None,
+        generate=not taps,
+        gpu=gpu,
+        bfloat16=bfloat16,
+        editing=editing,
+        open_to_edits=True,
+    )
 
 
 def _scaling(plan: EnginePlan) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from vlmtap.jobs.digests import row_digest
 from vlmtap.messages import build_prompt
 from vlmtap.record import Failure
 from vlmtap.request import Image, Prompt, Request
-from vlmtap.settings import Prompting, Sampling
+from vlmtap.settings import Editing, Prompting, Sampling
 
 PIXEL_BUDGET = 256 << 20
 """Bytes of pixels that one batch decodes. Images past that stay files, which the engine decodes."""
 
+_UNEDITED = Editing()
 _FETCH_THREADS = 32
 _DECODE_THREADS = 4
 
@@ -35,7 +36,11 @@ class _Fetched:
 
 
 def load_rows(
-    batch: pa.Table, prompting: Prompting, sampling: Sampling, taps: tuple[str, ...]
+    batch: pa.Table,
+    prompting: Prompting,
+    sampling: Sampling,
+    taps: tuple[str, ...],
+    editing: Editing = _UNEDITED,
 ) -> tuple[list[Request], list[Failure]]:
     """Each row of `Corpus.dataset()` becomes either a request or a failure, in the batch's order."""
 
@@ -52,7 +57,9 @@ def load_rows(
         except VlmtapError as error:
             return _failure(row, "decode", error)
         digest = row_digest(row, item.sizes)
-        return Request(row["id"], prompt, tuple(images), taps, sampling, row.get("meta") or {}, digest)
+        return Request(
+            row["id"], prompt, tuple(images), taps, sampling, row.get("meta") or {}, digest, editing
+        )
 
     with ThreadPoolExecutor(_FETCH_THREADS) as fetchers, ThreadPoolExecutor(_DECODE_THREADS) as decoders:
         room, futures = PIXEL_BUDGET, []

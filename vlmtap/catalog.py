@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from vlmtap.edits import Edit, Tensors, named_tensors, parse_edit, tensor_digest
@@ -51,11 +52,41 @@ class BoundTap:
     shapes: tuple[Shape, ...] = ()
     """Before each of those, and after the last."""
 
+    @cached_property
+    def kind(self) -> str:
+        """The same for taps that differ only in their block."""
+        return f"{self.point.width} {replace(self.tap, point=re.sub(r'[0-9]+', '', self.point.name)).unnamed}"
+
 
 @dataclass(frozen=True)
 class BoundEdit:
     edit: Edit
     point: Point
+
+
+@dataclass(frozen=True)
+class EditRoom:
+    """The edits that one request can make in a compiled decoder."""
+
+    slots: dict[str, int]
+    """How many at each point."""
+    patches: int
+    """How many of them may set each row to one of its own."""
+
+    @classmethod
+    def needed_by(cls, edits: Sequence[BoundEdit], tensors: Tensors) -> "EditRoom":
+        inside = [one for one in edits if one.point.per_token]
+        patches = sum(len(one.edit.values(tensors, one.point.width)) > 1 for one in inside)
+        return cls(dict(Counter(one.point.name for one in inside)), patches)
+
+    def check(self, needed: "EditRoom") -> None:
+        counts = [(self.slots.get(name, 0), count, f"of {name}") for name, count in needed.slots.items()]
+        for most, count, kind in (*counts, (self.patches, needed.patches, "that set several rows")):
+            if count > most:
+                raise BadRequestError(
+                    f"this engine is compiled with room for {most} edits {kind}, not {count}; "
+                    "start it with each such --edit"
+                )
 
 
 @dataclass(frozen=True)
@@ -71,8 +102,9 @@ class Catalog:
     refusals: dict[str, str] = field(default_factory=dict)
     """Why a point or module path cannot be tapped, by a regular expression for its name."""
     readouts: Readouts = field(default_factory=Readouts)
-    compiled_edits: dict[str, int] | None = None
-    """For a compiled engine, how many edits a request can make at each decoder point."""
+    edit_room: EditRoom | None = None
+    only_editable: dict[str, Point] = field(default_factory=dict)
+    """Points that a compiled engine can edit, and not tap."""
 
     def bind(self, taps: Iterable[str]) -> tuple[BoundTap, ...]:
         """One bound tap per column, with ranges of blocks expanded."""
@@ -91,11 +123,13 @@ class Catalog:
             owners[name.lower()] = f"tap '{one.tap}'"
         return tuple(bound)
 
-    def bind_edits(self, edits: Iterable[str]) -> tuple[BoundEdit, ...]:
-        bound = []
+    def bind_edits(self, edits: Sequence[str], tensors: Tensors) -> tuple[BoundEdit, ...]:
+        if not edits:
+            return ()
+        bound, whole = [], replace(self, points=self.points | self.only_editable)
         for edit in map(parse_edit, edits):
             try:
-                places = [self._bind(_all_by_default(place)) for place in self._expand(edit.place)]
+                places = [whole._bind(_all_by_default(place)) for place in self._expand(edit.place)]
             except BadRequestError as error:
                 raise BadRequestError(f"edit '{edit}': {str(error).partition(': ')[2]}") from None
             if not places[0].point.editable:
@@ -104,13 +138,10 @@ class Catalog:
                     "projector or, in a decoder with a table, layer.N and its attn, mid and mlp"
                 )
             bound += [BoundEdit(replace(edit, place=place.tap), place.point) for place in places]
-        if self.compiled_edits is not None:
-            for name, count in Counter(one.point.name for one in bound if one.point.per_token).items():
-                if count > (most := self.compiled_edits.get(name, 0)):
-                    raise BadRequestError(
-                        f"this engine is compiled with room for {most} edits of {name}, not {count}; "
-                        "start it with each such --edit"
-                    )
+        for one in bound:
+            one.edit.values(tensors, one.point.width)
+        if self.edit_room is not None:
+            self.edit_room.check(EditRoom.needed_by(bound, tensors))
         return tuple(bound)
 
     def recorded(self, taps: Iterable[str], edits: Sequence[str], tensors: Tensors) -> dict[str, Any]:
@@ -118,7 +149,7 @@ class Catalog:
         used = {str(op.args[0]) for bound in self.bind(taps) for op in bound.ops if op.name == "head"}
         settings = {
             "heads": {name: self.readouts.heads[name].digest for name in sorted(used)},
-            "edits": [str(bound.edit) for bound in self.bind_edits(edits)],
+            "edits": [str(bound.edit) for bound in self.bind_edits(edits, tensors)],
             "tensors": {
                 name: tensor_digest(values) for name, values in named_tensors(edits, tensors).items()
             },
@@ -165,8 +196,6 @@ class Catalog:
                 )
         if point.name == LOGPROB and "image" in tap.selections:
             raise BadRequestError(f"tap '{tap}': the tokens that an image fills have no probability")
-        if tap.ops:
-            raise BadRequestError(f"tap '{tap}': the only operation is a final +l2")
         ops, shapes = self._chain(tap, point)
         computed = tap.one_row or tap.ops or point.is_attention or point.name == LOGPROB
         dtype: DType = "float32" if computed else self.dtype

@@ -12,8 +12,10 @@ import httpx
 import numpy as np
 import PIL.Image
 import pybase64
+import torch
 
 from vlmtap import wire
+from vlmtap.edits import named_tensors
 from vlmtap.errors import BadRequestError, UnavailableError, UsageError, VlmtapError
 from vlmtap.images import array_to_rgb, to_file
 from vlmtap.messages import image_in
@@ -26,7 +28,7 @@ _OVERLOADED = (429, 503)
 
 
 class Fields(TypedDict, total=False):
-    """The fields of `POST /v1/features` that are sent as they are. None means the default."""
+    """The fields of `POST /v1/features`. None means the default."""
 
     prompt: str | None
     raw_prompt: bool | None
@@ -35,6 +37,8 @@ class Fields(TypedDict, total=False):
     messages: Sequence[Mapping[str, Any]] | None
     prompt_token_ids: Sequence[int] | None
     taps: str | Sequence[str] | None
+    edits: str | Sequence[str] | None
+    tensors: Mapping[str, Any] | None
     max_new_tokens: int | None
     temperature: float | None
     stop: str | Sequence[str] | None
@@ -162,6 +166,10 @@ def listed_images(image: GivenImage | None, images: Sequence[GivenImage]) -> Seq
 
 def _body(image: GivenImage | None, images: Sequence[GivenImage], fields: Fields) -> dict[str, Any]:
     body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+    if "tensors" in body:  # With no edits of its own, a request may mean them for the service's.
+        edits = body.get("edits")
+        tensors = named_tensors([edits] if isinstance(edits, str) else edits, body["tensors"])
+        body["tensors"] = {name: wire.encode_tensor(torch.from_numpy(rows)) for name, rows in tensors.items()}
     if "messages" in body:
         body["messages"] = _with_images_encoded(body["messages"])
     return body | {"images": [_encode_image(one) for one in listed_images(image, images)]}

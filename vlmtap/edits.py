@@ -75,9 +75,9 @@ def parse_edit(text: str) -> Edit:
     return Edit(place, change, tensor, factor)
 
 
-def named_tensors(edits: Iterable[str], given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Those of the tensors, arrays and files that an edit names. The rest are not even read."""
-    names = {parse_edit(edit).tensor for edit in edits}
+def named_tensors(edits: Iterable[str] | None, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Those of the tensors, arrays and files that an edit names, or all if None. The rest are not read."""
+    names = given.keys() if edits is None else {parse_edit(edit).tensor for edit in edits}
     return {name: _as_rows(name, value) for name, value in given.items() if name in names}
 
 

@@ -8,7 +8,8 @@ from pydantic import Field, model_validator
 from vlmtap.errors import BadRequestError
 from vlmtap.messages import build_prompt, parse_turns
 from vlmtap.request import Request
-from vlmtap.settings import Prompting, Sampling, take_settings
+from vlmtap.service import EngineInfo
+from vlmtap.settings import Editing, Prompting, Sampling, take_settings
 
 DEFAULT_ID = "request"
 """Fixed, because the id seeds sampling: the same question gets the same answer."""
@@ -16,8 +17,9 @@ DEFAULT_ID = "request"
 # One error is reported, and a million of them take gigabytes to describe.
 FAIL_FAST = Field(fail_fast=True)
 TokenList = Annotated[list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]], FAIL_FAST]
-TapText = Annotated[str, Field(max_length=200)]
+TapText = Annotated[str, Field(max_length=2000)]
 
+_MOST_EDITS = 256
 _MOST_STOP_CHARACTERS = 4096
 _LONG_STOP = f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters together"
 
@@ -28,12 +30,14 @@ class Question(Prompting, Sampling):
     messages: list[Any] | None = Field(None, min_length=1)
     prompt_token_ids: TokenList | None = Field(None, min_length=1, description="a tokenised prompt")
     taps: Annotated[tuple[TapText, ...], FAIL_FAST] | None = Field(
-        None, description="[NAME=]POINT[:TOKENS[:POOL]]; the server's default_taps if unset"
+        None, description="[NAME=]POINT[:TOKENS[:POOL]][+OP]...; the server's default_taps if unset"
     )
+    edits: Annotated[tuple[TapText, ...], FAIL_FAST] | None = Field(
+        None, max_length=_MOST_EDITS, description="POINT[:TOKENS]+CHANGE; the server's own if unset"
+    )
+    tensors: dict[str, Any] = Field({})
 
-    def draft(
-        self, default_taps: tuple[str, ...], more_images: Sequence[Any] = ()
-    ) -> tuple[Request, list[Any]]:
+    def draft(self, info: EngineInfo, more_images: Sequence[Any] = ()) -> tuple[Request, list[Any]]:
         """The request less its images, and those as they were given, in the order of the prompt."""
         turns, images = None, [*self.images, *more_images]
         if self.messages is not None:
@@ -47,8 +51,14 @@ class Question(Prompting, Sampling):
             given = iter(images)
             images = [next(given) if image is None else image for image in written]
         prompt = self.prompt_token_ids or build_prompt(self, len(images), turns=turns)
-        taps = default_taps if self.taps is None else self.taps
-        return Request(self.id or DEFAULT_ID, prompt, (), taps, take_settings(Sampling, dict(self))), images
+        taps = info.default_taps if self.taps is None else self.taps
+        edits = info.default_editing.edits if self.edits is None else self.edits
+        editing = Editing(edits=edits, tensors=info.default_editing.tensors | self._tensors()).loaded()
+        sampling = take_settings(Sampling, dict(self))
+        return Request(self.id or DEFAULT_ID, prompt, (), taps, sampling, editing=editing), images
+
+    def _tensors(self) -> dict[str, Any]:
+        return self.tensors
 
     def _conversation(self) -> object:
         return self.messages
@@ -59,7 +69,7 @@ class Question(Prompting, Sampling):
         # Sampling's own check of `stop` would describe every wrong entry.
         if isinstance(stop := fields.get("stop"), list) and len(stop) > _MOST_STOP_CHARACTERS:
             raise ValueError(_LONG_STOP)
-        lists = ("images", "taps", "stop")
+        lists = ("images", "taps", "edits", "stop")
         return fields | {name: [fields[name]] for name in lists if isinstance(fields.get(name), str)}
 
     @model_validator(mode="after")

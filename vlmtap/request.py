@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from vlmtap.settings import Sampling
+from vlmtap.settings import Editing, Sampling
 from vlmtap.taps import DEFAULT_TAP
 
 if TYPE_CHECKING:
@@ -63,3 +63,5 @@ class Request:
     meta: dict[str, Any] = field(default_factory=dict)
     digest: str | None = None
     """Of the corpus's row, which a job stores to see later whether the row has changed."""
+    editing: Editing = field(default_factory=Editing)
+    """Its tensors are loaded."""

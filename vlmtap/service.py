@@ -1,10 +1,11 @@
 """The messages between an engine replica and those who call it by Serve handle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vlmtap.catalog import Catalog
 from vlmtap.identity import ModelFiles
+from vlmtap.settings import Editing
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class EngineInfo:
     replicas: int
     """How many replicas there can be."""
     model_files: ModelFiles | None = None
+    default_editing: Editing = field(default_factory=Editing)
 
 
 @dataclass(frozen=True)

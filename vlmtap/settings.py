@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from vlmtap.edits import named_tensors
 from vlmtap.errors import BadRequestError, UsageError
 
 DEFAULT_PROMPT = "What is the content of this image?"
@@ -39,6 +41,7 @@ class EngineSettings(ModelSettings):
     replicas: int = Field(1, ge=1, description="engines to run")
     max_replicas: int | None = Field(None, ge=1, description="add engines under load, up to this many")
     engine_args: dict[str, Any] = Field({}, description="an argument of vLLM's engine")
+    heads: dict[str, Path] = Field({}, description="a linear layer or sparse autoencoder, for +head[KEY]")
 
     @model_validator(mode="after")
     def _check_replicas(self) -> Self:
@@ -67,6 +70,24 @@ class Prompting(Settings):
         if self.raw_prompt and self.prefill is not None:
             raise ValueError("a raw prompt is sent as written; end it with the prefill's text")
         return self
+
+
+class Editing(Settings):
+    """What is changed in the forward pass."""
+
+    edits: tuple[str, ...] = Field((), description="POINT[:TOKENS]+CHANGE, such as layer.8+add[T,4]")
+    tensors: dict[str, Any] = Field({}, description="a .npy or safetensors file that an edit names as KEY")
+
+    @field_validator("edits", mode="before")
+    @classmethod
+    def _list_one(cls, edits: object) -> object:
+        return [edits] if isinstance(edits, str) else edits
+
+    def loaded(self) -> "Editing":
+        """With the tensors that an edit names, as arrays, and no others."""
+        return self.model_copy(
+            update={"tensors": named_tensors(self.edits, self.tensors) if self.edits else {}}
+        )
 
 
 class Sampling(Settings):

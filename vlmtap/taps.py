@@ -3,13 +3,14 @@
 import ast
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
 
 from vlmtap.errors import BadRequestError
 
 DEFAULT_TAP = "final:last"
+TAP_FORM = "[NAME=]POINT[:TOKENS[:POOL]][+OP]..."
 TOKEN_SELECTIONS = ("last", "last_step", "prompt", "image", "text", "generated", "answer")
 IMAGE_SELECTIONS = ("cls", "patches")
 NAMED_SELECTIONS = ("all", *TOKEN_SELECTIONS, *IMAGE_SELECTIONS)
@@ -112,6 +113,14 @@ class Tap:
 
     def __str__(self) -> str:
         return f"{self.name}={self.unnamed}" if self.name else self.unnamed
+
+
+def split_at_pool(ops: Sequence[Op]) -> tuple[tuple[Op, ...], str | None, tuple[Op, ...]]:
+    """The operations before a chain's one pool, that pool, and those after it."""
+    for place, op in enumerate(ops):
+        if op.name in POOLS:
+            return tuple(ops[:place]), op.name, tuple(ops[place + 1 :])
+    return tuple(ops), None, ()
 
 
 def parse_tap(text: str) -> Tap:

@@ -18,22 +18,26 @@ from vlmtap.actors.engine.inbox import Inbox
 from vlmtap.actors.engine.receiver import Receiver
 from vlmtap.actors.engine.rehearsal import check_first_request
 from vlmtap.actors.model.plan import EnginePlan
+from vlmtap.actors.model.token_names import with_token_ids
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.prepare.prompter import PreparedPrompt, Prompter
-from vlmtap.actors.protocol import RankReport, space_of
+from vlmtap.actors.protocol import LateWork, RankReport, space_of
 from vlmtap.actors.vllm_glue.last_words import LastWords
 from vlmtap.actors.vllm_glue.launch import launch
-from vlmtap.catalog import BoundTap
+from vlmtap.catalog import LOGPROB, BoundEdit, BoundTap
 from vlmtap.errors import BadRequestError, NotFiniteError, TooLargeError, UnavailableError
 from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import Limits
+from vlmtap.taps import Op
 
 if TYPE_CHECKING:
     from vlmtap.actors.vllm_glue.client import VllmClient
 
 _BUDGET_BYTES = 1 << 30
 _PREPARED_AT_ONCE = min(len(os.sched_getaffinity(0)), 8)
+_SMALL_RECORD_BYTES = 1 << 20
+"""Handing a smaller one to a thread costs more than finishing it."""
 _NO_LIMITS = Limits()
 
 
@@ -41,6 +45,7 @@ _NO_LIMITS = Limits()
 class _Prepared:
     request: Request
     taps: tuple[BoundTap, ...]
+    edits: tuple[BoundEdit, ...]
     prompt: PreparedPrompt
     rendered: Any
     """The engine's input, if vLLM's own processor made it."""
@@ -60,7 +65,8 @@ class Engine:
         self.plan, self.info, self.prompter = plan, plan.info, prompter
         self._vllm, self._llm, self._receiver, self._last_words = vllm, vllm.llm, receiver, words
         self._naming_errors = partial(vllm.naming_errors, self.check_health)
-        self._bind = lru_cache(plan.info.catalog.bind)
+        self._bind = lru_cache(self._bind_taps)
+        self._has_logits = False
         self._keys = itertools.count()
         # Urgent requests have queues of their own, so that they never wait behind a job's rows.
         self._budgets = {urgent: ByteBudget(_BUDGET_BYTES) for urgent in (False, True)}
@@ -88,7 +94,9 @@ class Engine:
                 engine = cls(plan, prompter, vllm, receiver, last_words)
                 unless_started.callback(engine.shutdown)
                 await asyncio.to_thread(plan.source.check_unchanged)  # They may have changed as they loaded.
-                await vllm.llm.collective_rpc("connect_capture", args=(receiver.address, receiver.secret))
+                channel = receiver.address, receiver.secret
+                engine._has_logits = any(await vllm.llm.collective_rpc("connect_capture", args=channel))
+                engine._bind(plan.info.default_taps)
                 await check_first_request(engine)
             except Exception as error:
                 raise last_words.cause_of_failed_start(error) from error
@@ -156,18 +164,31 @@ class Engine:
         async for parcel in self._receiver.parcels():
             self._inbox.deliver(parcel)
 
+    def _bind_taps(self, texts: tuple[str, ...]) -> tuple[BoundTap, ...]:
+        taps = self.info.catalog.bind(texts)
+        for tap in taps:
+            if not self._has_logits and (tap.point.name == LOGPROB or Op("logits") in tap.ops):
+                raise BadRequestError(
+                    f"tap '{tap.tap}': this model's output head is quantised, or is not one linear layer; "
+                    "tap final, and apply the head to its rows"
+                )
+        return with_token_ids(taps, self.prompter.tokenizer)
+
     async def _prepare(self, request: Request, limits: Limits) -> _Prepared:
         taps = self._bind(request.taps)
+        edits = self.info.catalog.bind_edits(request.editing.edits, request.editing.tensors)
         prompt, rendered = await asyncio.to_thread(self.prompter.prepare, request), None
         if request.images and not prompt.images:
             rendered, layout = await self._vllm.render(request, prompt.layout)
             prompt = replace(prompt, layout=layout)
-        self._check(request, taps, prompt.layout, limits)
-        return _Prepared(request, taps, prompt, rendered)
+        self._check(request, taps, edits, prompt.layout, limits)
+        return _Prepared(request, taps, edits, prompt, rendered)
 
     def _attempt(self, prepared: _Prepared, limits: Limits, afresh: bool = False) -> _Attempt:
-        key, prompt = next(self._keys), prepared.prompt
-        assembly = Assembly(key, prepared.request, prepared.taps, prompt.layout, afresh)
+        key, prompt, stages = next(self._keys), prepared.prompt, self.plan.settings.pipeline_parallel
+        assembly = Assembly(
+            key, prepared.request, prepared.taps, prompt.layout, afresh, prepared.edits, stages
+        )
         if limits.max_feature_bytes is not None and assembly.feature_bytes > limits.max_feature_bytes:
             raise TooLargeError(
                 f"these taps make {assembly.feature_bytes} bytes, past the limit of "
@@ -177,7 +198,12 @@ class Engine:
         return _Attempt(prepared.request, assembly, engine_input)
 
     def _check(
-        self, request: Request, taps: tuple[BoundTap, ...], layout: PromptLayout, limits: Limits
+        self,
+        request: Request,
+        taps: Sequence[BoundTap],
+        edits: Sequence[BoundEdit],
+        layout: PromptLayout,
+        limits: Limits,
     ) -> None:
         if request.sampling.max_new_tokens and not self.info.can_generate:
             raise BadRequestError(
@@ -191,12 +217,15 @@ class Engine:
                 f"{prompt_tokens} prompt tokens and {new_tokens} new ones are past the limit of "
                 f"{most} tokens; shorten the request, or raise the limit (engine argument max_model_len)"
             )
-        for tap in taps:
-            space = space_of(tap.point.name)
+        places = [(f"tap '{one.tap}'", one.tap, one.point) for one in taps]
+        for name, place, point in places + [
+            (f"edit '{one.edit}'", one.edit.place, one.point) for one in edits
+        ]:
+            space = space_of(point.name)
             if space != "tokens" and any(space not in image.patches for image in layout.images):
-                raise BadRequestError(f"tap '{tap.tap}': these embeddings enter the model after that point")
-            if "answer" in tap.tap.selections and not isinstance(request.prompt, tuple):
-                raise BadRequestError(f"tap '{tap.tap}': a raw prompt marks no answers; send messages")
+                raise BadRequestError(f"{name}: these embeddings enter the model after that point")
+            if "answer" in (*place.selections, *place.queries) and not isinstance(request.prompt, tuple):
+                raise BadRequestError(f"{name}: a raw prompt marks no answers; send messages")
 
     async def _answer(self, prepared: _Prepared, attempt: _Attempt, priority: int) -> Record:
         with suppress(NotFiniteError):
@@ -212,8 +241,17 @@ class Engine:
         request, assembly = attempt.request, attempt.assembly
         with self._naming_errors(), self._inbox.expecting(assembly) as delivery:
             done = await self._vllm.complete(
-                request, attempt.engine_input, assembly.order, priority, only_token
+                request, attempt.engine_input, assembly.order, assembly.scores_output, priority, only_token
             )
             await delivery.complete(done.token_ids)
         self._counts["cached_tokens"] += done.cached_tokens
-        return await asyncio.to_thread(assembly.record, done.token_ids, done.text)
+        record = partial(assembly.record, done.token_ids, done.text, done.logprobs)
+        if assembly.feature_bytes < _SMALL_RECORD_BYTES and not assembly.needs_ranks:
+            return record()
+        with self._naming_errors():
+            return await asyncio.to_thread(record, partial(self._on_ranks, asyncio.get_running_loop()))
+
+    def _on_ranks(self, loop: asyncio.AbstractEventLoop, work: LateWork) -> bytes:
+        """This pauses the engine for a step."""
+        call = self._llm.collective_rpc("apply_late", args=(msgspec.msgpack.encode(work),))
+        return b"".join(asyncio.run_coroutine_threadsafe(call, loop).result())

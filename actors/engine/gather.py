@@ -1,56 +1,50 @@
-"""Joins the pieces of one want: steps end to end, ranks side by side."""
-
-from collections import Counter, defaultdict
+"""Joins the pieces of one want: steps end to end, ranks side by side, points one above the other."""
 
 import numpy as np
 import torch
 
-from vlmtap.actors.protocol import Piece
+from vlmtap.actors.protocol import Block, Piece, Want
 from vlmtap.errors import CaptureError
-from vlmtap.taps import Pool
+from vlmtap.taps import split_at_pool
 
 
 class Gather:
-    def __init__(self, point: str, width: int, positions: np.ndarray, pool: Pool | None) -> None:
-        self.point, self.width, self.positions, self.pool = point, width, positions, pool
-        self._tensors: dict[int, list[torch.Tensor]] = defaultdict(list)
-        self._received: Counter[int] = Counter()
+    def __init__(self, want: Want, width: int) -> None:
+        self.want, self.width = want, width
+        self.positions = np.frombuffer(want.rows, np.int64)
+        self.shape = len(want.points), 1 if split_at_pool(want.ops)[1] else len(self.positions), width
+        self._form: tuple[int, str] | None = None
+        self._received = np.zeros((len(want.points), 1), np.int64)
 
-    def add(self, piece: Piece, tensor: torch.Tensor) -> None:
-        due = self._received[piece.shard]
-        if piece.first != due or len(tensor) != (1 if self.pool else piece.count):
-            raise CaptureError(f"{self.point}: row {piece.first} arrived where row {due} was due")
-        self._tensors[piece.shard].append(tensor)
-        self._received[piece.shard] += piece.count
-        if (width := self._width_with(0)) > self.width:
-            raise CaptureError(f"{self.point} is {width} wide in the engine, but {self.width} by its config")
+    def add(self, block: Block, piece: Piece, values: np.ndarray) -> None:
+        """`values` are `[block's members, rows, bytes]`."""
+        if self._form is None:
+            self._form = block.width, block.dtype
+            self._dtype = getattr(torch, block.dtype)
+            self._bytes = np.empty((*self.shape[:2], self.width * self._dtype.itemsize), np.uint8)
+            self._received = np.zeros((self.shape[0], self.width // block.width), np.int64)
+        point, shards = self.want.points[block.members[0]], self._received.shape[1]
+        if self._form != (block.width, block.dtype) or self.width % block.width or block.shard >= shards:
+            raise CaptureError(f"{point} is not {self.width} wide in the engine, as it is by its config")
+        due = self._received[block.members, block.shard]
+        if (due != piece.first).any():
+            wrong = due[due != piece.first][0]
+            raise CaptureError(f"{point}: row {piece.first} arrived where row {wrong} was due")
+        _, rows, size = values.shape
+        columns = slice(block.shard * size, (block.shard + 1) * size)
+        self._bytes[block.members, piece.first : piece.first + rows, columns] = values
+        self._received[block.members, block.shard] += piece.count
 
-    def has_rows_before(self, end: int) -> bool:
-        """Whether every shard has delivered every wanted position below `end`."""
-        needed = int(self.positions.searchsorted(end))
-        return needed == 0 or self._width_with(needed) == self.width
+    def missing(self, end: int) -> str | None:
+        """A point of which some shard has not delivered every wanted position below `end`."""
+        short = (self._received < self.positions.searchsorted(end)).any(1)
+        return self.want.points[int(short.argmax())] if short.any() else None
 
-    def rows(self, positions: np.ndarray) -> torch.Tensor:
-        """`[len(positions), width]`, for a want that is not pooled."""
+    def rows(self, positions: np.ndarray | None = None) -> torch.Tensor:
+        """`[points, len(positions), width]`. A pooled want has one row, and takes no positions."""
+        values = torch.from_numpy(self._bytes).view(self._dtype)
+        if positions is None:
+            return values
         index = self.positions.searchsorted(positions)
-        shards = []
-        for _, tensors in sorted(self._tensors.items()):
-            shard = _join(tensors, dim=0)
-            whole = np.array_equal(index, np.arange(len(shard)))
-            shards.append(shard if whole else shard[torch.from_numpy(index)])
-        return _join(shards, dim=1)
-
-    def partial_pool(self) -> torch.Tensor:
-        """The `[1, width]` float32 sum or maximum, for a pooled want."""
-        reduce = torch.sum if self.pool == "mean" else torch.amax
-        shards = [_join(tensors, dim=0) for _, tensors in sorted(self._tensors.items())]
-        return _join([reduce(shard, dim=0, keepdim=True) for shard in shards], dim=1)
-
-    def _width_with(self, rows: int) -> int:
-        return sum(
-            tensors[0].shape[1] for shard, tensors in self._tensors.items() if self._received[shard] >= rows
-        )
-
-
-def _join(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+        leading = np.array_equal(index, np.arange(len(index)))
+        return values[:, : len(index)] if leading else values[:, torch.from_numpy(index)]

@@ -51,10 +51,10 @@ class Inbox:
             if delivery := self._deliveries.get(fault.key):
                 delivery.error = delivery.error or CaptureError(fault.cause)
                 delivery.changed.set()
-        for piece, tensor in zip(parcel.pieces, parcel.tensors, strict=True):
+        for block, piece, values in parcel.pieces():
             if delivery := self._deliveries.get(piece.key):
                 try:
-                    delivery.assembly.add(piece, tensor)
+                    delivery.assembly.add(block, piece, values)
                 except CaptureError as error:
                     delivery.error = delivery.error or error
                 delivery.changed.set()

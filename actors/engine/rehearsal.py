@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from vlmtap.distance import Errors, row_errors
 from vlmtap.errors import CaptureError, NotFiniteError
 from vlmtap.record import Record
 from vlmtap.request import Image, Prompt, Request
-from vlmtap.settings import Sampling
+from vlmtap.settings import Editing, Sampling
+from vlmtap.taps import Slice, Tap
 
 if TYPE_CHECKING:
     from vlmtap.actors.engine.engine import Engine
@@ -39,12 +40,17 @@ class Difference:
 
 
 class Rehearsal:
-    """Its requests want rows of each of the points that the engine was started with."""
+    """Its requests want each point and chain that the engine was started with, and fill each edit slot."""
 
     def __init__(self, engine: "Engine") -> None:
         self._engine, info = engine, engine.info
-        points = {bound.point.name: bound.tap.point for bound in info.catalog.bind(info.default_taps)}
-        self._points = list(points.values())
+        taps = info.catalog.bind(info.default_taps)
+        self._points = list({bound.point.name: bound.tap.point for bound in taps}.values())
+        self._chains = {bound.kind: _comparable(bound.tap) for bound in taps if bound.tap.ops}
+        slots = info.catalog.edit_room.slots if info.catalog.edit_room else {}
+        self._editing = Editing(
+            edits=tuple(f"{point}:1..+scale[0.5]" for point in slots for _ in range(slots[point]))
+        )
         self._text = engine.prompter.prepare(Request("text", _TEXT)).layout.token_ids
         self._token = self._text[len(self._text) // 2]
         rounds = info.catalog.dtype != "float32" or info.identity["engine_args"]
@@ -63,8 +69,10 @@ class Rehearsal:
         long = isinstance(prompt, list) and len(prompt) > _MOST_ROWS
         selections = [f"sample{_MOST_ROWS}", *[f"-{2 * SHORT_TOKENS}.."] * long]
         wanted = itertools.product(self._points, selections)
-        taps = tuple(f"t{n}={point}:{rows}" for n, (point, rows) in enumerate(wanted))
-        return Request("rehearsal", prompt, images, taps, Sampling(max_new_tokens=new_tokens))
+        texts = [*(f"{point}:{rows}" for point, rows in wanted), *self._chains.values()]
+        taps = tuple(f"t{n}={text}" for n, text in enumerate(texts))
+        sampling = Sampling(max_new_tokens=new_tokens)
+        return Request("rehearsal", prompt, images, taps, sampling, editing=self._editing)
 
     async def uncompiled(self, request: Request) -> Record:
         try:
@@ -85,6 +93,11 @@ class Rehearsal:
             for name, rows in record.features.items()
             if rows is not None and len(rows) and (expected := reference.features[name]) is not None
         ]
+
+
+def _comparable(tap: Tap) -> str:
+    """The tap's operations, on a few rows that every request has."""
+    return replace(tap, selections=(Slice(-3, None),), queries=()).unnamed
 
 
 async def check_first_request(engine: "Engine") -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.actors.protocol import Space
 from vlmtap.taps import Sample, Selection, Slice
 
 _PROMPT_ONLY = ("last", "prompt", "image", "text", "answer")
@@ -19,11 +21,26 @@ class RowGroups:
     groups: dict[str, np.ndarray]
     """Positions by the selection that names them: `image`, `answer`, `cls` or `patches`."""
     sample_key: str
+    absent: np.ndarray | None = None
+    """Positions at which the point has no row."""
+
+    @classmethod
+    def of(cls, layout: PromptLayout, space: Space, sample_key: str) -> "RowGroups":
+        if space == "tokens":
+            groups = {"image": layout.image_positions, "answer": layout.answer_positions}
+            return cls(len(layout.token_ids), groups, sample_key)
+        _, tile, row, _ = layout.patches(space).T
+        groups = {"cls": np.flatnonzero((tile >= 0) & (row < 0)), "patches": np.flatnonzero(row >= 0)}
+        return cls(len(tile), groups, sample_key)
+
+    def every(self, generated: int) -> np.ndarray:
+        positions = np.arange(self.count + generated, dtype=np.int64)
+        return positions if self.absent is None else np.delete(positions, self.absent)
 
 
 def select(chain: Sequence[Selection], rows: RowGroups, generated: int = 0) -> np.ndarray:
     """The positions kept once `generated` tokens have been fed back."""
-    kept = np.arange(rows.count + generated, dtype=np.int64)
+    kept = rows.every(generated)
     for selection in chain:
         kept = _narrow(kept, selection, rows)
     return kept
@@ -34,7 +51,7 @@ def candidates(chain: Sequence[Selection], rows: RowGroups, most_generated: int)
 
     The flag says whether the prompt's positions among them are certain to be kept.
     """
-    kept = np.arange(rows.count + most_generated, dtype=np.int64)
+    kept = rows.every(most_generated)
     certain = True
     open_ended = most_generated > 0
     for selection in chain:
@@ -48,6 +65,17 @@ def candidates(chain: Sequence[Selection], rows: RowGroups, most_generated: int)
             certain = False
         open_ended = open_ended and selection not in _PROMPT_ONLY
     return kept, certain
+
+
+def known_ahead(chain: Sequence[Selection]) -> bool:
+    """Whether a row's place in the selection can be told before generation has ended."""
+    for selection in chain:
+        if selection in _PROMPT_ONLY:
+            return True
+        from_the_end = isinstance(selection, Slice) and min(selection.start or 0, selection.stop or 0) < 0
+        if from_the_end or isinstance(selection, Sample) or selection == "last_step":
+            return False
+    return True
 
 
 def _narrow(kept: np.ndarray, selection: Selection, rows: RowGroups) -> np.ndarray:

@@ -133,9 +133,11 @@ class VisionFamily(Family):
             for part, module in parts.items():
                 paths = tuple(f"{blocks}.{index}{module}" for blocks in stack.spellings)
                 sites[f"vision.{index}{part}"] = Site(
-                    paths[0], self.vision_width, paths=paths, listed=not part
+                    paths[0], self.vision_width, paths=paths, listed=not part, editable=True
                 )
-        projector = Site(self.projector.engine, self.text_config.hidden_size, paths=self.projector.spellings)
+        projector = Site(
+            self.projector.engine, self.text_config.hidden_size, paths=self.projector.spellings, editable=True
+        )
         return sites | {"projector": projector, "image_embeds": Site(None, self.embeds_width)}
 
     def before_processor(self, picture: PIL.Image.Image) -> PIL.Image.Image:

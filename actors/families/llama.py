@@ -16,6 +16,7 @@ class Llama(DecoderTable):
 
     def block(self, index: int) -> dict[str, Site]:
         width, inner = self.config.hidden_size, self.config.intermediate_size
+        queries = self.config.num_attention_heads
         norms = ("input_layernorm", "post_attention_layernorm")
         gate_up = partial(Site, "mlp.gate_up_proj", inner, units=inner)
 
@@ -23,23 +24,26 @@ class Llama(DecoderTable):
             return Site("self_attn.qkv_proj", count * self.head_size, fused=place, units=count, paths=(path,))
 
         return {
-            "attn": Site("self_attn", width, paths=("self_attn", "self_attn.o_proj")),
-            "mid": Site("post_attention_layernorm", width, _residual),
-            "mlp": Site("mlp", width, paths=("mlp", "mlp.down_proj")),
+            "attn": Site("self_attn", width, paths=("self_attn", "self_attn.o_proj"), editable=True),
+            "mid": Site("post_attention_layernorm", width, list, reads_input=True, editable=True),
+            "mlp": Site("mlp", width, paths=("mlp", "mlp.down_proj"), editable=True),
             **{norm: Site(norm, width, paths=(norm,), listed=False) for norm in norms},
             # vLLM fuses the activation with the product, and under static FP8 with the rounding too.
             "mlp_act": gate_up(_gated_up, engine_paths=("mlp.act_fn",)),
             "gate": gate_up(fused=0, paths=("mlp.gate_proj",), listed=False),
             "up": gate_up(fused=1, paths=("mlp.up_proj",), listed=False),
             "gate_act": gate_up(_activated_gate, paths=("mlp.act_fn",), listed=False),
-            "q": heads(self.config.num_attention_heads, 0, "self_attn.q_proj"),
+            "q": heads(queries, 0, "self_attn.q_proj"),
             "k": heads(self.kv_heads, 1, "self_attn.k_proj"),
             "v": heads(self.kv_heads, 2, "self_attn.v_proj"),
+            "attention": Site(
+                "self_attn.attn", queries * self.head_size, _queries, True, units=queries, attends=True
+            ),
         }
 
 
-def _residual(normed_and_residual: Any) -> Terms:
-    return normed_and_residual[1:]
+def _queries(queries_keys_values: Terms) -> Terms:
+    return queries_keys_values[:1]
 
 
 def _activated_gate(gate_up: Any) -> Terms:

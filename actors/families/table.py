@@ -44,6 +44,10 @@ class Site:
     """Paths that name it in vLLM's model, and another point in transformers'."""
     listed: bool = True
     """False for a point that is reached only through a path."""
+    editable: bool = False
+    """What `read` gives are the model's own tensors, and all that follows is computed from them."""
+    attends: bool = False
+    """`module` is vLLM's attention layer, and `read` gives its queries. The point has a column a unit."""
 
     def under(self, parent: str) -> "Site":
         def joined(paths: tuple[str, ...]) -> tuple[str, ...]:
@@ -86,9 +90,9 @@ class DecoderTable:
     def sites(self) -> dict[str, Site]:
         """Paths start at the decoder, whose blocks are called `layers` and whose final norm `norm`."""
         width = self.config.hidden_size
-        sites = {"embed": Site("layers.0", width, _hidden_input, reads_input=True)}
+        sites = {"embed": Site("layers.0", width, _hidden_input, reads_input=True, editable=True)}
         for index in range(self.config.num_hidden_layers):
             name, path = f"layer.{index}", f"layers.{index}"
-            sites[name] = Site(path, width, stream, paths=(path,))
+            sites[name] = Site(path, width, stream, paths=(path,), editable=self.known)
             sites |= {f"{name}.{part}": site.under(path) for part, site in self.block(index).items()}
-        return sites | {"final": Site("norm", width, paths=("", "norm"))}
+        return sites | {"final": Site("norm", width, paths=("", "norm"), editable=True)}

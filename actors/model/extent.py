@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from vlmtap.actors.families import Family
 from vlmtap.actors.protocol import space_of
-from vlmtap.catalog import Catalog
+from vlmtap.catalog import LOGPROB, BoundEdit, BoundTap, Catalog, EditRoom
+from vlmtap.edits import Tensors
 from vlmtap.errors import UsageError
 from vlmtap.settings import EngineSettings
 
@@ -21,6 +22,9 @@ class Extent:
     """How many decoder blocks run."""
     compiled_points: Sequence[str] | None
     """The decoder's points that are built into its compiled graph. None if it runs eagerly."""
+    edit_slots: dict[str, int] = field(default_factory=dict)
+    patches: int = 0
+    """With `edit_slots`, the graph's `EditRoom`."""
 
     def reaches(self, point: str) -> bool:
         """Whether the engine runs as far as a point before the decoder."""
@@ -30,11 +34,16 @@ class Extent:
 
 
 def choose_extent(
-    family: Family, settings: EngineSettings, points: Sequence[str] | None, generate: bool, gpu: bool
+    family: Family,
+    settings: EngineSettings,
+    taps: Sequence[BoundTap] | None,
+    edits: Sequence[BoundEdit],
+    generate: bool,
+    gpu: bool,
 ) -> Extent:
-    """For these points, or for any point if None."""
+    """For these taps, or for any tap if None."""
     every_block, known = family.text_config.num_hidden_layers, family.table.known
-    can_compile = points is not None and known
+    can_compile = taps is not None and known
     compiled = not settings.engine_args.get("enforce_eager", not (gpu and can_compile))
     if compiled and not can_compile:
         raise UsageError(
@@ -43,11 +52,13 @@ def choose_extent(
             else f"capture cannot follow a compiled {family.text_config.model_type} decoder; "
             "drop the engine argument enforce_eager"
         )
-    if points is None:
+    if taps is None:
         return Extent(family.vision_blocks, None, every_block, None)
 
+    tapped = {_source(tap.point.name) for tap in taps}
+    points = tapped | {edit.point.name for edit in edits}
     in_tower = [point for point in points if space_of(point) == "vision"]
-    in_decoder = sorted({point for point in points if space_of(point) == "tokens"})
+    in_decoder = sorted(point for point in points if space_of(point) == "tokens")
     tower_depth = max(map(_depth, in_tower), default=0)
     blocks = max(map(_depth, in_decoder), default=0)
     if generate or "final" in points or not known:
@@ -58,15 +69,27 @@ def choose_extent(
         family.vision_blocks_for(tower_depth),
         tower_depth if len(in_tower) == len(points) and not blocks else None,
         blocks,
-        in_decoder if compiled and blocks else None,
+        [point for point in in_decoder if point in tapped] if compiled and blocks else None,
     )
 
 
-def restrict(catalog: Catalog, extent: Extent) -> None:
-    """Take out of the catalog what the engine cannot deliver, leaving the reason."""
+def with_edit_room(
+    extent: Extent, catalog: Catalog, edits: Sequence[BoundEdit], tensors: Tensors, spare: bool
+) -> Extent:
+    """Room in a compiled graph for these edits and, with `spare`, for one at each tapped point."""
+    if extent.compiled_points is None:
+        return extent
+    room = EditRoom.needed_by(edits, tensors)
+    slots = {point: 1 for point in extent.compiled_points if spare and catalog.points[point].editable}
+    return replace(extent, edit_slots=slots | room.slots, patches=max(room.patches, bool(slots)))
+
+
+def restricted(whole: Catalog, extent: Extent) -> Catalog:
+    """The catalog less what the engine cannot deliver, with the reasons."""
+    catalog = replace(whole, points=dict(whole.points), refusals=dict(whole.refusals))
 
     def refuse(lacks: Callable[[str], bool], reason: str) -> None:
-        names = list(filter(lacks, catalog.points))
+        names = [name for name in catalog.points if lacks(_source(name))]
         for name in names:
             del catalog.points[name]
         if names:
@@ -82,11 +105,18 @@ def restrict(catalog: Catalog, extent: Extent) -> None:
             lambda name: space_of(name) == "tokens" and (name == "final" or _depth(name) > blocks),
             f"this engine runs only the {blocks} decoder blocks that its taps need",
         )
-    if (compiled := extent.compiled_points) is not None:
-        refuse(
-            lambda name: space_of(name) == "tokens" and name not in compiled,
-            "this engine is compiled, and captures only the decoder points that it was started with",
-        )
+    if (compiled := extent.compiled_points) is None:
+        return catalog
+    refuse(
+        lambda name: space_of(name) == "tokens" and name not in compiled,
+        "this engine is compiled, and captures only the decoder points that it was started with",
+    )
+    editable = {name: whole.points[name] for name in extent.edit_slots}
+    return replace(catalog, edit_room=EditRoom(extent.edit_slots, extent.patches), only_editable=editable)
+
+
+def _source(point: str) -> str:
+    return "final" if point == LOGPROB else point
 
 
 def _depth(point: str) -> int:

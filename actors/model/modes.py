@@ -40,6 +40,7 @@ _REFUSED_MODES: dict[str, tuple[str, tuple[object, ...]]] = {
     "mm_device_do_normalize": ("image normalisation on the device", (False,)),
     "language_model_only": ("an engine without its tower", (False,)),
     "model_impl": ("the transformers back end", ("vllm",)),
+    "logprobs_mode": ("other log-probabilities than the model's own", ("raw_logprobs",)),
     "runner": ("a pooling runner", ("generate",)),
     "hf_overrides": ("a config that differs from the checkpoint's", ()),
     "hf_config_path": ("a config that differs from the checkpoint's", (None, "")),

@@ -9,13 +9,15 @@ import torch
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.families.two_way import check_attention
 from vlmtap.actors.model.checkpoints import Checkpoint, check_vocabulary, resolve_checkpoint
-from vlmtap.actors.model.extent import Extent, choose_extent, restrict
+from vlmtap.actors.model.extent import Extent, choose_extent, restricted, with_edit_room
 from vlmtap.actors.model.hardware import runs_bfloat16
 from vlmtap.actors.model.modes import check_engine_args, check_engine_version, numeric_engine_args
-from vlmtap.actors.model.points import build_catalog
+from vlmtap.actors.model.points import build_catalog, refuse_attention
+from vlmtap.actors.model.token_names import names_tokens, with_token_ids
 from vlmtap.errors import UsageError
+from vlmtap.heads import read_head
 from vlmtap.service import EngineInfo
-from vlmtap.settings import DType, EngineSettings
+from vlmtap.settings import DType, Editing, EngineSettings
 from vlmtap.taps import DEFAULT_TAP
 
 # Longer contexts cost KV-cache memory that few extraction jobs use. max_model_len overrides this.
@@ -58,11 +60,18 @@ def plan_engine(
     gpu: bool,
     bfloat16: bool | None = None,
     recorded: dict[str, Any] | None = None,
+    editing: Editing | None = None,
+    open_to_edits: bool = False,
 ) -> EnginePlan:
     """Plan an engine for these taps, or for any tap if None, at the hub commits that `recorded` names.
 
-    `bfloat16` says whether the engine's devices run it natively, if they are not this machine's.
+    `bfloat16` says whether the engine's devices run it natively, if they are not this machine's. If it is
+    `open_to_edits`, requests may bring others than those of `editing`.
     """
+    editing = (editing or Editing()).loaded()
+    paths = {name: path.expanduser().absolute() for name, path in settings.heads.items()}
+    settings = settings.model_copy(update={"heads": paths})
+    heads = {name: read_head(name, str(path)).shape() for name, path in paths.items()}
     check_engine_version()
     check_engine_args(settings.engine_args)
     source = resolve_checkpoint(settings, recorded)
@@ -74,10 +83,16 @@ def plan_engine(
     _check_processor_args(family, source, settings)
 
     dtype = _choose_dtype(family.config, settings, gpu, bfloat16)
-    catalog = build_catalog(family, settings.model, source.revision, dtype)
-    points = None if taps is None else [tap.point.name for tap in catalog.bind(taps or [DEFAULT_TAP])]
-    extent = choose_extent(family, settings, points, generate, gpu)
-    restrict(catalog, extent)
+    catalog = build_catalog(family, settings.model, source.revision, dtype, heads)
+    if settings.engine_args.get("kv_cache_dtype", "auto") not in ("auto", dtype):
+        refuse_attention(catalog)
+    bound = None if taps is None else catalog.bind(taps or [DEFAULT_TAP])
+    if bound and names_tokens(bound):
+        with_token_ids(bound, _load_tokenizer(source, settings))
+    edits = catalog.bind_edits(editing.edits, editing.tensors)
+    extent = choose_extent(family, settings, bound, edits, generate, gpu)
+    extent = with_edit_room(extent, catalog, edits, editing.tensors, open_to_edits)
+    catalog = restricted(catalog, extent)
 
     device = "gpu" if gpu else "cpu"
     longest = min(getattr(family.text_config, "max_position_embeddings", 2048), _DEFAULT_MAX_TOKENS[device])
@@ -96,6 +111,7 @@ def plan_engine(
         batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),
         replicas=settings.max_replicas or settings.replicas,
         model_files=source.files,
+        default_editing=editing,
     )
     return EnginePlan(settings, gpu, info, source, extent, _caveat(family, settings))
 
@@ -107,6 +123,12 @@ def _load(loader: Any, source: Checkpoint, settings: EngineSettings) -> Any:
         )
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load {settings.model}: {str(error).strip().splitlines()[0]}") from error
+
+
+def _load_tokenizer(source: Checkpoint, settings: EngineSettings) -> Any:
+    from transformers import AutoTokenizer
+
+    return _load(AutoTokenizer, source, settings)
 
 
 def _load_family(source: Checkpoint, settings: EngineSettings) -> Family:

@@ -1,11 +1,12 @@
 """A model's catalog, worked out from its point table."""
 
 from vlmtap.actors.families import Family, VisionFamily
-from vlmtap.catalog import Catalog, Point
+from vlmtap.catalog import LOGPROB, Catalog, Point
 from vlmtap.settings import DType
+from vlmtap.shapes import HeadShape, Readouts
 
 _REFUSED_MODULES = {
-    r"(.*\.)?lm_head": "the engine computes logits only for the rows that it samples; tap final instead",
+    r"(.*\.)?lm_head": "the engine runs it only on the rows that it samples; tap final+logits instead",
     r".*\bembed_tokens": "the engine looks up tokens outside the model's forward pass; tap embed instead",
     r".*\.qkv_proj": "its columns depend on the number of ranks; tap layer.N.q, .k or .v",
     r".*\.gate_up_proj": "its columns depend on the number of ranks; tap mlp.gate_proj or mlp.up_proj",
@@ -13,8 +14,11 @@ _REFUSED_MODULES = {
 }
 
 
-def build_catalog(family: Family, model: str, revision: str | None, dtype: DType) -> Catalog:
-    catalog = Catalog(model, revision, dtype, {}, {}, refusals=dict(_REFUSED_MODULES))
+def build_catalog(
+    family: Family, model: str, revision: str | None, dtype: DType, heads: dict[str, HeadShape]
+) -> Catalog:
+    readouts = Readouts(family.text_config.hidden_size, family.text_config.vocab_size, heads)
+    catalog = Catalog(model, revision, dtype, {}, {}, refusals=dict(_REFUSED_MODULES), readouts=readouts)
     if isinstance(family, VisionFamily):
         _add_tower(catalog, family)
     else:
@@ -25,14 +29,23 @@ def build_catalog(family: Family, model: str, revision: str | None, dtype: DType
             else f"{model} is a text model and has no vision tower"
         )
     _add_decoder(catalog, family)
+    catalog.points[LOGPROB] = Point(LOGPROB, 1, per_token=True)
     return catalog
+
+
+def refuse_attention(catalog: Catalog) -> None:
+    for name in [name for name, point in catalog.points.items() if point.is_attention]:
+        del catalog.points[name]
+    catalog.refusals[r"layer\.\d+\.attention"] = (
+        "attention weights need keys that are not rounded; drop kv_cache_dtype"
+    )
 
 
 def _add_tower(catalog: Catalog, family: VisionFamily) -> None:
     stacks = ["vision", *family.tower_blocks.spellings]
     catalog.block_counts.update(dict.fromkeys(stacks, family.vision_blocks))
     for name, site in family.tower_sites().items():
-        catalog.points[name] = Point(name, site.width, per_token=False, listed=site.listed)
+        catalog.points[name] = Point(name, site.width, False, site.listed, site.editable)
         catalog.aliases.update(dict.fromkeys(site.paths, name))
 
 
@@ -47,7 +60,9 @@ def _add_decoder(catalog: Catalog, family: Family) -> None:
             f"the inside of a {text.model_type} block is not mapped; tap embed, layer.N or final"
         )
     for name, site in family.table.sites().items():
-        catalog.points[name] = Point(name, site.width, per_token=True, listed=site.listed)
+        catalog.points[name] = Point(
+            name, site.units if site.attends else site.width, True, site.listed, site.editable
+        )
         for root in roots:
             for path in site.paths:
                 catalog.aliases.setdefault(f"{root}.{path}".removesuffix("."), name)

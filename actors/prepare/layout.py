@@ -24,13 +24,15 @@ class PromptLayout:
         numbered = [np.insert(image.patches[space], 0, n, axis=1) for n, image in enumerate(self.images)]
         return np.concatenate([np.empty((0, 4)), *numbered]).astype(np.int32)
 
-    def engine_rows(self, space: Space) -> np.ndarray:
-        """Where the engine keeps each row of an image space."""
+    def in_engine(self, space: Space, positions: np.ndarray) -> np.ndarray:
+        """Where the engine keeps these rows."""
+        if space == "tokens":
+            return positions
         rows, start = [np.empty(0, np.int64)], 0
         for image in self.images:
             rows.append(start + image.engine_rows.get(space, np.arange(image.count(space))))
             start += image.count(space)
-        return np.concatenate(rows)
+        return np.concatenate(rows)[positions]
 
     @cached_property
     def _token_patches(self) -> np.ndarray:

@@ -38,10 +38,10 @@ class Prompter:
             plan.settings.processor_args,
         )
         self._dtype: torch.dtype = getattr(torch, plan.info.catalog.dtype)
-        self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._special_ids = {
-            *self._tokenizer.all_special_ids,
-            *(number for number, token in self._tokenizer.added_tokens_decoder.items() if token.special),
+            *self.tokenizer.all_special_ids,
+            *(number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special),
         }
         # Several prompts on one image, even at the same moment, process it once.
         recent: Any = cachetools.LRUCache(_RECENT_IMAGE_BYTES, lambda images: sum(x.nbytes for x in images))
@@ -60,7 +60,7 @@ class Prompter:
         if isinstance(request.prompt, list):
             token_ids = self._expand_ids(request.prompt, images)
         elif isinstance(request.prompt, str):
-            token_ids = self._tokenizer(self._expand(request.prompt, images))["input_ids"]
+            token_ids = self.tokenizer(self._expand(request.prompt, images))["input_ids"]
         else:
             token_ids, answers = self._chat(request.prompt, images, len(request.images))
         if not token_ids:
@@ -81,7 +81,7 @@ class Prompter:
     def _image_token_id(self) -> int:
         if not isinstance(self._family, VisionFamily):
             return -1
-        return self._tokenizer.convert_tokens_to_ids(self._processor.image_token)
+        return self.tokenizer.convert_tokens_to_ids(self._processor.image_token)
 
     def _images(self, family: VisionFamily, images: tuple[Image, ...]) -> list[ImageInput]:
         pictures = [image for image in images if not isinstance(image, Embeddings)]
@@ -153,7 +153,7 @@ class Prompter:
             raise BadRequestError(f"token id {wrong[0]} is outside the model's vocabulary of {vocabulary}")
         if token_ids.count(placeholder) != len(images):  # Already expanded, as a store holds them.
             return list(token_ids)
-        fills = (self._tokenizer(image.text, add_special_tokens=False)["input_ids"] for image in images)
+        fills = (self.tokenizer(image.text, add_special_tokens=False)["input_ids"] for image in images)
         return [token for old in token_ids for token in (next(fills) if old == placeholder else [old])]
 
     def _chat(
@@ -163,10 +163,10 @@ class Prompter:
         if not turns or slots != count:
             raise BadRequestError(f"the {len(turns)} messages have places for {slots} images, not {count}")
         text = self._expand(self._render(turns), images)
-        starts_itself = bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
+        starts_itself = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         # A plain tokenizer's chat template is the whole prompt; a processor's may leave the start token out.
-        add_start = self._processor is not self._tokenizer and not starts_itself
-        encoded = self._tokenizer(text, add_special_tokens=add_start, return_offsets_mapping=True)
+        add_start = self._processor is not self.tokenizer and not starts_itself
+        encoded = self.tokenizer(text, add_special_tokens=add_start, return_offsets_mapping=True)
         token_ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
         answers: set[int] = set()
         for start, end in self._answer_spans(turns, images, text):
@@ -214,7 +214,7 @@ class Prompter:
             raise BadRequestError(f"the model's chat template refuses these messages: {error}") from error
 
     def _content(self, turn: Message) -> object:
-        if self._processor is self._tokenizer:
+        if self._processor is self.tokenizer:
             return "".join(map(str, turn.content))
         return [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}

@@ -41,4 +41,4 @@ class Buffers:
                 recorder.fail(f"the compiled graph never writes {point}; set enforce_eager=true", point)
             else:
                 self._written.add(point)
-                recorder.record(point, buffer)
+                recorder.observe(point, list, [buffer])

@@ -10,16 +10,38 @@ from pathlib import Path
 import numpy as np
 import torch
 
+SLICE_BYTES = 32 << 20
+"""Rows are taken, worked on and moved off the device about this many bytes at a time."""
+
+PEAK_BYTES = 12 * SLICE_BYTES
+"""What a step needs on the device: the slices of an operation, two that wait, and their packed copies."""
+
+
+def rows_at_once(width: int) -> int:
+    return max(SLICE_BYTES // (width * torch.float32.itemsize), 1)
+
 
 def upload(index: np.ndarray, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(index)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def download(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], torch.cuda.Event | None]:
-    """Host copies, made in one transfer on a side stream. They are valid once the event has fired."""
-    if not tensors or not tensors[0].is_cuda:
-        return tensors, None
+class Uploads:
+    """The layers of a range want the same indices, so a step uploads each once."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[object, torch.Tensor] = {}
+
+    def of(self, index: np.ndarray, device: torch.device) -> torch.Tensor:
+        if (key := (index.tobytes(), index.shape, index.dtype)) not in self._tensors:
+            self._tensors[key] = upload(index, device)
+        return self._tensors[key]
+
+
+def download(tensors: list[torch.Tensor]) -> tuple[np.ndarray, torch.cuda.Event | None]:
+    """Their bytes, end to end, copied in one transfer on a side stream. Valid once the event has fired."""
+    if not tensors[0].is_cuda:
+        return pack(tensors).numpy(), None
     return _outlet(tensors[0].device).download(tensors)
 
 
@@ -30,7 +52,7 @@ class _Outlet:
         self._side = torch.cuda.Stream(device)
         self._packed: torch.Tensor | None = None
 
-    def download(self, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], torch.cuda.Event]:
+    def download(self, tensors: list[torch.Tensor]) -> tuple[np.ndarray, torch.cuda.Event]:
         main = torch.cuda.current_stream(self._side.device)
         main.wait_stream(self._side)  # The device waits, not the host. Its next kernels may reuse the memory.
         self._packed = None
@@ -39,20 +61,15 @@ class _Outlet:
         self._side.wait_stream(main)
         with torch.cuda.stream(self._side):
             host.copy_(self._packed, non_blocking=True)
-        return unpack(host, tensors), self._side.record_event()
+        return host.numpy(), self._side.record_event()
 
 
 _outlet = cache(_Outlet)
 
 
 def pack(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensors[index].flatten().view(torch.uint8) for index in _widest_first(tensors)])
-
-
-def unpack(packed: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
-    order = _widest_first(like)
-    chunks = dict(zip(order, packed.split([like[index].nbytes for index in order]), strict=True))
-    return [chunks[index].view(tensor.dtype).view(tensor.shape) for index, tensor in enumerate(like)]
+    parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 @contextmanager
@@ -71,8 +88,3 @@ def noting_syncs(device: torch.device, places: Counter[str]) -> Iterator[None]:
     for warning in caught or ():
         if "synchronizing CUDA operation" in str(warning.message):
             places[f"{Path(*Path(warning.filename).parts[-3:])}:{warning.lineno}"] += 1
-
-
-def _widest_first(tensors: list[torch.Tensor]) -> list[int]:
-    """In this order, every tensor starts at a multiple of its element size."""
-    return sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import nn
 
 from vlmtap.actors.families.table import Terms, stream
 from vlmtap.actors.rank.buffers import keep
+from vlmtap.actors.rank.editor import Editor, Slots, change_in_graph
+from vlmtap.actors.rank.ledger import Share
 from vlmtap.actors.rank.recorder import Recorder
 
 
@@ -23,53 +25,74 @@ class Probe:
     """Of this rank's columns."""
     read: Callable[[Any], Terms]
     before: bool = False
-    shard: int = 0
+    share: Share = field(default_factory=Share)
+    editable: bool = False
+    attends: bool = False
+    """Its rows are queries, which need the keys that the module is about to cache."""
 
 
 def attach(probe: Probe, recorder: Recorder) -> Callable[[], None]:
     """Returns what takes the hook off again."""
+    return _hook(probe, recorder.wants, lambda values: recorder.observe(probe.point, probe.read, values))
 
-    def observe(values: Any) -> None:
+
+def attach_editor(probe: Probe, editor: Editor) -> None:
+    """Before any other hook, so that a tap on the same point sees the change."""
+
+    def change(values: Any) -> None:
         try:
-            recorder.record(probe.point, *probe.read(values))
-        except Exception as error:  # The step's requests fail with the cause; the engine lives.
-            logging.getLogger(__name__).exception("capturing %s failed", probe.point)
-            recorder.fail(f"capturing {probe.point} failed: {error!r}", probe.point)
+            editor.change(probe.point, *probe.read(values))
+        except Exception as error:
+            logging.getLogger(__name__).exception("editing %s failed", probe.point)
+            editor.fail(f"editing {probe.point} failed: {error!r}", probe.point)
 
+    _hook(probe, editor.wants, change)
+
+
+def attach_in_graph(probe: Probe, buffer: torch.Tensor) -> None:
+    _hook_in_graph(probe, lambda terms, buffer: keep(buffer, list(terms)), rows=buffer)
+
+
+def attach_slots(probe: Probe, slots: Slots) -> None:
+    _hook_in_graph(probe, change_in_graph, recipes=slots.recipes, choices=slots.choices[probe.point])
+
+
+def _hook(probe: Probe, wants: Callable[[str], bool], observe: Callable[[Any], None]) -> Callable[[], None]:
     def before(_: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
-        if recorder.wants(probe.point):
+        if wants(probe.point):
             observe(_tensors(args, kwargs))
 
-    def after(_: object, args: object, output: object) -> None:
-        if recorder.wants(probe.point):
-            observe(output)
+    def after(_: object, args: Iterable[object], kwargs: dict[str, object], output: object) -> None:
+        if wants(probe.point):
+            observe(_tensors(args, kwargs) if probe.before else output)
 
     module: Any = probe.module
     forward = module.forward
 
     def forward_and_observe(*args: object, **kwargs: object) -> object:
-        after(module, args, output := forward(*args, **kwargs))
+        after(module, args, kwargs, output := forward(*args, **kwargs))
         return output
 
-    if probe.before:
+    if probe.before and not probe.attends:
         return module.register_forward_pre_hook(before, with_kwargs=True).remove
     if type(module).__call__ is not nn.Module.__call__:  # One that vLLM can compile skips any hooks.
         module.forward = forward_and_observe
         return lambda: setattr(module, "forward", forward)
-    return module.register_forward_hook(after).remove
+    return module.register_forward_hook(after, with_kwargs=True).remove
 
 
-def attach_in_graph(probe: Probe, buffer: torch.Tensor) -> None:
+def _hook_in_graph(probe: Probe, work: Callable[..., None], **tensors: torch.Tensor) -> None:
     """Hooks that the compiler traces. They must be in place before the model first runs."""
     # A graph that is loaded from the cache finds its inputs by their names in the model.
-    name, read = "vlmtap_" + probe.point.replace(".", "_"), probe.read
-    probe.module.register_buffer(name, buffer, persistent=False)
+    names, read = [f"vlmtap_{probe.point.replace('.', '_')}_{name}" for name in tensors], probe.read
+    for name, tensor in zip(names, tensors.values(), strict=True):
+        probe.module.register_buffer(name, tensor, persistent=False)
 
     def before(module: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
-        keep(getattr(module, name), list(read(_tensors(args, kwargs))))
+        work(read(_tensors(args, kwargs)), *[getattr(module, name) for name in names])
 
     def after(module: object, args: object, output: object) -> None:
-        keep(getattr(module, name), list(read(output)))
+        work(read(output), *[getattr(module, name) for name in names])
 
     if probe.before:
         probe.module.register_forward_pre_hook(before, with_kwargs=True)

@@ -1,6 +1,7 @@
 """vLLM's async engine, in vlmtap's types and errors."""
 
 import hashlib
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Completion:
     token_ids: list[int]
     text: str
     cached_tokens: int
+    logprobs: list[float]
 
 
 class VllmClient:
@@ -40,7 +42,13 @@ class VllmClient:
         return await inputs.render_with_vllm(self.llm.renderer, request, layout)
 
     async def complete(
-        self, request: Request, engine_input: Any, order: Order, priority: int, only_token: int | None
+        self,
+        request: Request,
+        engine_input: Any,
+        order: Order,
+        scored: bool,
+        priority: int,
+        only_token: int | None,
     ) -> Completion:
         sampling = request.sampling
         seed = hashlib.shake_256(f"{sampling.seed}:{request.id}".encode()).digest(4)
@@ -50,11 +58,14 @@ class VllmClient:
             seed=int.from_bytes(seed, "little") if sampling.temperature else None,
             logit_bias=dict.fromkeys(self._suppressed, -100.0) or None,  # The most that vLLM allows.
             allowed_token_ids=None if only_token is None else [only_token],
+            logprobs=0 if scored and sampling.max_new_tokens else None,
             stop=list(sampling.stop),
             detokenize=sampling.max_new_tokens > 0 or bool(sampling.stop),
             output_kind=RequestOutputKind.FINAL_ONLY,
             extra_args=order_args(order),
         )
+        if order.changes:  # It must neither read nor leave blocks that another request takes for its own.
+            engine_input = engine_input | {"cache_salt": secrets.token_hex(16)}
         stream = self.llm.generate(engine_input, params, str(order.key), priority=priority)
         *_, result = [result async for result in stream]
         output = result.outputs[0]
@@ -64,7 +75,8 @@ class VllmClient:
         elif output.finish_reason not in ("stop", "length"):
             raise UnavailableError(f"the engine gave up on the request: {output.finish_reason}")
         token_ids = list(output.token_ids)[: sampling.max_new_tokens]
-        return Completion(token_ids, output.text if token_ids else "", result.num_cached_tokens or 0)
+        scores = [step[token].logprob for token, step in zip(token_ids, output.logprobs or (), strict=False)]
+        return Completion(token_ids, output.text if token_ids else "", result.num_cached_tokens or 0, scores)
 
     @contextmanager
     def naming_errors(self, check_health: Callable[[], None]) -> Iterator[None]:

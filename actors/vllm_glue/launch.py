@@ -12,7 +12,7 @@ import torch
 
 from vlmtap.actors.families import Family, VisionFamily
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.actors.vllm_glue.tickets import KEY, OWNER_VARIABLE
+from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, OWNER_VARIABLE
 from vlmtap.errors import UsageError
 from vlmtap.patching import replaced
 
@@ -105,7 +105,8 @@ def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, 
 
 
 def _required(plan: EnginePlan) -> dict[str, Any]:
-    settings = plan.settings
+    settings, shapes = plan.settings, plan.info.catalog.readouts.heads
+    heads = {name: [str(path), shapes[name].digest] for name, path in settings.heads.items()}
     return {
         "model": plan.source.path,
         "revision": plan.source.revision,
@@ -115,6 +116,7 @@ def _required(plan: EnginePlan) -> dict[str, Any]:
         "pipeline_parallel_size": settings.pipeline_parallel,
         "mm_processor_kwargs": settings.processor_args or None,
         "model_impl": "vllm",
+        "logprobs_mode": "raw_logprobs",
         "enforce_eager": plan.extent.compiled_points is None,
         # A tapped rank cannot fuse these two, and would wait for ever in another collective than the rest.
         "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
@@ -122,5 +124,5 @@ def _required(plan: EnginePlan) -> dict[str, Any]:
         "scheduling_policy": "priority",
         "scheduler_cls": "vlmtap.actors.vllm_glue.scheduler.CappedScheduler",
         # Part of the compile cache's key, so a graph is reused only for the same points.
-        "additional_config": {KEY: dataclasses.asdict(plan.extent)},
+        "additional_config": {KEY: dataclasses.asdict(plan.extent), HEADS: heads},
     }

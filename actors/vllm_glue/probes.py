@@ -10,6 +10,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 from vlmtap.actors.families.table import Site, Terms, first
 from vlmtap.actors.rank.hooks import Probe
+from vlmtap.actors.rank.ledger import Share
 from vlmtap.errors import UsageError
 
 _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f")
@@ -38,16 +39,19 @@ def find_decoder(model: nn.Module, text_config: Any) -> LoadedDecoder:
 
 
 def find_probes(root: object, sites: dict[str, Site], rank: int, ranks: int) -> Iterator[Probe]:
-    """Those that this rank reports. Of neighbours that hold the same columns, the first does."""
+    """Those that this rank holds."""
     for point, site in sites.items():
         shards = min(ranks, site.units)
         shard, copy = divmod(rank, ranks // shards)
-        if copy or site.module is None or _is_absent(module := _descend(root, site.module, point)):
+        if site.module is None or _is_absent(module := _descend(root, site.module, point)):
             continue
         read = site.read
         if site.fused is not None:
             read = partial(_fused_part, list(module.output_partition_sizes), site.fused)
-        yield Probe(point, module, site.width // shards, read, site.reads_input, shard)
+        share = Share(shard, shards, reports=not copy)
+        yield Probe(
+            point, module, site.width // shards, read, site.reads_input, share, site.editable, site.attends
+        )
 
 
 def _is_absent(module: object) -> bool:

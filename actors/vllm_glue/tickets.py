@@ -11,6 +11,7 @@ from vlmtap.actors.protocol import IMAGE_SPACES, Order, Space
 from vlmtap.actors.rank.ledger import Segment
 
 KEY = "vlmtap"
+HEADS = "vlmtap_heads"
 TICKET_INPUT = "vlmtap_ticket"
 NAN_LOGITS = "vlmtap_nan_logits"
 """The stop reason of a request whose logits overflowed."""

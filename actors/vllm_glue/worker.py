@@ -17,17 +17,20 @@ from vllm.platforms import current_platform
 
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.model.extent import Extent
-from vlmtap.actors.protocol import RankReport
+from vlmtap.actors.protocol import LateWork, RankReport
 from vlmtap.actors.rank import hooks
 from vlmtap.actors.rank.buffers import Buffers
-from vlmtap.actors.rank.device import noting_syncs
-from vlmtap.actors.rank.ledger import Segment
-from vlmtap.actors.rank.recorder import PEAK_BYTES, Recorder
+from vlmtap.actors.rank.device import PEAK_BYTES, noting_syncs
+from vlmtap.actors.rank.editor import Editor, Slots
+from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.actors.rank.sender import Sender
 from vlmtap.actors.vllm_glue import clean_blocks, early_exit, models, probes
 from vlmtap.actors.vllm_glue.encoder import wrap_encoder
+from vlmtap.actors.vllm_glue.key_cache import KeyCache
+from vlmtap.actors.vllm_glue.readouts import find_operations
 from vlmtap.actors.vllm_glue.runners import StepLayout, watch_steps, without_graphs
-from vlmtap.actors.vllm_glue.tickets import KEY, OWNER_VARIABLE, read_order
+from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, OWNER_VARIABLE, read_order
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -78,11 +81,15 @@ class CaptureWorker(Worker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         for request_id in scheduler_output.finished_req_ids & self._keys.keys():
-            self._recorder.ledger.close(self._keys.pop(request_id))
+            self._recorder.close(key := self._keys.pop(request_id))
+            self._key_cache.close(key)
         for request in scheduler_output.scheduled_new_reqs:
             if order := read_order(request.sampling_params):
                 self._keys[request.req_id] = order.key
-                self._recorder.ledger.open(order)
+                self._recorder.open(order)
+                if any(want.keys is not None for want in order.wants):
+                    self._key_cache.open(order.key, request.block_ids)
+        self._key_cache.follow(scheduler_output.scheduled_cached_reqs, self._keys)
         self._counts["preemptions"] += len(scheduler_output.preempted_req_ids or ())
         if not self._rehearsing or self._uncompiled:
             return self._step(scheduler_output)
@@ -118,15 +125,27 @@ class CaptureWorker(Worker):
         step_tokens = self.scheduler_config.max_num_batched_tokens
         return msgspec.to_builtins(RankReport(name, self._peak_bytes, budget, step_tokens, sizes, syncs))
 
-    def connect_capture(self, address: str, secret: str) -> None:
+    def connect_capture(self, address: str, secret: str) -> bool:
+        """Says whether this rank can compute logits."""
         self._sender.connect(address, secret)
+        return self._operations.output is not None
+
+    @torch.inference_mode()
+    def apply_late(self, encoded: bytes) -> bytes:
+        """The float32 result, from the first rank of the last stage."""
+        if not get_pp_group().is_last_rank:
+            return b""
+        work = msgspec.msgpack.decode(encoded, type=LateWork)
+        members = torch.frombuffer(bytearray(work.values), dtype=torch.float32).view(work.shape)
+        results = [self._operations.run(work.ops, rows, work.indexed, self.device) for rows in members]
+        return b"" if get_tensor_model_parallel_rank() else torch.stack(results).numpy().tobytes()
 
     def capture_stats(self) -> dict[str, int]:
-        held = len(self._keys) + len(self._recorder.ledger) + len(self._sender)
+        holders = self._keys, self._recorder.ledger, self._recorder.editor, self._key_cache, self._sender
         overlapped = self.scheduler_config.async_scheduling
         return {
             **self._counts,
-            "held": held,
+            "held": sum(map(len, holders)),
             "v2_runner": self.use_v2_model_runner,
             "async_scheduling": overlapped,
             "decoder_blocks": len(self.get_kv_cache_spec()),
@@ -149,22 +168,37 @@ class CaptureWorker(Worker):
 
     def _install(self, model: Any, decoder: probes.LoadedDecoder, family: Family) -> None:
         rank, ranks = get_tensor_model_parallel_rank(), self.parallel_config.tensor_parallel_size
-        eager, compiled = list(probes.find_probes(decoder, family.table.sites(), rank, ranks)), []
-        if (points := self._extent.compiled_points) is not None:
-            eager, compiled = [], [probe for probe in eager if probe.point in points]
-        shards = {}
-        if isinstance(family, VisionFamily) and rank == 0 and get_pp_group().is_first_rank:
-            sites = {name: site for name, site in family.tower_sites().items() if self._extent.reaches(name)}
+        extent, runner, config = self._extent, self.model_runner, self.vllm_config
+        in_decoder = list(probes.find_probes(decoder, family.table.sites(), rank, ranks))
+        eager, compiled, slots = list(in_decoder), [], None
+        if extent.compiled_points is not None:
+            eager, compiled = [], [probe for probe in in_decoder if probe.point in extent.compiled_points]
+            tokens = runner.max_num_tokens
+            recipes = extent.patches * tokens + sum(extent.edit_slots.values()) * runner.max_num_reqs
+            slots = Slots(extent.edit_slots, tokens, recipes, family.text_config.hidden_size, self.device)
+        shares = {}
+        if isinstance(family, VisionFamily) and get_pp_group().is_first_rank:
+            sites = {name: site for name, site in family.tower_sites().items() if extent.reaches(name)}
             eager += probes.find_probes(model, sites, rank, ranks)
-            shards["image_embeds"] = 0
-        shards |= {probe.point: probe.shard for probe in eager + compiled}
+            shares["image_embeds"] = Share(reports=rank == 0)
+        shares |= {probe.point: probe.share for probe in eager + compiled}
 
         self._decoder, self._compiled_probes = decoder.module, compiled
         self._sender = Sender(self.device)
-        self._recorder = Recorder(shards, self._sender.send)
-        self._buffers = Buffers(self.model_runner.max_num_tokens, self.model_config.dtype, self.device)
+        self._operations = find_operations(model, decoder.norm, config.additional_config[HEADS], config)
+        self._key_cache = KeyCache(
+            runner, {probe.point: probe.module for probe in in_decoder if probe.attends}
+        )
+        editor = Editor({probe.point: probe.width for probe in eager + in_decoder if probe.editable}, slots)
+        self._recorder = Recorder(shares, self._sender.send, self._operations, editor, self._key_cache.layer)
+        self._buffers = Buffers(runner.max_num_tokens, self.model_config.dtype, self.device)
         for probe in eager:
+            if probe.editable:
+                hooks.attach_editor(probe, editor)
             hooks.attach(probe, self._recorder)
+        for probe in in_decoder:
+            if slots is not None and probe.point in slots.choices:
+                hooks.attach_slots(probe, slots)
         for probe in compiled:
             hooks.attach_in_graph(probe, self._buffers.add(probe.point, probe.width))
         if isinstance(family, VisionFamily):

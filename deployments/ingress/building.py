@@ -47,9 +47,11 @@ class RequestBuilder:
 
     def _draft(self, body: FeaturesBody, uploads: Sequence[bytes]) -> tuple[Request, list[_Source]]:
         _check_length(body.messages or ())
-        request, sources = body.draft(self._info.default_taps, uploads)
+        request, sources = body.draft(self._info, uploads)
         if len(request.taps) > (most := self._settings.max_taps) or len(self._bind(request.taps)) > most:
             raise TooLargeError(f"the request has more than {most} taps (max_taps); split it")
+        if len(self._info.catalog.bind_edits(request.editing.edits, request.editing.tensors)) > most:
+            raise TooLargeError(f"the request has more than {most} edits (max_taps)")
         if _fewest_tokens(request.prompt) + body.max_new_tokens > self.max_tokens:
             raise TooLargeError(
                 f"the prompt and max_new_tokens come to more than {self.max_tokens} tokens (max_tokens)"

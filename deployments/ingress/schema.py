@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
+from vlmtap import wire
 from vlmtap.question import FAIL_FAST, Question, TapText, TokenList
 from vlmtap.settings import DType, Settings
 
@@ -21,6 +22,31 @@ class ImageEmbeddings(Settings):
     data: str
     stage: Literal["auto", "before_projector", "after_projector"] = "auto"
     grid: tuple[Size, Size] | None = None
+
+
+class TensorBody(Settings):
+    """`[width]` or `[rows, width]`, in the form in which a reply holds a feature."""
+
+    shape: tuple[Size, ...] = Field(min_length=1, max_length=2)
+    dtype: DType
+    data: str
+
+
+Numbers = Annotated[list[float], FAIL_FAST]
+GivenTensor = Annotated[
+    Annotated[TensorBody, Tag("encoded")]
+    | Annotated[Numbers, Tag("row")]
+    | Annotated[list[Numbers], FAIL_FAST, Tag("rows")],
+    Discriminator(
+        lambda value: (
+            "encoded"
+            if not isinstance(value, list)
+            else "rows"
+            if value and isinstance(value[0], list)
+            else "row"
+        )
+    ),
+]
 
 
 def _text_or(other: str) -> Discriminator:
@@ -81,6 +107,14 @@ class FeaturesBody(Question):
     store: str | None = Field(
         None, pattern=_STORE_NAME, description="write the row to the store of this name; needs an id"
     )
+
+    tensors: Annotated[dict[str, GivenTensor], FAIL_FAST] = Field({}, description="those that the edits name")
+
+    def _tensors(self) -> dict[str, Any]:
+        return {
+            name: one if isinstance(one, list) else wire.decode_tensor(list(one.shape), one.dtype, one.data)
+            for name, one in self.tensors.items()
+        }
 
     def _conversation(self) -> object:
         return self.model_dump(include={"messages"})["messages"]

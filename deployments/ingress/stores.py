@@ -53,7 +53,7 @@ class Stores:
 
     def _write(self, session: "_SharedSession", request: Request, record: Record) -> wire.Stored:
         meta = {_DIGEST: _digest(request)}
-        with session.join(self._manifest(record)) as target, ExitStack() as cleanup:
+        with session.join(self._manifest(request, record)) as target, ExitStack() as cleanup:
             writer = ShardWriter(target, [record.id])
             cleanup.callback(writer.abort)
             writer.write(replace(record, meta=meta))
@@ -67,10 +67,11 @@ class Stores:
                 )
         return wire.Stored(record.id, target.url, f"{target.url}/{writer.name}", created)
 
-    def _manifest(self, record: Record) -> Manifest:
+    def _manifest(self, request: Request, record: Record) -> Manifest:
         settings = {
             **self._info.identity,
             "taps": {name: column.tap for name, column in record.columns.items()},
+            **self._info.catalog.recorded(request.taps, request.editing.edits, request.editing.tensors),
             "image_policy": IMAGE_POLICY,
             # A job's shards hold many ids each, so the two kinds of writer must not share a store.
             "written_by": "service",

@@ -3,14 +3,17 @@ import threading
 
 import torch
 
+from tests.capture.parcels import tensors
 from vlmtap.actors.engine.budget import ByteBudget
 from vlmtap.actors.engine.receiver import Receiver
 from vlmtap.actors.protocol import Fault, Parcel, Piece
+from vlmtap.actors.rank.packer import Packer
 from vlmtap.actors.rank.sender import Sender
 
 
 def test_large_bfloat16_values_cross_unchanged_and_strangers_are_ignored():
     rows = torch.tensor([[70000.0, -1e30]], dtype=torch.bfloat16)
+    (packer := Packer()).add([Piece(1, 0, 0, 1)], False, 0, 0, rows)
 
     async def exchange():
         receiver = Receiver("127.0.0.1")
@@ -19,14 +22,14 @@ def test_large_bfloat16_values_cross_unchanged_and_strangers_are_ignored():
         rank.connect(receiver.address, receiver.secret)
         stranger.send(Parcel(faults=[Fault(1, "not ours")]))
         await asyncio.sleep(0.1)
-        rank.send(Parcel([Piece(1, 0, 0, 1, 0, 2, "bfloat16")], [rows]))
+        rank.send(packer.close())
         parcel = await anext(receiver.parcels())
         receiver.close()
         return parcel
 
     parcel = asyncio.run(exchange())
     assert not parcel.faults
-    assert torch.equal(parcel.tensors[0], rows)
+    assert torch.equal(tensors(parcel)[0], rows)
 
 
 def test_the_senders_thread_is_on_its_ranks_gpu_before_it_waits_and_reads_its_doubts(monkeypatch):

@@ -9,12 +9,17 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.capture.parcels import tensors
 from vlmtap.actors.protocol import Order, Want
-from vlmtap.actors.rank import recorder as recorder_module
+from vlmtap.actors.rank import device as device_module
+from vlmtap.actors.rank.attention import AttentionLayer, BlockTables
 from vlmtap.actors.rank.buffers import Buffers, keep
-from vlmtap.actors.rank.device import noting_syncs, pack, unpack
-from vlmtap.actors.rank.ledger import Segment
+from vlmtap.actors.rank.device import noting_syncs, pack
+from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.operations import Operations, OutputHead
 from vlmtap.actors.rank.recorder import Recorder
+from vlmtap.heads import Head
+from vlmtap.taps import Op, parse_tap
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -25,27 +30,36 @@ ROWS, WIDTH = 8, 5
 def recording(keys):
     """A recorder that owes each request its rows 1 to 3 of `final`, plain and in both pools."""
     parcels = []
-    recorder = Recorder({"final": 0}, parcels.append)
+    recorder = Recorder({"final": Share()}, parcels.append)
     for key in keys:
-        wants = [Want("final", 0, pool) for pool in ("max", None, "mean")]
-        recorder.ledger.open(Order(key, [np.arange(1, 4).tobytes()], wants, 1))
+        wants = [Want(("final",), np.arange(1, 4).tobytes(), ops) for ops in ((Op("max"),), (), (Op("sum"),))]
+        recorder.open(Order(key, wants, 1))
     return recorder, parcels
 
 
 def assert_delivered(parcel, batch, offsets):
     if parcel.copied:
         parcel.copied.synchronize()
-    assert len(parcel.pieces) == 3 * len(offsets)
-    for piece, tensor in zip(parcel.pieces, parcel.tensors, strict=True):
+    assert len(tensors(parcel)) == 3 * len(offsets) and len(parcel.data) == 1
+    for (_, piece, _), tensor in zip(parcel.pieces(), tensors(parcel), strict=True):
         rows = batch[offsets[piece.key] :][1:4].cpu()
         expected = [rows.float().amax(0, keepdim=True), rows, rows.float().sum(0, keepdim=True)][piece.want]
         torch.testing.assert_close(tensor, expected)
 
 
 @on_each_device
-def test_tensors_of_mixed_dtypes_share_one_transfer(device):
-    tensors = [torch.randn(1, 3, device=device).to(dtype) for dtype in (torch.bfloat16, torch.float32) * 2]
-    torch.testing.assert_close(unpack(pack(tensors), tensors), tensors, atol=0, rtol=0)
+def test_all_layers_of_all_requests_make_one_block_in_one_frame(device):
+    points, parcels = tuple(f"layer.{n}" for n in range(4)), []
+    recorder = Recorder(dict.fromkeys(points, Share()), parcels.append)
+    for key in range(ROWS):
+        recorder.open(Order(key, [Want(points, np.arange(5, 9).tobytes())], 5))
+    batches = torch.randn(4, ROWS, WIDTH, device=device)
+    with recorder.step():
+        recorder.expect("tokens", [Segment(key, key, 5, 1) for key in range(ROWS)])
+        for point, batch in zip(points, batches, strict=True):
+            recorder.record(point, batch)
+    _, data = parcels[0].frames()
+    assert len(parcels[0].blocks) == 1 and data.tobytes() == batches.cpu().numpy().tobytes()
 
 
 @on_each_device
@@ -57,8 +71,7 @@ def test_rows_and_pools_of_several_requests(device):
         recorder.record("final", batch)
     assert_delivered(parcels[0], batch, {9: 0, 7: 4})
     if device == "cuda":
-        assert parcels[0].tensors[0].is_pinned()
-        assert len({tensor.untyped_storage().data_ptr() for tensor in parcels[0].tensors}) == 1
+        assert torch.from_numpy(parcels[0].data[0]).is_pinned()
 
 
 @on_each_device
@@ -69,7 +82,7 @@ def test_a_buffer_that_the_graph_never_writes_fails_the_request(device):
     with recorder.step():
         recorder.expect("tokens", [Segment(1, 0, 0, 4)])
         buffers.drain(recorder)
-    assert not parcels[0].pieces
+    assert not parcels[0].blocks
     assert "never writes final" in parcels[0].faults[0].cause
 
 
@@ -115,26 +128,54 @@ class PeakBytes(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("pool", ["mean", "max", None])
-def test_a_step_holds_a_bounded_share_of_its_rows_on_the_device(pool, monkeypatch):
-    slice_bytes, points, batch = 1 << 14, [f"layer.{n}" for n in range(8)], torch.ones(1024, 64)
-    bound = recorder_module.PEAK_BYTES * slice_bytes // recorder_module.SLICE_BYTES
-    monkeypatch.setattr(recorder_module, "SLICE_BYTES", slice_bytes)
+CHAINS = [
+    "all:mean",
+    "all:max",
+    "all",
+    "all+norm+logits+softmax+top2",
+    "all+head[sae]+max",
+    "all+logits+l2+sum",
+]
+
+
+@pytest.mark.parametrize("chain", [*CHAINS, "logprob", "attention"])
+def test_a_step_holds_a_bounded_share_of_its_rows_on_the_device(chain, monkeypatch):
+    slice_bytes, points, batch = 1 << 14, ("layer.0", "layer.1"), torch.ones(1024, 64)
+    bound = device_module.PEAK_BYTES * slice_bytes // device_module.SLICE_BYTES
+    monkeypatch.setattr(device_module, "SLICE_BYTES", slice_bytes)
 
     def to_another_memory(tensors):
         packed = pack(tensors)
         with torch._C._DisableTorchDispatch():
-            return unpack(packed.clone(), tensors), None
+            return packed.numpy().copy(), None
 
-    monkeypatch.setattr("vlmtap.actors.rank.packer.download", to_another_memory)
-    parcels = []
-    recorder = Recorder(dict.fromkeys(points, 0), parcels.append)
-    recorder.ledger.open(Order(1, [np.arange(1024).tobytes()], [Want(p, 0, pool) for p in points], 0))
-    with PeakBytes(batch) as memory, recorder.step():
+    monkeypatch.setattr(device_module, "download", to_another_memory)
+    weight, bias, cache = (
+        torch.ones(128, 64, dtype=torch.bfloat16),
+        torch.ones(128),
+        torch.ones(65, 1, 16, 32),
+    )
+    head = Head(weight.float(), bias, threshold=bias, top=3)
+    operations = Operations({"sae": head}, torch.clone, OutputHead(weight, None, 0, 128, 2, 30, torch.clone))
+    tables = BlockTables(16, lambda key: np.arange(64))
+    layer = AttentionLayer(2, 32, lambda blocks: cache[blocks].transpose(1, 2).flatten(2, 3), tables, 1, 5, 9)
+    rows, parcels = np.arange(1024).tobytes(), []
+    if chain in CHAINS:
+        tap = parse_tap(f"final:{chain}")
+        want = Want(points, rows, (Op(tap.pool),) if tap.pool else tap.ops)
+    else:
+        want = {
+            "logprob": Want(points, rows, targets=bytes(8 * 1024)),
+            "attention": Want(points, np.arange(1000, 1024).tobytes(), (Op("mean"),), keys=rows),
+        }[chain]
+    recorder = Recorder(dict.fromkeys(points, Share()), parcels.append, operations, None, lambda _: layer)
+    recorder.open(Order(1, [want], 0))
+    with PeakBytes(batch, weight, head.weight, cache) as memory, recorder.step():
         recorder.expect("tokens", [Segment(1, 0, 0, 1024)])
         for point in points:
             recorder.record(point, batch, batch)
-    assert sum(piece.count for piece in parcels[0].pieces) == 8 * 1024
+    delivered = sum(piece.count * len(block.members) for block, piece, _ in parcels[0].pieces())
+    assert delivered == 2 * len(want.rows) // 8
     assert slice_bytes < memory.peak <= bound < batch.nbytes
 
 

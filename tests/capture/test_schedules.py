@@ -10,10 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.capture.parcels import deliver
 from vlmtap.actors.engine.assembly import Assembly
 from vlmtap.actors.families.layout import ImageLayout, unplaced
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.rank.ledger import Segment
+from vlmtap.actors.rank.ledger import Segment, Share
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.catalog import Catalog, Point
 from vlmtap.errors import CaptureError
@@ -87,14 +88,14 @@ def run_step(recorders, runs, padding=0):
 @settings(max_examples=150)
 @given(st.lists(cases, min_size=1, max_size=3), st.integers(1, 3), st.integers(0, 2**32), st.integers(1, 300))
 def test_any_schedule_gives_the_naive_rows(requests, ranks, seed, slice_bytes):
-    with mock.patch("vlmtap.actors.rank.recorder.SLICE_BYTES", slice_bytes):
+    with mock.patch("vlmtap.actors.rank.device.SLICE_BYTES", slice_bytes):
         check_schedule(requests, ranks, seed)
 
 
 def check_schedule(requests, ranks, seed):
     rng = random.Random(seed)
     mail = [[] for _ in range(ranks)]
-    recorders = [Recorder({"final": rank}, mail[rank].append) for rank in range(ranks)]
+    recorders = [Recorder({"final": Share(rank, ranks)}, mail[rank].append) for rank in range(ranks)]
     assemblies, outputs, computed, ends, caps = [], [], {}, {}, {}
     for key, case in enumerate(requests):
         texts = [f"t{n}=final:{'/'.join(chain)}{pool}" for n, (chain, pool) in enumerate(case["taps"])]
@@ -138,13 +139,13 @@ def check_schedule(requests, ranks, seed):
         if unanswered:
             parcel = rng.choice([box for box in mail if box]).pop(0)
             assert not parcel.faults
-            for piece, tensor in zip(parcel.pieces, parcel.tensors, strict=True):
-                assemblies[piece.key].add(piece, tensor)
+            for block, piece, values in parcel.pieces():
+                assemblies[piece.key].add(block, piece, values)
 
 
 def recorder_for(assembly, point="final"):
     parcels = []
-    recorder = Recorder({point: 0}, parcels.append)
+    recorder = Recorder({point: Share()}, parcels.append)
     recorder.ledger.open(assembly.order)
     return recorder, parcels
 
@@ -153,7 +154,7 @@ def test_a_skipped_row_is_a_fault():
     recorder, parcels = recorder_for(assemble(0, "tttt", ["final:1.."]))
     run_step([recorder], [(0, 2, 2)])
     assert [fault.cause for fault in parcels[0].faults] == ["the engine skipped position 1 of tokens"]
-    assert not parcels[0].pieces
+    assert not parcels[0].blocks
 
 
 def test_a_hook_that_never_ran_is_a_fault():
@@ -169,8 +170,7 @@ def delivered(tap, batch):
     with recorder.step():
         recorder.expect("tokens", [Segment(0, 0, 0, len(batch))])
         recorder.record("final", batch)
-    for piece, tensor in zip(parcels[0].pieces, parcels[0].tensors, strict=True):
-        assembly.add(piece, tensor)
+    deliver(parcels[0], assembly)
     return assembly.record([], "").features["t"]
 
 
@@ -192,9 +192,9 @@ def test_a_row_that_arrives_twice_is_refused():
     assembly = assemble(0, "tt", ["final:all:mean"])
     recorder, parcels = recorder_for(assembly)
     run_step([recorder], [(0, 0, 2)])
-    assembly.add(parcels[0].pieces[0], parcels[0].tensors[0])
+    deliver(parcels[0], assembly)
     with pytest.raises(CaptureError, match="row 0 arrived where row 2 was due"):
-        assembly.add(parcels[0].pieces[0], parcels[0].tensors[0])
+        deliver(parcels[0], assembly)
 
 
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
@@ -210,8 +210,7 @@ def test_a_permuted_tower_shown_over_several_calls(device):
             recorder.record("vision.0", call)
     if parcels[0].copied:
         parcels[0].copied.synchronize()
-    for piece, tensor in zip(parcels[0].pieces, parcels[0].tensors, strict=True):
-        assembly.add(piece, tensor)
+    deliver(parcels[0], assembly)
     features = assembly.record([], "").features
     assert torch.equal(features["rows"], batch[3:][places[1:]])
     assert torch.equal(features["top"], batch[3:].amax(0))

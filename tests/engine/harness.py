@@ -14,14 +14,15 @@ from vlmtap.actors.engine import Engine
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.messages import build_prompt
 from vlmtap.request import Request
-from vlmtap.settings import EngineSettings, Prompting, Sampling
+from vlmtap.settings import Editing, EngineSettings, Prompting, Sampling
 
 TOLERANCE = 1e-4
 
 
-def ask(taps, *images, prompt="What is this?", id="row", answer=None, **sampling):
+def ask(taps, *images, prompt="What is this?", id="row", answer=None, edits=(), tensors=None, **sampling):
     turns = build_prompt(Prompting(prompt=prompt), len(images), answer)
-    return Request(id, turns, images, tuple(taps), Sampling(**sampling))
+    editing = Editing(edits=edits, tensors=tensors or {}).loaded()
+    return Request(id, turns, images, tuple(taps), Sampling(**sampling), editing=editing)
 
 
 def assert_same(record, expected):
@@ -38,13 +39,17 @@ def assert_same(record, expected):
         )
     for name, positions in expected.positions.items():
         assert record.positions[name].tolist() == positions.tolist(), name
+    assert record.indices.keys() == expected.indices.keys()
+    for name, indices in expected.indices.items():
+        apart = (expected.features[name].diff().abs() > 2 * TOLERANCE).all(-1)  # Ties may go either way.
+        assert torch.equal(record.indices[name][apart][..., :-1], indices[apart][..., :-1]), name
 
 
 @cache
-def reference_for(checkpoint):
+def reference_for(checkpoint, heads=()):
     from vlmtap.verify import Reference
 
-    return Reference(checkpoint, "float32")
+    return Reference(checkpoint, "float32", heads=dict(heads))
 
 
 class RunningEngine:
@@ -74,10 +79,12 @@ class RunningEngine:
 
     @cached_property
     def reference(self):
-        return reference_for(self.plan.checkpoint)
+        return reference_for(self.plan.checkpoint, tuple(self.plan.settings.heads.items()))
 
     def expected(self, request, output_token_ids=None):
-        return self.reference.extract(request, self.plan.info.catalog.bind(request.taps), output_token_ids)
+        catalog = self.plan.info.catalog
+        edits = catalog.bind_edits(request.editing.edits, request.editing.tensors)
+        return self.reference.extract(request, catalog.bind(request.taps), output_token_ids, edits)
 
     def check(self, *requests):
         records = self.extract(*requests)
@@ -105,12 +112,15 @@ def running_engine(
     taps=None,
     engine_args=None,
     dtype="float32",
+    editing=None,
     **settings,
 ):
     """`v2` picks vLLM's V2 model runner, `overlap` its async scheduling, and `gpu_paths` like_gpu.py."""
     engine_args = (engine_args or {}) | ({"skip_mm_profiling": False} if gpu_paths else {})
     settings = EngineSettings(model=str(model), dtype=dtype, engine_args=engine_args, **settings)
-    plan = plan_engine(settings, taps, generate=False, gpu=False)
+    plan = plan_engine(
+        settings, taps, generate=False, gpu=False, editing=editing, open_to_edits=editing is not None
+    )
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     with starting_engines(v2, overlap, gpu_paths):

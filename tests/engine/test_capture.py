@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.engine import questions
 from tests.engine.harness import TOLERANCE, ask, assert_same, running_engine
+from tests.engine.questions import write_heads
 from tests.tiny import build, picture
 from vlmtap.errors import BadRequestError, CaptureError, TooLargeError
 from vlmtap.request import Embeddings, ImageSlot, Message, Request
@@ -64,7 +66,7 @@ def llava(request, tmp_path_factory):
         "block_size": 32,
         "num_gpu_blocks_override": 42,
     }
-    with running_engine(model, engine_args=engine_args, **layout) as running:
+    with running_engine(model, engine_args=engine_args, heads=write_heads(model.parent), **layout) as running:
         modes = [(rank["v2_runner"], rank["async_scheduling"]) for rank in running.stats()["ranks"]]
         assert modes == [(layout.get("v2", False), layout.get("overlap", False))] * running.plan.ranks
         yield running
@@ -149,6 +151,31 @@ def test_last_step_is_what_an_overwriting_hook_holds(llava):
     torch.testing.assert_close(feature, held["output"][0, 0], atol=TOLERANCE, rtol=0)
 
 
+def test_operations(llava):
+    questions.check_operations(llava)
+
+
+def test_logprobs_and_attention(llava):
+    cached = count(llava, "cached_tokens")
+    questions.check_logprobs_and_attention(llava)
+    assert count(llava, "cached_tokens") - cached >= 3 * 544
+
+
+def test_edits(llava):
+    questions.check_edits(llava)
+
+
+@one_layout
+def test_patching_one_image_into_another(llava):
+    taps = ["rows=embed:image", "final:last"]
+    dog, cat = llava.extract(ask(taps, DOG), ask(taps, CAT))
+    (patched,) = llava.check(
+        ask(taps, CAT, edits=["embed:image+set[T]"], tensors={"T": dog.features["rows"]})
+    )
+    assert_same(patched, dog)
+    assert (cat.features["final_last"] - dog.features["final_last"]).abs().max() > 0.01
+
+
 def test_caches_hide_no_row(llava):
     taps = ["layer.1:all", "final:text:mean"]
     a, b = ask(taps, CAT), ask(taps, DOG)
@@ -181,11 +208,14 @@ def test_the_same_request_twenty_times(llava):
 
 def test_preemption_neither_doubles_nor_drops_rows(llava):
     taps = ["layer.1.v:all", "final:all:mean", "final:generated", "vision.1:patches:mean"]
+    taps += ["layer.2.attention[-20..]:sample9", "logprob:all", "layer.1:image:max+norm+logits+top2"]
+    edits = {"edits": ["layer.0:600..+add[T]", "projector+scale[2]"], "tensors": questions.TENSORS}
     before = count(llava, "preemptions")
     # Each prompt ends just short of its share of the cache, so that generating overflows it.
     length = len(llava.expected(ask(taps, CAT, prompt="")).prompt_token_ids)
     requests = [
-        ask(taps, picture(90, 90, n), prompt="?" * (636 - length), max_new_tokens=12) for n in range(3)
+        ask(taps, picture(90, 90, n), prompt="?" * (636 - length), max_new_tokens=12, **edits if n else {})
+        for n in range(3)
     ]
     llava.check(*requests)
     assert count(llava, "preemptions") > before
@@ -214,6 +244,7 @@ def test_an_urgent_request_passes_those_that_wait(llava):
 
 def test_requests_that_stop_at_different_steps(llava):
     taps = ["final:generated", "final:last_step", "layer.0:all:mean", "layer.2.mlp_act:generated:max"]
+    taps += ["logprob:generated", "layer.1.attention[generated]", "final:all:mean+logits+top2"]
     requests = [
         ask(taps, prompt=f"Count to {n}.", id=str(n), max_new_tokens=24, temperature=1) for n in range(4)
     ]
@@ -298,6 +329,13 @@ def test_embeddings_in(llava):
         (Request("raw", "<image><image>", (CAT,)), BadRequestError, "2 <image> placeholders for 1"),
         (ask(["layer.4"], CAT), BadRequestError, "4 blocks"),
         (ask(["final"], CAT, CAT, CAT), TooLargeError, "limit of 1280 tokens"),
+        (ask(['final+logits+cols["Yes sir"]']), BadRequestError, "'Yes sir' is not one token"),
+        (ask(["final"], edits="embed:-2..+scale[0]", max_new_tokens=3), BadRequestError, "generation ends"),
+        (
+            ask(["final"], edits="embed+set[T]", tensors={"T": torch.ones(2, 256)}),
+            BadRequestError,
+            "2 rows for",
+        ),
         (Request("ids", [10**7]), BadRequestError, "vocabulary"),
     ],
 )
@@ -370,7 +408,10 @@ def test_extreme_image_sizes(llava):
 def test_no_state_outlives_500_requests_with_aborts(llava):
     async def one(n):
         request = ask(
-            ["layer.1.q:all", "final:all:mean"], prompt=str(n), max_new_tokens=200 if n % 5 == 0 else 0
+            ["layer.1.q:all", "final:all:mean", "layer.0.attention"],
+            edits=["embed+scale[2]"] * (n % 2),
+            prompt=str(n),
+            max_new_tokens=200 if n % 5 == 0 else 0,
         )
         async with llava.engine.admit(request) as run:
             running = asyncio.ensure_future(run())

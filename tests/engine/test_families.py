@@ -19,6 +19,9 @@ DECODER_TAPS = [
     "layer.1.k:all",
     "layer.1.mlp_act:all",
     "final:all",
+    "layer.1.attention[text]",
+    "logprob:all",
+    "layer.2:-3..+norm+logits+top3",
 ]
 TOWER_TAPS = ["vision=vision.1", "vision.-1", "projector=projector", "embeds=image_embeds"]
 IMAGES = [picture(120, 120, seed=1), picture(230, 70, seed=2), picture(70, 84 * 2, seed=3)]
@@ -61,9 +64,16 @@ def test_matches_transformers(model):
         taps = DECODER_TAPS + TOWER_TAPS
         requests += [ask(taps, image, max_new_tokens=3) for image in IMAGES]
         requests += [ask(taps, *IMAGES[1:]), ask(["final:image:mean", "vision.0:patches/sample9"], IMAGES[1])]
+        requests += [ask(taps, *IMAGES[1:], **tower_edits(model))]
     model.check(*requests)
     if isinstance(family := model.plan.load_family(), VisionFamily):
         check_tracing_and_feedback(model, family)
+
+
+def tower_edits(model):
+    rows = torch.randn(5, model.plan.info.catalog.points["vision.0"].width, generator=torch.manual_seed(0))
+    edits = ["vision.0:patches/sample5+set[T]", "projector:3..9+scale[-2]", "layer.0:image+scale[3]"]
+    return {"edits": edits, "tensors": {"T": rows}}
 
 
 def check_tracing_and_feedback(model, family):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.engine import questions
 from tests.engine.harness import ask, running_engine
 from tests.tiny import build, picture
 from vlmtap.errors import BadRequestError
@@ -14,6 +15,7 @@ EVERY_POINT = [
     *(f"{point}:all" for point in ("embed", "layer.*", "final")),
     *(f"layer.1.{part}:all" for part in ("attn", "mid", "mlp", "mlp_act", "q", "k", "v")),
     "language_model.layers.0.mlp.act_fn:all",
+    "layer.*.attention",
 ]
 OTHER_POINTS = ["layer.0.k:all", "final:all"]
 
@@ -32,7 +34,15 @@ def compile_cache(tmp_path_factory):
 
 def run_compiled(model, taps, **layout):
     """Checks parity, and says for each rank whether its graph was compiled or loaded."""
+    if taps is EVERY_POINT:
+        layout |= {"heads": questions.write_heads(model.parent), "editing": questions.DECLARED_EDITS}
     with running_engine(model, taps=taps, engine_args=COMPILED, **layout) as running:
+        if taps is EVERY_POINT:
+            questions.check_operations(running)
+            questions.check_logprobs_and_attention(running)
+            questions.check_edits(running)
+            with pytest.raises(BadRequestError, match=r"room for 1 edits of embed, not 2"):
+                running.extract(ask(taps, edits=["embed+scale[2]"] * 2))
         asked = [*taps, "final:generated:mean", "vision.1", "projector"]
         for _ in range(2):
             running.check(ask(asked, CAT, max_new_tokens=4), ask(asked, DOG, prompt="And this one?"))

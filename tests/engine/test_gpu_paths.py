@@ -5,17 +5,20 @@ import json
 import pytest
 
 from tests.engine.harness import ask, running_engine
+from tests.engine.questions import TENSORS
 from tests.tiny import build, picture
 from vlmtap.actors.engine.rehearsal import check_first_request
 from vlmtap.cli import main
 from vlmtap.doctor.examination import examine
 from vlmtap.doctor.report import check_table
 from vlmtap.errors import CaptureError, UnavailableError
+from vlmtap.settings import Editing
 
 pytestmark = pytest.mark.engine
 
 COMPILED = {"enforce_eager": False, "max_num_batched_tokens": 1280, "max_model_len": 1536}
 TAPS = ["embed:all", "layer.1:all", "layer.1.mlp_act:all", "layer.0.k:all", "final:all", "vision.1"]
+TAPS += ["layer.1.attention", "logprob:all"]
 CASES = [
     "a long prefill",
     "a padded short prefill",
@@ -39,6 +42,8 @@ def check_parity(running, taps):
         images = [picture(60, 80, seed), picture(60, 80, seed + 1)]
         running.check(ask(taps, *images, max_new_tokens=new_tokens))
         running.check(*(ask(taps, prompt="Why? " * (seed + n), max_new_tokens=new_tokens) for n in range(3)))
+        edits = [["embed:2..+scale[-1]"], [], ["embed:generated+add[T]"]]
+        running.check(*(ask(taps, edits=own, tensors=TENSORS, max_new_tokens=new_tokens) for own in edits))
     ranks = running.stats()["ranks"]
     assert all(rank["replays"] and rank["most_images"] == 2 for rank in ranks)
     return {(rank["graphs_compiled"], rank["graphs_loaded"]) for rank in ranks}
@@ -47,7 +52,7 @@ def check_parity(running, taps):
 @pytest.fixture(scope="class")
 def qwen(tmp_path_factory):
     model = build("qwen3_vl", tmp_path_factory.mktemp("qwen"), layers=2)
-    with running_engine(model, gpu_paths=True, taps=TAPS, engine_args=COMPILED) as running:
+    with running_engine(model, gpu_paths=True, editing=Editing(), taps=TAPS, engine_args=COMPILED) as running:
         yield running
 
 
@@ -58,7 +63,7 @@ class TestOneEngine:
     def test_the_doctor_finds_no_fault_in_a_sound_engine(self, qwen):
         findings = qwen.run(examine(qwen.engine))
         assert [(check.name, check.ok) for check in findings.checks] == [(name, True) for name in CASES]
-        assert [len(check.differences) for check in findings.checks] == [10, 5, 15, 12, 6]
+        assert [len(check.differences) for check in findings.checks] == [14, 7, 21, 16, 8]
         assert 0 < findings.ranks[0].peak_bytes < findings.ranks[0].budget_bytes
 
     @pytest.mark.parametrize(("how", "verdict"), [("detached", "not finite"), ("shifted", "")])
@@ -92,7 +97,7 @@ def test_compiled_piecewise_and_from_a_warm_cache(family, taps, ranks, tmp_path)
     model, starts = build(family, tmp_path), []
     for _ in range(2):
         with running_engine(
-            model, gpu_paths=True, taps=taps, tensor_parallel=ranks, engine_args=COMPILED
+            model, gpu_paths=True, editing=Editing(), taps=taps, tensor_parallel=ranks, engine_args=COMPILED
         ) as running:
             starts.append(check_parity(running, taps))
     assert starts == [{(1, 0)}, {(0, 1)}]

@@ -109,15 +109,20 @@ def test_map_keeps_the_batch_full_and_holds_a_bounded_number_of_rows(engine):
             pulled = next(read)
             yield {"prompt_token_ids": [40 + number % 50, 41]}
 
-    before = inner.run(inner.engine.stats())["ranks"][0]["steps"]
+    async def resume_when_two_batches_wait():
+        while inner.engine._llm.get_num_unfinished_requests() < 2 * batch:
+            await asyncio.sleep(0.01)
+        await inner.engine._llm.resume_generation()
+
+    inner.run(inner.engine._llm.pause_generation(mode="keep", clear_cache=False))
+    inner.submit(resume_when_two_batches_wait())
     for number, record in enumerate(engine.map(rows(), taps="embed")):
-        assert record.id == str(number) and pulled - number <= 2 * batch
+        assert record.id == str(number) and pulled == min(number + 2 * batch, 10_000)
         if number % 10 == 0:
             alive.add(record.features["embed_last"].untyped_storage())
     stats = inner.run(inner.engine.stats())
     gc.collect()
     assert number == 9_999 and len(alive) <= 2 and stats["held"] == 0
-    assert 10_000 / (stats["ranks"][0]["steps"] - before) > batch / 2
 
 
 def test_a_closed_engine_leaves_nothing_and_another_loads(model, tmp_path):

@@ -8,12 +8,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig
 
+from tests.capture.parcels import tensors
 from vlmtap.actors.families import Llama
 from vlmtap.actors.families.table import stream
 from vlmtap.actors.protocol import Order, Want
 from vlmtap.actors.rank import hooks
-from vlmtap.actors.rank.ledger import Segment
-from vlmtap.actors.rank.recorder import PEAK_BYTES, Recorder
+from vlmtap.actors.rank.device import PEAK_BYTES
+from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.recorder import Recorder
 
 pytestmark = pytest.mark.engine
 
@@ -22,8 +24,8 @@ ROWS, WIDTH = 5, 6
 
 def recording(point):
     parcels = []
-    recorder = Recorder({point: 0}, parcels.append)
-    recorder.ledger.open(Order(1, [torch.arange(1, ROWS).numpy().tobytes()], [Want(point, 0, None)], 1))
+    recorder = Recorder({point: Share()}, parcels.append)
+    recorder.ledger.open(Order(1, [Want((point,), torch.arange(1, ROWS).numpy().tobytes())], 1))
     return recorder, parcels
 
 
@@ -68,7 +70,7 @@ def test_mlp_act_when_the_activation_is_fused_with_a_rounding_to_fp8(monkeypatch
         recorder.expect("tokens", [Segment(1, 0, 0, ROWS)])
         llama.LlamaMLP.forward(mlp, torch.cat([gate, up], dim=1))
     assert not parcels[0].faults
-    torch.testing.assert_close(parcels[0].tensors[0], (gate * gate.sigmoid() * up)[1:])
+    torch.testing.assert_close(tensors(parcels[0])[0], (gate * gate.sigmoid() * up)[1:])
 
 
 @pytest.mark.parametrize(("by_hand", "reserved"), [(None, PEAK_BYTES), (1 << 32, 0)])

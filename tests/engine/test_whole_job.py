@@ -131,7 +131,7 @@ def test_a_format_1_store_resumes_and_load_gives_its_rows(tmp_path):
         assert not ray.is_initialized()
         chat = json.loads((folder / "rows.jsonl").read_text().splitlines()[0])["conversations"]
         rows = [{"id": "chat", "messages": chat}, {"id": "cat", "image": folder / "cat.jpg"}]
-        rows += [{"id": "coffee", "image": folder / "coffee.jpg", "prompt": "What is in the cup?"}]
+        rows += [{"id": "coffee", "image": folder / "coffee.jpg"}]
         records = list(engine.map(rows))
 
     # A mirror of the hub may give the same files another commit.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vlmtap.cli.flags import add_settings_flags, add_tap_flag, add_verbose_flag
 from vlmtap.cli.output import logs_to_file
-from vlmtap.settings import EngineSettings, Sampling, take_settings
+from vlmtap.settings import Editing, EngineSettings, Sampling, take_settings
 from vlmtap.taps import parse_tap
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", default=4, metavar="N", help="tokens to generate (default: 4)")
     add_verbose_flag(parser)
     add_settings_flags(parser, EngineSettings, "model", without=("replicas", "max_replicas"))
+    add_settings_flags(parser, Editing, "edits")
 
 
 @contextmanager
@@ -35,6 +36,7 @@ def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> 
     """`force_compilation` holds wherever it is possible, unless the flags say otherwise."""
     settings = take_settings(EngineSettings, vars(args))
     generate = take_settings(Sampling, vars(args)).max_new_tokens > 0
+    editing = take_settings(Editing, vars(args)).loaded()
     for tap in args.taps or ():
         parse_tap(tap)
 
@@ -44,7 +46,7 @@ def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> 
 
     def plan(taps: tuple[str, ...] | None, engine_args: dict[str, object]) -> "EnginePlan":
         chosen = settings.model_copy(update={"engine_args": engine_args})
-        return plan_engine(chosen, taps, generate, gpu=machine_has_gpus())
+        return plan_engine(chosen, taps, generate, gpu=machine_has_gpus(), editing=editing)
 
     whole = plan(None, settings.engine_args | {"enforce_eager": True})
     compiles = force_compilation and whole.load_family().table.known

@@ -7,6 +7,8 @@ from typing import Any, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from vlmtap.taps import TAP_FORM
+
 
 def add_settings_flags(
     parser: argparse.ArgumentParser,
@@ -46,7 +48,7 @@ def add_tap_flag(parser: argparse.ArgumentParser, default: str) -> None:
         dest="taps",
         action="append",
         metavar="TAP",
-        help=f"[NAME=]POINT[:TOKENS[:POOL]], such as layer.8:image:mean (repeatable; default: {default})",
+        help=f"{TAP_FORM}, such as layer.8:image:mean (repeatable; default: {default})",
     )
 
 

@@ -8,6 +8,7 @@ from vlmtap.catalog import Catalog
 from vlmtap.cli.flags import add_settings_flags
 from vlmtap.cli.output import print_table
 from vlmtap.settings import EngineSettings, ModelSettings, take_settings
+from vlmtap.taps import TAP_FORM
 
 _BLOCK = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -24,9 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from vlmtap.actors.model.plan import plan_engine
 
     print_table(point_table(plan_engine(settings, None, generate=False, gpu=False).info.catalog))
-    print(
-        "\nA tap is [NAME=]POINT[:TOKENS[:POOL]], such as layer.-2:image:mean. A module path works as POINT."
-    )
+    print(f"\nA tap is {TAP_FORM}, such as layer.-2:image:mean. A module path works as POINT.")
     return 0
 
 

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
             f"{settings.model} is a vision model; give an IMAGE, so that its tower is checked too"
         )
     model_class(plan.checkpoint, catalog.revision)  # refuse before the engine's slow start
-    request = replace(request, taps=plan.info.default_taps)
+    request = replace(request, taps=plan.info.default_taps, editing=plan.info.default_editing)
 
     mode = "eager" if plan.extent.compiled_points is None else "compiled"
     _say(f"Running {settings.model} in vLLM ({catalog.dtype}, {mode})")
@@ -57,7 +57,9 @@ def run(args: argparse.Namespace) -> int:
         record,
         request,
         catalog,
-        lambda dtype: Reference(plan.checkpoint, dtype, plan.settings.processor_args, catalog.revision),
+        lambda dtype: Reference(
+            plan.checkpoint, dtype, settings.processor_args, catalog.revision, settings.heads
+        ),
     )
     failed = sum(not verdict.ok for verdict in verdicts)
     print_table(verdict_table(verdicts))

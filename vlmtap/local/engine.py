@@ -19,7 +19,7 @@ from vlmtap.local.rows import draft, fetched, row_fields
 from vlmtap.local.thread import EngineThread
 from vlmtap.record import Record
 from vlmtap.request import Request
-from vlmtap.settings import EngineSettings, validate
+from vlmtap.settings import Editing, EngineSettings, take_settings, validate
 
 _BATCHES_AHEAD = 2
 
@@ -33,14 +33,19 @@ def load(
 ) -> "LocalEngine":
     """Start an engine on this machine. `settings` are the model flags of `vlmtap serve`, such as `dtype`.
 
-    With `taps`, it loads only what they need, and they are each request's default.
+    With `taps`, it loads only what they need, and they are each request's default. So are `edits`
+    and their `tensors`.
     """
     values = {name: value for name, value in settings.items() if value is not None}
+    editing = take_settings(Editing, values)
+    values = {name: value for name, value in values.items() if name not in Editing.model_fields}
     engine = validate(EngineSettings, values | {"model": os.fspath(model)}, UsageError)
     if (engine.max_replicas or engine.replicas) > 1:
         raise UsageError("load starts one engine; for replicas, use vlmtap.extract or `vlmtap serve`")
     taps = [taps] if isinstance(taps, str) else taps
-    plan = plan_engine(engine, taps or None, generate=not taps, gpu=machine_has_gpus())
+    plan = plan_engine(
+        engine, taps or None, generate=not taps, gpu=machine_has_gpus(), editing=editing, open_to_edits=True
+    )
     if plan.caveat:
         logging.getLogger(__name__).warning("%s", plan.caveat)
     return LocalEngine(EngineThread(plan, verbose))

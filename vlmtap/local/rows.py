@@ -49,7 +49,7 @@ def draft(fields: Mapping[str, Any], info: EngineInfo) -> tuple[Request, list[Im
     given = {name: value for name, value in fields.items() if value is not None}
     try:
         given["images"] = tuple(listed_images(given.pop("image", None), given.get("images", ())))
-        request, images = validate(Question, given).draft(info.default_taps)
+        request, images = validate(Question, given).draft(info)
     except (UsageError, TypeError) as error:
         raise BadRequestError(str(error)) from None
     return request, [_copy(image) for image in images]

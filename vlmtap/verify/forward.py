@@ -1,11 +1,12 @@
 """One request's trip through a transformers model, and each point's rows in vlmtap's order."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from vlmtap.catalog import Point
+from vlmtap.catalog import LOGPROB, Point
 from vlmtap.verify.hooks import DEEPSTACK
 from vlmtap.verify.rows import PointRows
 
@@ -14,6 +15,8 @@ def hooks_for(point: Point) -> set[str]:
     """What must be recorded to tell the point's rows and their kinds."""
     if point.name == "image_embeds":
         return {"embed", DEEPSTACK, "projector", "vision.0"}
+    if point.name == LOGPROB:
+        return {"final"}
     return {point.name} if point.per_token else {point.name, "vision.0"}
 
 
@@ -29,11 +32,40 @@ class ForwardPass:
     """Qwen-VL: frames, patch rows and patch columns of each image."""
 
     def rows(self, point: Point) -> PointRows:
+        if point.is_attention:
+            return self.token_rows(self._attention(point.name))
         if point.per_token:
-            return self._token_rows(point.name)
+            return self.token_rows(self._joined(point.name))
         if not self.has_images:
             return PointRows(torch.empty(0, point.width, dtype=self.model.dtype), {"cls": (), "patches": ()})
         return self._image_embeds() if point.name == "image_embeds" else self._tower_rows(point.name)
+
+    def scored_rows(self, logits: Callable[[torch.Tensor], torch.Tensor]) -> PointRows:
+        """Each token's log-probability, the last one sampled included."""
+        tokens, hidden = self.prompt_ids + self.output_ids, self._joined("final")
+        absent, scores = {0, *self._image_positions()}, torch.zeros(len(tokens), 1)
+        for chunk in torch.tensor(
+            [at for at in range(len(tokens)) if at not in absent], dtype=torch.long
+        ).split(256):
+            scores[chunk] = (
+                logits(hidden[chunk - 1]).log_softmax(-1).gather(1, torch.tensor(tokens)[chunk, None])
+            )
+        return PointRows(scores, {**self.token_rows(scores).groups, "absent": absent})
+
+    def places(self, point: Point) -> list[int]:
+        """Where each of `rows` is among those that the point's module gives, call after call."""
+        if self.grids is None or point.per_token:
+            return list(range(len(self.rows(point).values)))
+        order = _packed_order(self.grids, self.model.config.vision_config, merged=point.name == "projector")
+        return torch.tensor(order).argsort().tolist()
+
+    def _attention(self, name: str) -> torch.Tensor:
+        """`[queries, keys, heads]`. A cache with a window gives only its last keys."""
+        length, steps, end = sum(call.shape[1] for call in self.calls[name]), [], 0
+        for call in self.calls[name]:
+            end += call.shape[1]
+            steps.append(torch.nn.functional.pad(call, (end - call.shape[2], length - end)))
+        return torch.cat(steps, dim=1).permute(1, 2, 0)
 
     def _joined(self, name: str) -> torch.Tensor:
         return torch.cat([call.flatten(0, -2) for call in self.calls[name]])
@@ -43,8 +75,7 @@ class ForwardPass:
             return []
         return [at for at, token in enumerate(self.prompt_ids) if token == self.model.config.image_token_id]
 
-    def _token_rows(self, name: str) -> PointRows:
-        values = self._joined(name)
+    def token_rows(self, values: torch.Tensor) -> PointRows:
         prompt, image = set(range(len(self.prompt_ids))), set(self._image_positions())
         generated = range(len(prompt), len(values))
         groups = {"prompt": prompt, "image": image, "text": prompt - image, "answer": self.answer}

@@ -46,11 +46,29 @@ def recording(model: Any, names: Iterable[str]) -> Iterator[dict[str, list[torch
         for name, seen in calls.items():
             if name == DEEPSTACK:
                 module, keep = model.get_decoder(), _keep_deepstack
+            elif name.endswith(".attention"):
+                module, keep = locate(model, name.replace(".attention", ".attn"))[0], _keep_weights
+                hooks.enter_context(_eager_attention(model.get_decoder()))
             else:
-                module, is_input = _locate(model, name)
+                module, is_input = locate(model, name)
                 keep = _keep_input if is_input else _keep_output
             hooks.enter_context(module.register_forward_hook(partial(keep, seen), with_kwargs=True))
         yield calls
+
+
+@contextmanager
+def _eager_attention(decoder: Any) -> Iterator[None]:
+    """No other implementation gives its weights."""
+    before = decoder.config._attn_implementation
+    decoder.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        decoder.set_attn_implementation(before)
+
+
+def _keep_weights(seen: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    seen.append(output[1][0].clone())
 
 
 def _keep_output(seen: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -66,7 +84,7 @@ def _keep_deepstack(seen: list[torch.Tensor], module: nn.Module, args: Any, kwar
         seen.append(torch.cat(list(levels), dim=-1))
 
 
-def _locate(model: Any, name: str) -> tuple[nn.Module, bool]:
+def locate(model: Any, name: str) -> tuple[nn.Module, bool]:
     """The point's module, and whether the point is its input rather than its output."""
 
     def find(parent: nn.Module, *paths: str) -> Any:

@@ -29,6 +29,9 @@ def default_taps(catalog: Catalog) -> tuple[str, ...]:
         "final:all",
         "final:last",
         "final:last_step",
+        f"{middle}.attention:all",
+        "final:last+logits",
+        "logprob:all",
     )
     return tuple(tap for tap in dict.fromkeys(taps) if tap.partition(":")[0] in catalog.points)
 
@@ -38,9 +41,10 @@ def judge(
 ) -> list[Verdict]:
     """Replays the request in transformers, with the engine's output tokens. One model at a time."""
     taps = catalog.bind(request.taps)
+    edits = catalog.bind_edits(request.editing.edits, request.editing.tensors)
 
     def replay(dtype: DType) -> Record:
-        return load(dtype).extract(request, taps, record.output_token_ids)
+        return load(dtype).extract(request, taps, record.output_token_ids, edits)
 
     yardstick = None if catalog.dtype == "float32" else replay(catalog.dtype)
     return compare(record, replay("float32"), catalog.dtype, yardstick)

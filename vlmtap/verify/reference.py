@@ -8,15 +8,18 @@ import PIL.Image
 import torch
 import transformers
 
-from vlmtap.catalog import BoundTap
+from vlmtap.catalog import LOGPROB, BoundEdit, BoundTap
 from vlmtap.errors import BadRequestError, UsageError
+from vlmtap.heads import read_head
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.settings import DType
+from vlmtap.verify.chains import Chains
+from vlmtap.verify.edits import RowChange, changing, plan_changes
 from vlmtap.verify.forward import ForwardPass, hooks_for
 from vlmtap.verify.hooks import recording
 from vlmtap.verify.prompts import PromptEncoder, open_image
-from vlmtap.verify.rows import reduce, select
+from vlmtap.verify.rows import select
 
 _CACHED_PASSES = 32
 
@@ -43,6 +46,7 @@ class Reference:
         dtype: DType | torch.dtype,
         processor_args: Mapping[str, Any] | None = None,
         revision: str | None = None,
+        heads: Mapping[str, Any] | None = None,
     ) -> None:
         checkpoint = str(checkpoint)
         self.model, loading = model_class(checkpoint, revision).from_pretrained(
@@ -58,21 +62,38 @@ class Reference:
         self._end_tokens = self.model.generation_config.eos_token_id or self._encoder.tokenizer.eos_token_id
         # A checkpoint's own settings may sample or penalise repeats.
         self.model.generation_config = transformers.GenerationConfig()
+        loaded = {name: read_head(name, str(path)) for name, path in (heads or {}).items()}
+        self._chains = Chains(self.model, self._encoder.tokenizer, loaded)
         self._passes: dict[str, ForwardPass] = {}
 
+    @torch.no_grad()
     def extract(
-        self, request: Request, taps: Sequence[BoundTap], output_token_ids: list[int] | None = None
+        self,
+        request: Request,
+        taps: Sequence[BoundTap],
+        output_token_ids: list[int] | None = None,
+        edits: Sequence[BoundEdit] = (),
     ) -> Record:
         """Generates greedily, or follows `output_token_ids`, of which all but the last are fed back."""
         hooks = {name for bound in taps for name in hooks_for(bound.point)}
-        done = self._cached_pass(request, hooks, output_token_ids)
-        features, positions = {}, {}
+        seed, changes = f"{request.sampling.seed}:{request.id}", []
+        if edits:
+            plain = self._cached_pass(request, {name for one in edits for name in hooks_for(one.point)}, [])
+            changes = plan_changes(edits, request, plain, seed)
+        done = self._cached_pass(request, hooks, output_token_ids, changes)
+        features, positions, indices = {}, {}, {}
         for bound in taps:
-            rows = done.rows(bound.point)
-            kept = select(rows, bound.tap, f"{request.sampling.seed}:{request.id}")
-            features[bound.column.name] = reduce(rows.values[kept], bound.tap)
+            name, point = bound.column.name, bound.point
+            rows = done.scored_rows(self._chains.logits) if point.name == LOGPROB else done.rows(point)
+            values, kept = rows.values, select(rows, bound.tap.selections, seed)
+            if point.is_attention:
+                queries = select(rows, bound.tap.queries, seed)
+                values, kept = values[queries].float().mean(0), kept if queries else []
+            features[name], picked = self._chains.apply(bound.tap, values[kept])
+            if picked is not None:
+                indices[name] = picked
             if not bound.tap.one_row:
-                positions[bound.column.name] = torch.tensor(kept, dtype=torch.int32)
+                positions[name] = torch.tensor(kept, dtype=torch.int32)
         text = self._encoder.tokenizer.decode(done.output_ids, skip_special_tokens=True)
         for stop in request.sampling.stop:
             text = text.partition(stop)[0]
@@ -86,10 +107,15 @@ class Reference:
             output_token_ids=list(done.output_ids),
             output_text=text,
             meta=request.meta,
+            indices=indices,
         )
 
-    def _cached_pass(self, request: Request, hooks: set[str], forced: list[int] | None) -> ForwardPass:
+    def _cached_pass(
+        self, request: Request, hooks: set[str], forced: list[int] | None, changes: Sequence[RowChange] = ()
+    ) -> ForwardPass:
         images = [open_image(image) for image in request.images]
+        if changes:
+            return self._run(request, images, hooks, forced, changes)
         digests = [(image.size, hashlib.sha256(image.tobytes()).digest()) for image in images]
         key = repr((request.prompt, digests, request.sampling if forced is None else forced))
         done = self._passes.pop(key, None)
@@ -102,7 +128,12 @@ class Reference:
         return done
 
     def _run(
-        self, request: Request, images: list[PIL.Image.Image], hooks: set[str], forced: list[int] | None
+        self,
+        request: Request,
+        images: list[PIL.Image.Image],
+        hooks: set[str],
+        forced: list[int] | None,
+        changes: Sequence[RowChange] = (),
     ) -> ForwardPass:
         inputs, answer = self._encoder.encode(request.prompt, images)
         if images:
@@ -119,7 +150,7 @@ class Reference:
             options["eos_token_id"] = self._end_tokens
             if request.sampling.stop:
                 options |= {"stop_strings": list(request.sampling.stop), "tokenizer": self._encoder.tokenizer}
-        with recording(self.model, hooks) as calls:
+        with changing(self.model, changes), recording(self.model, hooks) as calls:
             sequence = self.model.generate(**inputs, max_new_tokens=max(count, 1), pad_token_id=0, **options)
 
         output_ids = sequence[0, len(prompt_ids) :][:count].tolist()

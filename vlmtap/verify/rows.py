@@ -1,12 +1,12 @@
-"""Selection and pooling, written as plainly as possible over a point's complete rows."""
+"""Selection, written as plainly as possible over a point's complete rows."""
 
 import hashlib
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from vlmtap.taps import Sample, Slice, Tap
+from vlmtap.taps import Sample, Selection, Slice
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,12 @@ class PointRows:
     values: torch.Tensor
     """`[rows, width]`: every row of one point, in order of position."""
     groups: Mapping[str, Container[int]]
-    """The positions that each named selection admits."""
+    """The positions that each named selection admits, and those that are `absent`."""
 
 
-def select(rows: PointRows, tap: Tap, sample_seed: str) -> list[int]:
-    kept = list(range(len(rows.values)))
-    for selection in tap.selections:
+def select(rows: PointRows, selections: Sequence[Selection], sample_seed: str) -> list[int]:
+    kept = [row for row in range(len(rows.values)) if row not in rows.groups.get("absent", ())]
+    for selection in selections:
         if isinstance(selection, Slice):
             kept = kept[selection.start : selection.stop]
         elif isinstance(selection, Sample):
@@ -33,14 +33,3 @@ def select(rows: PointRows, tap: Tap, sample_seed: str) -> list[int]:
         elif selection != "all":
             kept = [row for row in kept if row in rows.groups[selection]]
     return kept
-
-
-def reduce(selected: torch.Tensor, tap: Tap) -> torch.Tensor | None:
-    values = selected.float()
-    if tap.one_row:
-        if not len(values):
-            return None
-        values = values.amax(0) if tap.pool == "max" else values.mean(0)
-    if tap.l2:
-        values = torch.nn.functional.normalize(values, dim=-1)
-    return values if tap.one_row else values.to(selected.dtype)

@@ -1,0 +1,51 @@
+"""A request's edits, as the ranks take them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vlmtap.actors.engine.bundles import Asking
+from vlmtap.actors.engine.selection import RowGroups, known_ahead, select
+from vlmtap.actors.protocol import Change, space_of
+from vlmtap.catalog import BoundEdit
+from vlmtap.edits import Tensors
+from vlmtap.errors import BadRequestError
+
+
+def changes_for(
+    edits: Sequence[BoundEdit], tensors: Tensors, asking: Asking
+) -> tuple[list[Change], list[bytes]]:
+    """With the blobs that they point to, which the edits of a range of blocks share."""
+    changes: list[Change] = []
+    blobs: dict[bytes, int] = {}
+    for bound in edits:
+        edit, space = bound.edit, space_of(bound.point.name)
+        generated = max(asking.max_new_tokens - 1, 0) if space == "tokens" else 0
+        if generated and not known_ahead(edit.place.selections):
+            raise BadRequestError(
+                f"edit '{edit}': which rows these are depends on where generation ends; "
+                "count from the start, or select prompt first"
+            )
+        selected = select(
+            edit.place.selections, RowGroups.of(asking.layout, space, asking.sample_key), generated
+        )
+        positions, vectors = asking.layout.in_engine(space, selected), edit.values(tensors, bound.point.width)
+        if len(vectors) not in (1, len(positions)):
+            raise BadRequestError(
+                f"edit '{edit}': {edit.tensor} has {len(vectors)} rows for {len(positions)} tokens"
+            )
+        if edit.change == "ablate":
+            vectors = (vectors / np.linalg.norm(vectors.astype(np.float64))).astype(np.float32)
+        order = positions.argsort()
+        rows, values = (
+            blobs.setdefault(array.tobytes(), len(blobs))
+            for array in (positions[order], vectors[order] if len(vectors) > 1 else vectors)
+        )
+        factors = {
+            "add": (1, edit.factor, 0),
+            "ablate": (1, 0, 1),
+            "set": (0, 1, 0),
+            "scale": (edit.factor, 0, 0),
+        }
+        changes.append(Change(bound.point.name, rows, values, *factors[edit.change]))
+    return changes, list(blobs)
