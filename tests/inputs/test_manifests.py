@@ -42,6 +42,7 @@ SPELLINGS = {
     "pasted.csv": f"```csv\n{CSV}```\n",
     "lines.json": JSONL,
     "array.json": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
+    "trailing-comma.json": json.dumps(ROWS)[:-1] + ",]",
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
 }
 
@@ -106,6 +107,12 @@ def test_a_bad_json_line_fails_alone(manifest):
 def test_a_json_file_that_is_cut_short_is_refused(manifest, cut, line):
     with pytest.raises(UsageError, match=f"not valid JSON at line {line}"):
         rows_of(manifest("m.json", json.dumps(ROWS, indent=1)[:cut]))
+
+
+def test_an_array_may_hold_what_strict_json_forbids(manifest):
+    path = manifest("m.json", '[{"id": 1, "prompt": "two\nlines", "score": Infinity, "answer": NaN}]')
+    (row,) = rows_of(path).to_pylist()
+    assert (row["prompt"], row["answer"], row["meta"]["score"]) == ("two\nlines", None, float("inf"))
 
 
 JSON_VALUES = st.recursive(
