@@ -69,7 +69,7 @@ class Job:
         engine = _engine_settings(values, settings.service)
         if isinstance(source, os.PathLike):
             source = os.fspath(source)
-        corpus = find_corpus(source, take_settings(CorpusSettings, values))
+        corpus = find_corpus(source, take_settings(CorpusSettings, values), prompting)
         if prompting.prefill is not None and (answers := corpus.layout.columns.answer):
             raise UsageError(
                 f"--prefill opens an answer, and column {answers!r} has one; add --answer-column none"

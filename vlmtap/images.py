@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from vlmtap.errors import BadRequestError, TooLargeError
 
@@ -26,6 +26,9 @@ IMAGE_POLICY: dict[str, Any] = {
     "frame": "first",
     "max_pixels": MAX_PIXELS,
 }
+
+# Pillow takes a PNG for damaged if its colour profile, or one of its notes, unpacks to over 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 # Pillow also knows formats that hand the bytes to another program, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")

@@ -13,7 +13,7 @@ from gzip import BadGzipFile
 from typing import Any
 
 from vlmtap.corpus.columns import KEY
-from vlmtap.corpus.files import is_hidden, is_image, is_s3, open_file, read_range
+from vlmtap.corpus.files import is_hidden, is_image, is_s3, open_corpus_file, read_range
 from vlmtap.corpus.schema import Blob, DamagedFileError, Entry, Located
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.errors import UsageError
@@ -27,7 +27,7 @@ _SAMPLE_BYTES = 32 << 20
 
 def read_tar(location: str, settings: CorpusSettings, sample: bool = False) -> Iterator[Entry]:
     """One entry for each sample. With `sample`, only for those that start near the top."""
-    with open_file(location) as file:
+    with open_corpus_file(location) as file:
         try:
             with tarfile.open(fileobj=file) as tar:
                 seekable = tar.fileobj is file
@@ -51,7 +51,7 @@ class _TarIndex:
 
     def __init__(self, tar: tarfile.TarFile, location: str | None, settings: CorpusSettings) -> None:
         self._tar, self._location = tar, location
-        self._chosen = settings.image_column or settings.embeddings_column
+        self._chosen = settings.image_column or tuple(filter(None, [settings.embeddings_column]))
         self._media: dict[str, list[tuple[str, tarfile.TarInfo]]] = defaultdict(list)
         self._sidecars: dict[str, dict[str, bytes]] = defaultdict(dict)
         self._whole = False
@@ -78,6 +78,7 @@ class _TarIndex:
         self._whole = True
 
     def entries(self) -> Iterator[Entry]:
+        self._part_dotted_names()
         for number, (key, media, sidecars) in enumerate(self._samples(), 1):
             values: dict[str, Any] = {}
             error = None
@@ -88,6 +89,31 @@ class _TarIndex:
             except ValueError as cause:
                 error = str(cause)
             yield Entry(number, {**values, KEY: key}, error)
+
+    def _part_dotted_names(self) -> None:
+        """WebDataset ends a name at its first dot, but `1.5.jpg` and `1.5.txt` are the sample `1.5`."""
+        chosen = {name.lower() for name in self._chosen}
+        whole_names: dict[str, list[tuple[str, tarfile.TarInfo]]] = defaultdict(list)
+        for key, media in self._media.items():
+            sidecars = self._sidecars.get(key, {})
+            middles = {field.rpartition(".")[0] for field, _ in media}
+            sidecar_middles = {field.rpartition(".")[0] for field in sidecars}
+            if (
+                "" in middles | sidecar_middles
+                or not middles & sidecar_middles
+                or chosen & dict(media).keys()
+            ):
+                whole_names[key] += media
+                continue
+            stems = {}
+            for field, member in media:
+                middle, _, suffix = field.rpartition(".")
+                stems[middle] = member.name.removeprefix("./").rpartition(".")[0]
+                whole_names[stems[middle]].append((suffix, member))
+            for field, data in self._sidecars.pop(key).items():
+                middle, _, suffix = field.rpartition(".")
+                self._sidecars[stems.get(middle, f"{key}.{middle}")][suffix] = data
+        self._media = whole_names
 
     def _samples(self) -> Iterator[tuple[str, list[tuple[str, tarfile.TarInfo]], dict[str, bytes]]]:
         for key, media in self._media.items():
@@ -104,16 +130,22 @@ class _TarIndex:
                 yield key, [], sidecars
 
     def _choose(self, media: list[tuple[str, tarfile.TarInfo]]) -> dict[str, Located]:
-        wanted = [item for item in media if item[0] == (self._chosen or "").lower()]
-        if not self._chosen:
-            wanted = [item for item in media if is_image(item[1].name)]
-        if len(wanted) != 1:
+        if self._chosen:
+            wanted = {
+                name: [member for field, member in media if field == name.lower()] for name in self._chosen
+            }
+        else:
+            wanted = {"image": [member for _, member in media if is_image(member.name)]}
+        if max(map(len, wanted.values())) != 1:
             fields = ", ".join(field for field, _ in media)
-            advice = f"choose one of {fields} with --image-column or --embeddings-column"
+            advice = (
+                f"its name ends at the first dot, so choose among {fields} with --image-column "
+                "or --embeddings-column, or rename the files without dots"
+            )
             raise ValueError(
                 f"the sample has no single image; {advice}" if media else "the sample has no image"
             )
-        return {self._chosen or "image": Located(self._blob(wanted[0][1]))}
+        return {name: Located(self._blob(members[0])) for name, members in wanted.items() if members}
 
     def _blob(self, member: tarfile.TarInfo) -> Blob:
         if self._location and member.isfile() and not member.issparse():
@@ -146,7 +178,7 @@ def _parse_sidecar(field: str, data: bytes) -> dict[str, Any]:
 
 def read_zip(location: str, settings: CorpusSettings) -> Iterator[Entry]:
     """One entry for each image, as in a folder."""
-    with open_file(location) as file:
+    with open_corpus_file(location) as file:
         try:
             archive = zipfile.ZipFile(file)
         except _DAMAGE as error:

@@ -1,8 +1,10 @@
 """From a cell of an image or embeddings column to blobs. Nothing is fetched here."""
 
+import ast
 import base64
 import json
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,14 @@ def is_inline(text: str) -> bool:
     return text.startswith("data:") or (
         text.startswith(_BASE64_STARTS) and len(text) > 40 and "." not in text
     )
+
+
+def unlisted(value: Any) -> Any:
+    """A CSV cell holds several images as the text of a Python or JSON list."""
+    if isinstance(value, str) and value.startswith(("['", '["')):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(value) if value[1] == '"' else ast.literal_eval(value)
+    return value
 
 
 def image_blobs(value: Any, root: str) -> list[Blob]:

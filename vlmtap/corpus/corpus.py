@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.parts import Part
 from vlmtap.corpus.schema import BLOCK_ROWS
-from vlmtap.corpus.tables import convert_table
+from vlmtap.corpus.tables import columns_for_ids, convert_table
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Corpus(ABC):
     layout: Layout
+    head: pa.Table
+    """Its first few rows."""
 
     @property
     def meta_type(self) -> pa.StructType | None:
@@ -35,6 +37,12 @@ class Corpus(ABC):
         """The `id` column of `dataset()`, in the same order."""
         return self._read(ids_only=True)
 
+    def count_skipped(self, rows: int) -> int:
+        """How many rows there are besides the `rows` that `ids()` gives."""
+        if not self.layout.skips_undownloaded:
+            return 0
+        return replace(self, layout=replace(self.layout, skips_undownloaded=False)).ids().count() - rows
+
     @abstractmethod
     def _read(self, ids_only: bool) -> "Dataset": ...
 
@@ -42,6 +50,8 @@ class Corpus(ABC):
 @dataclass(frozen=True)
 class FileCorpus(Corpus):
     parts: Sequence[Part]
+    ignored: tuple[str, ...] = ()
+    """Manifests and archives that lie among loose images."""
 
     def tables(self, ids_only: bool = False) -> Iterator[pa.Table]:
         """The rows, read in this process."""
@@ -60,6 +70,6 @@ class DatasetCorpus(Corpus):
 
     def _read(self, ids_only: bool) -> "Dataset":
         origin = Origin(name="", location="")
-        source = self.source.select_columns(self.layout.id_columns(origin)) if ids_only else self.source
+        source = self.source.select_columns(columns_for_ids(self.layout, origin)) if ids_only else self.source
         convert = partial(convert_table, layout=self.layout, origin=origin, ids_only=ids_only)
         return source.map_batches(convert, batch_size=None, batch_format="pyarrow")

@@ -3,11 +3,16 @@
 import csv
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 
-from vlmtap.corpus.columns import KNOWN_NAMES, is_reference, plain_name
+from vlmtap.corpus.blobs import is_inline
+from vlmtap.corpus.columns import plain_name
+from vlmtap.corpus.files import is_reference, is_url, without_caption_number
+from vlmtap.corpus.guess import KNOWN_NAMES
 from vlmtap.corpus.schema import Entry
 from vlmtap.corpus.settings import CorpusSettings
+from vlmtap.corpus.shared_images import with_shared_images
 from vlmtap.corpus.text import open_text
 
 _HEAD_LINES = 50
@@ -18,8 +23,16 @@ Line = tuple[int, list[str] | None]
 
 
 def read_delimited(location: str, settings: CorpusSettings) -> Iterator[Entry]:
+    return with_shared_images(partial(_entries, location, settings))
+
+
+def _entries(location: str, settings: CorpusSettings) -> Iterator[Entry]:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    known = KNOWN_NAMES | {plain_name(value) for key, value in settings if key.endswith("_column") and value}
+    known = KNOWN_NAMES | {
+        plain_name(name)
+        for name in (*settings.named_columns, *settings.template_columns)
+        if name[:1] not in "#"
+    }
     with open_text(location, settings.encoding) as file:
         head = list(islice(file, _HEAD_LINES))
         delimiter = _find_delimiter(head, location.lower().removesuffix(".gz").rpartition(".")[2], known)
@@ -57,6 +70,8 @@ def _split(lines: Iterable[str], delimiter: str) -> Iterator[Line]:
         except StopIteration:
             return
         except csv.Error:
+            cells = None
+        if cells is None or _swallows_rows(taken, len(cells), delimiter):
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
             cells = _split_loosely(taken[0], delimiter)
@@ -69,6 +84,36 @@ def _split(lines: Iterable[str], delimiter: str) -> Iterator[Line]:
             yield number, cells
         number += len(taken)
         taken.clear()
+
+
+def _swallows_rows(lines: list[str], width: int, delimiter: str) -> bool:
+    """Whether a cell of several lines is really the rows between two stray quotes."""
+    if len(lines) == 1:
+        return False
+    first, *others = ([cell.strip() for cell in line.split(delimiter)] for line in lines if line.strip())
+    full = [cells for cells in others if len(cells) >= width]
+    if any(_follows(*pair) for cells in full for pair in zip(first, cells, strict=False)):
+        return True
+    # Text that is quoted on purpose seldom has a row's worth of tabs in each of its lines.
+    has_tabs = delimiter == "\t" and width > 1 and not any(map(_names_image, first))
+    return has_tabs and all(len(cells) == width for cells in (first, *others))
+
+
+def _follows(above: str, below: str) -> bool:
+    """Whether two cells look like neighbours in a column of images, or of row numbers."""
+    if above.isdecimal() and below.isdecimal():
+        return len(above) < 19 > len(below) and int(below) == int(above) + 1
+    if '"' in above + below:
+        return False
+    return _names_image(above) and _names_image(below) and is_url(above) == is_url(below)
+
+
+def _names_file(cell: str) -> bool:
+    return is_reference(without_caption_number(cell))
+
+
+def _names_image(cell: str) -> bool:
+    return _names_file(cell) or is_inline(cell)
 
 
 def _split_loosely(line: str, delimiter: str) -> list[str] | None:
@@ -89,9 +134,9 @@ def _find_header(lines: list[Line], known: set[str]) -> tuple[int, list[str]]:
     candidates = []
     for number, cells in rows:
         names = sum(plain_name(cell) in known for cell in cells)
-        if not any(map(is_reference, cells)):
+        if not any(map(_names_file, cells)):
             candidates.append((names, sum(map(bool, cells)), -number, cells))
-        elif candidates or len(rows) == 1 or any(map(is_reference, rows[1][1])):
+        elif candidates or len(rows) == 1 or any(map(_names_file, rows[1][1])):
             break  # the data has begun, unless this is a title that cites a URL
     if not candidates:
         return 0, [""] * max((len(cells) for _, cells in rows), default=0)
@@ -115,7 +160,7 @@ def _score(head: list[str], delimiter: str, known: set[str]) -> tuple[int, bool,
     rows = [cells for number, cells in lines if number > start and cells]
     names = sum(plain_name(cell) in known for cell in header)
     fitting = sum(len(cells) == len(header) for cells in rows)
-    references = any(is_reference(cell) for cells in rows for cell in cells)
+    references = any(_names_file(cell) for cells in rows for cell in cells)
     return names, references, fitting if len(header) > 1 or names else len(rows) // 2, len(header)
 
 

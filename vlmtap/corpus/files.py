@@ -5,15 +5,17 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 from vlmtap.corpus import s3
+from vlmtap.corpus.schema import DamagedFileError
 from vlmtap.errors import UsageError
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp"),
     *(".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm"),
 )
+_LFS_START = b"version https://git-lfs"
 _CLUTTER = ("__MACOSX", "@eaDir")
 
 
@@ -32,6 +34,17 @@ def is_hidden(name: str) -> bool:
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_reference(value: object) -> bool:
+    """Whether a value looks like an image's path or URL."""
+    return isinstance(value, str) and (is_image(value.strip()) or is_url(value.strip()))
+
+
+def without_caption_number(path: str) -> str:
+    """Flickr's caption files write `a.jpg#0` for the first caption of `a.jpg`."""
+    file, _, number = path.rpartition("#")
+    return file if number.isdecimal() and is_image(file) else path
 
 
 def absolute(location: str) -> str:
@@ -83,6 +96,15 @@ def open_file(location: str) -> IO[bytes]:
         return open(location, "rb")
 
 
+def open_corpus_file(location: str) -> IO[bytes]:
+    """A manifest, archive or table."""
+    file: Any = open_file(location)
+    if file.peek(len(_LFS_START)).startswith(_LFS_START):
+        file.close()
+        raise DamagedFileError(f"{location} is a Git LFS pointer, not the data; run git lfs pull")
+    return file
+
+
 def read_range(location: str, offset: int, size: int) -> bytes:
     """Up to `size` bytes from `offset`."""
     if is_s3(location):
@@ -124,4 +146,5 @@ def _explained(location: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UsageError(f"cannot read {location}: {error.strerror}") from None
+        shown = location if len(location) <= 300 else f"{location[:300]}..."  # a cell need not be a path
+        raise UsageError(f"cannot read {shown}: {error.strerror}") from None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, Any
 
-from vlmtap.corpus.columns import is_reference
+from vlmtap.corpus.files import is_reference
 from vlmtap.corpus.schema import DamagedFileError, Entry
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.text import open_text

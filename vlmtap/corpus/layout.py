@@ -12,10 +12,15 @@ import pyarrow as pa
 
 from vlmtap.corpus import meta
 from vlmtap.corpus.blobs import embedding_blobs, image_blobs, is_inline
-from vlmtap.corpus.columns import Columns, plain_name
+from vlmtap.corpus.columns import Columns, plain_name, quoted
+from vlmtap.corpus.conversations import check_marks, lift_image_tags, read_conversation, unread
+from vlmtap.corpus.files import without_caption_number
 from vlmtap.corpus.schema import ROW_SCHEMA, Blob, Entry, unicode_text
-from vlmtap.corpus.settings import CorpusSettings
-from vlmtap.messages import parse_turns
+from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
+from vlmtap.messages import Turn, parse_turns
+from vlmtap.settings import DEFAULT_PROMPT
+
+_USUAL_CLIPS = ("video", "videos", "audio", "audios")
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,17 @@ class Layout:
     """A row with one of these columns fails, because the sample gave no warning of it."""
     misfits: Literal["none", "kept", "refused"] = "none"
     """What becomes of a row past the sample whose values do not fit `meta_type`."""
+    default_prompt: str = DEFAULT_PROMPT
+    """For a row that has a system message, but no other text."""
+    captioned: bool = False
+    """Loose images have captions in files beside them."""
+    skips_undownloaded: bool = False
+    """img2dataset keeps a row for each URL, with its `status`, and an image only if the download worked."""
 
     def continuing(self, stored: pa.StructType | None) -> "Layout":
-        """For a store that was begun while the corpus was short enough to sample whole."""
+        """For a store that was begun without captions, or while the corpus was short enough to sample."""
+        if self.captioned and stored is None and not self.columns.texts:
+            return replace(self, columns=replace(self.columns, own=()), meta_type=None, captioned=False)
         sampled = [field for field in self.meta_type or () if field.name != meta.EXTRA]
         if self.misfits == "kept" and sampled == list(stored or ()):
             return replace(self, meta_type=stored, misfits="refused")
@@ -48,11 +61,21 @@ class Layout:
 
     def reading(self) -> dict[str, Any]:
         """The choices that decide what an id's request is, and so must match when a job resumes."""
-        named = {"id_column", "number_rows", "image_column", "embeddings_stage", "encoding"}
-        found = {role: getattr(self.columns, role) for role in ("embeddings", "prompt", "messages", "answer")}
-        return self.settings.model_dump(include=named, exclude_defaults=True) | {
-            f"{role}_column": plain_name(name) for role, name in found.items() if name
+        named = {
+            "id_column",
+            "number_rows",
+            "embeddings_stage",
+            "encoding",
+            "image_template",
+            "prompt_template",
         }
+        choices = self.settings.model_dump(include=named, exclude_defaults=True)
+        if images := self.settings.image_column:
+            choices["image_column"] = images[0] if len(images) == 1 else list(images)
+        for role in ("embeddings", "prompt", "messages", "system", "answer"):
+            if name := getattr(self.columns, role):
+                choices[f"{role}_column"] = plain_name(name)
+        return choices
 
     def ids(self, entries: Sequence[Entry], origin: Origin) -> pa.Table:
         return pa.table({"id": pa.array([self._id(entry, origin) for entry in entries], pa.string())})
@@ -80,7 +103,7 @@ class Layout:
         return [] if self._numbered(origin) else self.columns.read
 
     def _numbered(self, origin: Origin) -> bool:
-        holds_images = self.columns.media is not None and not self.columns.by_path
+        holds_images = bool(self.columns.media) and not self.columns.by_path
         return bool(origin.name) and (self.settings.number_rows or holds_images)
 
     def _id(self, entry: Entry, origin: Origin) -> str:
@@ -94,7 +117,7 @@ class Layout:
 
     def _id_from_content(self, values: dict[str, Any]) -> str:
         """The image's path, and a digest of the row's text: unlike a row number, it survives an edit."""
-        image = _image_name(values.get(self.columns.media or ""))
+        image = _image_name(self.columns.media_value(values))
         texts = [values.get(name) for name in self.columns.texts]
         if not any(texts):
             return image
@@ -119,21 +142,67 @@ class Layout:
             kinds = {field.name: field.type for field in self.meta_type or ()}
             if extra := list(meta.fit(values, kinds, set(columns.read))[1]):
                 raise ValueError(f"the store has no place for this row's {extra[0]!r}; use a new output")
-        images = self._blobs(values.get(columns.media or ""), root)
-        prompt, answer = _text(values, columns.prompt), _text(values, columns.answer)
-        messages = None
-        if conversation := values.get(columns.messages or ""):
-            turns, inline = parse_turns(conversation)
-            images = images or image_blobs(inline, root)
-            messages = json.dumps(turns)
-        if not (images or prompt or messages):
+        images = self._blobs(values, root)
+        prompt, turns, written = self._question(values)
+        images = images or image_blobs(written, root)
+        self._check_nothing_is_missing(values, [("user", [prompt])] if turns is None else turns, len(images))
+        if not (images or prompt or turns):
             raise ValueError("the row has neither an image nor a prompt")
-        return {"images": images, "prompt": prompt, "messages": messages, "answer": answer}
+        if system := _text(values, columns.system):
+            if turns is None:
+                prompt, (turns, _) = (
+                    None,
+                    parse_turns([{"role": "user", "content": prompt or self.default_prompt}]),
+                )
+            if all(role != "system" for role, _ in turns):
+                turns.insert(0, ("system", [system]))
+        messages = None if turns is None else json.dumps(turns)
+        return {
+            "images": images,
+            "prompt": prompt,
+            "messages": messages,
+            "answer": _text(values, columns.answer),
+        }
 
-    def _blobs(self, value: Any, root: str) -> list[Blob]:
+    def _question(self, values: dict[str, Any]) -> tuple[str | None, list[Turn] | None, list[Any]]:
+        """The row's prompt or its turns, and the images that are written into them."""
+        if conversation := values.get(self.columns.messages or ""):
+            return None, *read_conversation(conversation)
+        prompt = _text(values, self.columns.prompt)
+        if template := self.columns.prompt_template:
+            if template.empty_columns(values) == template.columns:
+                raise ValueError(f"the row has nothing in {quoted(template.columns)}, for --prompt-template")
+            prompt = unicode_text(template.fill(values))
+        paths: list[Any] = []
+        return prompt and lift_image_tags(prompt, paths), None, paths
+
+    def _check_nothing_is_missing(self, values: dict[str, Any], turns: list[Turn], image_count: int) -> None:
+        # Video may first appear past the sample, in a file that mixes several data sets.
+        clips = [name for name in (*self.columns.clips, *_USUAL_CLIPS) if _is_filled(values.get(name))]
+        asked = [part for role, parts in turns if role == "user" for part in parts if part]
+        text_alone = self.settings.image_column == (NO_COLUMN,)
+        if clips and not text_alone:
+            # Beside an image, `video` says which video it is a frame of. A list is more of the question.
+            listed = [name for name in clips if asked and isinstance(values[name], list)]
+            if not image_count or (listed and not self.settings.image_column):
+                raise unread("video or audio", f"in the column {(listed or clips)[0]!r}")
+        check_marks(asked, None if text_alone else image_count, bool(clips))
+
+    def _blobs(self, values: dict[str, Any], root: str) -> list[Blob]:
+        value = self.columns.media_value(values)
         if self.columns.embeddings:
             return embedding_blobs(value, root, self.settings.embeddings_stage)
+        if template := self.columns.image_template:
+            if value is None:
+                raise ValueError(
+                    f"the row has nothing in {quoted(template.empty_columns(values))}, for --image-template"
+                )
+            value = without_caption_number(value)
         return image_blobs(value, root)
+
+
+def _is_filled(value: Any) -> bool:
+    return isinstance(value, str | bytes | list | dict) and bool(value)
 
 
 def _as_id(value: Any) -> str | None:

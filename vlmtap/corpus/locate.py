@@ -2,40 +2,45 @@
 
 import os
 import re
-from collections import Counter
-from itertools import islice
+from dataclasses import replace
 
+from braceexpand import braceexpand
 from fsspec.utils import glob_translate
 
 from vlmtap.corpus import files
+from vlmtap.corpus.kinds import EXPECTED, corpus_kind, folder_kind, refuse_saved_dataset
 from vlmtap.corpus.layout import Origin
 from vlmtap.corpus.parts import FilePart, FolderPart, Part, kind_of
 from vlmtap.errors import UsageError
 
-_PEEK = 2000
-_EXPECTED = "images, tar or zip archives, or Parquet, JSON, JSONL, CSV, TSV or text files"
+_GLOB = r"[*?\[]"
+_BRACES = r"\{[^{}]*(,|\.\.)[^{}]*\}"
+_NOTHING = "(?!)"
+_MOSTLY_FLAT = 2000
 
 
-def locate(source: str) -> list[Part]:
+def locate(source: str) -> tuple[list[Part], list[str]]:
+    """The parts, and the manifests and archives that loose images were preferred to."""
     if files.is_url(source):
         raise UsageError(f"{source} is a URL; download it, or list image URLs in a text file and pass that")
     location = files.absolute(source)
     if files.is_file(location):
         name = location.rpartition("/")[2]
+        refuse_saved_dataset(source, [name])
         if (kind := kind_of(name)) is None:
-            raise UsageError(f"{source} has an unknown file extension; a corpus is {_EXPECTED}")
-        return [FilePart(kind, Origin(name, location))]
+            raise UsageError(f"{source} has an unknown file extension; a corpus is {EXPECTED}")
+        return [FilePart(kind, Origin(name, location))], []
 
     folder = _as_folder(source, location)
-    kind = _folder_kind(source, folder)
+    kind, ignored = folder_kind(source, folder)
     if kind == "images":
-        return _split(folder)
-    names = sorted(name for name in folder.names() if _corpus_kind(name) == kind)
-    return [FilePart(kind, Origin(name, f"{folder.root}/{name}")) for name in names]
+        return _split(folder), ignored
+    names = sorted(name for name in folder.names() if corpus_kind(name) == kind)
+    return [FilePart(kind, Origin(name, f"{folder.root}/{name}")) for name in names], []
 
 
 def _as_folder(source: str, location: str) -> FolderPart:
-    wildcard = re.search(r"[*?\[]", location)
+    wildcard = _first_wildcard(location)
     if os.path.isdir(location) or (files.is_s3(location) and (not wildcard or any(files.children(location)))):
         return FolderPart(location)
     if not wildcard:
@@ -43,49 +48,46 @@ def _as_folder(source: str, location: str) -> FolderPart:
     root = location[: wildcard.start()].rpartition("/")[0]
     glob = location[len(root) + 1 :]
     try:
-        return FolderPart(root, recursive="/" in glob or "**" in glob, pattern=glob_translate(glob))
+        globs = list(braceexpand(glob, escape=False)) if re.search(_BRACES, glob) else [glob]
+        names = frozenset(name for name in globs if kind_of(name) and not re.search(_GLOB, name))
+        # What is neither a file's name nor a glob is a folder, as in {train,val}.
+        others = [name if re.search(_GLOB, name) else f"{name}/**" for name in globs if name not in names]
+        pattern = "|".join(map(glob_translate, others)) or _NOTHING
     except ValueError as error:
         raise UsageError(f"{source}: {error}") from None
+    recursive = any("/" in name or "**" in name for name in (*names, *others))
+    folder = FolderPart(root, recursive=recursive, pattern=pattern, named=names)
+    absent = names.difference(folder.names()) if names else set()
+    absent |= {
+        name for name in set(globs) - names if not re.search(_GLOB, name) and not _is_folder(f"{root}/{name}")
+    }
+    if absent:
+        raise UsageError(f"{root}/{min(absent)} does not exist, and {source} names it")
+    return folder
 
 
-def _corpus_kind(name: str) -> str | None:
-    """`_errors/` and `_metadata.json` describe a corpus, but `_DSC0001.jpg` is a photo."""
-    kind = kind_of(name)
-    return kind if kind == "images" or not re.search("(^|/)_", name) else None
+def _first_wildcard(location: str) -> re.Match[str] | None:
+    """Braces in the name of a folder that exists are part of that name."""
+    for found in re.finditer(f"{_GLOB}|{_BRACES}", location):
+        folder = location[: found.end()] + location[found.end() :].partition("/")[0]
+        if not (found[0].startswith("{") and _is_folder(folder)):
+            return found
+    return None
 
 
-def _folder_kind(source: str, folder: FolderPart) -> str:
-    found = list(islice(((kind, name) for name in folder.names() if (kind := _corpus_kind(name))), _PEEK))
-    if not found:
-        raise UsageError(f"{source} holds no {_EXPECTED}")
-    # img2dataset writes a Parquet file of metadata beside each tar, and a store may lie among its photos.
-    tars = {name.removesuffix(".tar") for kind, name in found if kind == "tar"}
-    found = [
-        (kind, name) for kind, name in found if kind != "parquet" or name.removesuffix(".parquet") not in tars
-    ]
-    counts = Counter(kind for kind, _ in found)
-    shards = sum(bool(re.search(r"(^|/)part-[0-9a-f]{8,}\.parquet$", name)) for _, name in found)
-    if counts["images"] > counts["tar"] + counts["zip"] + counts["parquet"] - shards:
-        return "images"
-    for tier in (("images", "tar", "zip", "parquet"), ("json", "csv")):
-        kinds = [kind for kind in tier if counts[kind]]
-        if len(kinds) > 1:
-            examples = ", ".join(next(name for other, name in found if other == kind) for kind in kinds)
-            raise UsageError(
-                f"{source} holds several kinds of corpus ({examples}); name a file, or use a glob"
-            )
-        if kinds:
-            return kinds[0]
-    if not folder.pattern:
-        raise UsageError(f"{source} holds no images; if {found[0][1]} lists them, pass that file")
-    return "txt"
+def _is_folder(location: str) -> bool:
+    return any(files.children(location)) if files.is_s3(location) else os.path.isdir(location)
 
 
 def _split(folder: FolderPart) -> list[Part]:
     """A part for each subfolder, so that they are listed in parallel."""
-    children = list(islice(files.children(folder.root), _PEEK)) if folder.recursive else []
-    subfolders = sorted(name for name in children if name.endswith("/"))
-    if not subfolders or len(children) == _PEEK:
+    subfolders, images = [], 0
+    for name in files.children(folder.root) if folder.recursive else ():
+        images += files.is_image(name)
+        if images == _MOSTLY_FLAT:
+            return [folder]
+        if name.endswith("/"):
+            subfolders.append(name)
+    if not subfolders:
         return [folder]
-    top = FolderPart(folder.root, recursive=False, pattern=folder.pattern)
-    return [top, *(FolderPart(folder.root, prefix, pattern=folder.pattern) for prefix in subfolders)]
+    return [replace(folder, recursive=False), *(replace(folder, prefix=name) for name in sorted(subfolders))]

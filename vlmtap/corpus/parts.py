@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from vlmtap.corpus import files
 from vlmtap.corpus.archives import read_tar, read_zip
+from vlmtap.corpus.captions import with_captions
 from vlmtap.corpus.columns import KEY
 from vlmtap.corpus.delimited import read_delimited
 from vlmtap.corpus.json_rows import read_json
@@ -25,7 +26,7 @@ _SUFFIXES = {
     "parquet": (".parquet", ".pq"),
     "json": (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".ndjson.gz"),
     "csv": (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
-    "txt": (".txt", ".txt.gz"),
+    "txt": (".txt", ".txt.gz", ".token"),
 }
 
 READERS: dict[str, Callable[[str, CorpusSettings], Iterator[Entry]]] = {
@@ -50,6 +51,8 @@ class FolderPart:
     recursive: bool = True
     pattern: str = ""
     """A regular expression for the paths, relative to `root`, that belong to the corpus."""
+    named: frozenset[str] = frozenset()
+    """Paths that belong to it besides."""
 
     def names(self) -> Iterator[str]:
         return (name for name, _ in self._listing())
@@ -57,11 +60,17 @@ class FolderPart:
     def _listing(self) -> Iterator[tuple[str, int | None]]:
         listing = files.listing(f"{self.root}/{self.prefix}", self.recursive)
         matches = re.compile(self.pattern).match
-        return ((self.prefix + name, size) for name, size in listing if matches(self.prefix + name))
+        paths = ((self.prefix + name, size) for name, size in listing)
+        return ((path, size) for path, size in paths if path in self.named or matches(path))
+
+    def entries(self, settings: CorpusSettings) -> Iterator[Entry]:
+        return (_image_entry(self.root, *item) for item in self._listing() if files.is_image(item[0]))
 
     def tables(self, layout: Layout, ids_only: bool) -> Iterator[pa.Table]:
-        images = (_image_entry(self.root, *item) for item in self._listing() if files.is_image(item[0]))
-        return _convert(images, layout, Origin("", ""), ids_only)
+        images = self.entries(layout.settings)
+        return _convert(
+            images if ids_only else captioned_for(layout, images), layout, Origin("", ""), ids_only
+        )
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,9 @@ class FilePart:
 
     def entries(self, settings: CorpusSettings) -> Iterator[Entry]:
         if self.kind == "images":
-            return iter([_image_entry(self.origin.location.rpartition("/")[0], self.origin.name)])
+            return iter(
+                [_image_entry(self.origin.location.removesuffix(f"/{self.origin.name}"), self.origin.name)]
+            )
         return READERS[self.kind](self.origin.location, settings)
 
     def tables(self, layout: Layout, ids_only: bool) -> Iterator[pa.Table]:
@@ -81,13 +92,21 @@ class FilePart:
             if self.kind == "parquet":
                 yield from read_parquet(self.origin, layout, ids_only)
             else:
-                yield from _convert(self.entries(layout.settings), layout, self.origin, ids_only)
+                yield from _convert(
+                    captioned_for(layout, self.entries(layout.settings)), layout, self.origin, ids_only
+                )
         except DamagedFileError as error:  # what the file hides is reported as one failed row
             table = layout.failed_row(self.origin.name, str(error))
             yield table.select(["id"]) if ids_only else table
 
 
 Part = FolderPart | FilePart
+
+
+def captioned_for(layout: Layout, images: Iterator[Entry]) -> Iterator[Entry]:
+    if not layout.captioned:
+        return images
+    return with_captions(images, layout.settings.encoding, needed=bool(layout.columns.texts))
 
 
 def weight(entry: Entry) -> int:

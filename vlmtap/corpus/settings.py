@@ -1,21 +1,35 @@
 """How a corpus is read, where a guess will not do."""
 
 import io
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from vlmtap.corpus.templates import Template
 from vlmtap.settings import Settings
 
 NO_COLUMN = "none"
+
+_RIVALS = (
+    ("image_column", "embeddings_column", "image_template"),
+    ("prompt_column", "prompt_template"),
+    ("messages_column", "prompt_template"),
+)
 
 
 class CorpusSettings(Settings):
     """Which column plays which part. Each is guessed unless named, and `none` switches the guess off."""
 
     id_column: str | None = Field(None, description="the column that names each row")
-    image_column: str | None = Field(None, description="the column of image paths, URLs, bytes or pixels")
+    image_column: tuple[str, ...] = Field((), description="a column of image paths, URLs, bytes or pixels")
+    image_template: str | None = Field(
+        None, description="each image's path, with columns in braces, such as val/{image_id:012}.jpg"
+    )
     prompt_column: str | None = Field(None, description="the column of prompts, or none to use --prompt")
+    prompt_template: str | None = Field(
+        None, description="each row's prompt, with columns in braces, such as '{question} A: {A} B: {B}'"
+    )
+    system_column: str | None = Field(None, description="the column of system messages, or none")
     messages_column: str | None = Field(None, description="the column of conversations, or none")
     answer_column: str | None = Field(None, description="the column of answers to teacher-force, or none")
     embeddings_column: str | None = Field(None, description="a column of image embeddings, instead of images")
@@ -26,12 +40,38 @@ class CorpusSettings(Settings):
     number_rows: bool = Field(False, description="use FILE:N as ids, for a corpus whose own ids repeat")
     encoding: str | None = Field(None, description="a manifest's encoding, if not Unicode or Windows-1252")
 
+    @property
+    def named_columns(self) -> set[str]:
+        given = [value for key, value in self if key.endswith("_column") and isinstance(value, str)]
+        return {*given, *self.image_column}
+
+    @property
+    def template_columns(self) -> list[str]:
+        texts = filter(None, (self.image_template, self.prompt_template))
+        return [name for text in texts for name in Template.parse(text).columns]
+
+    @field_validator("image_column", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else () if value is None else value
+
+    @field_validator("image_template", "prompt_template")
+    @classmethod
+    def _check_template(cls, text: str | None) -> str | None:
+        if text is not None:
+            Template.parse(text)
+        return text
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.number_rows and self.id_column is not None:
             raise ValueError("give either id_column or number_rows")
-        if self.embeddings_column not in (None, NO_COLUMN) and self.image_column not in (None, NO_COLUMN):
-            raise ValueError("give either image_column or embeddings_column")
+        for rivals in _RIVALS:
+            given = [
+                name for name in rivals if getattr(self, name) not in (None, (), NO_COLUMN, (NO_COLUMN,))
+            ]
+            if len(given) > 1:
+                raise ValueError(f"give either {given[0]} or {given[1]}")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:

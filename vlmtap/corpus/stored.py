@@ -6,10 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from vlmtap.corpus.columns import Columns, FirstRows, choose_columns
+from vlmtap.corpus.columns import Columns, FirstRows
+from vlmtap.corpus.guess import choose_columns
 from vlmtap.corpus.schema import Blob, Located
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
 from vlmtap.errors import UsageError
+from vlmtap.settings import Prompting
 
 _OUTPUTS = ("prompt_token_ids", "output_token_ids", "output_text")
 
@@ -40,7 +42,9 @@ def as_corpus(table: pa.Table) -> pa.Table:
     return table
 
 
-def choose_store_columns(schema: pa.Schema, sample: FirstRows, settings: CorpusSettings) -> Columns:
+def choose_store_columns(
+    schema: pa.Schema, sample: FirstRows, settings: CorpusSettings, prompting: Prompting
+) -> Columns:
     taps = [field for field in schema if holds_features(field)]
     name = settings.embeddings_column
     if name is None:
@@ -54,7 +58,7 @@ def choose_store_columns(schema: pa.Schema, sample: FirstRows, settings: CorpusS
         name = candidates[0]
     # A stored answer replied to a prompt that the store does not keep.
     update = {"embeddings_column": name, "answer_column": settings.answer_column or NO_COLUMN}
-    columns = choose_columns(sample, settings.model_copy(update=update))
+    columns = choose_columns(sample, settings.model_copy(update=update), prompting)
     outputs = {field.name for field in schema if _is_output(field)}
     return replace(columns, own=tuple(own for own in columns.own if own not in outputs))
 

@@ -1,6 +1,6 @@
 """Corpora that are Arrow already: Parquet files, a vlmtap store, and a user's Dataset."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,11 +9,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vlmtap.corpus import meta, stored
-from vlmtap.corpus.files import open_file
+from vlmtap.corpus.files import open_corpus_file
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, DamagedFileError, Entry
 
 SAMPLE_ROWS = 32
+STATUS = "status"
+
+_DOWNLOAD_COLUMNS = {"key", STATUS, "error_message"}
+_DOWNLOAD_FORMATS = ("jpg", "png", "webp")
+
+
+def downloaded_column(names: Iterable[str]) -> str | None:
+    """The column of images, if img2dataset wrote these columns."""
+    found = set(names)
+    return next((name for name in _DOWNLOAD_FORMATS if found >= {name, *_DOWNLOAD_COLUMNS}), None)
 
 
 def sample_parquet(location: str) -> pa.Table:
@@ -26,7 +36,7 @@ def read_parquet(origin: Origin, layout: Layout, ids_only: bool) -> Iterator[pa.
     with _open_parquet(origin.location) as file:
         names = file.schema_arrow.names
         if ids_only:
-            names = [name for name in names if name in layout.id_columns(origin)]
+            names = [name for name in names if name in columns_for_ids(layout, origin)]
         elif stored.is_store(file.schema_arrow):
             names = stored.needed_columns(file.schema_arrow, layout.columns.embeddings)
         first = 1
@@ -39,10 +49,23 @@ def convert_table(
     table: pa.Table, layout: Layout, origin: Origin, ids_only: bool, first: int = 1
 ) -> pa.Table:
     """Rows in the one schema, or their ids. `first` is the number of the table's first row."""
+    rows = _convert(table, layout, origin, ids_only, first)
+    if layout.skips_undownloaded and STATUS in table.column_names:
+        return rows.filter(
+            pa.array([status in ("success", None) for status in table[STATUS].to_pylist()], pa.bool_())
+        )
+    return rows
+
+
+def columns_for_ids(layout: Layout, origin: Origin) -> list[str]:
+    return [*layout.id_columns(origin), *([STATUS] if layout.skips_undownloaded else [])]
+
+
+def _convert(table: pa.Table, layout: Layout, origin: Origin, ids_only: bool, first: int) -> pa.Table:
     if ids_only:
         return layout.ids(_entries(table, layout.id_columns(origin), first), origin)
     table = stored.as_corpus(table)
-    entries = _entries(table, [*layout.columns.read, *layout.unseen], first)
+    entries = _entries(table, [*layout.columns.read, *layout.columns.clips, *layout.unseen], first)
     if layout.meta_type is None:
         return layout.rows(entries, origin)
     try:
@@ -98,7 +121,7 @@ def _rows_per_block(file: pq.ParquetFile) -> int:
 
 @contextmanager
 def _open_parquet(location: str) -> Iterator[pq.ParquetFile]:
-    with open_file(location) as file:
+    with open_corpus_file(location) as file:
         try:
             yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
         except (pa.ArrowInvalid, OSError) as error:

@@ -1,0 +1,46 @@
+"""Captions that lie beside images, as `a.txt` beside `a.jpg`. img2dataset's `files` format has them."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+
+from vlmtap.corpus import files
+from vlmtap.corpus.schema import Entry
+from vlmtap.errors import UsageError
+
+CAPTION = "txt"
+"""The column's name, as in a tar."""
+
+_MAX_BYTES = 1 << 20
+_AT_ONCE = 1024
+_S3_THREADS = 32
+
+
+def has_caption(image: Entry) -> bool:
+    return files.is_file(_beside(image))
+
+
+def with_captions(images: Iterator[Entry], encoding: str | None, needed: bool) -> Iterator[Entry]:
+    """A caption that cannot be read fails its row only if it is `needed` for the request."""
+    add = partial(_add_caption, encoding=encoding or "utf-8", needed=needed)
+    with ThreadPoolExecutor(_S3_THREADS) as threads:
+        while some := list(islice(images, _AT_ONCE)):
+            yield from threads.map(add, some) if files.is_s3(_beside(some[0])) else map(add, some)
+
+
+def _add_caption(image: Entry, encoding: str, needed: bool) -> Entry:
+    location, text, error = _beside(image), None, None
+    try:
+        data = files.read_range(location, 0, _MAX_BYTES)
+        text = data.decode(encoding, "strict" if needed else "backslashreplace").lstrip("\ufeff").strip()
+    except UnicodeError:
+        error = f"{location} is not {encoding}; pass --encoding"
+    except UsageError as cause:
+        error = str(cause) if needed and files.is_file(location) else None
+    return Entry(image.number, {**image.values, CAPTION: text or None}, error)
+
+
+def _beside(image: Entry) -> str:
+    return os.fsdecode(image.values["image"].blob["location"]).rpartition(".")[0] + ".txt"

@@ -1,0 +1,304 @@
+"""Guessing which column is the id, the image and the text, from names and a sample of values."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vlmtap.corpus.blobs import is_inline, unlisted
+from vlmtap.corpus.columns import KEY, Columns, FirstRows, plain_name, quoted
+from vlmtap.corpus.files import is_image, is_reference, without_caption_number
+from vlmtap.corpus.schema import Located
+from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
+from vlmtap.corpus.templates import Template
+from vlmtap.errors import UsageError
+from vlmtap.settings import Prompting
+
+# An earlier group wins over a later one.
+_ID = ({"id"}, {"questionid"}, {"uid", "uuid", "key", "sampleid"})
+_IMAGE = {"image", "images"}
+_IMAGE_FILE = {
+    *("img", "imagepath", "imgpath", "imagefile", "imageurl"),
+    *("filename", "filepath", "file", "path", "url"),
+}
+_PROMPT = ({"prompt"}, {"question", "instruction"})
+_MESSAGES = {"messages", "conversations", "conversation"}
+_EMBEDDINGS = {"imageembeds", "imageembedsall", "imageembeddings", "embeddings"}
+
+KNOWN_NAMES = _IMAGE_FILE.union(_EMBEDDINGS, *_ID, _IMAGE, *_PROMPT, _MESSAGES, {"answer"})
+
+# These also name labels, such as the search that found a picture, so their values must agree.
+_MAYBE_PROMPT = {"problem", "query", "input", "questiontext", "userprompt", "prompts", "instructions"}
+_SYSTEM = {"system", "systemprompt", "systemmessage"}
+_NUMBERED_IMAGE = re.compile(r"(image|img)\d*")
+_CLIP_NAME = re.compile(r"(video|audio)s?(path|file|url)?s?")
+_CLIP_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
+_VALUES_JUDGED = 20
+
+
+def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Prompting) -> Columns:
+    guess = _Guess(sample, settings, prompting)
+    columns = guess.texts(guess.media())
+    asks = bool(columns.prompt or columns.messages or columns.prompt_template)
+    ids = [
+        [KEY] if KEY in guess.free else [],
+        *map(guess.named, _ID),
+        [] if asks else guess.named({"imageid"}),
+    ]
+    id_column = None if settings.number_rows else guess.choose("id", *ids)
+    if not columns.media:
+        _check_text_only(sample, asks, settings)
+    elif asks and columns.images and not settings.image_column:
+        guess.check_no_more_images(columns.images[0])
+
+    cells = [] if columns.image_template else columns.media
+    by_path = bool(columns.media) and all(_is_path(value) for name in cells for value in sample[name])
+    # An answer doubles as a label, and a path says which image a row was, unless it is the id.
+    keep_path = by_path and bool(id_column or columns.texts or settings.number_rows or len(cells) > 1)
+    used = {id_column, columns.prompt, columns.messages, columns.system, *([] if keep_path else cells)}
+    own = tuple(name for name in sample if name not in used)
+    clips = () if settings.image_column == (NO_COLUMN,) else guess.clips()
+    return replace(columns, id=id_column, clips=clips, own=own, by_path=by_path)
+
+
+def unseen_names(
+    sample: FirstRows, settings: CorpusSettings, columns: Columns, prompting: Prompting
+) -> frozenset[str]:
+    """Names that would have changed the requests, had the sample held such a column."""
+    guessed = [
+        (_IMAGE, settings.image_column or settings.image_template),
+        (set.union(*_PROMPT), settings.prompt_column or settings.prompt_template),
+        (_MESSAGES, settings.messages_column or settings.prompt_template),
+        ({"answer"}, settings.answer_column),
+        ({"system"}, settings.system_column or prompting.system is not None or not columns.messages),
+    ]
+    return frozenset().union(*(names for names, settled in guessed if not settled)).difference(sample)
+
+
+def holding_images(sample: FirstRows) -> list[str]:
+    """The columns that hold images, rather than name them."""
+    return [name for name, values in _firsts(sample).items() if any(map(_holds_image, values))]
+
+
+class _Guess:
+    def __init__(self, sample: FirstRows, settings: CorpusSettings, prompting: Prompting) -> None:
+        self._sample, self._settings, self._prompting = sample, settings, prompting
+        self.free = {name: values for name, values in sample.items() if name not in settings.named_columns}
+        """The columns that play no part yet."""
+
+    def named(self, names: set[str]) -> list[str]:
+        return [name for name in self.free if plain_name(name) in names]
+
+    def choose(self, role: str, *guesses: list[str]) -> str | None:
+        if (given := getattr(self._settings, f"{role}_column")) is not None:
+            return self._take(role, given)
+        candidates = next(filter(None, guesses), [])
+        if len(candidates) > 1:
+            raise UsageError(
+                f"the {role} column could be any of {quoted(candidates)}; name it with --{role}-column"
+            )
+        return self._take(role, candidates[0]) if candidates else None
+
+    def media(self) -> Columns:
+        if template := self._template("image"):
+            return Columns(image_template=template)
+        if embeddings := self.choose("embeddings"):
+            return Columns(embeddings=embeddings)
+        names = self._settings.image_column or self._image_candidates()
+        if len(names) > 1 and not self._settings.image_column:
+            raise _several_images(names, self._sample)
+        if not (images := tuple(filter(None, (self._take("image", name) for name in names)))):
+            return Columns(embeddings=self.choose("embeddings", self.named(_EMBEDDINGS)))
+        for name in images:
+            if self._sample[name] and all(type(value) is int for value in self._sample[name]):
+                raise UsageError(f"the image column {name!r} holds numbers; {_template_advice(name)}")
+        return Columns(images=images)
+
+    def texts(self, columns: Columns) -> Columns:
+        messages = prompt = None
+        if template := self._template("prompt"):
+            if "prompt" in self._prompting.model_fields_set:
+                raise UsageError("give either --prompt or --prompt-template")
+            for name in set(template.columns) & set(self.named({"answer", *_SYSTEM})):
+                del self.free[name]  # It is in the prompt already.
+        else:
+            messages = self.choose("messages", self.named(_MESSAGES))
+            prompt = self.choose("prompt") if messages else self._prompt(columns)
+        if prompt and messages:
+            if self._settings.messages_column:
+                raise UsageError("give either --prompt-column or --messages-column")
+            messages = None
+        system = self.choose("system", self._system_candidates(bool(messages)))
+        if system and self._prompting.raw_prompt and not messages:
+            raise UsageError("a raw prompt is sent as written; put --system-column into --prompt-template")
+        answer = self.choose("answer", [] if messages else self.named({"answer"}))
+        return replace(
+            columns, prompt=prompt, messages=messages, system=system, answer=answer, prompt_template=template
+        )
+
+    def clips(self) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name, values in _firsts(self.free).items()
+            if _CLIP_NAME.fullmatch(plain_name(name))
+            or any(isinstance(value, str) and value.lower().endswith(_CLIP_SUFFIXES) for value in values)
+        )
+
+    def check_no_more_images(self, chosen: str) -> None:
+        """`image_2` is part of the question, even if the first rows leave it empty. `mask` is not."""
+        more = [
+            name
+            for name, values in _firsts(self.free).items()
+            if _NUMBERED_IMAGE.fullmatch(plain := plain_name(name))
+            and plain[-1].isdigit()
+            and all(_holds_image(value) or is_reference(value) for value in values)
+        ]
+        if more:
+            raise _several_images([chosen, *more], self._sample)
+
+    def _take(self, role: str, given: str) -> str | None:
+        if given == NO_COLUMN and given not in self._sample:
+            return None
+        name = self._find(f"--{role}-column", given)
+        self.free.pop(name, None)
+        return name
+
+    def _find(self, flag: str, given: str) -> str:
+        if given in self._sample:
+            return given
+        alike = [name for name in self._sample if plain_name(name) == plain_name(given)]
+        if not alike:
+            names = quoted([name for name in self._sample if name != KEY])
+            raise UsageError(f"{flag}: there is no column {given!r}; the columns are {names}")
+        if len(alike) > 1:
+            raise UsageError(f"{flag}: {given!r} could be any of {quoted(alike)}; spell it as one of them")
+        return alike[0]
+
+    def _template(self, role: str) -> Template | None:
+        flag, text = f"--{role}-template", getattr(self._settings, f"{role}_template")
+        if text is None:
+            return None
+        template = Template.parse(text).renamed(lambda name: self._find(flag, name))
+        if held := holding_images({name: self._sample[name] for name in template.columns}):
+            raise UsageError(f"{flag}: the column {held[0]!r} holds images, not text")
+        return template
+
+    def _image_candidates(self) -> list[str]:
+        firsts = _firsts(self.free)
+        named = self.named(_IMAGE | _IMAGE_FILE)
+        files = [
+            name for name, values in firsts.items() if any(isinstance(v, str) and is_image(v) for v in values)
+        ]
+        guesses = [
+            self.named(_IMAGE),
+            holding_images(self.free),
+            [name for name in firsts if name in files or name in named],
+            [name for name, values in firsts.items() if any(map(is_reference, values))],
+        ]
+        return next(filter(None, guesses), [])
+
+    def _prompt(self, media: Columns) -> str | None:
+        # Beside a question's id, `text` is the question. Elsewhere it is a caption.
+        text = self.named({"text"}) if "questionid" in map(plain_name, self._sample) else []
+        prompt = self.choose("prompt", *map(self.named, _PROMPT), text)
+        if prompt or self._settings.prompt_column or "prompt" in self._prompting.model_fields_set:
+            return prompt
+        texts = {
+            name: found for name in self.free if name not in media.media and (found := self._strings(name))
+        }
+        maybe = [name for name in texts if plain_name(name) in _MAYBE_PROMPT]
+        if prompt := self.choose("prompt", [name for name in maybe if any(map(_asks, texts[name]))]):
+            return prompt
+        answered = self.named({"answer"}) or self._settings.answer_column not in (None, NO_COLUMN)
+        doubtful = [name for name in maybe if answered or any(map(_is_sentence, texts[name]))]
+        doubtful += [name for name, found in texts.items() if any("<image>" in text for text in found)]
+        doubtful += [name for name, found in texts.items() if answered and all(map(_ends_asking, found))]
+        if doubtful:
+            raise UsageError(
+                f"the column {doubtful[0]!r} may hold each row's prompt; use it with "
+                f"--prompt-column {doubtful[0]!r}, or pass it over with --prompt-column none"
+            )
+        return None
+
+    def _system_candidates(self, beside_messages: bool) -> list[str]:
+        if self._prompting.system is not None or self._prompting.raw_prompt:
+            return []
+        return [
+            name
+            for name in self.named(_SYSTEM)
+            if all(isinstance(value, str) for value in self.free[name])
+            and (beside_messages or any(map(_is_sentence, self.free[name])))
+        ]
+
+    def _strings(self, name: str) -> list[str]:
+        return [value for value in self.free[name][:_VALUES_JUDGED] if isinstance(value, str) and value]
+
+
+def _asks(text: str) -> bool:
+    return "<image>" in text or (
+        re.search("[?\uff1f\u061f](\\s|$)", text) is not None and not is_reference(text)
+    )
+
+
+def _ends_asking(text: str) -> bool:
+    """An article has a question somewhere, but does not end in one."""
+    return _asks(text.rstrip()[-1:])
+
+
+def _is_sentence(text: str) -> bool:
+    return len(text.split()) > 3 or text.rstrip().endswith((".", "!", ":", "\u3002"))
+
+
+def _firsts(sample: FirstRows) -> dict[str, list[Any]]:
+    return {
+        name: list(map(_first, values[:_VALUES_JUDGED])) for name, values in sample.items() if name != KEY
+    }
+
+
+def _first(value: Any) -> Any:
+    value = unlisted(value)
+    return value[0] if isinstance(value, list) and value else value
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(first := _first(value), str) and not is_inline(first)
+
+
+def _holds_image(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype == np.uint8 and value.ndim > 1
+    if isinstance(value, dict):
+        return "bytes" in value and "path" in value
+    if isinstance(value, bytes):
+        return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*"))
+    return isinstance(value, Located) or (isinstance(value, str) and is_inline(value))
+
+
+def _several_images(names: Sequence[str], sample: FirstRows) -> UsageError:
+    advice = "name it with --image-column, once for each column that a row's images are in"
+    files = [name for name in names if any(map(is_reference, sample[name]))]
+    folders = [name for name in names if name not in files and sample[name] and _is_path(sample[name][0])]
+    if files and folders:
+        advice += f", or join them with --image-template '{{{folders[0]}}}/{{{files[0]}}}'"
+    return UsageError(f"the image column could be any of {quoted(names)}; {advice}")
+
+
+def _template_advice(name: str) -> str:
+    examples = f"'images/{{{name}}}.jpg' or 'COCO_val2014_{{{name}:012}}.jpg'"
+    return f"build each path with --image-template, such as {examples}"
+
+
+def _check_text_only(sample: FirstRows, has_text: bool, settings: CorpusSettings) -> None:
+    hints = [name for name in sample if re.search("image|img|photo|picture", name.casefold())]
+    if has_text and (not hints or settings.image_column == (NO_COLUMN,)):
+        return
+    advice = _template_advice(next(iter(hints), "id"))
+    for name, values in _firsts(sample).items():
+        if any(isinstance(value, str) and is_image(without_caption_number(value)) for value in values):
+            advice = f"read the paths in {name!r} with --image-template '{{{name}}}'"
+    raise UsageError(
+        f"no image column among {quoted(list(sample))}; name it with --image-column, or {advice}"
+        + (", or pass --image-column none for text alone" if has_text else "")
+    )

@@ -1,0 +1,122 @@
+"""Which kind of corpus a folder is, going by its first files."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+
+from vlmtap.corpus.archives import read_tar, read_zip
+from vlmtap.corpus.columns import KEY
+from vlmtap.corpus.guess import holding_images
+from vlmtap.corpus.layout import Origin
+from vlmtap.corpus.parts import FolderPart, kind_of
+from vlmtap.corpus.sampling import sample_tables
+from vlmtap.corpus.settings import CorpusSettings
+from vlmtap.corpus.tables import sample_parquet
+from vlmtap.errors import UsageError
+
+EXPECTED = "images, tar or zip archives, or Parquet, JSON, JSONL, CSV, TSV or text files"
+
+_PEEK = 2000
+_CONTAINERS = ("tar", "zip", "parquet")
+_MOST_ILLUSTRATIONS = 50
+_BOOKKEEPING = "_stats.json"
+
+
+def corpus_kind(name: str) -> str | None:
+    """`_errors/` and `_metadata.json` describe a corpus, but `_DSC0001.jpg` is a photo."""
+    kind = kind_of(name)
+    return kind if kind == "images" or not re.search("(^|/)_", name) else None
+
+
+def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
+    if any(name.endswith(".arrow") for name in names):
+        raise UsageError(
+            f"{source} is a Hugging Face dataset from save_to_disk; in Python, give "
+            "datasets.load_from_disk(FOLDER) to vlmtap.extract, or write it out with its to_parquet"
+        )
+
+
+def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
+    """The kind, and for loose images the manifests and archives among them."""
+    names = list(
+        islice((name for name in folder.names() if corpus_kind(name) or name.endswith(".arrow")), _PEEK)
+    )
+    found = _without_companions(
+        [(kind, name) for name in names if (kind := corpus_kind(name))], len(names) == _PEEK
+    )
+    counts = Counter(kind for kind, _ in found)
+    if not any(counts[kind] for kind in _CONTAINERS) and counts["images"] <= _MOST_ILLUSTRATIONS:
+        refuse_saved_dataset(source, names)
+    if not found:
+        raise UsageError(f"{source} holds no {EXPECTED}")
+    # A store may lie among its photos.
+    containers = [
+        (kind, name)
+        for kind, name in found
+        if kind in _CONTAINERS and not re.search(r"(^|/)part-[0-9a-f]{8,}\.parquet$", name)
+    ]
+    if counts["images"] > len(containers):
+        images = [name for kind, name in found if kind == "images"]
+        for kind, name in containers if len(images) <= _MOST_ILLUSTRATIONS else ():
+            if _holds_other_images(kind, f"{folder.root}/{name}", images):
+                raise _several_kinds(source, [images[0], name])
+        stems = {_stem(name) for name in images}
+        others = [name for kind, name in found if kind in ("csv", "json") and _stem(name) not in stems]
+        return "images", [name for _, name in containers] + [
+            name for name in others if not name.endswith(_BOOKKEEPING)
+        ]
+    for tier in (("images", *_CONTAINERS), ("json", "csv")):
+        kinds = [kind for kind in tier if counts[kind]]
+        if len(kinds) > 1:
+            raise _several_kinds(
+                source, [next(name for other, name in found if other == kind) for kind in kinds]
+            )
+        if kinds:
+            return kinds[0], []
+    if not folder.pattern:
+        raise UsageError(f"{source} holds no images; if {found[0][1]} lists them, pass that file")
+    return "txt", []
+
+
+def _without_companions(found: list[tuple[str, str]], cut_off: bool) -> list[tuple[str, str]]:
+    """img2dataset writes a Parquet file of metadata beside each tar, or each folder of images."""
+    shards = {name.removesuffix(".tar") for kind, name in found if kind == "tar"}
+    shards |= {posixpath.dirname(name) for kind, name in found if kind == "images"}
+    kept = [
+        (kind, name)
+        for kind, name in found
+        if kind != "parquet" or name.removesuffix(".parquet") not in shards
+    ]
+    # The last name's own shard may be the first that was not looked at.
+    return kept[:-1] if cut_off and kept[-1][0] == "parquet" else kept
+
+
+def _holds_other_images(kind: str, location: str, images: list[str]) -> bool:
+    """A few pictures beside such a file illustrate a README. Beside their backup, they are the corpus."""
+    with suppress(UsageError):
+        if kind == "parquet":
+            return bool(
+                holding_images(sample_tables(location, [(sample_parquet(location), Origin("", ""))]).values)
+            )
+        entries = (
+            read_tar(location, CorpusSettings(), sample=True)
+            if kind == "tar"
+            else read_zip(location, CorpusSettings())
+        )
+        loose = {posixpath.basename(name).partition(".")[0] for name in images}
+        return any(posixpath.basename(entry.values[KEY]).partition(".")[0] not in loose for entry in entries)
+    return False
+
+
+def _several_kinds(source: str, examples: list[str]) -> UsageError:
+    return UsageError(
+        f"{source} holds several kinds of corpus ({', '.join(examples)}); "
+        "name a file or a subfolder, or use a glob"
+    )
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]

@@ -1,0 +1,53 @@
+"""Whether the files that a manifest names exist, and where."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+
+from vlmtap.corpus import files
+from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.sampling import CorpusSample
+
+_PROBES = 16
+
+
+def missing_file(layout: Layout, sample: CorpusSample, origins: Sequence[Origin]) -> str | None:
+    """An example, if none of the paths that are tried exists."""
+    folders = dict.fromkeys(posixpath.dirname(origin.location) for origin in origins)
+    roots = [layout.settings.image_root] if layout.settings.image_root else list(folders)
+    paths = _probes(layout, sample)
+    if not paths or any(_holds_any(root, paths) for root in roots):
+        return None
+    return files.resolve(roots[0], paths[0])
+
+
+def coco_root(layout: Layout, sample: CorpusSample, origin: Origin) -> str | None:
+    """COCO keeps the images of `annotations/captions_val2017.json` in `val2017/`."""
+    split = re.search(r"_([a-z]+\d{4})\.json$", origin.name)
+    if not split or layout.settings.image_root:
+        return None
+    folder = posixpath.dirname(origin.location)
+    roots = (f"{parent}/{split[1]}" for parent in (folder, posixpath.dirname(folder)))
+    return next((root for root in roots if _holds_any(root, _probes(layout, sample))), None)
+
+
+def _probes(layout: Layout, sample: CorpusSample) -> list[str]:
+    if not layout.columns.by_path:
+        return []
+    paths = [path for row in sample.rows for path in _paths(layout, row)]
+    return paths[:_PROBES] + paths[_PROBES :: len(paths) // _PROBES + 1]
+
+
+def _paths(layout: Layout, row: dict[str, object]) -> list[str]:
+    value = layout.columns.media_value(row)
+    paths = [
+        item.strip() for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)
+    ]
+    if layout.columns.image_template:
+        paths = [files.without_caption_number(path) for path in paths]
+    return [path for path in paths if path and not path.startswith("[[")]
+
+
+def _holds_any(root: str, paths: list[str]) -> bool:
+    locations = [files.resolve(root, path) for path in paths]
+    return any(map(files.is_url, locations)) or any(map(files.is_file, locations))
