@@ -21,6 +21,7 @@ from vlmtap.errors import StoreError, UsageError
 from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
 from vlmtap.jobs.execution import plain_errors, ray_logs
 from vlmtap.jobs.feeding import Feed, Tally
+from vlmtap.jobs.introduction import describe_corpus, describe_first_prompt
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.resume import Backlog, find_backlog, remove_changed
 from vlmtap.jobs.shared_folder import check_shared
@@ -71,9 +72,11 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
         backlog = _backlog(job, session, console)
         if not backlog.rows:
             raise UsageError("the corpus has no rows")
+        print(describe_corpus(job, backlog.rows), file=console, flush=True)
         tally = Tally(backlog.rows - backlog.pending, job.settings.max_failed_share)
         seconds = 0.0
         if backlog.pending:
+            print(describe_first_prompt(job, plan), file=console, flush=True)
             with _engines(job, plan, backlog, console) as app:
                 feed = Feed(app, info, session.target, job.loader(), job.settings.batch_size)
                 seconds = _run_feed(feed, backlog, job, tally, session, console)

@@ -6,37 +6,42 @@ from statistics import fmean
 from tqdm import tqdm
 
 from vlmtap.actors.engine.assembly import Assembly
-from vlmtap.actors.prepare.prompter import Prompter
-from vlmtap.errors import RequestError, UsageError
+from vlmtap.corpus.sampling import HEAD_ROWS
+from vlmtap.errors import UsageError
 from vlmtap.jobs.extraction import planned
+from vlmtap.jobs.introduction import Trial, describe_corpus
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.resume import find_backlog, first_rows
+from vlmtap.jobs.resume import find_backlog
 from vlmtap.jobs.summary import count_rows
 from vlmtap.record import Column
-
-_SAMPLE_ROWS = 16
 
 
 @dataclass(frozen=True)
 class ColumnSize:
     column: Column
-    row_counts: list[int]
-    """Feature rows in each sampled request."""
+    row_counts: list[int] | None
+    """Feature rows in each sampled request. None if only the engine can count them."""
 
     @property
     def shape(self) -> str:
+        if self.column.one_row:
+            return f"[{self.column.width}]"
+        if self.row_counts is None:
+            return f"[unknown, {self.column.width}]"
         fewest, most = min(self.row_counts), max(self.row_counts)
-        rows = f"{most}" if fewest == most else f"{fewest} to {most}"
-        return f"[{self.column.width}]" if self.column.one_row else f"[{rows}, {self.column.width}]"
+        return f"[{most if fewest == most else f'{fewest} to {most}'}, {self.column.width}]"
 
     @property
-    def mean_bytes(self) -> float:
-        rows = 1 if self.column.one_row else fmean(self.row_counts)
-        return rows * self.column.width * (4 if self.column.dtype == "float32" else 2)
+    def mean_bytes(self) -> float | None:
+        counts = [1] if self.column.one_row else self.row_counts
+        if counts is None:
+            return None
+        return fmean(counts) * self.column.width * (4 if self.column.dtype == "float32" else 2)
 
 
 @dataclass(frozen=True)
 class Preview:
+    introduction: str
     rows: int
     sampled: int
     sizes: list[ColumnSize]
@@ -44,14 +49,19 @@ class Preview:
 
     def table(self) -> list[tuple[str, ...]]:
         cells = [
-            (size.column.name, size.shape, size.column.dtype, _format_bytes(size.mean_bytes * self.rows))
+            (size.column.name, size.shape, size.column.dtype, _format_bytes(size.mean_bytes, self.rows))
             for size in self.sizes
         ]
         return [("column", "shape", "dtype", "size"), *cells]
 
     def __str__(self) -> str:
-        total = _format_bytes(self.rows * sum(size.mean_bytes for size in self.sizes))
-        text = f"{count_rows(self.rows)}, about {total} of features, going by the first {self.sampled}"
+        known = [size.mean_bytes for size in self.sizes if size.mean_bytes is not None]
+        total = (
+            f"about {_format_bytes(sum(known), self.rows)}"
+            if len(known) == len(self.sizes)
+            else "an unknown size"
+        )
+        text = f"{count_rows(self.rows)}, {total} of features, going by the first {self.sampled}"
         return text + (
             f"\n{len(self.failures)} of those would fail, such as {self.failures[0]}" if self.failures else ""
         )
@@ -60,28 +70,28 @@ class Preview:
 def preview_job(job: Job, verbose: bool) -> Preview:
     if job.settings.service:
         raise UsageError("--dry-run reads the model's own processor; give --model in place of --service")
-    with planned(job, verbose) as (plan, _):
-        assert plan is not None
+    with planned(job, verbose) as (plan, info):
         rows = find_backlog(job.corpus.ids(), job.settings.limit, job.output, shards=[]).rows
         if not rows:
             raise UsageError("the corpus has no rows")
-        sampled = min(rows, _SAMPLE_ROWS)
-        sample = first_rows(job.corpus.dataset(), sampled).take_batch(sampled, batch_format="pyarrow")
-        requests, unreadable = job.loader()(sample)
-    failures = [f"{failure.id!r}: {failure.cause}" for failure in unreadable]
-    counts, prompter, taps = [], Prompter(plan), plan.info.catalog.bind(job.taps)
-    for request in requests:
-        try:
-            counts.append(Assembly(0, request, taps, prompter.prepare(request).layout).most_rows())
-        except RequestError as error:
-            failures.append(f"{request.id!r}: {error}")
-    if not counts:
-        raise UsageError(f"every sampled row would fail, such as {failures[0]}")
-    sizes = [
-        ColumnSize(column, [count[column.name] for count in counts]) for column in job.columns(plan.info)
+        corpus = describe_corpus(job, rows)
+    head = job.corpus.head[: min(rows, HEAD_ROWS)]
+    trial, taps = Trial(job, plan), info.catalog.bind(job.taps)
+    tried = list(trial.run(head))
+    if not tried:
+        raise UsageError(f"every sampled row would fail, such as {trial.failures[0]}")
+    counts = [
+        Assembly(0, row.request, taps, row.layout).most_rows()
+        for row in tried
+        if row.layout and row.is_counted
     ]
-    return Preview(rows, sampled, sizes, failures)
+    known = len(counts) == len(tried)
+    sizes = [
+        ColumnSize(column, [count[column.name] for count in counts] if known else None)
+        for column in job.columns(info)
+    ]
+    return Preview(f"{corpus}\n{trial.describe(tried[0])}", rows, len(head), sizes, trial.failures)
 
 
-def _format_bytes(size: float) -> str:
-    return tqdm.format_sizeof(size, "B")
+def _format_bytes(size: float | None, times: int = 1) -> str:
+    return "unknown" if size is None else tqdm.format_sizeof(size * times, "B")

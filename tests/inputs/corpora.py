@@ -1,9 +1,11 @@
 """Making small corpora, and reading them as a job does but without Ray."""
 
 import io
+import json
 import tarfile
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 from vlmtap.corpus import CorpusSettings, find_corpus
@@ -53,8 +55,19 @@ def load(table, **prompting):
     return {request.id: request for request in requests}, {failure.id: failure for failure in failures}
 
 
-def rows_of(path, **settings):
-    corpus = find_corpus(str(path), CorpusSettings(**settings))
+def jsonl(folder, *rows):
+    """A manifest beside a.png and b.png, of shades 1 and 2."""
+    return write(folder, {"a.png": png(1), "b.png": png(2), "m.jsonl": "\n".join(map(json.dumps, rows))})
+
+
+def parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+def rows_of(path, prompting=None, **settings):
+    corpus = find_corpus(str(path), CorpusSettings(**settings), prompting)
     table = pa.concat_tables(corpus.tables())
     assert pa.concat_tables(corpus.tables(ids_only=True)) == table.select(["id"])
     assert corpus.meta_type == (table["meta"].type if "meta" in table.column_names else None)
@@ -66,6 +79,12 @@ def read(path, **settings):
     table = rows_of(path, **settings)
     assert len(table["id"].unique()) == len(table)
     return load(table)
+
+
+def prompts(path, **settings):
+    requests, failures = read(path, **settings)
+    assert not failures
+    return [request.prompt for request in requests.values()]
 
 
 def shades(requests):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from tests.inputs.corpora import encode
 from vlmtap.errors import BadRequestError, TooLargeError
@@ -141,3 +141,10 @@ def test_a_very_thin_image_is_refused(shape):
         with pytest.raises(TooLargeError, match="2,000 times as long"):
             read(image)
     assert array_to_rgb(pixels[:2000, :2000]).size == 6000
+
+
+def test_a_png_with_a_large_profile_or_note_is_sound():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("history", "x" * (2 << 20), zip=True)
+    data = encode(Image.new("RGB", (4, 3), "red"), icc_profile=bytes(2 << 20), pnginfo=notes)
+    assert decode_image(data)[0, 0].tolist() == [255, 0, 0]

@@ -40,6 +40,7 @@ def own_engine(engine, monkeypatch):
     plan = SimpleNamespace(gpu=extraction.cluster_has_gpus(), info=INFO, ranks=1)
     plan.settings = SimpleNamespace(model="mock", replicas=0)
     monkeypatch.setattr(Job, "plan", lambda job, gpu: plan)
+    monkeypatch.setattr(extraction, "describe_first_prompt", lambda job, plan: "")
     monkeypatch.setattr(extraction, "build_engine", lambda plan: mock_application())
     return plan
 

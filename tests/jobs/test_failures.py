@@ -39,6 +39,7 @@ def starts(cluster, tmp_path, monkeypatch):
     plan = SimpleNamespace(gpu=extraction.cluster_has_gpus(), info=INFO, ranks=1)
     plan.settings = SimpleNamespace(model="mock", replicas=0)
     monkeypatch.setattr(Job, "plan", lambda job, gpu: plan)
+    monkeypatch.setattr(extraction, "describe_first_prompt", lambda job, plan: "")
 
     def script(*fates, replicas=1):
         application = mock_application(before_start=partial(meet_fate, tmp_path, fates), replicas=replicas)

@@ -73,12 +73,14 @@ class Replica(replica.EngineReplica):
 
 def run_command(notes, *words):
     from vlmtap.cli import main
+    from vlmtap.jobs import extraction
     from vlmtap.jobs.job import Job
 
     plan = fake_plan()
     plan.notes = Path(notes)
     app.EngineReplica = Replica
     app.plan_engine = Job.plan = lambda *_, **__: plan
+    extraction.describe_first_prompt = lambda job, plan: ""
     atexit.register(time.sleep, 4)  # Ray's own SIGTERM handler allows 3 s, and a real engine takes longer.
     return main(words)
 

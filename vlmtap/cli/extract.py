@@ -51,6 +51,7 @@ def _preview(job: Job, verbose: bool) -> int:
 
     with _console(verbose):
         preview = preview_job(job, verbose)
+    print(preview.introduction, end="\n\n")
     print_table(preview.table())
     print(preview)
     return 0

@@ -102,9 +102,13 @@ class Layout:
             return [self.columns.id]
         return [] if self._numbered(origin) else self.columns.read
 
+    @property
+    def numbers_rows(self) -> bool:
+        """Whether a row without an id is known by its place, if it has a fixed one."""
+        return self.settings.number_rows or (bool(self.columns.media) and not self.columns.by_path)
+
     def _numbered(self, origin: Origin) -> bool:
-        holds_images = bool(self.columns.media) and not self.columns.by_path
-        return bool(origin.name) and (self.settings.number_rows or holds_images)
+        return bool(origin.name) and self.numbers_rows
 
     def _id(self, entry: Entry, origin: Origin) -> str:
         if self.columns.id:

@@ -1,0 +1,94 @@
+"""What was decided about a corpus, in words. A job shows every guess that it makes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from vlmtap.corpus.columns import KEY, Columns, plain_name, quoted
+from vlmtap.corpus.corpus import Corpus, DatasetCorpus, FileCorpus
+from vlmtap.corpus.meta import EXTRA
+from vlmtap.corpus.parts import FilePart
+from vlmtap.corpus.text import first_windows_1252_line
+
+_CHOICES = {"a", "b", "c", "d", "choices", "options", "hint"}
+_SCAN_THREADS = 16
+
+
+def column_parts(corpus: Corpus) -> dict[str, str]:
+    """Where each part of a request comes from, and the columns that play none."""
+    columns, settings = corpus.layout.columns, corpus.layout.settings
+    in_files = columns.id == KEY and columns.images == ("image",)
+    parts = {
+        "id": _id_source(corpus),
+        "image": "each file" if in_files else _named(*columns.images) or _template(settings.image_template),
+        "embeddings": _named(columns.embeddings),
+        "system": _named(columns.system),
+        "prompt": _named(columns.prompt) or _template(settings.prompt_template),
+        "messages": _named(columns.messages),
+        "answer": _named(columns.answer),
+        "passed over": (passed := _passed_over(columns)) and f"{quoted(passed)} (kept in meta)",
+    }
+    return {part: source for part, source in parts.items() if isinstance(source, str) and source}
+
+
+def guesses(corpus: Corpus, most_files: int | None = None) -> list[str]:
+    """What the user should check, each with the flag that changes it."""
+    columns, settings = corpus.layout.columns, corpus.layout.settings
+    notes = []
+    if columns.answer and not settings.answer_column:
+        notes.append(
+            f"The column {columns.answer!r} is appended as the answer, so `last` is a token after it; "
+            "to keep it only as a label, add --answer-column none"
+        )
+    choices = [name for name in _passed_over(columns) if plain_name(name) in _CHOICES]
+    if columns.prompt and choices:
+        example = " ".join(f"{{{name}}}" for name in (columns.prompt, *choices))
+        notes.append(f"The prompt leaves out {quoted(choices)}; --prompt-template {example!r} joins columns")
+    if isinstance(corpus, FileCorpus):
+        if corpus.ignored:
+            notes.append(
+                f"Only the loose images are read, not {quoted(corpus.ignored[:3])}; to read that, name it"
+            )
+        if not settings.encoding and (note := _windows_1252(corpus, most_files)):
+            notes.append(note)
+    return notes
+
+
+def _windows_1252(corpus: FileCorpus, most_files: int | None) -> str | None:
+    """A file's first accent may be far past the sample, so the files are read to their end."""
+    texts = [
+        part.origin
+        for part in corpus.parts
+        if isinstance(part, FilePart) and part.kind in ("json", "csv", "txt")
+    ]
+    with ThreadPoolExecutor(_SCAN_THREADS) as threads:
+        lines = threads.map(first_windows_1252_line, [origin.location for origin in texts[:most_files]])
+        for origin, line in zip(texts, lines, strict=False):
+            if line:
+                threads.shutdown(cancel_futures=True)
+                return (
+                    f"{origin.name} is not Unicode and is read as Windows-1252, which makes line {line[0]} "
+                    f"{line[1]!r}; if that is wrong, add --encoding, such as cp1251 or gbk"
+                )
+    return None
+
+
+def _id_source(corpus: Corpus) -> str:
+    columns = corpus.layout.columns
+    if columns.id:
+        return "each file's name" if columns.id == KEY else _named(columns.id)
+    if corpus.layout.numbers_rows and not isinstance(corpus, DatasetCorpus):
+        return "the row's number"
+    image = ["the image's path" if columns.by_path else "a digest of the image"] if columns.media else []
+    return " and ".join([*image, *(["a digest of the text"] if columns.texts else [])])
+
+
+def _passed_over(columns: Columns) -> list[str]:
+    return [name for name in columns.own if name not in (*columns.read, EXTRA)]
+
+
+def _named(*names: str | None) -> str:
+    given = [name for name in names if name]
+    return f"column{'s' * (len(given) > 1)} {quoted(given)}" if given else ""
+
+
+def _template(text: str | None) -> str:
+    return f"template {text!r}" if text else ""
