@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
 import ray
-from ray.data import Dataset
 
 from vlmtap.actors.model.modes import vllm_is_cpu_build
+from vlmtap.corpus import Source
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 def extract(
-    source: str | os.PathLike[str] | Dataset,
+    source: Source,
     output: str | os.PathLike[str],
     *,
     model: str | None = None,
@@ -49,7 +49,8 @@ def extract(
 ) -> Summary:
     """Store the features of every row of `source` that `output` does not hold yet.
 
-    `source` is a Ray dataset or anything that `vlmtap extract` reads, and `output` a folder or an S3 URL.
+    `source` is anything that `vlmtap extract` reads, a list of dicts, a DataFrame, or a Hugging Face or Ray
+    dataset. `output` is a folder or an S3 URL.
     `settings` are that command's flags, such as `prompt`, `max_new_tokens` and `engine_args={...}`.
     Rows that fail are counted in the summary; a wrong setting, engine or store raises a `VlmtapError`.
     So do stored rows whose text or image has changed, unless `redo_changed` is set.

@@ -9,7 +9,7 @@ from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from vlmtap.corpus import Corpus, CorpusSettings, find_corpus
+from vlmtap.corpus import Corpus, CorpusSettings, Source, find_corpus
 from vlmtap.errors import UsageError
 from vlmtap.identity import always_recorded, compare
 from vlmtap.images import IMAGE_POLICY
@@ -23,8 +23,6 @@ from vlmtap.store.manifest import read_manifest
 from vlmtap.taps import DEFAULT_TAP, parse_tap
 
 if TYPE_CHECKING:
-    from ray.data import Dataset
-
     from vlmtap.actors.model.plan import EnginePlan
     from vlmtap.jobs.feeder import Loader
 
@@ -52,7 +50,7 @@ class Job:
     @classmethod
     def check(
         cls,
-        source: "str | os.PathLike[str] | Dataset",
+        source: Source,
         output: str | os.PathLike[str],
         taps: Sequence[str] | None,
         values: dict[str, Any],

@@ -3,6 +3,7 @@ import pyarrow as pa
 import pytest
 
 from tests.inputs.corpora import load, png, shades, write
+from tests.inputs.test_layouts import downloads
 from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.corpus.schema import BLOCK_ROWS
 from vlmtap.errors import UsageError
@@ -76,3 +77,26 @@ def test_a_tensor_column_of_embeddings(data):
 def test_an_empty_dataset(data):
     with pytest.raises(UsageError, match="no rows"):
         find_corpus(data.range(0), CorpusSettings())
+
+
+def test_a_list_of_dicts(data):
+    requests = read([{"id": n, "image": png(n), "label": "cat"} for n in range(2)])
+    assert (shades(requests), requests["1"].meta) == ({"0": [0], "1": [1]}, {"label": "cat"})
+
+
+def test_a_hugging_face_dataset_is_read_as_it_was_filtered(data):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"id": [0, 1, 2], "image": [png(n) for n in range(3)]})
+    chosen = rows.cast_column("image", datasets.Image()).select([2, 0])
+    for source in (chosen, chosen.to_iterable_dataset()):
+        assert shades(read(source)) == {"2": [2], "0": [0]}
+    with pytest.raises(UsageError, match=r"splits \(train\)"):
+        read(datasets.DatasetDict(train=rows))
+    with pytest.raises(UsageError, match="with_transform"):
+        read(rows.with_transform(dict))
+
+
+def test_skipped_downloads_are_counted(data, tmp_path):
+    corpus = find_corpus(downloads(tmp_path, failed=2), CorpusSettings())
+    assert corpus.count_skipped(corpus.ids().count()) == 2

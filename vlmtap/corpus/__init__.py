@@ -1,7 +1,7 @@
-"""Corpora: recognise a path or a Dataset, and turn it into rows of one schema."""
+"""Corpora: recognise a path or a table of rows, and turn it into rows of one schema."""
 
 from vlmtap.corpus.corpus import Corpus
-from vlmtap.corpus.find import find_corpus
+from vlmtap.corpus.find import Source, find_corpus
 from vlmtap.corpus.settings import CorpusSettings
 
-__all__ = ["Corpus", "CorpusSettings", "find_corpus"]
+__all__ = ["Corpus", "CorpusSettings", "Source", "find_corpus"]

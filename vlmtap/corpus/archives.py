@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from gzip import BadGzipFile
 from typing import Any
 
+from vlmtap.corpus import s3
 from vlmtap.corpus.columns import KEY
 from vlmtap.corpus.files import is_hidden, is_image, is_s3, open_corpus_file, read_range
+from vlmtap.corpus.remote_tar import open_without_images
 from vlmtap.corpus.schema import Blob, DamagedFileError, Entry, Located
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.errors import UsageError
@@ -27,7 +29,7 @@ _SAMPLE_BYTES = 32 << 20
 
 def read_tar(location: str, settings: CorpusSettings, sample: bool = False) -> Iterator[Entry]:
     """One entry for each sample. With `sample`, only for those that start near the top."""
-    with open_corpus_file(location) as file:
+    with _open_tar(location, sample) as file:
         try:
             with tarfile.open(fileobj=file) as tar:
                 seekable = tar.fileobj is file
@@ -44,6 +46,17 @@ def read_tar(location: str, settings: CorpusSettings, sample: bool = False) -> I
         except _DAMAGE as error:
             reason = str(error).splitlines()[0].rstrip(":")
             raise DamagedFileError(f"{location} is cut short or not a tar archive: {reason}") from None
+
+
+def _open_tar(location: str, sample: bool) -> Any:
+    size = s3.size_of(location) if is_s3(location) and location.lower().endswith(".tar") else None
+    if size is None or size < tarfile.BLOCKSIZE:
+        return open_corpus_file(location)
+    return open_without_images(location, min(size, _SAMPLE_BYTES) if sample else size, _is_sidecar)
+
+
+def _is_sidecar(member: tarfile.TarInfo) -> bool:
+    return member.isfile() and member.name.lower().endswith(_SIDECARS)
 
 
 class _TarIndex:
@@ -68,7 +81,7 @@ class _TarIndex:
             key, field = folder + slash + stem, field.lower()
             if is_image(name) or name.lower().endswith(_ARRAYS):
                 self._media[key].append((field, member))
-            elif name.lower().endswith(_SIDECARS) and member.isfile():
+            elif _is_sidecar(member):
                 self._sidecars[key][field] = self._read(member)
         # tarfile takes a damaged or missing header for the end of the archive.
         stream: Any = self._tar.fileobj

@@ -1,9 +1,9 @@
 """A corpus, recognised but not yet read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -73,3 +73,18 @@ class DatasetCorpus(Corpus):
         source = self.source.select_columns(columns_for_ids(self.layout, origin)) if ids_only else self.source
         convert = partial(convert_table, layout=self.layout, origin=origin, ids_only=ids_only)
         return source.map_batches(convert, batch_size=None, batch_format="pyarrow")
+
+
+@dataclass(frozen=True)
+class MemoryCorpus(Corpus):
+    convert: Callable[[Layout], Iterator[pa.Table]]
+
+    @cached_property
+    def _rows(self) -> "Dataset":
+        """The caller's objects are converted once, a block at a time, into Ray's object store."""
+        import ray.data
+
+        return ray.data.from_arrow_refs([ray.put(table) for table in self.convert(self.layout)])
+
+    def _read(self, ids_only: bool) -> "Dataset":
+        return self._rows.select_columns(["id"]) if ids_only else self._rows

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from vlmtap.corpus.columns import KEY, Columns, plain_name, quoted
-from vlmtap.corpus.corpus import Corpus, DatasetCorpus, FileCorpus
+from vlmtap.corpus.corpus import Corpus, FileCorpus
 from vlmtap.corpus.meta import EXTRA
 from vlmtap.corpus.parts import FilePart
 from vlmtap.corpus.text import first_windows_1252_line
@@ -75,7 +75,7 @@ def _id_source(corpus: Corpus) -> str:
     columns = corpus.layout.columns
     if columns.id:
         return "each file's name" if columns.id == KEY else _named(columns.id)
-    if corpus.layout.numbers_rows and not isinstance(corpus, DatasetCorpus):
+    if corpus.layout.settings.number_rows or (corpus.layout.numbers_rows and isinstance(corpus, FileCorpus)):
         return "the row's number"
     image = ["the image's path" if columns.by_path else "a digest of the image"] if columns.media else []
     return " and ".join([*image, *(["a digest of the text"] if columns.texts else [])])

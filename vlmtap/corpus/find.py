@@ -1,20 +1,21 @@
 """Recognise a corpus from a sample of it, so that a mistake shows before any model loads."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
 
 from vlmtap.corpus import files, meta, s3, stored
 from vlmtap.corpus.captions import CAPTION, has_caption
 from vlmtap.corpus.columns import KEY
-from vlmtap.corpus.corpus import Corpus, DatasetCorpus, FileCorpus
+from vlmtap.corpus.corpus import Corpus, DatasetCorpus, FileCorpus, MemoryCorpus
 from vlmtap.corpus.guess import choose_columns, holding_images, unseen_names
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.locate import locate
+from vlmtap.corpus.memory import hold
 from vlmtap.corpus.parts import FilePart, Part, captioned_for
 from vlmtap.corpus.roots import coco_root, missing_file
 from vlmtap.corpus.sampling import HEAD_ROWS, CorpusSample, sample_files, sample_tables
@@ -26,22 +27,27 @@ from vlmtap.settings import Prompting
 if TYPE_CHECKING:
     from ray.data import Dataset
 
+Source: TypeAlias = "str | os.PathLike[str] | Dataset | Iterable[Any]"
+"""A path or a glob; or a Ray Dataset, a list, a DataFrame, an Arrow table or a Hugging Face dataset."""
+
 SAMPLE_ENTRIES = 50_000
 
 _CAPTION_SETTINGS = ("prompt_column", "prompt_template", "answer_column", "encoding")
 
 
-def find_corpus(
-    source: "str | os.PathLike[str] | Dataset", settings: CorpusSettings, prompting: Prompting | None = None
-) -> Corpus:
-    """Recognise a path, a glob or a Dataset. Only a Dataset needs Ray to be running."""
+def find_corpus(source: Source, settings: CorpusSettings, prompting: Prompting | None = None) -> Corpus:
+    """Recognise a corpus. Only a Ray Dataset needs Ray to be running."""
     prompting = prompting or Prompting()
     if settings.image_root is not None:
         settings = settings.model_copy(update={"image_root": files.absolute(settings.image_root)})
     with s3.impatient():
         if isinstance(source, str | os.PathLike):
             return _find_files(os.fspath(source), settings, prompting)
-        return _find_dataset(source, settings, prompting)
+        if hasattr(source, "map_batches"):
+            return _find_dataset(source, settings, prompting)
+        held = hold(source, settings.number_rows)
+        layout = _layout_without_files(held.sample, settings, prompting)
+        return MemoryCorpus(layout, held.sample.head(layout)[:HEAD_ROWS], held.tables)
 
 
 def _find_files(path: str, settings: CorpusSettings, prompting: Prompting) -> Corpus:
@@ -88,8 +94,6 @@ def _find_folder(
 
 
 def _find_dataset(source: "Dataset", settings: CorpusSettings, prompting: Prompting) -> Corpus:
-    if not hasattr(source, "map_batches"):
-        raise UsageError(f"a corpus is a path or a Ray Dataset, not {type(source).__name__}")
     if settings.number_rows:
         raise UsageError("a Dataset's rows have no fixed order to number; give it an id column")
     blocks = source.limit(SAMPLE_ROWS).iter_batches(batch_size=None, batch_format="pyarrow")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
 from vlmtap.corpus.blobs import is_inline, unlisted
 from vlmtap.corpus.columns import KEY, Columns, FirstRows, plain_name, quoted
@@ -273,7 +274,7 @@ def _holds_image(value: Any) -> bool:
         return "bytes" in value and "path" in value
     if isinstance(value, bytes):
         return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*"))
-    return isinstance(value, Located) or (isinstance(value, str) and is_inline(value))
+    return isinstance(value, Located | PIL.Image.Image) or (isinstance(value, str) and is_inline(value))
 
 
 def _several_images(names: Sequence[str], sample: FirstRows) -> UsageError:
