@@ -64,7 +64,10 @@ class Trial:
         if len(text) > _LONGEST_SHOWN:
             text = f"{text[: _LONGEST_SHOWN // 2]} [...] {text[-_LONGEST_SHOWN // 2 :]}"
         # A corpus's text must not reach the terminal as control codes.
-        lines = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in text.split("\n"))
+        lines = (
+            "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+            for line in text.removesuffix("\n").split("\n")
+        )
         return "\n  ".join([f"First prompt, of {row.request.id!r} ({size}):", *lines])
 
     def _layout(self, request: Request) -> "PromptLayout | None":

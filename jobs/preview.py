@@ -11,7 +11,7 @@ from vlmtap.errors import UsageError
 from vlmtap.jobs.extraction import planned
 from vlmtap.jobs.introduction import Trial, describe_corpus
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.resume import find_backlog
+from vlmtap.jobs.resume import find_backlog, first_rows
 from vlmtap.jobs.summary import count_rows
 from vlmtap.record import Column
 
@@ -75,7 +75,8 @@ def preview_job(job: Job, verbose: bool) -> Preview:
         if not rows:
             raise UsageError("the corpus has no rows")
         corpus = describe_corpus(job, rows)
-    head = job.corpus.head[: min(rows, HEAD_ROWS)]
+        sampled = min(rows, HEAD_ROWS)
+        head = first_rows(job.corpus.dataset(), sampled).take_batch(sampled, batch_format="pyarrow")
     trial, taps = Trial(job, plan), info.catalog.bind(job.taps)
     tried = list(trial.run(head))
     if not tried:
@@ -90,7 +91,7 @@ def preview_job(job: Job, verbose: bool) -> Preview:
         ColumnSize(column, [count[column.name] for count in counts] if known else None)
         for column in job.columns(info)
     ]
-    return Preview(f"{corpus}\n{trial.describe(tried[0])}", rows, len(head), sizes, trial.failures)
+    return Preview(f"{corpus}\n{trial.describe(tried[0])}", rows, sampled, sizes, trial.failures)
 
 
 def _format_bytes(size: float | None, times: int = 1) -> str:

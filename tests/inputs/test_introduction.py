@@ -40,6 +40,7 @@ def test_columns_and_guesses_are_shown(tmp_path):
     settled = describe_corpus(job_for(path, answer_column="none", prompt_template="{question} {A}"), 1)
     assert "--" not in settled
     assert "'answer', 'n'" in settled
+    assert "not a line break" in describe_corpus(job_for(path, prompt_template=r"{question}\n{A}"), 1)
 
 
 def test_a_manifest_among_loose_images_is_named(tmp_path):
@@ -102,7 +103,7 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture
 def dry_run(monkeypatch, tmp_path):
-    """Without Ray, which only counts the rows."""
+    """Without Ray, which only lists the rows."""
 
     def run(model, size, **values):
         path = write(tmp_path, {"a.png": encode(Image.new("RGB", size)), "m.csv": "image,prompt\na.png,Why?"})
@@ -111,6 +112,9 @@ def dry_run(monkeypatch, tmp_path):
         monkeypatch.setattr(preview, "planned", lambda *_: nullcontext((plan, plan.info)))
         monkeypatch.setattr(preview, "find_backlog", lambda *_, **__: SimpleNamespace(rows=1))
         monkeypatch.setattr(type(job.corpus), "ids", lambda _: None)
+        monkeypatch.setattr(type(job.corpus), "dataset", lambda _: None)
+        head = SimpleNamespace(take_batch=lambda *_, **__: job.corpus.head)
+        monkeypatch.setattr(preview, "first_rows", lambda *_: head)
         return preview.preview_job(job, False)
 
     return run

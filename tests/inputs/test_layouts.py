@@ -44,8 +44,18 @@ def test_a_cell_of_several_lines_stays_whole(tmp_path, mark):
     assert rows_of(path)["prompt"].to_pylist() == [text]
 
 
+def test_a_writer_that_quotes_every_cell_is_believed(tmp_path):
+    path = write(tmp_path, {"m.tsv": '"id"\t"prompt"\n"a"\t"Table:\nx\t1"\n'})
+    assert rows_of(path)["prompt"].to_pylist() == ["Table:\nx\t1"]
+
+
+def test_a_title_is_not_the_header_of_a_list_that_has_none(tmp_path):
+    path = write(tmp_path, {"a.png": png(1), "m.txt": "Captions\n\na.png#0\tOne\na.png#1\tTwo\n"})
+    assert list(read(path, image_template="{#1}")[0]) == ["a.png#0", "a.png#1"]
+
+
 def test_vlmevalkit_cells(tmp_path):
-    cells = ["2", inline(1), str([inline(2), inline(3)]), "3", "99", "x" * 5000]
+    cells = ["2", inline(1), str([inline(2), inline(3)]), "3.0", "99", "x" * 5000]
     lines = [f"{index}\t{cell}" for index, cell in enumerate(cells, 1)]
     requests, failures = read(write(tmp_path, {"m.tsv": "\n".join(["Index\tImage", *lines])}))
     assert list(shades(requests).values()) == [[1], [1], [2, 3], [2, 3]]

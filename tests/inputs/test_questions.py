@@ -35,7 +35,7 @@ def test_a_question_under_another_name_is_the_prompt(tmp_path, column, text, see
     "row",
     [
         {"problem": "Find x", "answer": "5"},
-        {"query": "a red car on a beach"},
+        {"query": "count the bars"},
         {"Frage": "Wie viele?", "answer": "5"},
         {"task": "<image> Count."},
     ],

@@ -132,6 +132,18 @@ def test_limit_means_the_same_rows_on_every_run(ran, tmp_path):
     assert ran() == [f"{number:02}.png" for number in range(5)]
 
 
+def test_a_list_is_a_corpus_and_the_job_says_what_it_read(ran, tmp_path, capsys):
+    rows = [{"image": png(n), "question": "Why?", "label": n} for n in range(3)]
+    vlmtap.extract(rows[1:], tmp_path, service="mock")
+    said = capsys.readouterr().err
+    assert all(part in said for part in ("2 rows\n", "column 'question'", "user: <image>Why?"))
+    summary = vlmtap.extract(rows, tmp_path, service="mock")
+    assert (summary.stored, summary.skipped) == (1, 2)
+    assert {one.meta["label"]: one.features["final_last"].tolist() for one in vlmtap.open(str(tmp_path))} == {
+        n: color(n) for n in range(3)
+    }
+
+
 def test_a_rerun_must_read_the_same_columns(engine, tmp_path):
     rows = ray.data.from_items([{"id": "1", "image": png(1), "english": "Why?", "french": "Pourquoi ?"}])
     vlmtap.extract(rows, tmp_path, service="mock", prompt_column="english")

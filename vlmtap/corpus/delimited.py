@@ -91,6 +91,8 @@ def _swallows_rows(lines: list[str], width: int, delimiter: str) -> bool:
     if len(lines) == 1:
         return False
     first, *others = ([cell.strip() for cell in line.split(delimiter)] for line in lines if line.strip())
+    if any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in first):  # Its writer does quote.
+        return False
     full = [cells for cells in others if len(cells) >= width]
     if any(_follows(*pair) for cells in full for pair in zip(first, cells, strict=False)):
         return True
@@ -138,9 +140,13 @@ def _find_header(lines: list[Line], known: set[str]) -> tuple[int, list[str]]:
             candidates.append((names, sum(map(bool, cells)), -number, cells))
         elif candidates or len(rows) == 1 or any(map(_names_file, rows[1][1])):
             break  # the data has begun, unless this is a title that cites a URL
+    widest = max((len(cells) for _, cells in rows), default=0)
     if not candidates:
-        return 0, [""] * max((len(cells) for _, cells in rows), default=0)
-    *_, place, cells = max(candidates)
+        return 0, [""] * widest
+    names, _, place, cells = max(candidates)
+    data = [row for _, row in rows[len(candidates) :]]
+    if not names and data and all(len(row) > len(cells) and _names_file(row[0]) for row in data):
+        return rows[len(candidates) - 1][0], [""] * widest  # It is only a title.
     return -place, cells
 
 

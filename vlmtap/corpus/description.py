@@ -42,6 +42,8 @@ def guesses(corpus: Corpus, most_files: int | None = None) -> list[str]:
     if columns.prompt and choices:
         example = " ".join(f"{{{name}}}" for name in (columns.prompt, *choices))
         notes.append(f"The prompt leaves out {quoted(choices)}; --prompt-template {example!r} joins columns")
+    if "\\n" in (settings.prompt_template or ""):
+        notes.append(r"The template's \n is two characters, not a line break; in a shell, write $'a\nb'")
     if isinstance(corpus, FileCorpus):
         if corpus.ignored:
             notes.append(

@@ -12,9 +12,10 @@ from vlmtap.corpus import files, meta, s3, stored
 from vlmtap.corpus.captions import CAPTION, has_caption
 from vlmtap.corpus.columns import KEY
 from vlmtap.corpus.corpus import Corpus, DatasetCorpus, FileCorpus, MemoryCorpus
-from vlmtap.corpus.guess import choose_columns, holding_images, unseen_names
+from vlmtap.corpus.guess import choose_columns, unseen_names
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.locate import locate
+from vlmtap.corpus.looks import holding_images
 from vlmtap.corpus.memory import hold
 from vlmtap.corpus.parts import FilePart, Part, captioned_for
 from vlmtap.corpus.roots import coco_root, missing_file

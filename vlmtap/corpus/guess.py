@@ -3,15 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-import PIL.Image
-
-from vlmtap.corpus.blobs import is_inline, unlisted
+from vlmtap.corpus import looks
 from vlmtap.corpus.columns import KEY, Columns, FirstRows, plain_name, quoted
 from vlmtap.corpus.files import is_image, is_reference, without_caption_number
-from vlmtap.corpus.schema import Located
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
 from vlmtap.corpus.templates import Template
 from vlmtap.errors import UsageError
@@ -36,7 +31,6 @@ _SYSTEM = {"system", "systemprompt", "systemmessage"}
 _NUMBERED_IMAGE = re.compile(r"(image|img)\d*")
 _CLIP_NAME = re.compile(r"(video|audio)s?(path|file|url)?s?")
 _CLIP_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
-_VALUES_JUDGED = 20
 
 
 def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Prompting) -> Columns:
@@ -55,7 +49,7 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Promp
         guess.check_no_more_images(columns.images[0])
 
     cells = [] if columns.image_template else columns.media
-    by_path = bool(columns.media) and all(_is_path(value) for name in cells for value in sample[name])
+    by_path = bool(columns.media) and all(looks.is_path(value) for name in cells for value in sample[name])
     # An answer doubles as a label, and a path says which image a row was, unless it is the id.
     keep_path = by_path and bool(id_column or columns.texts or settings.number_rows or len(cells) > 1)
     used = {id_column, columns.prompt, columns.messages, columns.system, *([] if keep_path else cells)}
@@ -76,11 +70,6 @@ def unseen_names(
         ({"system"}, settings.system_column or prompting.system is not None or not columns.messages),
     ]
     return frozenset().union(*(names for names, settled in guessed if not settled)).difference(sample)
-
-
-def holding_images(sample: FirstRows) -> list[str]:
-    """The columns that hold images, rather than name them."""
-    return [name for name, values in _firsts(sample).items() if any(map(_holds_image, values))]
 
 
 class _Guess:
@@ -142,7 +131,7 @@ class _Guess:
     def clips(self) -> tuple[str, ...]:
         return tuple(
             name
-            for name, values in _firsts(self.free).items()
+            for name, values in looks.first_items(self.free).items()
             if _CLIP_NAME.fullmatch(plain_name(name))
             or any(isinstance(value, str) and value.lower().endswith(_CLIP_SUFFIXES) for value in values)
         )
@@ -151,10 +140,10 @@ class _Guess:
         """`image_2` is part of the question, even if the first rows leave it empty. `mask` is not."""
         more = [
             name
-            for name, values in _firsts(self.free).items()
+            for name, values in looks.first_items(self.free).items()
             if _NUMBERED_IMAGE.fullmatch(plain := plain_name(name))
             and plain[-1].isdigit()
-            and all(_holds_image(value) or is_reference(value) for value in values)
+            and all(looks.holds_image(value) or is_reference(value) for value in values)
         ]
         if more:
             raise _several_images([chosen, *more], self._sample)
@@ -182,19 +171,19 @@ class _Guess:
         if text is None:
             return None
         template = Template.parse(text).renamed(lambda name: self._find(flag, name))
-        if held := holding_images({name: self._sample[name] for name in template.columns}):
+        if held := looks.holding_images({name: self._sample[name] for name in template.columns}):
             raise UsageError(f"{flag}: the column {held[0]!r} holds images, not text")
         return template
 
     def _image_candidates(self) -> list[str]:
-        firsts = _firsts(self.free)
+        firsts = looks.first_items(self.free)
         named = self.named(_IMAGE | _IMAGE_FILE)
         files = [
             name for name, values in firsts.items() if any(isinstance(v, str) and is_image(v) for v in values)
         ]
         guesses = [
             self.named(_IMAGE),
-            holding_images(self.free),
+            looks.holding_images(self.free),
             [name for name in firsts if name in files or name in named],
             [name for name, values in firsts.items() if any(map(is_reference, values))],
         ]
@@ -210,12 +199,12 @@ class _Guess:
             name: found for name in self.free if name not in media.media and (found := self._strings(name))
         }
         maybe = [name for name in texts if plain_name(name) in _MAYBE_PROMPT]
-        if prompt := self.choose("prompt", [name for name in maybe if any(map(_asks, texts[name]))]):
+        if prompt := self.choose("prompt", [name for name in maybe if any(map(looks.asks, texts[name]))]):
             return prompt
         answered = self.named({"answer"}) or self._settings.answer_column not in (None, NO_COLUMN)
-        doubtful = [name for name in maybe if answered or any(map(_is_sentence, texts[name]))]
+        doubtful = [name for name in maybe if answered or not all(map(looks.is_keyword, texts[name]))]
         doubtful += [name for name, found in texts.items() if any("<image>" in text for text in found)]
-        doubtful += [name for name, found in texts.items() if answered and all(map(_ends_asking, found))]
+        doubtful += [name for name, found in texts.items() if answered and all(map(looks.ends_asking, found))]
         if doubtful:
             raise UsageError(
                 f"the column {doubtful[0]!r} may hold each row's prompt; use it with "
@@ -230,57 +219,19 @@ class _Guess:
             name
             for name in self.named(_SYSTEM)
             if all(isinstance(value, str) for value in self.free[name])
-            and (beside_messages or any(map(_is_sentence, self.free[name])))
+            and (beside_messages or any(map(looks.is_sentence, self.free[name])))
         ]
 
     def _strings(self, name: str) -> list[str]:
-        return [value for value in self.free[name][:_VALUES_JUDGED] if isinstance(value, str) and value]
-
-
-def _asks(text: str) -> bool:
-    return "<image>" in text or (
-        re.search("[?\uff1f\u061f](\\s|$)", text) is not None and not is_reference(text)
-    )
-
-
-def _ends_asking(text: str) -> bool:
-    """An article has a question somewhere, but does not end in one."""
-    return _asks(text.rstrip()[-1:])
-
-
-def _is_sentence(text: str) -> bool:
-    return len(text.split()) > 3 or text.rstrip().endswith((".", "!", ":", "\u3002"))
-
-
-def _firsts(sample: FirstRows) -> dict[str, list[Any]]:
-    return {
-        name: list(map(_first, values[:_VALUES_JUDGED])) for name, values in sample.items() if name != KEY
-    }
-
-
-def _first(value: Any) -> Any:
-    value = unlisted(value)
-    return value[0] if isinstance(value, list) and value else value
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(first := _first(value), str) and not is_inline(first)
-
-
-def _holds_image(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype == np.uint8 and value.ndim > 1
-    if isinstance(value, dict):
-        return "bytes" in value and "path" in value
-    if isinstance(value, bytes):
-        return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*"))
-    return isinstance(value, Located | PIL.Image.Image) or (isinstance(value, str) and is_inline(value))
+        return [value for value in self.free[name][: looks.VALUES_JUDGED] if isinstance(value, str) and value]
 
 
 def _several_images(names: Sequence[str], sample: FirstRows) -> UsageError:
     advice = "name it with --image-column, once for each column that a row's images are in"
     files = [name for name in names if any(map(is_reference, sample[name]))]
-    folders = [name for name in names if name not in files and sample[name] and _is_path(sample[name][0])]
+    folders = [
+        name for name in names if name not in files and sample[name] and looks.is_path(sample[name][0])
+    ]
     if files and folders:
         advice += f", or join them with --image-template '{{{folders[0]}}}/{{{files[0]}}}'"
     return UsageError(f"the image column could be any of {quoted(names)}; {advice}")
@@ -296,7 +247,7 @@ def _check_text_only(sample: FirstRows, has_text: bool, settings: CorpusSettings
     if has_text and (not hints or settings.image_column == (NO_COLUMN,)):
         return
     advice = _template_advice(next(iter(hints), "id"))
-    for name, values in _firsts(sample).items():
+    for name, values in looks.first_items(sample).items():
         if any(isinstance(value, str) and is_image(without_caption_number(value)) for value in values):
             advice = f"read the paths in {name!r} with --image-template '{{{name}}}'"
     raise UsageError(

@@ -9,8 +9,8 @@ from itertools import islice
 
 from vlmtap.corpus.archives import read_tar, read_zip
 from vlmtap.corpus.columns import KEY
-from vlmtap.corpus.guess import holding_images
 from vlmtap.corpus.layout import Origin
+from vlmtap.corpus.looks import holding_images
 from vlmtap.corpus.parts import FolderPart, kind_of
 from vlmtap.corpus.sampling import sample_tables
 from vlmtap.corpus.settings import CorpusSettings
@@ -22,6 +22,7 @@ EXPECTED = "images, tar or zip archives, or Parquet, JSON, JSONL, CSV, TSV or te
 _PEEK = 2000
 _CONTAINERS = ("tar", "zip", "parquet")
 _MOST_ILLUSTRATIONS = 50
+_SAVED_DATASET = re.compile(r"(^|/)(data-\d+-of-\d+|dataset)\.arrow$")
 _BOOKKEEPING = "_stats.json"
 
 
@@ -32,7 +33,7 @@ def corpus_kind(name: str) -> str | None:
 
 
 def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
-    if any(name.endswith(".arrow") for name in names):
+    if any(map(_SAVED_DATASET.search, names)):
         raise UsageError(
             f"{source} is a Hugging Face dataset from save_to_disk; in Python, give "
             "datasets.load_from_disk(FOLDER) to vlmtap.extract, or write it out with its to_parquet"
@@ -42,7 +43,7 @@ def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
 def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
     """The kind, and for loose images the manifests and archives among them."""
     names = list(
-        islice((name for name in folder.names() if corpus_kind(name) or name.endswith(".arrow")), _PEEK)
+        islice((name for name in folder.names() if corpus_kind(name) or _SAVED_DATASET.search(name)), _PEEK)
     )
     found = _without_companions(
         [(kind, name) for name in names if (kind := corpus_kind(name))], len(names) == _PEEK

@@ -22,7 +22,7 @@ def with_shared_images(read: Callable[[], Iterator[Entry]]) -> Iterator[Entry]:
                 wanted.add(_pointer(entry))
         with suppress(DamagedFileError):
             for entry in read():
-                index, image = entry.values.get("index"), entry.values.get("image")
+                index, image = _whole(entry.values.get("index")), entry.values.get("image")
                 if index and index in wanted and image and _is_held(image):
                     images[index] = image
         return images
@@ -35,7 +35,11 @@ def with_shared_images(read: Callable[[], Iterator[Entry]]) -> Iterator[Entry]:
 
 def _pointer(entry: Entry) -> str | None:
     cell = entry.values.get("image") if "index" in entry.values else None
-    return cell if cell and len(cell) <= _LONGEST_INDEX and not is_reference(cell) else None
+    return _whole(cell) if cell and len(cell) <= _LONGEST_INDEX and not is_reference(cell) else None
+
+
+def _whole(index: str | None) -> str | None:
+    return index and index.removesuffix(".0")  # as pandas writes a number in a column that has a gap
 
 
 def _is_held(cell: str) -> bool:

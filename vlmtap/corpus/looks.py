@@ -1,0 +1,61 @@
+"""What a column's values look like: a question, a keyword, a path or an image."""
+
+import re
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from vlmtap.corpus.blobs import is_inline, unlisted
+from vlmtap.corpus.columns import KEY, FirstRows
+from vlmtap.corpus.files import is_reference
+from vlmtap.corpus.schema import Located
+
+VALUES_JUDGED = 20
+
+
+def holding_images(sample: FirstRows) -> list[str]:
+    """The columns that hold images, rather than name them."""
+    return [name for name, values in first_items(sample).items() if any(map(holds_image, values))]
+
+
+def asks(text: str) -> bool:
+    return "<image>" in text or (
+        re.search("[?\uff1f\u061f](\\s|$)", text) is not None and not is_reference(text)
+    )
+
+
+def ends_asking(text: str) -> bool:
+    """An article has a question somewhere, but does not end in one."""
+    return asks(text.rstrip()[-1:])
+
+
+def is_keyword(text: str) -> bool:
+    return len(text.split()) < 3 and not is_sentence(text)
+
+
+def is_sentence(text: str) -> bool:
+    return len(text.split()) > 3 or text.rstrip().endswith((".", "!", ":", "\u3002"))
+
+
+def first_items(sample: FirstRows) -> dict[str, list[Any]]:
+    return {name: list(map(_first, values[:VALUES_JUDGED])) for name, values in sample.items() if name != KEY}
+
+
+def _first(value: Any) -> Any:
+    value = unlisted(value)
+    return value[0] if isinstance(value, list) and value else value
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(first := _first(value), str) and not is_inline(first)
+
+
+def holds_image(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype == np.uint8 and value.ndim > 1
+    if isinstance(value, dict):
+        return "bytes" in value and "path" in value
+    if isinstance(value, bytes):
+        return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*"))
+    return isinstance(value, Located | PIL.Image.Image) or (isinstance(value, str) and is_inline(value))
