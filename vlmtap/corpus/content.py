@@ -61,7 +61,11 @@ class RowReader:
 
     def _check_nothing_is_missing(self, values: dict[str, Any], turns: list[Turn], image_count: int) -> None:
         # Video may first appear past the sample, in a file that mixes several data sets.
-        clips = [name for name in (*self.columns.clips, *_USUAL_CLIPS) if _is_filled(values.get(name))]
+        clips = [
+            name
+            for name in (*self.columns.clips, *_USUAL_CLIPS)
+            if name in values and _is_filled(values[name])
+        ]
         asked = [part for role, parts in turns if role == "user" for part in parts if part]
         text_alone = self.settings.image_column == (NO_COLUMN,)
         if clips and not text_alone:

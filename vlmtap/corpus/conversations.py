@@ -30,7 +30,7 @@ def lift_image_tags(text: str, paths: list[Any]) -> str:
         paths.append(tag[1])
         return "<image>"
 
-    return _IMAGE_TAG.sub(lift, text)
+    return _IMAGE_TAG.sub(lift, text) if "<img>" in text else text
 
 
 def read_conversation(value: Any) -> tuple[list[Turn], list[Any]]:
@@ -64,6 +64,8 @@ def read_conversation(value: Any) -> tuple[list[Turn], list[Any]]:
 def check_marks(texts: Iterable[str], image_count: int | None, has_clip: bool) -> None:
     """Refuse a question about something that the request would lack. None images is text alone, by choice."""
     for text in texts:
+        if "<" not in text:
+            continue
         if mark := (_ANY_CLIP if has_clip else _PLAIN_CLIP).search(text):
             kind = mark[mark.lastindex or 1]
             raise unread(kind, f"at its <{kind}>")

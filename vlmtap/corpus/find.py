@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from vlmtap.corpus import files, meta, s3, stored
 from vlmtap.corpus.captions import CAPTION, has_caption
-from vlmtap.corpus.columns import KEY
+from vlmtap.corpus.columns import KEY, FirstRows
 from vlmtap.corpus.corpus import Corpus, DatasetCorpus, FileCorpus, MemoryCorpus
 from vlmtap.corpus.guess import choose_columns, unseen_names
 from vlmtap.corpus.layout import Layout, Origin
@@ -86,7 +86,7 @@ def _find_folder(
         ):
             raise UsageError(f"--{name.replace('_', '-')} applies to a manifest, but {path} is plain images")
     # No values, so that a caption is never guessed to be anything.
-    names = {KEY: [], "image": [b""]} | ({CAPTION: []} if captioned else {})
+    names: FirstRows = {KEY: [], "image": [b""]} | ({CAPTION: []} if captioned else {})
     meta_type = pa.struct({CAPTION: pa.string()}) if captioned else None
     columns = choose_columns(names, settings, prompting)
     layout = Layout(replace(columns, own=(CAPTION,) * captioned), meta_type, settings, captioned=captioned)

@@ -34,8 +34,9 @@ def coco_root(layout: Layout, sample: CorpusSample, origin: Origin) -> str | Non
 def _probes(layout: Layout, sample: CorpusSample) -> list[str]:
     if not layout.columns.by_path:
         return []
-    paths = [path for row in sample.rows for path in _paths(layout, row)]
-    return paths[:_PROBES] + paths[_PROBES :: len(paths) // _PROBES + 1]
+    rows = [row for row in sample.rows if row.get(layout.columns.media[0]) not in (None, "")]
+    rows = rows[:_PROBES] + rows[_PROBES :: len(rows) // _PROBES + 1]
+    return [path for row in rows for path in _paths(layout, row)[:1]]
 
 
 def _paths(layout: Layout, row: dict[str, object]) -> list[str]:
