@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
 import ray
-from ray.data import Dataset
 
 from vlmtap.actors.model.modes import vllm_is_cpu_build
+from vlmtap.corpus import Source
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
@@ -21,6 +21,7 @@ from vlmtap.errors import StoreError, UsageError
 from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
 from vlmtap.jobs.execution import plain_errors, ray_logs
 from vlmtap.jobs.feeding import Feed, Tally
+from vlmtap.jobs.introduction import describe_corpus, describe_first_prompt
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.resume import Backlog, find_backlog, remove_changed
 from vlmtap.jobs.shared_folder import check_shared
@@ -35,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 def extract(
-    source: str | os.PathLike[str] | Dataset,
+    source: Source,
     output: str | os.PathLike[str],
     *,
     model: str | None = None,
@@ -48,7 +49,8 @@ def extract(
 ) -> Summary:
     """Store the features of every row of `source` that `output` does not hold yet.
 
-    `source` is a Ray dataset or anything that `vlmtap extract` reads, and `output` a folder or an S3 URL.
+    `source` is anything that `vlmtap extract` reads, a list of dicts, a DataFrame, or a Hugging Face or Ray
+    dataset. `output` is a folder or an S3 URL.
     `settings` are that command's flags, such as `prompt`, `max_new_tokens` and `engine_args={...}`.
     Rows that fail are counted in the summary; a wrong setting, engine or store raises a `VlmtapError`.
     So do stored rows whose text or image has changed, unless `redo_changed` is set.
@@ -71,9 +73,11 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
         backlog = _backlog(job, session, console)
         if not backlog.rows:
             raise UsageError("the corpus has no rows")
+        print(describe_corpus(job, backlog.rows), file=console, flush=True)
         tally = Tally(backlog.rows - backlog.pending, job.settings.max_failed_share)
         seconds = 0.0
         if backlog.pending:
+            print(describe_first_prompt(job, plan), file=console, flush=True)
             with _engines(job, plan, backlog, console) as app:
                 feed = Feed(app, info, session.target, job.loader(), job.settings.batch_size)
                 seconds = _run_feed(feed, backlog, job, tally, session, console)

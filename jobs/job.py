@@ -9,7 +9,7 @@ from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from vlmtap.corpus import Corpus, CorpusSettings, find_corpus
+from vlmtap.corpus import Corpus, CorpusSettings, Source, find_corpus
 from vlmtap.errors import UsageError
 from vlmtap.identity import always_recorded, compare
 from vlmtap.images import IMAGE_POLICY
@@ -23,8 +23,6 @@ from vlmtap.store.manifest import read_manifest
 from vlmtap.taps import DEFAULT_TAP, parse_tap
 
 if TYPE_CHECKING:
-    from ray.data import Dataset
-
     from vlmtap.actors.model.plan import EnginePlan
     from vlmtap.jobs.feeder import Loader
 
@@ -53,7 +51,7 @@ class Job:
     @classmethod
     def check(
         cls,
-        source: "str | os.PathLike[str] | Dataset",
+        source: Source,
         output: str | os.PathLike[str],
         taps: Sequence[str] | None,
         values: dict[str, Any],
@@ -71,7 +69,7 @@ class Job:
         engine = _engine_settings(values, settings.service)
         if isinstance(source, os.PathLike):
             source = os.fspath(source)
-        corpus = find_corpus(source, take_settings(CorpusSettings, values))
+        corpus = find_corpus(source, take_settings(CorpusSettings, values), prompting)
         if prompting.prefill is not None and (answers := corpus.layout.columns.answer):
             raise UsageError(
                 f"--prefill opens an answer, and column {answers!r} has one; add --answer-column none"

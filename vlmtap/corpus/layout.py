@@ -11,11 +11,12 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from vlmtap.corpus import meta
-from vlmtap.corpus.blobs import embedding_blobs, image_blobs, is_inline
+from vlmtap.corpus.blobs import image_blobs, is_inline
 from vlmtap.corpus.columns import Columns, plain_name
-from vlmtap.corpus.schema import ROW_SCHEMA, Blob, Entry, unicode_text
+from vlmtap.corpus.content import RowReader
+from vlmtap.corpus.schema import ROW_SCHEMA, Entry, unicode_text
 from vlmtap.corpus.settings import CorpusSettings
-from vlmtap.messages import parse_turns
+from vlmtap.settings import DEFAULT_PROMPT
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,17 @@ class Layout:
     """A row with one of these columns fails, because the sample gave no warning of it."""
     misfits: Literal["none", "kept", "refused"] = "none"
     """What becomes of a row past the sample whose values do not fit `meta_type`."""
+    default_prompt: str = DEFAULT_PROMPT
+    """For a row that has a system message, but no other text."""
+    captioned: bool = False
+    """Loose images have captions in files beside them."""
+    skips_undownloaded: bool = False
+    """img2dataset keeps a row for each URL, with its `status`, and an image only if the download worked."""
 
     def continuing(self, stored: pa.StructType | None) -> "Layout":
-        """For a store that was begun while the corpus was short enough to sample whole."""
+        """For a store that was begun without captions, or while the corpus was short enough to sample."""
+        if self.captioned and stored is None and not self.columns.texts:
+            return replace(self, columns=replace(self.columns, own=()), meta_type=None, captioned=False)
         sampled = [field for field in self.meta_type or () if field.name != meta.EXTRA]
         if self.misfits == "kept" and sampled == list(stored or ()):
             return replace(self, meta_type=stored, misfits="refused")
@@ -48,11 +57,21 @@ class Layout:
 
     def reading(self) -> dict[str, Any]:
         """The choices that decide what an id's request is, and so must match when a job resumes."""
-        named = {"id_column", "number_rows", "image_column", "embeddings_stage", "encoding"}
-        found = {role: getattr(self.columns, role) for role in ("embeddings", "prompt", "messages", "answer")}
-        return self.settings.model_dump(include=named, exclude_defaults=True) | {
-            f"{role}_column": plain_name(name) for role, name in found.items() if name
+        named = {
+            "id_column",
+            "number_rows",
+            "embeddings_stage",
+            "encoding",
+            "image_template",
+            "prompt_template",
         }
+        choices = self.settings.model_dump(include=named, exclude_defaults=True)
+        if images := self.settings.image_column:
+            choices["image_column"] = images[0] if len(images) == 1 else list(images)
+        for role in ("embeddings", "prompt", "messages", "system", "answer"):
+            if name := getattr(self.columns, role):
+                choices[f"{role}_column"] = plain_name(name)
+        return choices
 
     def ids(self, entries: Sequence[Entry], origin: Origin) -> pa.Table:
         return pa.table({"id": pa.array([self._id(entry, origin) for entry in entries], pa.string())})
@@ -79,9 +98,13 @@ class Layout:
             return [self.columns.id]
         return [] if self._numbered(origin) else self.columns.read
 
+    @property
+    def numbers_rows(self) -> bool:
+        """Whether a row without an id is known by its place, if it has a fixed one."""
+        return self.settings.number_rows or (bool(self.columns.media) and not self.columns.by_path)
+
     def _numbered(self, origin: Origin) -> bool:
-        holds_images = self.columns.media is not None and not self.columns.by_path
-        return bool(origin.name) and (self.settings.number_rows or holds_images)
+        return bool(origin.name) and self.numbers_rows
 
     def _id(self, entry: Entry, origin: Origin) -> str:
         if self.columns.id:
@@ -94,7 +117,7 @@ class Layout:
 
     def _id_from_content(self, values: dict[str, Any]) -> str:
         """The image's path, and a digest of the row's text: unlike a row number, it survives an edit."""
-        image = _image_name(values.get(self.columns.media or ""))
+        image = _image_name(self.columns.media_value(values))
         texts = [values.get(name) for name in self.columns.texts]
         if not any(texts):
             return image
@@ -119,21 +142,7 @@ class Layout:
             kinds = {field.name: field.type for field in self.meta_type or ()}
             if extra := list(meta.fit(values, kinds, set(columns.read))[1]):
                 raise ValueError(f"the store has no place for this row's {extra[0]!r}; use a new output")
-        images = self._blobs(values.get(columns.media or ""), root)
-        prompt, answer = _text(values, columns.prompt), _text(values, columns.answer)
-        messages = None
-        if conversation := values.get(columns.messages or ""):
-            turns, inline = parse_turns(conversation)
-            images = images or image_blobs(inline, root)
-            messages = json.dumps(turns)
-        if not (images or prompt or messages):
-            raise ValueError("the row has neither an image nor a prompt")
-        return {"images": images, "prompt": prompt, "messages": messages, "answer": answer}
-
-    def _blobs(self, value: Any, root: str) -> list[Blob]:
-        if self.columns.embeddings:
-            return embedding_blobs(value, root, self.settings.embeddings_stage)
-        return image_blobs(value, root)
+        return RowReader(columns, self.settings, self.default_prompt).content(values, root)
 
 
 def _as_id(value: Any) -> str | None:
@@ -144,15 +153,6 @@ def _as_id(value: Any) -> str | None:
     if isinstance(value, bytes):
         return value.hex()
     return None if value is None or isinstance(value, list | dict) else str(value)
-
-
-def _text(values: dict[str, Any], column: str | None) -> str | None:
-    value = values.get(column or "")
-    if value is None or value == "" or (isinstance(value, float) and math.isnan(value)):
-        return None
-    if not isinstance(value, str | int | float):
-        raise ValueError(f"the column {column!r} must hold text, not {value!r:.60}")
-    return unicode_text(str(value))
 
 
 def _image_name(value: Any) -> str:
