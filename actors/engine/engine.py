@@ -30,6 +30,7 @@ from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import Limits
 from vlmtap.taps import Op
+from vlmtap.token_limit import check_token_limit
 
 if TYPE_CHECKING:
     from vlmtap.actors.vllm_glue.client import VllmClient
@@ -211,12 +212,9 @@ class Engine:
                 "start it with --tap final too"
             )
         most = min(self.info.max_tokens, limits.max_tokens or self.info.max_tokens)
-        prompt_tokens, new_tokens = len(layout.token_ids), max(request.sampling.max_new_tokens, 1)
-        if prompt_tokens + new_tokens > most:
-            raise TooLargeError(
-                f"{prompt_tokens} prompt tokens and {new_tokens} new ones are past the limit of "
-                f"{most} tokens; shorten the request, or raise the limit (engine argument max_model_len)"
-            )
+        check_token_limit(
+            len(layout.token_ids), len(layout.image_positions), request.sampling.max_new_tokens, most
+        )
         places = [(f"tap '{one.tap}'", one.tap, one.point) for one in taps]
         for name, place, point in places + [
             (f"edit '{one.edit}'", one.edit.place, one.point) for one in edits

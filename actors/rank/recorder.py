@@ -42,7 +42,7 @@ class Recorder:
         attention_at: Callable[[str], attention.AttentionLayer] | None = None,
     ) -> None:
         """`shares` has the points that this rank holds."""
-        self.ledger, self.editor = Ledger(shares), editor or Editor()
+        self.ledger, self.editor = Ledger(shares), Editor() if editor is None else editor
         self._shares, self._send = shares, send
         self._operations, self._attention_at = operations or Operations(), attention_at
         self._due: dict[str, _Due] = {}
