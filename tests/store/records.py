@@ -44,7 +44,7 @@ def write_shard(target, ids, batch=None, **options):
 def assert_same(actual, expected):
     for name in ("id", "columns", "prompt_token_ids", "output_token_ids", "output_text", "meta"):
         assert getattr(actual, name) == getattr(expected, name)
-    for name in ("features", "positions", "patches"):
+    for name in ("features", "positions", "patches", "indices"):
         torch.testing.assert_close(getattr(actual, name), getattr(expected, name), rtol=0, atol=0)
 
 

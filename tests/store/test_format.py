@@ -114,6 +114,19 @@ def test_row_groups_are_bounded_in_bytes(folder, monkeypatch):
     assert_same(open_store(folder)["5"], records[5])
 
 
+def test_size_counts_buffered_and_written_rows(folder, monkeypatch):
+    monkeypatch.setattr(writer_module, "ROW_GROUP_ROWS", 2)
+    ids, sizes = list("abcde"), []
+    with WriteSession(folder, Manifest({}, (replace(COLUMNS[0], width=25_000),))) as session:
+        writer = ShardWriter(session.target, ids)
+        for row_id in ids:
+            writer.write(replace(make_record(row_id), features={"pooled": torch.ones(25_000)}, meta={}))
+            sizes.append(writer.size)
+        writer.commit()
+    assert sizes == pytest.approx(range(100_000, 600_000, 100_000), rel=0.02)
+    assert pq.ParquetFile(folder / writer.name).num_row_groups == 3
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     scan, path = scan_column(store, args.column), Path(args.file).expanduser()
     done = export_column(scan, path)
     print(f"{path}: {scan.column.name}, [{done.rows}, {scan.column.width}] {done.dtype}")
-    print(f"{done.ids_path}: the id of each row")
+    print(f"{done.ids_path}: the id {'and the top-k indices ' * scan.column.has_indices}of each row")
     if done.dtype != scan.column.dtype:
         print(f".npy has no {scan.column.dtype}, so the values were widened, exactly; safetensors keeps it")
     if missing := len(store) - done.requests:

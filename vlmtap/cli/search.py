@@ -53,11 +53,12 @@ def run(args: argparse.Namespace) -> int:
     request = query_request(store.settings, scan.column, args.image, args.text)
     manifest = read_manifest(open_location(store.url))
     assert manifest is not None
-    query = _embed(args, manifest, request).features[scan.column.name]
+    record = _embed(args, manifest, request)
+    query, indices = record.features[scan.column.name], record.indices.get(scan.column.name)
     if query is None:
         raise UsageError(f"{scan.column.tap} selects no row of this query; search another column")
 
-    hits = nearest(scan, query.numpy(), args.top)
+    hits = nearest(scan, query.numpy(), args.top, None if indices is None else indices.numpy())
     # Ids may hold line breaks and terminal escapes.
     rows = [
         (rank, f"{hit.cosine:.4f}", hit.id if hit.id.isprintable() else json.dumps(hit.id))

@@ -15,7 +15,7 @@ from vlmtap.record import Column
 from vlmtap.settings import DType
 from vlmtap.store.folder import explain_os_errors
 from vlmtap.store.scan import Scan
-from vlmtap.store.token_group import CARRIERS
+from vlmtap.store.token_group import CARRIERS, Rows
 
 _SAFETENSORS_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _VECTOR_LABELS = pa.schema({"id": pa.string()})
@@ -62,6 +62,8 @@ def _check_paths(scan: Scan, path: Path, ids_path: Path) -> None:
 def _write(scan: Scan, dtype: DType, path: Path, ids_path: Path) -> tuple[int, int]:
     header, column = _HEADERS[path.suffix], scan.column
     schema = _VECTOR_LABELS if column.one_row else _TOKEN_LABELS
+    if column.has_indices:
+        schema = schema.append(pa.field("indices", pa.list_(pa.int32(), column.width)))
     rows = requests = 0
     labels = schema.empty_table()
     with path.open("wb") as file, pq.ParquetWriter(ids_path, schema, compression="zstd") as ids_file:
@@ -70,7 +72,7 @@ def _write(scan: Scan, dtype: DType, path: Path, ids_path: Path) -> tuple[int, i
             features = piece.pop("features")
             file.write((features if dtype == column.dtype else _widen_bfloat16(features)).data)
             rows, requests = rows + len(features), requests + len(set(piece["ids"]))
-            labels = pa.concat_tables([labels, pa.table(list(piece.values()), schema=schema)])
+            labels = pa.concat_tables([labels, _labels(piece, schema)])
             # The writer keeps every row group's metadata, so the groups must not be small.
             if len(labels) >= _LABELS_PER_GROUP:
                 ids_file.write_table(labels)
@@ -79,6 +81,13 @@ def _write(scan: Scan, dtype: DType, path: Path, ids_path: Path) -> tuple[int, i
         file.seek(0)
         file.write(header(column, dtype, rows))
     return rows, requests
+
+
+def _labels(piece: Rows, schema: pa.Schema) -> pa.Table:
+    arrays = [piece[key] for key in ("ids", "positions", "is_image") if key in piece]
+    if (indices := piece.get("indices")) is not None:
+        arrays.append(pa.FixedSizeListArray.from_arrays(indices.ravel(), indices.shape[1]))
+    return pa.table(arrays, schema=schema)
 
 
 def _widen_bfloat16(bits: np.ndarray) -> np.ndarray:

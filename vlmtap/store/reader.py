@@ -103,17 +103,19 @@ class Store:
             for table in read_row_groups(self._location, self._manifest, name, duplicates.get(name, ())):
                 yield from decode(table, self._manifest)
 
-    def matrix(self, column: str | None = None) -> "tuple[list[str], torch.Tensor]":
+    def matrix(self, column: str | None = None, *, indices: bool = False) -> "tuple[list[str], torch.Tensor]":
         """A `[width]` tap's sorted ids and `[ids, width]` values, less any id where it selected nothing."""
         import torch
 
         scan = scan_column(self, column, one_row=True)
+        if indices and not scan.column.has_indices:
+            raise UsageError(f"{scan.column.tap} has no indices; those come with +topK")
         places = {row_id: place for place, row_id in enumerate(self.ids())}
-        values = np.empty((len(places), scan.column.width), np.float32)
+        values = np.empty((len(places), scan.column.width), np.int32 if indices else np.float32)
         filled = np.zeros(len(places), bool)
         for rows in scan:
             chosen = [places[row_id] for row_id in rows["ids"]]
-            values[chosen], filled[chosen] = rows["features"], True
+            values[chosen], filled[chosen] = rows["indices" if indices else "features"], True
         return list(compress(places, filled)), torch.from_numpy(values if filled.all() else values[filled])
 
     def shuffled(

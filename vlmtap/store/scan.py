@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vlmtap.record import Column
 from vlmtap.store.manifest import Manifest
+from vlmtap.store.rows import tap_fields
 from vlmtap.store.shards import open_shard, read_row_groups
 from vlmtap.store.token_group import Rows, TokenGroup
 from vlmtap.store.urls import open_location
@@ -25,11 +26,15 @@ class Scan:
             yield from self._vectors(shard) if self.column.one_row else self._tokens(shard)
 
     def _vectors(self, shard: str) -> Iterator[Rows]:
-        name, location = self.column.name, open_location(self.url)
-        for table in read_row_groups(location, self.manifest, shard, self.shards[shard], ["id", name]):
+        fields = [field.name for field in tap_fields(self.column)]
+        location = open_location(self.url)
+        for table in read_row_groups(location, self.manifest, shard, self.shards[shard], ["id", *fields]):
             for batch in table.drop_null().to_batches():
-                features = batch[name].flatten().to_numpy().reshape(-1, self.column.width)
-                yield {"features": features, "ids": batch["id"].to_numpy(zero_copy_only=False)}
+                arrays = (
+                    batch[field].flatten().to_numpy().reshape(-1, self.column.width) for field in fields
+                )
+                rows = dict(zip(("features", "indices"), arrays, strict=False))
+                yield rows | {"ids": batch["id"].to_numpy(zero_copy_only=False)}
 
     def _tokens(self, shard: str) -> Iterator[Rows]:
         with open_shard(open_location(self.url), self.manifest, shard) as file:

@@ -10,7 +10,10 @@ from vlmtap.record import Column
 from vlmtap.store.parquet import CheckedFile
 
 Rows = dict[str, np.ndarray]
-"""Arrays of one length: `features` and `ids`, and for a `[rows, width]` tap `positions` and `is_image`."""
+"""Arrays of one length: `features` and `ids`, and for a `[rows, width]` tap `positions` and `is_image`.
+
+A top-k tap also has `indices`.
+"""
 
 # NumPy has no bfloat16, so those values travel as their bits.
 CARRIERS: dict[str, np.dtype] = {
@@ -50,12 +53,18 @@ class TokenGroup:
         byte_edges = self._edges * width * carrier.itemsize
         step = max(_PIECE_BYTES * (len(byte_edges) - 1) // int(byte_edges[-1]), 1)
         first = 0
+        labels = dict(self._labels)
+        if self._column.has_indices:
+            lists = self._file.read_group(self._group, [f"_indices_{name}"]).column(0).combine_chunks()
+            if not np.array_equal(lists.offsets, self._edges):
+                raise pa.ArrowInvalid("a tap does not hold indices for each position")
+            labels["indices"] = lists.flatten().flatten().to_numpy().reshape(-1, width)
         for batch in self._file.iter_batches(step, [self._group], [name], use_threads=False):
             end = first + len(batch)
             data = _joined(batch.column(0), byte_edges[first : end + 1])
             span, first = slice(self._edges[first], self._edges[end]), end
             rows = {"features": np.frombuffer(data, carrier).reshape(-1, width)}
-            rows |= {label: array[span] for label, array in self._labels.items()}
+            rows |= {label: array[span] for label, array in labels.items()}
             yield (
                 rows if self._kept is None else {key: array[self._kept[span]] for key, array in rows.items()}
             )

@@ -8,12 +8,15 @@ import pyarrow.parquet as pq
 
 from vlmtap.errors import BadRequestError, StoreError, UnavailableError
 from vlmtap.record import Record
+from vlmtap.store.encoding import PendingRows
 from vlmtap.store.footer import notes, row_digests
-from vlmtap.store.rows import encode, shard_schema
+from vlmtap.store.rows import shard_schema
 from vlmtap.store.shards import open_shard, read_row_groups, read_shard_ids, shard_ids, shard_name
 from vlmtap.store.target import ShardTarget
 
 ROW_GROUP_BYTES = 16 << 20
+ROW_GROUP_ROWS = 1024
+"""A look-up decodes a whole row group."""
 
 
 class _ShardFile:
@@ -36,6 +39,10 @@ class _ShardFile:
             write_page_checksum=True,
         )
 
+    @property
+    def size(self) -> int:
+        return self._upload.size
+
     def write_row_group(self, table: pa.Table) -> None:
         self._parquet.write_table(table)
 
@@ -43,26 +50,29 @@ class _ShardFile:
         """The size of the file, or 0 if its name was taken."""
         self._parquet.add_key_value_metadata(notes(self._target.manifest, digests))
         self._parquet.close()
-        return self._upload.size if self._target.publish(self._upload, replace=replace) else 0
+        return self.size if self._target.publish(self._upload, replace=replace) else 0
 
     def close(self) -> None:
         self._upload.discard()
 
 
 class ShardWriter:
-    """The shard of one batch of ids. Every method blocks; call them from one thread at a time."""
+    """The shard of one batch of ids. Its methods block; call them from one thread at a time."""
 
     def __init__(self, target: ShardTarget, ids: Sequence[str]) -> None:
         self.name = shard_name(ids)
         self._target = target
-        self._schema = shard_schema(target.manifest)
         self._batch = set(ids)
         self._written: set[str] = set()
         self._digests: dict[str, str] = {}
-        self._rows: list[pa.RecordBatch] = []
-        self._row_bytes = 0
+        self._rows = PendingRows(target.manifest)
         self._file: _ShardFile | None = None
         self._ended = False
+
+    @property
+    def size(self) -> int:
+        """Bytes written or buffered so far."""
+        return self._rows.nbytes + (self._file.size if self._file else 0)
 
     def exists(self) -> bool:
         return self._target.location.exists(self.name)
@@ -78,13 +88,11 @@ class ShardWriter:
             raise BadRequestError(f"the id {record.id!r} occurs twice; ids must be unique")
         if record.id not in self._batch:
             raise BadRequestError(f"the id {record.id!r} is not in this shard's batch")
-        row = encode(record, self._target.manifest, self._schema)
+        self._rows.add(record)
         self._written.add(record.id)
         if digest is not None:
             self._digests[record.id] = digest
-        self._rows.append(row)
-        self._row_bytes += row.get_total_buffer_size()
-        if self._row_bytes >= ROW_GROUP_BYTES:
+        if self._rows.nbytes >= ROW_GROUP_BYTES or len(self._rows) >= ROW_GROUP_ROWS:
             try:
                 self._flush()
             except BaseException:
@@ -111,7 +119,7 @@ class ShardWriter:
     def abort(self) -> None:
         """Drop whatever is not committed. Safe at any time, and more than once."""
         self._ended = True
-        self._rows = []
+        self._rows.clear()
         if self._file is not None:
             self._file.close()
 
@@ -122,8 +130,8 @@ class ShardWriter:
     def _flush(self) -> None:
         if self._rows:
             self._file = self._file or _ShardFile(self._target, self.name)
-            self._file.write_row_group(pa.Table.from_batches(self._rows))
-            self._rows, self._row_bytes = [], 0
+            self._file.write_row_group(self._rows.table())
+            self._rows.clear()
 
 
 def remove_rows(target: ShardTarget, name: str, ids: Collection[str]) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from numbers import Integral
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ class TokenBatch(TypedDict):
     """The `str` id of each row's request."""
     positions: torch.Tensor
     is_image: torch.Tensor
+    indices: NotRequired[torch.Tensor]
+    """For a top-k tap, the column of each value."""
 
 
 class ShuffledTokens(IterableDataset[TokenBatch]):
@@ -45,7 +47,8 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         _check_whole("batch_size", batch_size, 1)
         _check_whole("seed", seed, 0)
         rank, world_size = _find_rank(rank, world_size)
-        row_bytes = scan.column.width * CARRIERS[scan.column.dtype].itemsize + _LABEL_BYTES
+        value_bytes = CARRIERS[scan.column.dtype].itemsize + 4 * scan.column.has_indices
+        row_bytes = scan.column.width * value_bytes + _LABEL_BYTES
         self._capacity = int(buffer_bytes // row_bytes)
         if self._capacity < batch_size:
             raise UsageError(
@@ -84,12 +87,15 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         rng = np.random.default_rng([self._seed, epoch, wanted.stop])
         dtype = getattr(torch, self._scan.column.dtype)
         for batch in mix(pieces, len(wanted), sizes, self._capacity, rng):
-            yield TokenBatch(
+            tensors = TokenBatch(
                 features=torch.from_numpy(batch["features"]).view(dtype),
                 ids=batch["ids"],
                 positions=torch.from_numpy(batch["positions"]),
                 is_image=torch.from_numpy(batch["is_image"]),
             )
+            if "indices" in batch:
+                tensors["indices"] = torch.from_numpy(batch["indices"])
+            yield tensors
 
 
 def _find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
