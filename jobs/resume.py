@@ -6,7 +6,6 @@ join, this never shuffles the rows, which may hold whole images.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import compress
 
@@ -23,6 +22,7 @@ from vlmtap.jobs.keys import KEY, among, among_parts, key_bytes, keys_of, part_o
 from vlmtap.store import ShardTarget, open_location, read_shard_ids
 from vlmtap.store.footer import row_digests
 from vlmtap.store.manifest import read_manifest
+from vlmtap.store.scratch import read_each
 from vlmtap.store.shards import open_shard, shard_ids
 from vlmtap.store.writer import remove_rows
 
@@ -31,7 +31,7 @@ KEYS_PER_PART = 8_000_000
 
 _DIGEST = np.dtype(f"V{DIGEST_LENGTH // 2}")
 _NO_DIGEST = np.zeros((), _DIGEST)
-_SHARDS_PER_TASK = 256
+_SHARDS_PER_TASK = 64
 _CHANGED_IDS_NAMED = 20
 
 _Stored = tuple[np.ndarray, np.ndarray]
@@ -130,12 +130,12 @@ def _read_stored(url: str, shards: Sequence[str]) -> tuple[_Stored, int]:
     def read(name: str) -> _Stored:
         assert manifest is not None
         with open_shard(location, manifest, name) as shard:
-            ids, known = shard_ids(shard).to_pylist(), row_digests(shard)
+            known = row_digests(shard)
+            ids = list(known) if len(known) == shard.metadata.num_rows else shard_ids(shard).to_pylist()
         packed = bytes.fromhex("".join(known.get(row_id, "0" * DIGEST_LENGTH) for row_id in ids))
         return keys_of(ids), np.frombuffer(packed, _DIGEST)
 
-    with ThreadPoolExecutor(16) as threads:
-        keys, digests = map(np.concatenate, zip(*threads.map(read, shards), strict=True))
+    keys, digests = map(np.concatenate, zip(*read_each(read, shards), strict=True))
     return (keys, digests), int((digests != _NO_DIGEST).sum())
 
 

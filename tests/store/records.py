@@ -34,10 +34,10 @@ def make_record(row_id, rows=3, text="a cat"):
     )
 
 
-def write_shard(target, ids, batch=None, **options):
+def write_shard(target, ids, batch=None, digest=None, **options):
     writer = ShardWriter(target, batch or ids)
     for row_id in ids:
-        writer.write(make_record(row_id, **options))
+        writer.write(make_record(row_id, **options), digest)
     return writer.commit()
 
 

@@ -1,10 +1,12 @@
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 from tests.store.records import MANIFEST, assert_same, make_record, write_shard
-from vlmtap.store import Totals, WriteSession, open_store, scratch
+from vlmtap.store import Totals, WriteSession, open_store, scratch, writer
 from vlmtap.store.folder import Folder
+from vlmtap.store.parquet import CheckedFile
 
 
 @pytest.fixture
@@ -49,6 +51,22 @@ def test_a_rerun_reads_only_new_shards(finished, shards_read):
         assert summary["rows"] == 21 and not summary["reconciled"]
         assert session.finish().stored == 21
     assert len(set(shards_read)) == 1
+
+
+def test_a_lookup_decodes_one_row_group_and_survives_sorting(folder, monkeypatch):
+    monkeypatch.setattr(writer, "ROW_GROUP_ROWS", 2)
+    with WriteSession(folder, MANIFEST) as session:
+        write_shard(session.target, list("fedcba"), digest="0" * 24)
+    store, groups, real = open_store(folder), set(), CheckedFile.read_group
+    assert len(store) == 6
+    monkeypatch.setattr(CheckedFile, "read_group", lambda f, n, *rest: groups.add(n) or real(f, n, *rest))
+    assert_same(store["b"], make_record("b"))
+    assert groups == {0, 2}  # the index's only one, and the row's
+
+    (path,) = folder.glob("part-*")
+    table = pq.read_table(path).replace_schema_metadata(pq.read_metadata(path).metadata)
+    pq.write_table(table.sort_by("id"), path, row_group_size=2)
+    assert_same(store["b"], make_record("b"))
 
 
 def test_a_broken_index_is_rebuilt(finished):

@@ -1,4 +1,7 @@
+import random
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import boto3
 import pytest
@@ -7,8 +10,18 @@ from botocore.exceptions import ClientError, NoCredentialsError, ReadTimeoutErro
 from tests.store.records import MANIFEST, assert_same, make_record, write_shard
 from vlmtap.corpus import files
 from vlmtap.errors import StoreError, UsageError
-from vlmtap.store import WriteSession, check_writable, open_location, open_store, read_shard_ids, s3_client
+from vlmtap.store import (
+    WriteSession,
+    check_writable,
+    open_location,
+    open_store,
+    read_shard_ids,
+    s3,
+    s3_client,
+    s3_upload,
+)
 from vlmtap.store import writer as writer_module
+from vlmtap.store.index import find_contents
 from vlmtap.store.s3_client import S3Client
 
 
@@ -68,6 +81,69 @@ def test_a_large_shard_goes_in_parts_and_is_read_in_ranges(s3_url, intercept, mo
     assert sum(fetched for _, fetched in calls) < 100_000
     assert_same(open_store(s3_url)["e"], make_record("e", rows))
     assert sum(fetched for _, fetched in calls) < size / 4
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1)
+    monkeypatch.setattr(s3_upload, "PART_BYTES", 2)
+    monkeypatch.setattr(s3_upload, "PARTS_IN_FLIGHT", 3)
+
+
+def test_parts_go_up_together_and_a_slow_server_holds_the_writer_back(s3_url, intercept, small_parts):
+    location, together, answer = open_location(s3_url), threading.Barrier(4, timeout=10), threading.Event()
+    upload = location.upload("file")
+
+    def slow(operation, send):
+        if not answer.is_set():
+            together.wait()
+            answer.wait(10)
+        return send()
+
+    intercept(slow)
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(upload.write, b"0123456789a")
+        together.wait()
+        held_back = wait([writing], 0.05).not_done
+        answer.set()
+    assert held_back and upload.publish(replace=False, guard=lambda: None)
+    assert location.read("file") == b"0123456789a"
+
+
+def test_a_file_is_not_published_without_a_part_that_failed(s3_url, intercept, small_parts):
+    upload, faults = open_location(s3_url).upload("file"), [refusal("InsufficientStorage", 507)]
+
+    def fail_once(operation, send):
+        if faults:
+            raise faults.pop()
+        return send()
+
+    intercept(fail_once)
+    upload.write(b"01234")
+    for _ in range(2):
+        with pytest.raises(StoreError, match="free some space"):
+            upload.publish(replace=False, guard=lambda: None)
+
+
+def test_a_shards_ids_cost_one_request(s3_url, intercept, monkeypatch):
+    monkeypatch.setattr(writer_module, "ROW_GROUP_ROWS", 2)
+    noise, calls = random.Random(0), []
+    # Long ids make a footer longer than the first guess at it.
+    batches = [[noise.randbytes(20_000).hex() for _ in range(6)] for _ in range(3)]
+    with WriteSession(s3_url, MANIFEST) as session:
+        for ids in batches:
+            write_shard(session.target, ids, digest="0" * 24, rows=5000)
+    intercept(lambda operation, send: calls.append(operation) or send())
+    assert len(find_contents(open_location(s3_url), MANIFEST, None).index) == 18
+    assert calls.count("get_object") == len(calls) - 1 == 3 + 1
+    store = open_store(s3_url)
+    for row_id in batches[0][1:3]:
+        assert_same(store[row_id], make_record(row_id, 5000))
+
+
+def test_an_empty_object_opens(s3_url):
+    open_location(s3_url).put("file", b"", replace=True)
+    assert open_location(s3_url).open("file").read() == b""
 
 
 @pytest.mark.parametrize("fault", [refusal("SlowDown", 503), ReadTimeoutError(endpoint_url="http://s3")])
@@ -195,7 +271,9 @@ def test_only_this_stores_abandoned_uploads_are_aborted(s3_server, s3_url):
 
 def test_listing_follows_pages(s3_url, monkeypatch):
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
-    location = open_location(s3_url)
-    for name in "abcde":
+    monkeypatch.setattr(s3, "_PAGE_KEYS", 2)
+    location, names = open_location(s3_url), ["c0", "d", "d1", "d2", "d3", "e", "ea", "z"]
+    for name in names:
         location.put(name, b"", replace=True)
-    assert [entry.name for entry in location.list()] == list("abcde")
+    assert [entry.name for entry in location.list()] == names
+    assert [entry.name for entry in location.list_digests("")] == names

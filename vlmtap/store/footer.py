@@ -1,6 +1,7 @@
 """What a shard's footer says beside its schema. A shard without these notes is taken on trust."""
 
 import base64
+import functools
 import json
 import zlib
 from collections.abc import Mapping
@@ -21,12 +22,23 @@ def notes(manifest: Manifest, digests: Mapping[str, str]) -> dict[bytes, bytes]:
 
 def row_digests(shard: pq.ParquetFile) -> dict[str, str]:
     """By id, the digest of the corpus's row that a job stored."""
-    return _unpack(shard, _DIGESTS)
+    return _unpack(_packed(shard, _DIGESTS))
+
+
+def noted_ids(shard: pq.ParquetFile) -> pa.Array | None:
+    """The ids in the order of the rows, if every row has a digest, as a job's do."""
+    ids = _keys(_packed(shard, _DIGESTS))
+    return ids if len(ids) == shard.metadata.num_rows else None
+
+
+@functools.lru_cache(maxsize=8)  # look-ups come back to a shard, and its note may have 100,000 ids
+def _keys(packed: bytes | None) -> pa.Array:
+    return pa.array(list(_unpack(packed)), pa.string())
 
 
 def other_setting(shard: pq.ParquetFile, manifest: Manifest) -> str | None:
     """The name of a setting that had another value in the store that the shard was written for."""
-    written, own = _unpack(shard, _SETTINGS), _setting_checksums(manifest)
+    written, own = _unpack(_packed(shard, _SETTINGS)), _setting_checksums(manifest)
     return next((name for name in own if written.get(name, own[name]) != own[name]), None)
 
 
@@ -42,8 +54,11 @@ def _pack(note: dict[str, Any]) -> bytes:
     return base64.b64encode(zlib.compress(json.dumps(note).encode()))
 
 
-def _unpack(shard: pq.ParquetFile, key: bytes) -> dict[str, Any]:
-    packed = (shard.metadata.metadata or {}).get(key)
+def _packed(shard: pq.ParquetFile, key: bytes) -> bytes | None:
+    return (shard.metadata.metadata or {}).get(key)
+
+
+def _unpack(packed: bytes | None) -> dict[str, Any]:
     try:
         return {} if packed is None else json.loads(zlib.decompress(base64.b64decode(packed)))
     except (ValueError, zlib.error) as error:

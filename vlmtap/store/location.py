@@ -59,10 +59,16 @@ class Location(ABC):
     """A folder or an S3 prefix. A missing file is a FileNotFoundError, any other fault a StoreError."""
 
     url: str
+    tail_bytes = 64 << 10
+    """How much of a file's end `open` fetches in its first request, where requests are costly."""
 
     @abstractmethod
     def list(self, prefix: str = "") -> Iterator[StoredFile]:
         """Every file, at any depth, whose name starts with `prefix`."""
+
+    def list_digests(self, prefix: str) -> Iterator[StoredFile]:
+        """As `list`, but faster where many names go on from `prefix` with a digest in hex."""
+        return self.list(prefix)
 
     @abstractmethod
     def exists(self, name: str) -> bool: ...

@@ -1,8 +1,10 @@
 """Listing and opening a store's Parquet files, so that damage is seen and named."""
 
 import io
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,6 +27,9 @@ class CheckedFile(pq.ParquetFile):
         if sum(self._counts) != self.metadata.num_rows:
             raise pa.ArrowInvalid("its row groups do not add up")
 
+    def group_of(self, row: int) -> int:
+        return bisect_right(list(accumulate(self._counts)), row)
+
     def read_group(self, group: int, columns: Sequence[str] | None = None) -> pa.Table:
         table = self.read_row_group(group, columns, use_threads=False)
         if len(table) != self._counts[group]:
@@ -36,7 +41,7 @@ class CheckedFile(pq.ParquetFile):
 
 
 def list_parquet(location: Location, prefix: str) -> list[StoredFile]:
-    entries = location.list(prefix)
+    entries = location.list_digests(prefix)
     return sorted(e for e in entries if e.name.endswith(".parquet") and "/" not in e.name[len(prefix) :])
 
 
@@ -44,7 +49,10 @@ def list_parquet(location: Location, prefix: str) -> list[StoredFile]:
 def open_parquet(location: Location, name: str, buffer_size: int = 0) -> Iterator[CheckedFile]:
     try:
         with location.open(name) as file:
-            yield CheckedFile(file, buffer_size)
+            parquet = CheckedFile(file, buffer_size)
+            # A store's files are alike, so the next one's footer then comes with its first request.
+            location.tail_bytes = max(location.tail_bytes, parquet.metadata.serialized_size * 5 // 4)
+            yield parquet
     except FileNotFoundError:
         raise StoreError(f"{location.url}/{name} is gone; open the store again") from None
     except DAMAGE as error:

@@ -1,41 +1,38 @@
 """A store under a prefix of an S3 bucket."""
 
 import io
-import logging
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import partial
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from vlmtap.errors import StoreError
 from vlmtap.store.location import Location, StoredFile, Upload
-from vlmtap.store.s3_client import PreconditionFailedError, S3Client
+from vlmtap.store.s3_client import PreconditionFailedError, S3Client, write_condition
+from vlmtap.store.s3_upload import S3Upload
 
-PART_BYTES = 8 << 20
-_TAIL_BYTES = 64 << 10
-
-logger = logging.getLogger(__name__)
-
-
-def _condition(replace: bool) -> dict[str, str]:
-    return {} if replace else {"IfNoneMatch": "*"}
+_PAGE_KEYS = 1000
 
 
 class S3File(io.RawIOBase):
-    """Ranged reads of one version of an object. Its tail, where Parquet's footer is, is fetched once."""
+    """Ranged reads of one version of an object. Opening fetches its tail, where Parquet's footer is."""
 
-    def __init__(self, client: S3Client, key: str) -> None:
+    def __init__(self, client: S3Client, key: str, tail_bytes: int = Location.tail_bytes) -> None:
         self._client = client
         self._key = key
         self._position = 0
-        head = client.call("head_object", Key=key)
-        self._size, self._etag = head["ContentLength"], head["ETag"]
-        self._tail_start = max(0, self._size - _TAIL_BYTES)
-
-    @cached_property
-    def _tail(self) -> bytes:
-        return self._fetch(self._tail_start, self._size)
+        try:
+            answer = client.call("get_object", Key=key, Range=f"bytes=-{tail_bytes}")
+        except StoreError as error:
+            if ": InvalidRange:" not in str(error):  # an empty object has no tail
+                raise
+            answer = client.call("get_object", Key=key)
+        self._tail, self._etag = answer["Body"], answer["ETag"]
+        self._size = int(answer.get("ContentRange", "").rpartition("/")[2] or len(self._tail))
+        self._tail_start = self._size - len(self._tail)
 
     def _fetch(self, start: int, stop: int) -> bytes:
         if start >= stop:
@@ -67,74 +64,6 @@ class S3File(io.RawIOBase):
         return True
 
 
-class S3Upload(Upload):
-    """Multipart even when small: a later job can abort that, but could not stop a plain put."""
-
-    def __init__(self, client: S3Client, key: str) -> None:
-        self._client = client
-        self._key = key
-        self._buffer = bytearray()
-        self._parts: list[dict[str, Any]] = []
-        self._id: str | None = client.call("create_multipart_upload", Key=key)["UploadId"]
-
-    def _append(self, data: memoryview) -> None:
-        rest = data.cast("B")
-        while rest:
-            # Parts grow, because an upload has at most 10,000.
-            room = (PART_BYTES << len(self._parts) // 1000) - len(self._buffer)
-            self._buffer += rest[:room]
-            if len(rest) >= room:
-                self._send_part()
-            rest = rest[room:]
-
-    def _send_part(self) -> None:
-        number = len(self._parts) + 1
-        answer = self._client.call(
-            "upload_part", Key=self._key, UploadId=self._id, PartNumber=number, Body=self._buffer
-        )
-        self._parts.append({"PartNumber": number, "ETag": answer["ETag"]})
-        self._buffer = bytearray()
-
-    def publish(self, *, replace: bool, guard: Callable[[], None]) -> bool:
-        if self._buffer or not self._parts:
-            self._send_part()
-        guard()
-        try:
-            self._client.call(
-                "complete_multipart_upload",
-                Key=self._key,
-                UploadId=self._id,
-                MultipartUpload={"Parts": self._parts},
-                **_condition(replace),
-            )
-        except PreconditionFailedError:
-            return False
-        except StoreError:
-            # When the answer to a success is lost, the retry finds the upload gone.
-            if replace or not _exists(self._client, self._key):
-                raise
-            return False
-        self._id = None
-        return True
-
-    def _drop(self) -> None:
-        self._buffer = bytearray()
-        if self._id is not None:
-            try:
-                hasty = S3Client(self._client.bucket, patience=0)
-                hasty.call("abort_multipart_upload", Key=self._key, UploadId=self._id)
-            except (StoreError, FileNotFoundError) as error:
-                logger.info("while discarding an upload: %s", error)
-
-
-def _exists(client: S3Client, key: str) -> bool:
-    try:
-        client.call("head_object", Key=key)
-    except FileNotFoundError:
-        return False
-    return True
-
-
 class S3Prefix(Location):
     def __init__(self, bucket: str, prefix: str, patience: float) -> None:
         self._client = S3Client(bucket, patience)
@@ -145,18 +74,32 @@ class S3Prefix(Location):
         for key, size in self._client.list_keys(self._prefix + prefix):
             yield StoredFile(key.removeprefix(self._prefix), size)
 
+    def list_digests(self, prefix: str) -> Iterator[StoredFile]:
+        listing = self.list(prefix)
+        yield from (page := list(islice(listing, _PAGE_KEYS)))
+        if len(page) == _PAGE_KEYS:
+            splits = [split for digit in "123456789abcdef" if (split := prefix + digit) > page[-1].name]
+            with ThreadPoolExecutor(len(splits) + 1) as threads:
+                span = partial(self._list_span, prefix)
+                yield from chain.from_iterable(threads.map(span, [page[-1].name, *splits], [*splits, None]))
+
+    def _list_span(self, prefix: str, after: str, last: str | None) -> Sequence[StoredFile]:
+        keys = self._client.list_keys(self._prefix + prefix, after=self._prefix + after)
+        files = (StoredFile(key.removeprefix(self._prefix), size) for key, size in keys)
+        return list(takewhile(lambda file: last is None or file.name <= last, files))
+
     def exists(self, name: str) -> bool:
-        return _exists(self._client, self._prefix + name)
+        return self._client.exists(self._prefix + name)
 
     def read(self, name: str) -> bytes:
         return self._client.call("get_object", Key=self._prefix + name)["Body"]
 
     def open(self, name: str) -> S3File:
-        return S3File(self._client, self._prefix + name)
+        return S3File(self._client, self._prefix + name, self.tail_bytes)
 
     def put(self, name: str, data: bytes, *, replace: bool) -> bool:
         try:
-            self._client.call("put_object", Key=self._prefix + name, Body=data, **_condition(replace))
+            self._client.call("put_object", Key=self._prefix + name, Body=data, **write_condition(replace))
         except PreconditionFailedError:
             return False
         return True

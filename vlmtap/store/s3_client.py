@@ -39,6 +39,10 @@ class PreconditionFailedError(StoreError):
     """The object was not in the state that the request demanded."""
 
 
+def write_condition(replace: bool) -> dict[str, str]:
+    return {} if replace else {"IfNoneMatch": "*"}
+
+
 @functools.lru_cache(maxsize=8)
 def _connect(read_timeout: float, process: int, aws_variables: tuple[tuple[str, str], ...]) -> Any:
     """The last two arguments only key the cache: a client must not outlive a fork or its settings."""
@@ -46,7 +50,7 @@ def _connect(read_timeout: float, process: int, aws_variables: tuple[tuple[str, 
         connect_timeout=3,
         read_timeout=read_timeout,
         retries={"total_max_attempts": 1},
-        max_pool_connections=32,
+        max_pool_connections=64,
         # Many S3 servers do not take the checksum trailers that boto3 sends by default.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
@@ -60,6 +64,9 @@ class S3Client:
     def __init__(self, bucket: str, patience: float) -> None:
         self.bucket = bucket
         self._patience = patience
+
+    def hasty(self) -> "S3Client":
+        return S3Client(self.bucket, patience=0)
 
     def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
         where = f"s3://{self.bucket}/{arguments.get('Key', arguments.get('Prefix', ''))}"
@@ -98,18 +105,26 @@ class S3Client:
             time.sleep(random.uniform(pause / 2, pause))
             pause = min(pause * 2, 5)
 
-    def list_keys(self, prefix: str, recursive: bool = True) -> Iterator[tuple[str, int]]:
+    def exists(self, key: str) -> bool:
+        try:
+            self.call("head_object", Key=key)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def list_keys(self, prefix: str, recursive: bool = True, after: str = "") -> Iterator[tuple[str, int]]:
         """Keys and sizes. Unless `recursive`, a subfolder stands for its keys, and ends in a slash."""
         arguments = {"Prefix": prefix} if recursive else {"Prefix": prefix, "Delimiter": "/"}
+        start = {"StartAfter": after} if after else {}
         while True:
-            page = self.call("list_objects_v2", **arguments)
+            page = self.call("list_objects_v2", **arguments, **start)
             for item in page.get("Contents", ()):
                 if not item["Key"].endswith("/"):  # a marker that consoles write for a folder
                     yield item["Key"], item["Size"]
             yield from ((item["Prefix"], 0) for item in page.get("CommonPrefixes", ()))
             if not page.get("IsTruncated"):
                 return
-            arguments["ContinuationToken"] = page["NextContinuationToken"]
+            start = {"ContinuationToken": page["NextContinuationToken"]}
 
     def _can_read(self, key: str | None) -> bool:
         if key is None:

@@ -1,6 +1,8 @@
 """Room to sort and join more ids than fit in memory."""
 
+import os
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,10 +13,13 @@ import pyarrow as pa
 
 from vlmtap.errors import StoreError
 
-MEMORY_LIMIT = "384MB"
+_MEGABYTES_A_THREAD = 192
+_MOST_THREADS = 16
+_READERS = 16
 BATCH_ROWS = 1 << 16
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Scratch:
@@ -49,9 +54,10 @@ class Scratch:
 def open_scratch() -> Iterator[Scratch]:
     import duckdb  # reading a finished store does without it
 
+    threads = min(max((os.cpu_count() or 0) // 2, 2), _MOST_THREADS)
     config: dict[str, Any] = {
-        "memory_limit": MEMORY_LIMIT,
-        "threads": 2,
+        "memory_limit": f"{threads * _MEGABYTES_A_THREAD}MB",
+        "threads": threads,
         "autoinstall_known_extensions": False,
     }
     try:
@@ -68,9 +74,16 @@ def open_scratch() -> Iterator[Scratch]:
         ) from error
 
 
-def read_each(read: Callable[[Item], pa.Table], items: Iterable[Item]) -> Iterator[pa.Table]:
-    """Read many small files at once, holding only a window of the results."""
+def read_each(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Read many files at once, holding only a window of the results.
+
+    The first is read alone, and tells its location how long the others' footers are.
+    """
     remaining = iter(items)
-    with ThreadPoolExecutor(16) as pool:
-        while window := list(islice(remaining, 64)):
-            yield from pool.map(read, window)
+    yield from map(read, islice(remaining, 1))
+    with ThreadPoolExecutor(_READERS) as pool:
+        window = deque(pool.submit(read, item) for item in islice(remaining, 2 * _READERS))
+        while window:
+            result = window.popleft().result()
+            window.extend(pool.submit(read, item) for item in islice(remaining, 1))
+            yield result

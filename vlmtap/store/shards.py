@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlmtap.errors import StoreError
-from vlmtap.store.footer import other_setting
+from vlmtap.store.footer import noted_ids, other_setting
 from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.parquet import CheckedFile, open_parquet
@@ -73,7 +73,9 @@ def _checked(table: pa.Table, manifest: Manifest) -> pa.Table:
 
 
 def shard_ids(shard: CheckedFile) -> pa.Array:
-    """Fetches no features."""
+    """Fetches no features, and from a job's shard only the footer."""
+    if (ids := noted_ids(shard)) is not None:
+        return ids
     chunks = [chunk for table in shard.groups(["id"]) for chunk in table["id"].chunks]
     return pa.chunked_array(chunks, pa.string()).combine_chunks()
 
@@ -101,8 +103,11 @@ def read_row_groups(
 
 def read_row(location: Location, manifest: Manifest, name: str, row_id: str) -> pa.Table | None:
     with open_shard(location, manifest, name) as shard:
-        for group, table in enumerate(shard.groups(["id"])):
-            ids = table["id"].to_pylist()
+        groups: Sequence[int] = range(shard.num_row_groups)
+        if (noted := noted_ids(shard)) is not None and (row := pc.index(noted, row_id).as_py()) >= 0:
+            groups = [shard.group_of(row), *groups]  # another tool may have sorted the rows since
+        for group in groups:
+            ids = shard.read_group(group, ["id"])["id"].to_pylist()
             if row_id in ids:
                 return _checked(shard.read_group(group).slice(ids.index(row_id), 1), manifest)
     return None
