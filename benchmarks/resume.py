@@ -40,7 +40,7 @@ def make_inputs(folder: Path, rows: int) -> list[str]:
         ids = [f"row{n}" for n in range(start, min(start + SHARD_ROWS, rows)) if n % 100]
         shards.append(shard_name(ids))
         table = pa.Table.from_pylist([{"id": row_id} for row_id in ids], shard_schema(store))
-        footer = notes(store, dict.fromkeys(ids, digest))
+        footer = notes(store, dict.fromkeys(ids, digest), {})
         pq.write_table(table.replace_schema_metadata(footer), folder / shards[-1], write_page_checksum=True)
     return shards
 

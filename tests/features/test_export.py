@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests.features.stores import RECORDS, TOKEN_KEYS, token_keys, write, write_features, write_mixed
 from tests.store.records import MANIFEST
 from vlmtap.cli import main
-from vlmtap.store import export, token_group
+from vlmtap.store import export
 
 SUFFIXES = pytest.mark.parametrize("suffix", [".npy", ".safetensors"])
 
@@ -23,7 +23,6 @@ def exported(store, path, column):
 @SUFFIXES
 def test_tokens_keep_their_labels(mixed, tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(export, "_LABELS_PER_GROUP", 20)
-    monkeypatch.setattr(token_group, "_PIECE_BYTES", 1)
     values, labels = exported(mixed, tmp_path / f"new/out{suffix}", "tokens")
     assert Counter(token_keys(labels["id"], labels["position"], values, labels["is_image"])) == TOKEN_KEYS
 

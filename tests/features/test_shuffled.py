@@ -1,6 +1,7 @@
 import pickle
 from collections import Counter
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, product
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,8 @@ from torch.utils.data import DataLoader
 import vlmtap
 from tests.features.stores import TOKEN_KEYS, token_keys, write_features, write_mixed
 from tests.store.records import MANIFEST
-from vlmtap.store import WriteSession, token_group
+from vlmtap.store import WriteSession
+from vlmtap.store.pages import read_pages
 from vlmtap.store.shuffle.buffer import mix
 from vlmtap.store.shuffle.shares import RankShare
 
@@ -49,9 +51,8 @@ def test_the_buffer_gives_back_what_it_took(sizes, cuts, capacity):
     assert list(map(len, batches)) == sizes and sorted(chain(*batches)) == list(rows)
 
 
-@pytest.mark.parametrize(("ranks", "buffer_rows", "piece_bytes"), [(1, 7, 1), (3, 20, 50), (4, 999, 999)])
-def test_ranks_read_every_row_once(mixed, monkeypatch, ranks, buffer_rows, piece_bytes):
-    monkeypatch.setattr(token_group, "_PIECE_BYTES", piece_bytes)
+@pytest.mark.parametrize(("ranks", "buffer_rows"), [(1, 7), (3, 20), (4, 999)])
+def test_ranks_read_every_row_once(mixed, ranks, buffer_rows):
     store, seen = vlmtap.open(mixed), Counter()
     for rank in range(ranks):
         dataset = store.shuffled(
@@ -114,6 +115,48 @@ def test_rows_that_do_not_match_their_positions_are_refused(tmp_path):
     pq.write_table(table.set_column(table.column_names.index("x"), "x", table["x"].take([1, 0])), path)
     with pytest.raises(vlmtap.StoreError, match=f"{path.name}.*one row for each position"):
         list(vlmtap.open(tmp_path).shuffled())
+
+
+PLAIN = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        PLAIN | {"data_page_version": "1.0", "write_page_checksum": True},
+        PLAIN | {"data_page_version": "2.0", "max_rows_per_page": 700},
+    ],
+)
+def test_a_shard_that_another_tool_has_rewritten(tmp_path, options):
+    rows = torch.arange(3000.0).view(1000, 3, 1)
+    write_features(tmp_path, {"0": {"x": rows[0]}})
+    (path,) = tmp_path.glob("part-*")
+    table = pq.read_table(path).take([0] * len(rows))
+    table = table.set_column(0, "id", pa.array(map(str, range(len(rows)))))
+    blobs = pa.array([row.numpy().tobytes() for row in rows], pa.large_binary())
+    pq.write_table(table.set_column(4, "x", blobs), path, **options)
+    (batch,) = vlmtap.open(tmp_path).shuffled()
+    assert batch["features"][:, 0].tolist() == list(batch["ids"].astype(int) * 3 + batch["positions"].numpy())
+    assert len(batch["features"].unique()) == 3000
+
+
+def test_no_changed_bit_of_a_page_or_its_header_gives_other_values(tmp_path):
+    write_features(tmp_path, {"a": {"x": torch.ones(1, 2)}, "b": {"x": torch.ones(2, 2)}})
+    (path,) = tmp_path.glob("part-*")
+    content, chunk = path.read_bytes(), pq.read_metadata(path).row_group(0).column(4)
+    for byte, bit in product(range(chunk.total_compressed_size), range(8)):
+        damaged = bytearray(content)
+        damaged[chunk.data_page_offset + byte] ^= 1 << bit
+        with suppress(pa.ArrowInvalid):
+            pages = read_pages(pa.BufferReader(damaged), chunk, [8, 16])
+            assert [(count, bytes(data)) for count, data in pages] == [(2, np.ones(6, "f4").tobytes())]
+
+
+def test_counting_reads_only_footers(tmp_path, monkeypatch):
+    store = vlmtap.open(write_features(tmp_path, {str(n): {"x": torch.ones(n, 40)} for n in range(5)}))
+    monkeypatch.delattr(pq.ParquetFile, "read_row_group")
+    assert len(store.shuffled(batch_size=1)) == 10
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,22 @@ from vlmtap.store.manifest import Manifest
 
 _SETTINGS = b"vlmtap.settings"
 _DIGESTS = b"vlmtap.digests"
+_GROUPS = b"vlmtap.groups"
+
+GroupCounts = list[tuple[int, int]]
+"""For each row group, a `[rows, width]` tap's number of rows and their `group_checksum`."""
 
 
-def notes(manifest: Manifest, digests: Mapping[str, str]) -> dict[bytes, bytes]:
-    return {_SETTINGS: _pack(_setting_checksums(manifest)), _DIGESTS: _pack(dict(digests))}
+def notes(
+    manifest: Manifest, digests: Mapping[str, str], groups: Mapping[str, GroupCounts]
+) -> dict[bytes, bytes]:
+    written = {_SETTINGS: _setting_checksums(manifest), _DIGESTS: digests, _GROUPS: groups}
+    return {key: _pack(dict(note)) for key, note in written.items()}
+
+
+def noted_groups(shard: pq.ParquetFile, column: str) -> GroupCounts | None:
+    groups = _unpack(_packed(shard, _GROUPS)).get(column, [])
+    return groups if len(groups) == shard.num_row_groups else None
 
 
 def row_digests(shard: pq.ParquetFile) -> dict[str, str]:

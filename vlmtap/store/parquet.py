@@ -19,9 +19,10 @@ DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
 class CheckedFile(pq.ParquetFile):
     """Verifies each page that has a checksum. Headers and the footer have none, so rows are counted too."""
 
-    def __init__(self, source: pa.NativeFile | io.RawIOBase, buffer_size: int = 0) -> None:
+    def __init__(self, source: pa.NativeFile | io.RawIOBase) -> None:
         # Read-ahead would merge the small reads of one column into a read of the whole file.
-        super().__init__(source, pre_buffer=False, buffer_size=buffer_size, page_checksum_verification=True)
+        super().__init__(source, pre_buffer=False, page_checksum_verification=True)
+        self.source = source
         groups = map(self.metadata.row_group, range(self.num_row_groups))
         self._counts = [group.num_rows for group in groups]
         if sum(self._counts) != self.metadata.num_rows:
@@ -29,6 +30,10 @@ class CheckedFile(pq.ParquetFile):
 
     def group_of(self, row: int) -> int:
         return bisect_right(list(accumulate(self._counts)), row)
+
+    def chunk(self, group: int, column: str) -> pq.ColumnChunkMetaData:
+        """Of a column that is not nested."""
+        return self.metadata.row_group(group).column(self.reader.column_name_idx(column))
 
     def read_group(self, group: int, columns: Sequence[str] | None = None) -> pa.Table:
         table = self.read_row_group(group, columns, use_threads=False)
@@ -46,10 +51,10 @@ def list_parquet(location: Location, prefix: str) -> list[StoredFile]:
 
 
 @contextmanager
-def open_parquet(location: Location, name: str, buffer_size: int = 0) -> Iterator[CheckedFile]:
+def open_parquet(location: Location, name: str) -> Iterator[CheckedFile]:
     try:
         with location.open(name) as file:
-            parquet = CheckedFile(file, buffer_size)
+            parquet = CheckedFile(file)
             # A store's files are alike, so the next one's footer then comes with its first request.
             location.tail_bytes = max(location.tail_bytes, parquet.metadata.serialized_size * 5 // 4)
             yield parquet

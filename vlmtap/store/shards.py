@@ -12,6 +12,7 @@ from vlmtap.errors import StoreError
 from vlmtap.store.footer import noted_ids, other_setting
 from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
+from vlmtap.store.pages import MISFIT
 from vlmtap.store.parquet import CheckedFile, open_parquet
 from vlmtap.store.rows import shard_schema
 from vlmtap.store.token_group import CARRIERS
@@ -26,11 +27,9 @@ def shard_name(ids: Iterable[str]) -> str:
 
 
 @contextmanager
-def open_shard(
-    location: Location, manifest: Manifest, name: str, buffer_size: int = 0
-) -> Iterator[CheckedFile]:
+def open_shard(location: Location, manifest: Manifest, name: str) -> Iterator[CheckedFile]:
     """Refuses a file that was not written for a store with this manifest."""
-    with open_parquet(location, name, buffer_size) as shard:
+    with open_parquet(location, name) as shard:
         if difference := _difference(shard, manifest):
             raise StoreError(
                 f"{location.url}/{name} is not of this store ({difference}); "
@@ -68,7 +67,7 @@ def _checked(table: pa.Table, manifest: Manifest) -> pa.Table:
             row_bytes = column.width * CARRIERS[column.dtype].itemsize
             counts = pc.list_value_length(table[positions]).cast(pa.int64())
             if pc.binary_length(table[column.name]) != pc.multiply(counts, row_bytes):
-                raise pa.ArrowInvalid("a tap does not hold one row for each position")
+                raise pa.ArrowInvalid(MISFIT)
     return table.replace_schema_metadata()
 
 

@@ -1,12 +1,15 @@
 """One row group of a `[rows, width]` tap, as token rows."""
 
+import json
 import zlib
 from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from vlmtap.record import Column
+from vlmtap.store.pages import MISFIT, is_plain, read_pages
 from vlmtap.store.parquet import CheckedFile
 
 Rows = dict[str, np.ndarray]
@@ -22,61 +25,60 @@ CARRIERS: dict[str, np.dtype] = {
     "bfloat16": np.dtype("<i2"),
 }
 
-# A piece this small is still in the CPU's cache when its reader copies it.
-_PIECE_BYTES = 1 << 20
-
 
 class TokenGroup:
     """The rows of all ids but `skip`. Their labels are read at once, and their features on iteration."""
 
     def __init__(self, file: CheckedFile, group: int, column: Column, skip: Collection[str]) -> None:
         self._file, self._group, self._column = file, group, column
-        fields = ["id", f"_positions_{column.name}", f"_patches_{column.name}"]
-        table = file.read_group(group, fields)
-        ids, positions, patches = (table[field].combine_chunks() for field in fields)
-        ids = ids.to_numpy(zero_copy_only=False)
-        self._edges = positions.offsets.to_numpy().astype(np.int64)
-        counts = np.diff(self._edges)
-        self._labels = {
-            "ids": np.repeat(ids, counts),
-            "positions": positions.flatten().to_numpy(),
-            "is_image": patches.flatten().flatten().to_numpy()[::4] >= 0,
-        }
-        self._kept = np.repeat([row_id not in skip for row_id in ids], counts) if skip else None
-        self.rows = int(counts.sum() if self._kept is None else self._kept.sum())
-        self.checksum = zlib.crc32(repr(ids.tolist()).encode() + counts.tobytes())
+        table = file.read_group(group, ["id", f"_positions_{column.name}"])
+        ids, self._positions = (values.combine_chunks() for values in table.columns)
+        self._ids = ids.to_numpy(zero_copy_only=False)
+        self._counts = np.diff(self._positions.offsets).astype(np.int64)
+        self._kept = np.repeat([row_id not in skip for row_id in self._ids], self._counts) if skip else None
+        self.rows = int(self._counts.sum() if self._kept is None else self._kept.sum())
+        self.checksum = group_checksum(self._ids.tolist(), self._counts)
 
     def __iter__(self) -> Iterator[Rows]:
+        """A page at a time, which is still in the CPU's cache when its reader copies it."""
         if not self.rows:
             return
-        name, width, carrier = self._column.name, self._column.width, CARRIERS[self._column.dtype]
-        byte_edges = self._edges * width * carrier.itemsize
-        step = max(_PIECE_BYTES * (len(byte_edges) - 1) // int(byte_edges[-1]), 1)
-        first = 0
-        labels = dict(self._labels)
+        labels, width, carrier = self._labels(), self._column.width, CARRIERS[self._column.dtype]
+        values = row = 0
+        for count, data in self._pages((self._counts * width * carrier.itemsize).tolist()):
+            features = np.frombuffer(data, carrier).reshape(-1, width)
+            span = slice(row, row + len(features))
+            values, row = values + count, span.stop
+            rows = {"features": features} | {label: array[span] for label, array in labels.items()}
+            yield rows if self._kept is None else {key: x[self._kept[span]] for key, x in rows.items()}
+        if values != len(self._counts):
+            raise pa.ArrowInvalid("a row group lacks rows")  # `open_parquet` names the file
+
+    def _labels(self) -> Rows:
+        labels = {
+            "ids": np.repeat(self._ids, self._counts),
+            "positions": self._positions.flatten().to_numpy(),
+            "is_image": self._companion("patches")[::4] >= 0,
+        }
         if self._column.has_indices:
-            lists = self._file.read_group(self._group, [f"_indices_{name}"]).column(0).combine_chunks()
-            if not np.array_equal(lists.offsets, self._edges):
-                raise pa.ArrowInvalid("a tap does not hold indices for each position")
-            labels["indices"] = lists.flatten().flatten().to_numpy().reshape(-1, width)
-        for batch in self._file.iter_batches(step, [self._group], [name], use_threads=False):
-            end = first + len(batch)
-            data = _joined(batch.column(0), byte_edges[first : end + 1])
-            span, first = slice(self._edges[first], self._edges[end]), end
-            rows = {"features": np.frombuffer(data, carrier).reshape(-1, width)}
-            rows |= {label: array[span] for label, array in labels.items()}
-            yield (
-                rows if self._kept is None else {key: array[self._kept[span]] for key, array in rows.items()}
-            )
-        if first != len(byte_edges) - 1:
-            raise pa.ArrowInvalid("a row group lacks rows")
+            labels["indices"] = self._companion("indices").reshape(-1, self._column.width)
+        return labels
+
+    def _companion(self, kind: str) -> np.ndarray:
+        lists = self._file.read_group(self._group, [f"_{kind}_{self._column.name}"])[0].combine_chunks()
+        if lists.offsets != self._positions.offsets:
+            raise pa.ArrowInvalid(f"a tap does not hold {kind} for each position")
+        return lists.values.values.to_numpy()
+
+    def _pages(self, lengths: list[int]) -> Iterator[tuple[int, bytes | memoryview]]:
+        if is_plain(chunk := self._file.chunk(self._group, self._column.name)):
+            return read_pages(self._file.source, chunk, lengths)
+        values = self._file.read_group(self._group, [self._column.name])[0]
+        if pc.binary_length(values).to_pylist() != lengths:
+            raise pa.ArrowInvalid(MISFIT)
+        return iter([(len(values), b"".join(values.to_pylist()))])
 
 
-def _joined(blobs: pa.LargeBinaryArray, expected_edges: np.ndarray) -> pa.Buffer:
-    _, offsets, data = blobs.buffers()
-    edges = np.frombuffer(offsets, np.int64, len(blobs) + 1, 8 * blobs.offset)
-    if (edges - edges[0] != expected_edges - expected_edges[0]).any():
-        raise pa.ArrowInvalid(
-            "a tap does not hold one row for each position"
-        )  # `open_parquet` names the file
-    return data[edges[0] : edges[-1]]
+def group_checksum(ids: list[str], counts: np.ndarray) -> int:
+    """Of which ids a row group holds, and how many rows each has. Footers keep it."""
+    return zlib.crc32(json.dumps(ids).encode() + counts.astype("<i8").tobytes())

@@ -4,15 +4,17 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from vlmtap.errors import BadRequestError, StoreError, UnavailableError
 from vlmtap.record import Record
 from vlmtap.store.encoding import PendingRows
-from vlmtap.store.footer import notes, row_digests
+from vlmtap.store.footer import GroupCounts, notes, row_digests
 from vlmtap.store.rows import shard_schema
 from vlmtap.store.shards import open_shard, read_row_groups, read_shard_ids, shard_ids, shard_name
 from vlmtap.store.target import ShardTarget
+from vlmtap.store.token_group import group_checksum
 
 ROW_GROUP_BYTES = 16 << 20
 ROW_GROUP_ROWS = 1024
@@ -25,6 +27,7 @@ class _ShardFile:
     def __init__(self, target: ShardTarget, name: str) -> None:
         self._target = target
         self._upload = target.location.upload(name)
+        self._groups: dict[str, GroupCounts] = {c.name: [] for c in target.manifest.columns if not c.one_row}
         # Features do not compress, and trying costs ten times the write itself.
         small = ["id", "output_text", "prompt_token_ids.list.element"]
         for column in target.manifest.columns:
@@ -45,10 +48,14 @@ class _ShardFile:
 
     def write_row_group(self, table: pa.Table) -> None:
         self._parquet.write_table(table)
+        ids = table["id"].to_pylist()
+        for name, groups in self._groups.items():
+            counts = pc.list_value_length(table[f"_positions_{name}"]).to_numpy()
+            groups.append((int(counts.sum()), group_checksum(ids, counts)))
 
     def publish(self, digests: Mapping[str, str], *, replace: bool = False) -> int:
         """The size of the file, or 0 if its name was taken."""
-        self._parquet.add_key_value_metadata(notes(self._target.manifest, digests))
+        self._parquet.add_key_value_metadata(notes(self._target.manifest, digests, self._groups))
         self._parquet.close()
         return self.size if self._target.publish(self._upload, replace=replace) else 0
 

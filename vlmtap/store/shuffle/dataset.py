@@ -11,12 +11,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from vlmtap.errors import UsageError
 from vlmtap.store.scan import Scan
+from vlmtap.store.shuffle.ahead import read_ahead
 from vlmtap.store.shuffle.buffer import mix
 from vlmtap.store.shuffle.shares import RankShare, overlaps
 from vlmtap.store.shuffle.stretches import find_stretches, read_stretch
 from vlmtap.store.token_group import CARRIERS
 
 _STRETCHES_IN_BUFFER = 32
+_MOST_AHEAD_BYTES = 12 << 20
 _LABEL_BYTES = 32
 """A buffered row's id pointer, position and mask, and the indices that shuffle it."""
 
@@ -56,6 +58,7 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
                 "raise buffer_bytes, or lower batch_size"
             )
         self._scan, self._seed = scan, seed
+        self._ahead_bytes = min(int(buffer_bytes) // 8, _MOST_AHEAD_BYTES)
         self._stretches = find_stretches(scan, self._capacity // _STRETCHES_IN_BUFFER)
         rows = sum(stretch.rows for stretch in self._stretches)
         self._share = RankShare(rows, batch_size, rank, world_size)
@@ -86,7 +89,7 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         pieces = (piece for index, rows in parts for piece in read_stretch(self._scan, line[index], rows))
         rng = np.random.default_rng([self._seed, epoch, wanted.stop])
         dtype = getattr(torch, self._scan.column.dtype)
-        for batch in mix(pieces, len(wanted), sizes, self._capacity, rng):
+        for batch in mix(read_ahead(pieces, self._ahead_bytes), len(wanted), sizes, self._capacity, rng):
             tensors = TokenBatch(
                 features=torch.from_numpy(batch["features"]).view(dtype),
                 ids=batch["ids"],

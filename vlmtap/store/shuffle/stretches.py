@@ -1,18 +1,17 @@
 """The unit that an epoch permutes: consecutive row groups of one shard."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from vlmtap.errors import StoreError
-from vlmtap.store.folder import Folder
+from vlmtap.store.footer import GroupCounts, noted_groups
+from vlmtap.store.location import Location
 from vlmtap.store.scan import Scan
+from vlmtap.store.scratch import read_each
 from vlmtap.store.shards import open_shard
 from vlmtap.store.token_group import Rows, TokenGroup
 from vlmtap.store.urls import open_location
-
-_COUNTING_THREADS = 16
 
 
 @dataclass(slots=True)
@@ -26,21 +25,24 @@ class Stretch:
 
 def find_stretches(scan: Scan, most_rows: int) -> list[Stretch]:
     """Count every shard's rows, fetching no features. Only a lone row group may exceed `most_rows`."""
-    with ThreadPoolExecutor(_COUNTING_THREADS) as pool:
-        by_shard = pool.map(partial(_cut_shard, scan, most_rows), scan.shards)
-        return [stretch for stretches in by_shard for stretch in stretches]
-
-
-def _cut_shard(scan: Scan, most_rows: int, shard: str) -> list[Stretch]:
     stretches: list[Stretch] = []
-    with open_shard(open_location(scan.url), scan.manifest, shard) as file:
-        for number in range(file.num_row_groups):
-            group = TokenGroup(file, number, scan.column, scan.shards[shard])
-            if not stretches or stretches[-1].rows + group.rows > most_rows:
+    counted = read_each(partial(_count_groups, open_location(scan.url), scan), scan.shards)
+    for shard, groups in zip(scan.shards, counted, strict=True):
+        for number, (rows, checksum) in enumerate(groups):
+            if not number or stretches[-1].rows + rows > most_rows:
                 stretches.append(Stretch(shard, number, []))
-            stretches[-1].checksums.append(group.checksum)
-            stretches[-1].rows += group.rows
+            stretches[-1].checksums.append(checksum)
+            stretches[-1].rows += rows
     return stretches
+
+
+def _count_groups(location: Location, scan: Scan, shard: str) -> GroupCounts:
+    skip = scan.shards[shard]
+    with open_shard(location, scan.manifest, shard) as file:
+        if not skip and (noted := noted_groups(file, scan.column.name)):
+            return noted
+        groups = (TokenGroup(file, number, scan.column, skip) for number in range(file.num_row_groups))
+        return [(group.rows, group.checksum) for group in groups]
 
 
 def read_stretch(scan: Scan, stretch: Stretch, wanted: slice) -> Iterator[Rows]:
@@ -55,10 +57,7 @@ def read_stretch(scan: Scan, stretch: Stretch, wanted: slice) -> Iterator[Rows]:
 
 def _pieces(scan: Scan, stretch: Stretch) -> Iterator[Rows]:
     changed = StoreError(f"{scan.url}/{stretch.shard} changed while in use; open the store again")
-    location = open_location(scan.url)
-    # A folder is read page by page, which stays in the CPU's cache. On S3 that would be a request each.
-    buffer_size = 1 << 16 if isinstance(location, Folder) else 0
-    with open_shard(location, scan.manifest, stretch.shard, buffer_size) as file:
+    with open_shard(open_location(scan.url), scan.manifest, stretch.shard) as file:
         for number, checksum in enumerate(stretch.checksums, stretch.first_group):
             if number >= file.num_row_groups:
                 raise changed

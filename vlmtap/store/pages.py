@@ -1,0 +1,121 @@
+"""The values of a `[rows, width]` tap, taken straight from its Parquet pages.
+
+pyarrow's checksum of a page costs as much as reading it, and its decoder copies each value twice.
+"""
+
+import io
+import os
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from zlib_ng import zlib_ng
+
+MISFIT = "a tap does not hold one row for each position"
+
+_SPANS_A_READ = 1024  # Linux takes no more
+_HEADER_BYTES = 256
+"""A page's header is shorter, unless it holds statistics."""
+# The numbers of Thrift's compact types, and of the fields of Parquet's PageHeader and its data headers.
+_TRUE, _FALSE, _I32, _STRUCT = 1, 2, 5, 12
+_SIZE, _CRC, _VERSION_1, _VERSION_2 = 3, 4, 5, 8
+_COUNT, _LEVEL_BYTES = 1, 5
+
+
+class _Page(NamedTuple):
+    header_bytes: int
+    size: int
+    checksum: int | None
+    count: int
+    level_bytes: int
+    """Before the values; they say which are null."""
+
+
+def is_plain(chunk: pq.ColumnChunkMetaData) -> bool:
+    """As vlmtap writes it. Another tool may have compressed it since."""
+    bare = chunk.compression == "UNCOMPRESSED" and not (chunk.has_dictionary_page or chunk.is_stats_set)
+    return bare and set(chunk.encodings) == {"PLAIN", "RLE"}
+
+
+def read_pages(
+    file: pa.NativeFile | io.RawIOBase, chunk: pq.ColumnChunkMetaData, lengths: list[int]
+) -> Iterator[tuple[int, memoryview]]:
+    """For each page of a plain chunk, the number of its values and their bytes, which have `lengths`."""
+    start, size, done = chunk.data_page_offset, chunk.total_compressed_size, 0
+    if not isinstance(file, pa.OSFile):  # each read would be a request
+        file.seek(start)
+        file, start = pa.BufferReader(file.read(size)), 0
+    end = start + size
+    while start < end:
+        page = _page(file.read_at(_HEADER_BYTES, start))
+        own = lengths[done : done + page.count]
+        if len(own) != page.count or page.level_bytes + 4 * len(own) + sum(own) != page.size:
+            raise pa.ArrowInvalid(MISFIT)
+        yield page.count, _values(file, start + page.header_bytes, page, own)
+        start, done = start + page.header_bytes + page.size, done + page.count
+
+
+def _values(file: pa.NativeFile, start: int, page: _Page, lengths: list[int]) -> memoryview:
+    """Each follows its length in four bytes. Those are read into another buffer, which joins the values."""
+    values, prefixes = memoryview(pa.allocate_buffer(sum(lengths))), memoryview(bytearray(4 * len(lengths)))
+    spans = [memoryview(bytearray(page.level_bytes))]
+    for number, (first, end) in enumerate(pairwise(accumulate(lengths, initial=0))):
+        spans += prefixes[4 * number : 4 * number + 4], values[first:end]
+    if _read_into(file, start, spans) != page.size:
+        raise pa.ArrowInvalid("a page is cut short")
+    checksum = 0
+    for span in spans:
+        checksum = zlib_ng.crc32(span, checksum)
+    if page.checksum is not None and page.checksum % 2**32 != checksum:
+        raise pa.ArrowInvalid("a page fails its checksum")
+    if prefixes.cast("I").tolist() != lengths:
+        raise pa.ArrowInvalid(MISFIT)
+    return values
+
+
+def _read_into(file: pa.NativeFile, start: int, spans: list[memoryview]) -> int:
+    if not isinstance(file, pa.OSFile):
+        file.seek(start)
+        return sum(map(file.readinto, spans))
+    done = 0
+    for first in range(0, len(spans), _SPANS_A_READ):
+        done += os.preadv(file.fileno(), spans[first : first + _SPANS_A_READ], start + done)
+    return done
+
+
+def _page(data: bytes) -> _Page:
+    try:
+        header, end = _struct(data, 0)
+        if about := header.get(_VERSION_2):
+            level_bytes = about[_LEVEL_BYTES]
+        else:
+            about, level_bytes = header[_VERSION_1], 4 + int.from_bytes(data[end : end + 4], "little")
+        if about[_COUNT] > 0 and level_bytes >= 0:
+            return _Page(end, header[_SIZE], header.get(_CRC), about[_COUNT], level_bytes)
+    except (LookupError, TypeError, AttributeError):
+        pass
+    raise pa.ArrowInvalid("a page's header is damaged")
+
+
+def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
+    """A Thrift struct of integers and structs, by field number, and where it ends."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while data[at]:
+        step, kind = divmod(data[at], 16)
+        number += step
+        at += 1
+        if kind not in (_TRUE, _FALSE):
+            fields[number], at = {_I32: _integer, _STRUCT: _struct}[kind](data, at)
+    return fields, at + 1
+
+
+def _integer(data: bytes, at: int) -> tuple[int, int]:
+    zigzag = shift = 0
+    while True:
+        zigzag |= (data[at] & 127) << shift
+        at, shift = at + 1, shift + 7
+        if data[at - 1] < 128:
+            return (zigzag >> 1) ^ -(zigzag & 1), at
