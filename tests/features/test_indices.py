@@ -51,6 +51,9 @@ def test_records_and_matrices(store):
     for record in store:
         assert_same(record, RECORDS[int(record.id)])
     torch.testing.assert_close(store.matrix("top", indices=True)[1], PICKED)
+    assert store.table()["_indices_top"].to_pylist() == [None, *PICKED.tolist()]
+    item = store.dataset(["top", "lens"])[2]
+    torch.testing.assert_close({name: item[f"_indices_{name}"] for name in COLUMNS}, RECORDS[3].indices)
 
 
 def test_shuffled_batches(store):

@@ -1,22 +1,26 @@
 import json
 import shutil
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
 
 import vlmtap
-from tests.features.stores import write_features
+from tests.features.stores import write, write_features
 from vlmtap import wire
 from vlmtap.cli import main
 from vlmtap.record import Record
 from vlmtap.search.identity import difference, engine_settings
 from vlmtap.search.neighbours import nearest
+from vlmtap.search.query import query_request
 from vlmtap.settings import EngineSettings
+from vlmtap.store import Manifest
 from vlmtap.store.reader import scan_column
 
 IDENTITY = {"model": "a/b", "revision": "c0", "dtype": "float32", "processor_args": {"split": False}}
@@ -103,6 +107,34 @@ def test_an_image_goes_with_the_stores_settings(service, tmp_path, capsys):
     assert (body["taps"], body["seed"], len(body["images"])) == (["mean=layer.1:image:mean"], 5, 1)
     parts = [[part.get("text") for part in turn["content"]] for turn in body["messages"]]
     assert parts == [["Be brief"], ["Name ", None, " it"]]
+
+
+def test_a_sheet_finds_images_through_the_stored_path(service, folder, tmp_path, monkeypatch, capsys):
+    paths = {"1": "red.png", "2": str(folder / "query.png"), "3": "gone.png"}
+    meta_type = pa.struct({"mask": pa.string(), "image_path": pa.string()})
+    manifest = Manifest(SETTINGS, tuple(vlmtap.open("store").columns.values()), meta_type)
+    features = dict.fromkeys(TAPS, torch.ones(2))
+    rows = [
+        Record(name, {}, features, {}, {}, [1], [], "", {"mask": "../outside.png", "image_path": path})
+        for name, path in paths.items()
+    ]
+    write(tmp_path / "store", manifest, [rows])
+    monkeypatch.chdir(tmp_path)
+    sheet = ["--sheet", "sheet.png", "--image-root", str(folder / "images")]
+    assert service.search("--text", "cat", "--column", "last", *sheet) == 0
+    assert "1 of 3 ids" in capsys.readouterr().err
+    colors = {color for _, color in Image.open("sheet.png").getcolors(1 << 16)}
+    assert {(255, 0, 0), (0, 0, 255)} <= colors and (0, 255, 0) not in colors
+
+
+@pytest.mark.parametrize("own", ["prompt_column", "messages_column", "prompt_template"])
+def test_an_image_needs_a_text_where_rows_had_their_own_prompts(folder, own):
+    settings, image = SETTINGS | {"corpus": {own: "question"}}, folder / "query.png"
+    column = vlmtap.open(folder / "store").columns["last"]
+    with pytest.raises(vlmtap.UsageError, match="--text"):
+        query_request(settings, column, image, None)
+    assert query_request(settings, column, image, "Why?").prompt[-1].content[-1] == "Why?"
+    assert query_request(settings, replace(column, tap="vision.1:all:mean", per_token=False), image, None)
 
 
 def test_a_text_replaces_the_prompt(service, tmp_path, capsys):

@@ -14,12 +14,12 @@ from vlmtap.cli.output import print_table
 from vlmtap.errors import UsageError
 from vlmtap.record import Record
 from vlmtap.request import Request
+from vlmtap.search.image_files import image_files
 from vlmtap.search.neighbours import nearest
 from vlmtap.search.query import query_request
 from vlmtap.search.sheet import check_sheet, draw_sheet
 from vlmtap.settings import EngineSettings
-from vlmtap.store import Manifest, open_location, open_store
-from vlmtap.store.manifest import read_manifest
+from vlmtap.store import Manifest, open_store
 from vlmtap.store.reader import scan_column
 
 # The engine settings that a store does not record, or records only as a digest.
@@ -47,13 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check(args)
     store = open_store(args.store)
+    if args.sheet:
+        check_sheet(args.sheet, args.image_root, has_meta=bool(store.meta_columns))
     scan = scan_column(store, args.column, one_row=True)
     if not len(store):
         raise UsageError(f"{store.url} has no rows yet; `vlmtap inspect` shows its state")
-    request = query_request(store.settings, scan.column, args.image, args.text)
-    manifest = read_manifest(open_location(store.url))
-    assert manifest is not None
-    record = _embed(args, manifest, request)
+    request = query_request(scan.manifest.settings, scan.column, args.image, args.text)
+    record = _embed(args, scan.manifest, request)
     query, indices = record.features[scan.column.name], record.indices.get(scan.column.name)
     if query is None:
         raise UsageError(f"{scan.column.tap} selects no row of this query; search another column")
@@ -65,8 +65,11 @@ def run(args: argparse.Namespace) -> int:
         for rank, hit in enumerate(hits, 1)
     ]
     print_table([("rank", "cosine", "id"), *rows])
-    if args.sheet and (missing := draw_sheet(args.sheet, args.image or args.text, hits, args.image_root)):
-        print(f"{missing} of {len(hits)} ids are not images in {args.image_root}", file=sys.stderr)
+    if args.sheet:
+        root = args.image_root or Path.cwd()
+        files = image_files(store, [hit.id for hit in hits], root)
+        if missing := draw_sheet(args.sheet, args.image or args.text, hits, files):
+            print(f"{missing} of {len(hits)} ids are not images in {root}; see --image-root", file=sys.stderr)
     return 0
 
 
@@ -77,8 +80,6 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError(f"--top must be at least 1, not {args.top}")
     if args.url and (flags := _engine_flags(args)):
         raise UsageError(f"{min(flags)} is set by whoever starts the service; drop it, or drop --url")
-    if args.sheet:
-        check_sheet(args.sheet, args.image_root)
 
 
 def _engine_flags(args: argparse.Namespace) -> dict[str, Any]:

@@ -24,6 +24,8 @@ def query_request(settings: dict[str, Any], column: Column, image: Path | None, 
             f"{column.tap} pools an image's rows, which a text lacks; give --image, "
             "or search a tap such as final:last"
         )
+    if text is None and column.per_token and _had_own_prompts(settings):
+        raise UsageError("the store's rows had their own prompts; give the one for this image with --text")
     row = {
         "id": "query",
         "images": [] if image is None else [{"data": _read(image)}],
@@ -38,6 +40,11 @@ def query_request(settings: dict[str, Any], column: Column, image: Path | None, 
     if failures:
         raise UsageError(f"cannot search for {image or 'this text'}: {failures[0].cause}")
     return requests[0]
+
+
+def _had_own_prompts(settings: dict[str, Any]) -> bool:
+    own = {"prompt_column", "messages_column", "prompt_template"}
+    return settings.get("written_by") == "service" or not own.isdisjoint(settings.get("corpus", {}))
 
 
 def _read(image: Path) -> bytes:

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -14,17 +14,17 @@ _SUFFIXES = (".png", ".jpg", ".jpeg")
 _SIDE, _CAPTION, _GAP, _COLUMNS = 192, 40, 12, 6
 
 
-def check_sheet(path: Path, image_root: Path | None) -> None:
+def check_sheet(path: Path, image_root: Path | None, has_meta: bool) -> None:
     """Refuse now what would otherwise fail after the engine's slow start."""
     if path.suffix.lower() not in _SUFFIXES or not path.parent.is_dir():
         raise UsageError(f"cannot write the sheet {path}; name a .png or .jpg file in a folder that exists")
-    if image_root is None or not image_root.is_dir():
-        raise UsageError("a store keeps no pixels; give --image-root, the folder that its ids are paths in")
+    if not (has_meta if image_root is None else image_root.is_dir()):
+        raise UsageError("a store keeps no pixels; give --image-root, the folder that its paths start from")
 
 
-def draw_sheet(path: Path, query: Path | str, hits: Sequence[Hit], image_root: Path) -> int:
-    """`query` is an image file or a text. Returns how many hits have no image under `image_root`."""
-    pictures = [_find_picture(image_root, hit.id) for hit in hits]
+def draw_sheet(path: Path, query: Path | str, hits: Sequence[Hit], files: Sequence[Path | None]) -> int:
+    """`query` is an image file or a text. Returns how many hits have no image among `files`."""
+    pictures = [file and _thumbnail(file) for file in files]
     first = (
         (_thumbnail(query), "query", query.name) if isinstance(query, Path) else (_card(query), "query", "")
     )
@@ -45,13 +45,6 @@ def draw_sheet(path: Path, query: Path | str, hits: Sequence[Hit], image_root: P
     except OSError as error:
         raise UsageError(f"cannot write the sheet {path}: {error.strerror or error}") from None
     return sum(picture is None for picture in pictures)
-
-
-def _find_picture(image_root: Path, row_id: str) -> Image.Image | None:
-    relative = PurePath(row_id)
-    if relative.is_absolute() or ".." in relative.parts or "\0" in row_id:
-        return None
-    return _thumbnail(image_root / relative)
 
 
 def _thumbnail(path: Path) -> Image.Image | None:

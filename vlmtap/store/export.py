@@ -32,10 +32,13 @@ class Export:
     ids_path: Path
 
 
-def export_column(scan: Scan, path: Path) -> Export:
+def export_column(store_url: str, scan: Scan, path: Path) -> Export:
     """The format follows from `path`'s suffix. Nothing is overwritten, and `path` appears whole."""
     ids_path = path.with_name(f"{path.name}.ids.parquet")
-    _check_paths(scan, path, ids_path)
+    if path.suffix not in _HEADERS:
+        raise UsageError(f"cannot tell the format of {path}; end its name with {' or '.join(_HEADERS)}")
+    for destination in (path, ids_path):
+        check_destination(store_url, destination)
     # .npy has no bfloat16, and float32 holds every bfloat16 exactly.
     dtype = "float32" if (path.suffix, scan.column.dtype) == (".npy", "bfloat16") else scan.column.dtype
     with explain_os_errors("write", path):
@@ -48,15 +51,13 @@ def export_column(scan: Scan, path: Path) -> Export:
     return Export(rows, requests, dtype, ids_path)
 
 
-def _check_paths(scan: Scan, path: Path, ids_path: Path) -> None:
-    if path.suffix not in _HEADERS:
-        raise UsageError(f"cannot tell the format of {path}; end its name with {' or '.join(_HEADERS)}")
-    if path.resolve().is_relative_to(Path(scan.url).resolve()):
+def check_destination(store_url: str, path: Path) -> None:
+    if path.resolve().is_relative_to(Path(store_url).resolve()):
         raise UsageError(
             f"{path} is inside the store, where Parquet readers would trip on it; put it elsewhere"
         )
-    for taken in filter(Path.exists, (path, ids_path)):
-        raise UsageError(f"{taken} exists; delete it, or choose another name")
+    if path.exists():
+        raise UsageError(f"{path} exists; delete it, or choose another name")
 
 
 def _write(scan: Scan, dtype: DType, path: Path, ids_path: Path) -> tuple[int, int]:

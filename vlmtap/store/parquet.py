@@ -24,12 +24,12 @@ class CheckedFile(pq.ParquetFile):
         super().__init__(source, pre_buffer=False, page_checksum_verification=True)
         self.source = source
         groups = map(self.metadata.row_group, range(self.num_row_groups))
-        self._counts = [group.num_rows for group in groups]
-        if sum(self._counts) != self.metadata.num_rows:
+        self.counts = [group.num_rows for group in groups]
+        if sum(self.counts) != self.metadata.num_rows:
             raise pa.ArrowInvalid("its row groups do not add up")
 
     def group_of(self, row: int) -> int:
-        return bisect_right(list(accumulate(self._counts)), row)
+        return bisect_right(list(accumulate(self.counts)), row)
 
     def chunk(self, group: int, column: str) -> pq.ColumnChunkMetaData:
         """Of a column that is not nested."""
@@ -37,7 +37,7 @@ class CheckedFile(pq.ParquetFile):
 
     def read_group(self, group: int, columns: Sequence[str] | None = None) -> pa.Table:
         table = self.read_row_group(group, columns, use_threads=False)
-        if len(table) != self._counts[group]:
+        if len(table) != self.counts[group]:
             raise pa.ArrowInvalid("a row group lacks rows")
         return table
 

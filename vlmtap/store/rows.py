@@ -1,12 +1,15 @@
 """A shard's schema, and its rows as records."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from vlmtap.record import Column, Record
 from vlmtap.store.manifest import Manifest
+
+if TYPE_CHECKING:
+    import torch
 
 _INTEGERS = pa.list_(pa.int32())
 PLAIN_FIELDS = {
@@ -44,40 +47,46 @@ def tap_fields(column: Column) -> list[pa.Field]:
 
 def decode(table: pa.Table, manifest: Manifest) -> Iterator[Record]:
     """Records that own their memory."""
-    columns = {column.name: column for column in manifest.columns}
-    for index in range(len(table)):
-        row: dict[str, Any] = {name: table[name][index] for name in table.column_names}
+    for row in range(len(table)):
         record = Record(
-            **{name: row[name].as_py() for name in PLAIN_FIELDS},
-            columns=columns,
+            **{name: table[name][row].as_py() for name in PLAIN_FIELDS},
+            columns={},
             features={},
             positions={},
             patches={},
-            meta=row["meta"].as_py() if "meta" in row else {},
+            meta=table["meta"][row].as_py() if manifest.meta_type is not None else {},
         )
-        for column in manifest.columns:
-            _decode_tap(row, column, record)
+        add_taps(record, table, row, manifest.columns)
         yield record
 
 
-def _decode_tap(row: dict[str, Any], column: Column, record: Record) -> None:
+def add_taps(record: Record, table: pa.Table, row: int, columns: Sequence[Column]) -> None:
+    record.columns = {**record.columns, **{column.name: column for column in columns}}
+    for column in columns:
+        record.features[column.name] = None
+        for part, tensor in decode_tap(table, row, column).items():
+            getattr(record, part)[column.name] = tensor
+
+
+def decode_tap(table: pa.Table, row: int, column: Column) -> "dict[str, torch.Tensor]":
+    """By the name of the record's attribute. Empty where a `[width]` tap selected nothing."""
     import torch
 
-    def tensor(field: str) -> torch.Tensor:
-        values = row[field].values
-        if not pa.types.is_fixed_size_list(values.type):
-            return torch.from_numpy(values.to_numpy(zero_copy_only=False, writable=True))
-        flat = values.flatten().to_numpy(zero_copy_only=False, writable=True)
-        return torch.from_numpy(flat).view(-1, values.type.list_size)
+    def tensor(values: pa.Array) -> torch.Tensor:
+        if pa.types.is_fixed_size_list(values.type):
+            return tensor(values.flatten()).view(-1, values.type.list_size)
+        return torch.from_numpy(values.to_numpy(zero_copy_only=False, writable=True))
 
-    name = column.name
-    if column.one_row:
-        record.features[name] = tensor(name) if row[name].is_valid else None
-    else:
-        data, dtype = bytearray(row[name].as_buffer()), getattr(torch, column.dtype)
+    cell = table[column.name][row]
+    if not column.one_row:
+        data, dtype = bytearray(cell.as_buffer()), getattr(torch, column.dtype)
         values = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-        record.features[name] = values.view(-1, column.width)
-        record.positions[name] = tensor(f"_positions_{name}")
-        record.patches[name] = tensor(f"_patches_{name}")
-    if column.has_indices and row[name].is_valid:
-        record.indices[name] = tensor(f"_indices_{name}")
+        features = values.view(-1, column.width)
+    elif cell.is_valid:
+        features = tensor(cell.values)
+    else:
+        return {}
+    parts = ["positions", "patches"] * (not column.one_row) + ["indices"] * column.has_indices
+    return {"features": features} | {
+        part: tensor(table[f"_{part}_{column.name}"][row].values) for part in parts
+    }

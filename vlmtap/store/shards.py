@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -60,10 +61,11 @@ def _plain_type(field: pa.Field) -> str:
     return str(field.type).replace("element: ", "").replace("item: ", "")
 
 
-def _checked(table: pa.Table, manifest: Manifest) -> pa.Table:
+def checked_rows(table: pa.Table, manifest: Manifest) -> pa.Table:
     """The type of a `[rows, width]` tap does not show its width, but the length of each value does."""
+    names = set(table.column_names)
     for column in manifest.columns:
-        if {column.name, positions := f"_positions_{column.name}"} <= set(table.column_names):
+        if {column.name, positions := f"_positions_{column.name}"} <= names:
             row_bytes = column.width * CARRIERS[column.dtype].itemsize
             counts = pc.list_value_length(table[positions]).cast(pa.int64())
             if pc.binary_length(table[column.name]) != pc.multiply(counts, row_bytes):
@@ -84,20 +86,34 @@ def read_shard_ids(url: str, name: str) -> pa.Array:
         return shard_ids(shard)
 
 
+def group_by_id(shard: CheckedFile) -> dict[str, int]:
+    ids = shard_ids(shard).to_pylist()
+    return dict(zip(ids, np.repeat(range(shard.num_row_groups), shard.counts).tolist(), strict=True))
+
+
 def read_row_groups(
     location: Location,
     manifest: Manifest,
     name: str,
     skip: Collection[str] = (),
     columns: Sequence[str] | None = None,
+    only: Container[str] | None = None,
 ) -> Iterator[pa.Table]:
-    """A shard's rows, less the ids in `skip`, one row group at a time. `columns` must include `id`."""
+    """A shard's rows, less the ids in `skip`, one row group at a time. `columns` must include `id`.
+
+    With `only`, a group that has none of those ids is not read.
+    """
     with open_shard(location, manifest, name) as shard:
-        for table in shard.groups(columns):
+        for group in range(shard.num_row_groups):
+            if only is not None and not any(
+                x in only for x in shard.read_group(group, ["id"])[0].to_pylist()
+            ):
+                continue
+            table = shard.read_group(group, columns)
             if skip:
                 table = table.filter([row_id not in skip for row_id in table["id"].to_pylist()])
             if len(table):
-                yield _checked(table, manifest)
+                yield checked_rows(table, manifest)
 
 
 def read_row(location: Location, manifest: Manifest, name: str, row_id: str) -> pa.Table | None:
@@ -108,5 +124,5 @@ def read_row(location: Location, manifest: Manifest, name: str, row_id: str) -> 
         for group in groups:
             ids = shard.read_group(group, ["id"])["id"].to_pylist()
             if row_id in ids:
-                return _checked(shard.read_group(group).slice(ids.index(row_id), 1), manifest)
+                return checked_rows(shard.read_group(group).slice(ids.index(row_id), 1), manifest)
     return None

@@ -1,0 +1,143 @@
+"""The shards of one manifest, as a reader finds them."""
+
+import logging
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from vlmtap.errors import StoreError
+from vlmtap.record import Column
+from vlmtap.store.failures import ERRORS, is_reconciled, read_failures
+from vlmtap.store.index import INDEX, Contents, DamagedIndexError, Index, find_contents, read_index
+from vlmtap.store.manifest import Manifest
+from vlmtap.store.parquet import list_parquet
+from vlmtap.store.scan import Scan
+from vlmtap.store.scratch import read_each
+from vlmtap.store.shards import read_row, read_row_groups
+from vlmtap.store.urls import open_location
+
+Answer = TypeVar("Answer")
+
+logger = logging.getLogger(__name__)
+
+
+class ShardSet:
+    """Each id counts once. The shards are listed once, when first needed."""
+
+    def __init__(self, url: str, manifest: Manifest) -> None:
+        self.url, self.manifest = url, manifest
+        self._location = open_location(url)
+
+    @cached_property
+    def _stored_index(self) -> Index | None:
+        return read_index(self._location)
+
+    @cached_property
+    def _found(self) -> Contents:
+        return find_contents(self._location, self.manifest, self._stored_index)
+
+    @cached_property
+    def contents(self) -> Contents:
+        if self._found.lost:
+            logger.warning("%s; run the job again to redo them", self._found.describe_loss(self.url))
+        return self._found
+
+    def refuse_lost_rows(self) -> None:
+        if self._found.lost:
+            raise StoreError(
+                f"{self._found.describe_loss(self.url)}; "
+                f"run the job again to redo them, or delete {INDEX} to do without them"
+            )
+
+    @property
+    def shards(self) -> dict[str, Collection[str]]:
+        """Each shard's name, and the ids in it that another shard's row overrides."""
+        return {name: self.contents.duplicates.get(name, ()) for name, _ in self.contents.shards}
+
+    def ask_index(self, question: Callable[[Index], Answer]) -> Answer:
+        """The index is read only as far as it is needed, so any question may be the first to meet damage."""
+        try:
+            return question(self.contents.index)
+        except DamagedIndexError:
+            self.contents = find_contents(self._location, self.manifest, None)
+            return question(self.contents.index)
+
+    def __len__(self) -> int:
+        return len(self.contents.index)
+
+    def ids(self) -> list[str]:
+        return self.ask_index(
+            lambda index: [row_id for table in index.tables(["id"]) for row_id in table["id"].to_pylist()]
+        )
+
+    def shard_by_id(self, only: Container[str] | None = None) -> dict[str, str]:
+        def read(index: Index) -> dict[str, str]:
+            names, found = {name: name for name in self.shards}, {}  # one copy of each name
+            for table in index.tables(["id", "shard"]):
+                rows = zip(table["id"].to_pylist(), table["shard"].to_pylist(), strict=True)
+                found |= {row_id: names[name] for row_id, name in rows if only is None or row_id in only}
+            return found
+
+        return self.ask_index(read)
+
+    def row(self, row_id: str) -> pa.Table | None:
+        def read(index: Index | None) -> pa.Table | None:
+            name = None if index is None else index.find(row_id)
+            if name is None or not self._location.exists(name):
+                return None
+            return read_row(self._location, self.manifest, name, row_id)
+
+        # The stored index usually answers, and then the shards need not even be listed.
+        with suppress(DamagedIndexError):
+            if row := read(self._stored_index):
+                return row
+        return self.ask_index(read)
+
+    def groups(self) -> Iterator[pa.Table]:
+        for name, skip in self.shards.items():
+            yield from read_row_groups(self._location, self.manifest, name, skip)
+
+    def map_groups(
+        self, use: Callable[[pa.Table], Answer], fields: Sequence[str], only: Container[str] | None
+    ) -> list[Answer]:
+        """Calls `use` from several threads, with `id` and `fields` of all rows or of those in `only`."""
+        shards = self.shards
+
+        def read(name: str) -> list[Answer]:
+            groups = read_row_groups(self._location, self.manifest, name, shards[name], ["id", *fields], only)
+            return list(map(use, groups))
+
+        names = shards if only is None else set(self.shard_by_id(only).values())
+        return [answer for answers in read_each(read, names) for answer in answers]
+
+    def scan(self, column: Column) -> Scan:
+        return Scan(self.url, self.manifest, column, self.shards)
+
+    def failures(self) -> list[dict[str, str]]:
+        tables = self.ask_index(lambda index: list(read_failures(self._location, index)))
+        return [row for table in tables for row in table.to_pylist()]
+
+    def summary(self) -> dict[str, Any]:
+        return self.ask_index(self._summarise)
+
+    def _summarise(self, index: Index) -> dict[str, Any]:
+        shards = self.contents.shards
+        failed, examples = 0, list[dict[str, str]]()
+        for table in read_failures(self._location, index):
+            failed += len(table)
+            examples += table.slice(0, 5 - len(examples)).to_pylist()
+        return {
+            "url": self.url,
+            "rows": len(index),
+            "failed": failed,
+            "shards": len(shards),
+            "bytes": sum(shard.size for shard in shards),
+            "reconciled": is_reconciled(list_parquet(self._location, ERRORS), index),
+            "first_errors": examples,
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardSet, (self.url, self.manifest)
