@@ -1,5 +1,6 @@
 """Joining a Ray cluster, or starting one that listens on loopback and reports nothing."""
 
+import json
 import logging
 import os
 import signal
@@ -41,10 +42,19 @@ def connect(verbose: bool = False, new: bool = False) -> Iterator[None]:
             yield
         return
     try:
-        _init(address=address, **logs)
+        _init(address=address, runtime_env=_hub_token(), **logs)
         yield
     finally:
         ray.shutdown()
+
+
+def _hub_token() -> dict[str, dict[str, str]] | None:
+    """The workers of a cluster that already runs do not inherit this process's variables."""
+    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    # Ray refuses a variable that `ray job submit` has set too.
+    if "HF_TOKEN" not in os.environ or "HF_TOKEN" in submitted.get("env_vars", {}):
+        return None
+    return {"env_vars": {"HF_TOKEN": os.environ["HF_TOKEN"]}}
 
 
 def _init(**options: object) -> None:

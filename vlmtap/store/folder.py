@@ -12,9 +12,7 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 
 from vlmtap.errors import StoreError
-from vlmtap.store.location import Location, StoredFile, Upload
-
-UPLOADS = "_tmp/"
+from vlmtap.store.location import UPLOADS, Location, StoredFile, Upload
 
 logger = logging.getLogger(__name__)
 

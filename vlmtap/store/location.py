@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from vlmtap.errors import StoreError
 
+UPLOADS = "_tmp/"
+
 
 class RefusedError(StoreError):
     """The credentials are missing or wrong, or do not allow this."""

@@ -8,13 +8,17 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, takewhile
 from typing import Any
+from urllib.parse import quote, unquote
 
 from vlmtap.errors import StoreError
-from vlmtap.store.location import Location, StoredFile, Upload
-from vlmtap.store.s3_client import PreconditionFailedError, S3Client, write_condition
+from vlmtap.store.location import UPLOADS, Location, StoredFile, Upload
+from vlmtap.store.s3_client import PreconditionFailedError, S3Client, UploadGoneError, write_condition
 from vlmtap.store.s3_upload import S3Upload
 
 _PAGE_KEYS = 1000
+
+_lists_uploads: dict[str, bool] = {}
+"""By store. MinIO lists no uploads under a prefix, so there each leaves a marker for `clean` to find."""
 
 
 class S3File(io.RawIOBase):
@@ -105,7 +109,12 @@ class S3Prefix(Location):
         return True
 
     def upload(self, name: str) -> Upload:
-        return S3Upload(self._client, self._prefix + name)
+        upload = S3Upload(self._client, self._prefix + name)
+        if self.url not in _lists_uploads:
+            _lists_uploads[self.url] = (self._prefix + name, upload.id) in self._uploads()
+        if not _lists_uploads[self.url]:
+            upload.mark(f"{self._prefix}{UPLOADS}{quote(name, safe='')}/{quote(upload.id, safe='')}")
+        return upload
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -121,6 +130,12 @@ class S3Prefix(Location):
                 except StoreError:
                     if (key, upload_id) in self._uploads():  # else its owner just ended it
                         raise
+        for marker in self.list(UPLOADS):
+            name, _, upload_id = map(unquote, marker.name.removeprefix(UPLOADS).partition("/"))
+            if name.startswith(prefixes):
+                with suppress(UploadGoneError):
+                    self._client.call("abort_multipart_upload", Key=self._prefix + name, UploadId=upload_id)
+                self.delete(marker.name)
 
     def _uploads(self) -> Iterator[tuple[str, str]]:
         after: dict[str, str] = {}
@@ -133,10 +148,21 @@ class S3Prefix(Location):
 
     def probe(self) -> None:
         name = f".vlmtap-{uuid.uuid4().hex}"
-        self.put(name, b"probe", replace=True)
+        next(self._uploads(), None)  # a permission of its own, which a job would otherwise wait for
         try:
-            if self.put(name, b"probe", replace=False):
-                raise StoreError(f"{self.url}: this server ignores If-None-Match, which a store needs")
+            self._upload_probe(name)
+            if self.put(name, b"probe", replace=False) or self._upload_probe(name):
+                raise StoreError(
+                    f"{self.url}: this server ignores If-None-Match, which a store needs; "
+                    "extract into a folder and copy that there"
+                )
         finally:
             self.delete(name)
-        next(self._uploads(), None)  # a permission of its own, which a job would otherwise wait for
+
+    def _upload_probe(self, name: str) -> bool:
+        upload = self.upload(name)
+        try:
+            upload.write(b"probe")
+            return upload.publish(replace=False, guard=lambda: None)
+        finally:
+            upload.discard()

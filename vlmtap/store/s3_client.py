@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import boto3
-from botocore import exceptions
+import botocore.session
+from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
-from vlmtap.errors import StoreError
+from vlmtap.errors import StoreError, UnavailableError
 from vlmtap.store.location import RefusedError
 from vlmtap.store.s3_access import LAPSE_SECONDS, Access, is_refusal
+from vlmtap.store.s3_identity import Identity, split_bucket
 
 _NETWORK_ERRORS = (
     exceptions.ConnectionError,
@@ -24,10 +26,11 @@ _NETWORK_ERRORS = (
     exceptions.FlexibleChecksumError,
 )
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "BadDigest"}
-_CREDENTIALS = "check the AWS credentials and what they allow"
+_CREDENTIALS = "check the AWS credentials and what they allow, or name others as in s3://PROFILE@bucket"
 _FIXES = {
     "NoSuchBucket": "create the bucket, or correct its name",
     "NoSuchUpload": "another job may have taken over this store",
+    "NotImplemented": "a store needs a server with conditional writes and multipart uploads",
     "507": "free some space, then run the same command again",
 }
 _READS = ("get_object", "head_object")
@@ -39,12 +42,22 @@ class PreconditionFailedError(StoreError):
     """The object was not in the state that the request demanded."""
 
 
+class UploadGoneError(StoreError):
+    """It has been completed or aborted."""
+
+
+class ConflictError(UnavailableError):
+    """Another write to the key was under way. S3 will not complete this upload, so it takes a new one."""
+
+
 def write_condition(replace: bool) -> dict[str, str]:
     return {} if replace else {"IfNoneMatch": "*"}
 
 
 @functools.lru_cache(maxsize=8)
-def _connect(read_timeout: float, process: int, aws_variables: tuple[tuple[str, str], ...]) -> Any:
+def _connect(
+    identity: Identity, read_timeout: float, process: int, aws_variables: tuple[tuple[str, str], ...]
+) -> Any:
     """The last two arguments only key the cache: a client must not outlive a fork or its settings."""
     config = Config(
         connect_timeout=3,
@@ -54,15 +67,23 @@ def _connect(read_timeout: float, process: int, aws_variables: tuple[tuple[str, 
         # Many S3 servers do not take the checksum trailers that boto3 sends by default.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
+        signature_version=UNSIGNED if identity.anonymous else None,
     )
-    return boto3.Session().client("s3", config=config)
+    session = botocore.session.Session(profile=identity.profile)
+    # The variables may describe the job's other bucket, so a profile that is named wins over them.
+    own = session.get_scoped_config() if identity.profile else {}
+    return boto3.Session(botocore_session=session).client(
+        "s3", own.get("region"), endpoint_url=own.get("endpoint_url"), config=config
+    )
 
 
 class S3Client:
     """Retries by the clock rather than by count, as boto3 would, and covers a body that breaks off."""
 
     def __init__(self, bucket: str, patience: float) -> None:
+        """`bucket` may start with `NAME@`."""
         self.bucket = bucket
+        self._identity, self._bare_bucket = split_bucket(bucket)
         self._patience = patience
 
     def hasty(self) -> "S3Client":
@@ -81,7 +102,7 @@ class S3Client:
                 if is_refusal(error):
                     fault: StoreError = RefusedError(f"{where}: {_cause(error)}; {_CREDENTIALS}")
                 else:
-                    fault = _passing_fault(error, where)
+                    fault = _passing_fault(error, operation, where)
             else:
                 access.refused_since = None
                 if is_read:
@@ -137,8 +158,9 @@ class S3Client:
 
     def _call_once(self, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
         variables = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
-        client = _connect(min(max(self._patience, 5), 60), os.getpid(), variables)
-        answer = getattr(client, operation)(Bucket=self.bucket, **arguments)
+        client = _connect(self._identity, min(max(self._patience, 5), 60), os.getpid(), variables)
+        payer = {"RequestPayer": "requester"} if self._identity.requester_pays else {}
+        answer = getattr(client, operation)(Bucket=self._bare_bucket, **payer, **arguments)
         if "Body" in answer:
             answer["Body"] = answer["Body"].read()
         return answer
@@ -151,11 +173,13 @@ def _cause(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
-def _passing_fault(error: Exception, where: str) -> StoreError:
+def _passing_fault(error: Exception, operation: str, where: str) -> StoreError:
     """The error to give if retries do not help. Raises at once where they cannot."""
     message = f"{where}: {_cause(error)}"
     if isinstance(error, _NETWORK_ERRORS):
         return StoreError(f"{message}; check the network and AWS_ENDPOINT_URL")
+    if isinstance(error, exceptions.ProfileNotFound):
+        raise StoreError(f"{message}; add it to ~/.aws/config on every node") from None
     if not isinstance(error, exceptions.ClientError):
         raise StoreError(message) from error
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
@@ -164,7 +188,10 @@ def _passing_fault(error: Exception, where: str) -> StoreError:
         raise FileNotFoundError(where) from None
     if status == 412:
         raise PreconditionFailedError(f"{where} changed while in use; open it again") from None
+    if (status, operation) == (409, "complete_multipart_upload"):
+        raise ConflictError(message) from None
     if code in _PASSING_CODES or status in (408, 429, 500, 502, 503, 504):
         return StoreError(message)
     fix = _FIXES.get(code) or _FIXES.get(str(status))
-    raise StoreError(message + (f"; {fix}" if fix else "")) from error
+    kind = UploadGoneError if code == "NoSuchUpload" else StoreError
+    raise kind(message + (f"; {fix}" if fix else "")) from error

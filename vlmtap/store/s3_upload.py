@@ -4,11 +4,18 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from vlmtap.errors import StoreError
 from vlmtap.store.location import Upload
-from vlmtap.store.s3_client import PreconditionFailedError, S3Client, write_condition
+from vlmtap.store.s3_client import (
+    ConflictError,
+    PreconditionFailedError,
+    S3Client,
+    UploadGoneError,
+    write_condition,
+)
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 8
@@ -34,6 +41,12 @@ class S3Upload(Upload):
         self._threads = ThreadPoolExecutor(PARTS_IN_FLIGHT, "part")
         self._published = False
         self.id: str = client.call("create_multipart_upload", Key=key)["UploadId"]
+        self._marker: str | None = None
+
+    def mark(self, key: str) -> None:
+        """Keep an empty object there for as long as the upload is open."""
+        self._client.call("put_object", Key=key, Body=b"")
+        self._marker = key
 
     @property
     def _parts(self) -> int:
@@ -77,7 +90,7 @@ class S3Upload(Upload):
             )
         except PreconditionFailedError:
             return False
-        except StoreError:
+        except (StoreError, ConflictError):
             # When the answer to a success is lost, the retry finds the upload gone.
             if replace or not self._client.exists(self._key):
                 raise
@@ -88,8 +101,12 @@ class S3Upload(Upload):
     def _drop(self) -> None:
         self._buffer = bytearray()
         self._threads.shutdown(wait=False, cancel_futures=True)
-        if not self._published:
-            try:
-                self._client.hasty().call("abort_multipart_upload", Key=self._key, UploadId=self.id)
-            except (StoreError, FileNotFoundError) as error:
-                logger.info("while discarding an upload: %s", error)
+        hasty = self._client.hasty()
+        try:
+            if not self._published:
+                with suppress(UploadGoneError):
+                    hasty.call("abort_multipart_upload", Key=self._key, UploadId=self.id)
+            if self._marker is not None:
+                hasty.call("delete_object", Key=self._marker)
+        except (StoreError, FileNotFoundError) as error:
+            logger.info("while discarding an upload: %s", error)

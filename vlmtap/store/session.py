@@ -8,10 +8,9 @@ from typing import Self
 
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.store.failures import ERRORS, reconcile_failures
-from vlmtap.store.folder import UPLOADS
 from vlmtap.store.index import INDEX, find_contents, read_index
 from vlmtap.store.lease import LEASES, Lease
-from vlmtap.store.location import Location
+from vlmtap.store.location import UPLOADS, Location
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
 from vlmtap.store.parquet import list_parquet
 from vlmtap.store.shards import SHARDS

@@ -7,6 +7,7 @@ from pathlib import Path
 from vlmtap.errors import UsageError
 from vlmtap.store.folder import Folder
 from vlmtap.store.location import Location
+from vlmtap.store.s3_identity import split_bucket
 
 PATIENT_SECONDS = 120.0
 """For work under way, which should outlast a pause of the server."""
@@ -21,7 +22,7 @@ def open_location(url: str | os.PathLike[str], patience: float = PATIENT_SECONDS
         from vlmtap.store.s3 import S3Prefix  # importing boto3 is slow
 
         bucket, _, prefix = text.removeprefix("s3://").partition("/")
-        if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
+        if not re.fullmatch(r"[\w.-]+", split_bucket(bucket)[1], re.ASCII):
             raise UsageError(f"{text!r} names no bucket; write it as s3://bucket/prefix")
         return S3Prefix(bucket, prefix.strip("/"), patience)
     if not text or re.match(r"[A-Za-z][A-Za-z0-9+.-]*://|s3:/", text):
