@@ -18,15 +18,17 @@ from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
 from vlmtap.errors import StoreError, UsageError
+from vlmtap.jobs.adding import summary_of_addition, write_session
 from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
 from vlmtap.jobs.execution import plain_errors, ray_logs
 from vlmtap.jobs.feeding import Feed, Tally
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.resume import Backlog, find_backlog, remove_changed
+from vlmtap.jobs.resume import Backlog, find_backlog, remove_added_taps, remove_changed
 from vlmtap.jobs.shared_folder import check_shared
 from vlmtap.jobs.summary import Summary, count_rows, progress_bar
 from vlmtap.service import EngineInfo
 from vlmtap.store import WriteSession, check_writable
+from vlmtap.store.additions import AdditionSession
 
 if TYPE_CHECKING:
     from vlmtap.actors.model.plan import EnginePlan
@@ -62,7 +64,10 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
     """Report progress on `console`. `log` is where the caller keeps everything else."""
     check_writable(job.output)
     job = job.continuing()
-    with planned(job, verbose) as (plan, info), WriteSession(job.output, job.manifest(info)) as session:
+    with (
+        planned(job, verbose) as (plan, info),
+        write_session(job.output, job.manifest(info), job.settings.add_taps) as session,
+    ):
         if log:
             print(f"Log: {log}", file=console)
         if "://" not in job.output:
@@ -71,41 +76,56 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
         backlog = _backlog(job, session, console)
         if not backlog.rows:
             raise UsageError("the corpus has no rows")
-        tally = Tally(backlog.rows - backlog.pending, job.settings.max_failed_share)
+        tally = Tally(backlog.rows - backlog.outside - backlog.pending, job.settings.max_failed_share)
         seconds = 0.0
         if backlog.pending:
             with _engines(job, plan, backlog, console) as app:
                 feed = Feed(app, info, session.target, job.loader(), job.settings.batch_size)
                 seconds = _run_feed(feed, backlog, job, tally, session, console)
         totals = session.finish()
-    _check_counts(backlog, tally, totals.stored, totals.failed)
+    _check_counts(
+        backlog, tally, totals.stored + len(session.rejected), totals.failed - len(session.rejected)
+    )
     summary = Summary(job.output, tally.stored, tally.skipped, tally.failed, seconds, tally.example)
-    if backlog.changed:
+    if isinstance(session, AdditionSession):
+        summary = summary_of_addition(summary, session)
+    if problem := _left_undone(job, backlog):
         if backlog.pending:
             print(summary, file=console)
-        raise UsageError(_describe_changes(backlog))
+        raise UsageError(problem)
     return summary
 
 
 def _backlog(job: Job, session: WriteSession, console: TextIO) -> Backlog:
-    find = partial(find_backlog, job.corpus.ids(), job.settings.limit, job.output)
-    backlog = find(session.shards(), job.corpus.dataset())
+    find = partial(find_backlog, job.corpus.ids(), job.settings.limit, session.target.url)
+    within = (job.output, session.store.shards()) if isinstance(session, AdditionSession) else None
+    backlog = find(session.shards(), job.corpus.dataset(), within)
     if backlog.changed and job.settings.redo_changed:
         print(f"Redoing {count_rows(backlog.changed)} whose text or image changed", file=console)
         remove_changed(backlog, session.target, session.shards())
-        return find(session.shards())
-    if backlog.changed and backlog.pending:  # the error is hours away
-        logger.warning("%s", _describe_changes(backlog))
+        backlog = find(session.shards())
+    if backlog.pending and (added := remove_added_taps(backlog, session.target)):
+        print(f"New rows will lack {', '.join(added)}; run --add-taps again afterwards", file=console)
+    if backlog.pending and (problem := _left_undone(job, backlog)):  # the error is hours away
+        logger.warning("%s", problem)
     return backlog
 
 
-def _describe_changes(backlog: Backlog) -> str:
-    unnamed = backlog.changed - len(backlog.first_changed)
-    ids = ", ".join(map(repr, backlog.first_changed)) + (f" and {unnamed:,} more" if unnamed else "")
-    return (
-        f"the text or image of {count_rows(backlog.changed)} is not what was stored: {ids}; "
-        "to replace what is stored, run the same command with --redo-changed (in Python, redo_changed=True)"
-    )
+def _left_undone(job: Job, backlog: Backlog) -> str | None:
+    if backlog.changed:
+        unnamed = backlog.changed - len(backlog.first_changed)
+        ids = ", ".join(map(repr, backlog.first_changed)) + (f" and {unnamed:,} more" if unnamed else "")
+        command = "the store's first command" if job.settings.add_taps else "the same command"
+        return (
+            f"the text or image of {count_rows(backlog.changed)} is not what was stored: {ids}; "
+            f"to replace what is stored, run {command} with --redo-changed (in Python, redo_changed=True)"
+        )
+    if backlog.absent and not backlog.limited:
+        return (
+            f"the corpus lacks {count_rows(backlog.absent)} of the store, which cannot get the new taps "
+            "from it; run the same command with the corpus that they came from"
+        )
+    return None
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from vlmtap.corpus import Corpus, CorpusSettings, find_corpus
 from vlmtap.errors import UsageError
 from vlmtap.identity import always_recorded, compare
 from vlmtap.images import IMAGE_POLICY
+from vlmtap.jobs.adding import see_only_the_prompt
 from vlmtap.jobs.rows import load_rows
 from vlmtap.jobs.settings import JobSettings
 from vlmtap.record import Column
@@ -48,6 +49,8 @@ class Job:
     """The settings of the store or service whose hub commits the job keeps."""
     bfloat16: bool = True
     """Whether the engines' devices run it."""
+    ungenerated: int = 0
+    """The `max_new_tokens` of the store, where the taps that are added to it need none generated."""
 
     @classmethod
     def check(
@@ -61,6 +64,10 @@ class Job:
             close = difflib.get_close_matches(name, SETTING_NAMES, n=1)
             raise UsageError(f"unknown setting {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
         values = {name: value for name, value in values.items() if value is not None}
+        if values.get("add_taps") and (not taps or values.get("redo_changed")):
+            raise UsageError(
+                "--add-taps needs the new taps, each with --tap, and cannot go with --redo-changed"
+            )
         taps = (taps,) if isinstance(taps, str) else tuple(taps or [DEFAULT_TAP])
         for tap in taps:
             parse_tap(tap)
@@ -79,9 +86,14 @@ class Job:
     def continuing(self) -> "Job":
         """The job, fitted to the store that an earlier run left."""
         if (stored := read_manifest(open_location(self.output))) is None:
+            if self.settings.add_taps:
+                raise UsageError(f"{self.output} is not a store to add taps to; drop --add-taps to make one")
             return self
         layout = self.corpus.layout.continuing(stored.meta_type)
         job = replace(self, corpus=replace(self.corpus, layout=layout))
+        if self.settings.add_taps and see_only_the_prompt(self.taps):
+            sampling = self.sampling.model_copy(update={"max_new_tokens": 0})
+            job = replace(job, sampling=sampling, ungenerated=self.sampling.max_new_tokens)
         return job if self.settings.service else job.following(stored.settings | {"branch": stored.branch})
 
     def following(self, recorded: dict[str, Any]) -> "Job":
@@ -130,6 +142,7 @@ class Job:
             "taps": {column.name: column.tap for column in columns},
             **self.prompting.model_dump(mode="json"),
             **self.sampling.model_dump(mode="json"),
+            "max_new_tokens": self.sampling.max_new_tokens or self.ungenerated,
             "image_policy": IMAGE_POLICY,
             "corpus": self.corpus.layout.reading(),
         }

@@ -19,8 +19,10 @@ from vlmtap.jobs.changes import mark_changed
 from vlmtap.jobs.digests import DIGEST_LENGTH
 from vlmtap.jobs.execution import configured
 from vlmtap.jobs.keys import KEY, among, among_parts, key_bytes, keys_of, part_of
-from vlmtap.store import ShardTarget, open_location, read_shard_ids
+from vlmtap.store import ShardTarget, WriteSession, open_location, read_shard_ids
+from vlmtap.store.additions import read_additions
 from vlmtap.store.footer import row_digests
+from vlmtap.store.index import INDEX
 from vlmtap.store.manifest import read_manifest
 from vlmtap.store.scratch import read_each
 from vlmtap.store.shards import open_shard, shard_ids
@@ -52,6 +54,10 @@ class Backlog:
     """Rows that are stored, but with another text or image than they have now."""
     changed_keys: list[ray.ObjectRef]
     first_changed: list[str]
+    outside: int
+    """Rows of the corpus that the store to add taps to does not have."""
+    absent: int
+    """Rows of that store that lack the taps, and that the corpus does not have."""
 
     def select(self, rows: Dataset) -> Dataset:
         """The pending rows of the corpus."""
@@ -62,27 +68,39 @@ class Backlog:
 
 
 def find_backlog(
-    ids: Dataset, limit: int | None, url: str, shards: Sequence[str], content: Dataset | None = None
+    ids: Dataset,
+    limit: int | None,
+    url: str,
+    shards: Sequence[str],
+    content: Dataset | None = None,
+    within: tuple[str, Sequence[str]] | None = None,
 ) -> Backlog:
     """Compare the corpus's first `limit` ids with those in `shards`. Refuses an id that appears twice.
 
-    With `content`, the whole rows of `ids`, this also finds the changed ones.
+    With `content`, the whole rows of `ids`, this also finds the changed ones. `within` is the URL and
+    the shards of a store that taps are added to: only its unchanged rows can be pending.
     """
-    readings = [_read_stored.remote(url, some) for some in _per_task(shards)]
-    stored, with_digest = [keys for keys, _ in readings], sum(ray.get([count for _, count in readings]))
+    stored, with_digest = _read_all(url, shards)
+    allowed = None
+    if within is not None:
+        allowed, with_digest = _read_all(*within)
     digests = []
     if content is not None and with_digest:
         parts = _part_count(with_digest)
-        ids, digests = content, [_sort_digests.remote(stored, part, parts) for part in range(parts)]
+        ids, digests = (
+            content,
+            [_sort_digests.remote(allowed or stored, part, parts) for part in range(parts)],
+        )
         ray.wait(digests, num_returns=parts, fetch_local=False)
     ids = first_rows(ids, limit)
     keys = ids.map_batches(_key_table, fn_args=[digests], batch_format="pyarrow", batch_size=None)
     keys = keys.materialize()
     rows, blocks = keys.count(), keys.to_arrow_refs()
     parts = _part_count(rows)
-    results = [_compare.remote(blocks, stored, part, parts) for part in range(parts)]
+    results = [_compare.remote(blocks, stored, allowed, part, parts) for part in range(parts)]
     pending_keys, changed_keys, counts = map(list, zip(*results, strict=True))
-    pending, changed, in_store, repeated = zip(*ray.get(counts), strict=True)
+    *totals, repeated = zip(*ray.get(counts), strict=True)
+    pending, changed, in_store, outside, absent = map(sum, totals)
     for keys_twice in repeated:
         if len(keys_twice):
             name = _having_keys(ids, [ray.put(keys_twice)]).take(1)[0]["id"]
@@ -90,9 +108,18 @@ def find_backlog(
                 f"the id {name!r} appears more than once; make the ids unique, "
                 "name another column with --id-column, or use --number-rows"
             )
-    named = ray.get(_first_changed.remote(blocks)) if any(changed) else []
+    named = ray.get(_first_changed.remote(blocks)) if changed else []
     return Backlog(
-        rows, sum(pending), sum(in_store), pending_keys, limit is not None, sum(changed), changed_keys, named
+        rows,
+        pending,
+        in_store,
+        pending_keys,
+        limit is not None,
+        changed,
+        changed_keys,
+        named,
+        outside,
+        absent,
     )
 
 
@@ -101,9 +128,25 @@ def remove_changed(backlog: Backlog, target: ShardTarget, shards: Sequence[str])
     ray.get([_remove.remote(target, some, backlog.changed_keys) for some in _per_task(shards)])
 
 
+def remove_added_taps(backlog: Backlog, store: ShardTarget) -> list[str]:
+    """A pending row must not keep taps that were added to a forerunner. Names a tap of each addition."""
+    additions = read_additions(store.url, store.manifest)
+    for addition in additions:
+        with WriteSession(addition.url, addition.manifest) as session:
+            shares = _per_task(session.shards())
+            if any(ray.get([_remove.remote(session.target, some, backlog.pending_keys) for some in shares])):
+                session.target.location.delete(INDEX)  # or readers would report those rows as lost
+    return [addition.manifest.columns[0].name for addition in additions]
+
+
 def first_rows(rows: Dataset, limit: int | None) -> Dataset:
     """The same rows on every run, whichever read task finishes first."""
     return configured(rows) if limit is None else configured(rows, ordered=True).limit(limit)
+
+
+def _read_all(url: str, shards: Sequence[str]) -> tuple[list[ray.ObjectRef], int]:
+    readings = [_read_stored.remote(url, some) for some in _per_task(shards)]
+    return [keys for keys, _ in readings], sum(ray.get([count for _, count in readings]))
 
 
 def _per_task(shards: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -160,9 +203,13 @@ def _key_table(table: pa.Table, digests: list[ray.ObjectRef]) -> pa.Table:
 
 @ray.remote(num_returns=3)
 def _compare(
-    blocks: list[ray.ObjectRef], stored: list[ray.ObjectRef], part: int, parts: int
-) -> tuple[np.ndarray, np.ndarray, tuple[int, int, int, np.ndarray]]:
-    """One part's sorted pending and changed keys; then their counts, the stored count and a repeated key."""
+    blocks: list[ray.ObjectRef],
+    stored: list[ray.ObjectRef],
+    allowed: list[ray.ObjectRef] | None,
+    part: int,
+    parts: int,
+) -> tuple[np.ndarray, np.ndarray, tuple[int, int, int, int, int, np.ndarray]]:
+    """One part's sorted pending and changed keys; then its share of the counts, and a repeated key."""
 
     def sorted_part(pieces: Iterable[np.ndarray]) -> np.ndarray:
         mine = [keys[part_of(keys, parts) == part] for keys in pieces]
@@ -179,7 +226,15 @@ def _compare(
     changed = sorted_column(table.drop_null() for table in _tables(blocks))
     done = sorted_part(keys for keys, _ in map(ray.get, stored))
     pending = wanted[~among(wanted, done)]
-    counts = len(pending), len(changed), len(done) - len(_repeats(done))
+    outside = absent = 0
+    if allowed is not None:
+        rows = np.unique(sorted_part(keys for keys, _ in map(ray.get, allowed)))
+        pending = pending[among(pending, rows) & ~among(pending, changed)]
+        outside, absent = (
+            int((~among(wanted, rows)).sum()),
+            int((~among(rows, wanted) & ~among(rows, done)).sum()),
+        )
+    counts = len(pending), len(changed), len(done) - len(_repeats(done)), outside, absent
     return pending, changed, (*counts, _repeats(wanted)[:1])
 
 
@@ -192,12 +247,14 @@ def _first_changed(blocks: list[ray.ObjectRef]) -> list[str]:
 
 
 @ray.remote
-def _remove(target: ShardTarget, shards: Sequence[str], keys: list[ray.ObjectRef]) -> None:
-    parts = ray.get(keys)
+def _remove(target: ShardTarget, shards: Sequence[str], keys: list[ray.ObjectRef]) -> bool:
+    parts, removed = ray.get(keys), False
     for name in shards:
         ids = read_shard_ids(target.url, name).to_pylist()
         if unwanted := set(compress(ids, among_parts(keys_of(ids), parts))):
             remove_rows(target, name, unwanted)
+            removed = True
+    return removed
 
 
 def _tables(blocks: list[ray.ObjectRef]) -> Iterator[pa.Table]:

@@ -14,6 +14,7 @@ class JobSettings(Settings):
         None, ge=1, description="rows in a shard (default: twice the engine's batch)"
     )
     redo_changed: bool = Field(False, description="extract again the stored rows whose text or image changed")
+    add_taps: bool = Field(False, description="run only these new taps, for the rows that the store has")
     max_failed_share: float = Field(
         0.5, ge=0, le=1, description="stop when more than this share of rows fail"
     )

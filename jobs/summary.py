@@ -20,20 +20,23 @@ class Summary:
     seconds: float
     """From the first row sent to the last row stored, without the engine's start."""
     example_failure: Failure | None = None
+    errors: str = "_errors"
+    """The folder, within `output`, that lists the failed rows."""
 
     def __str__(self) -> str:
         if not self.stored and not self.failed:
             return f"Nothing to do: {count_rows(self.skipped)} already stored in {self.output}"
+        rate = self.stored / self.seconds if self.stored else 0
         lines = [
             f"Stored {count_rows(self.stored)} in {self.output} "
-            f"({tqdm.format_interval(self.seconds)}, {self.stored / self.seconds:,.2f} rows/s)"
+            f"({tqdm.format_interval(self.seconds)}, {rate:,.2f} rows/s)"
         ]
         if self.skipped:
             lines.append(f"Skipped {count_rows(self.skipped)} already stored")
         if failure := self.example_failure:
             lines.append(f"{count_rows(self.failed)} failed, such as {failure.id!r}: {failure.cause}")
             lines.append(
-                f"Failed rows are listed in {self.output}/_errors; the same command tries them again"
+                f"Failed rows are listed in {self.output}/{self.errors}; the same command tries them again"
             )
         return "\n".join(lines)
 

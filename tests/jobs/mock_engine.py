@@ -39,7 +39,8 @@ def png(number):
 class MockEngine:
     """A row's feature is its first pixel. After a crash it stays dead for one call, as if being replaced."""
 
-    def __init__(self):
+    def __init__(self, prompts=None):
+        self.prompts = prompts or {}
         self.ran = []
         self.crashes = 0
         self.dead = False
@@ -79,8 +80,9 @@ class MockEngine:
         if kind in errors:
             raise errors[kind](f"mock trouble: {kind}")
         columns = {bound.column.name: bound.column for bound in INFO.catalog.bind(request.taps)}
-        features = {name: torch.tensor(request.images[0][0, 0].tolist()).float() for name in columns}
-        return Record(request.id, columns, features, {}, {}, [1, 2], [], "")
+        pixel = request.images[0][0, 0].tolist() if request.images else [0, 0, 0]
+        features = {name: torch.tensor(pixel).float() for name in columns}
+        return Record(request.id, columns, features, {}, {}, self.prompts.get(request.id, [1, 2]), [], "")
 
 
 def meet_fate(folder, fates):
@@ -111,15 +113,15 @@ def load_or_die(load, rows):
 
 
 class MockReplica:
-    def __init__(self, refusal, before_start):
+    def __init__(self, refusal, before_start, info, prompts):
         if before_start:
             before_start()
         if refusal:
             raise MemoryError(refusal)
-        self._engine = MockEngine()
+        self._info, self._engine = info, MockEngine(prompts)
 
     async def describe(self):
-        return INFO
+        return self._info
 
     async def write_shard(self, batch):
         return await write_shard(self._engine, batch)
@@ -129,7 +131,7 @@ class MockReplica:
         return sorted(ran)
 
 
-def mock_application(refusal=None, before_start=None, replicas=1):
+def mock_application(refusal=None, before_start=None, replicas=1, info=INFO, prompts=None):
     from ray import serve
 
     return serve.deployment(
@@ -141,4 +143,4 @@ def mock_application(refusal=None, before_start=None, replicas=1):
         health_check_period_s=1,
         max_constructor_retry_count=1,
         graceful_shutdown_wait_loop_s=0.1,
-    ).bind(refusal, before_start)
+    ).bind(refusal, before_start, info, prompts)

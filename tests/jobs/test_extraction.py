@@ -1,5 +1,6 @@
 """Whole jobs on one two-CPU Ray cluster, against the mock engine."""
 
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from ray import serve
 
 import vlmtap
 from tests.jobs.mock_engine import INFO, color, mock_application, png
+from tests.store.test_released import FORMAT_1
 from vlmtap.cli import main
 from vlmtap.deployments.cluster import connect
 from vlmtap.jobs import engines, extraction, resume
@@ -217,3 +219,65 @@ def test_an_engine_that_cannot_start_gives_its_cause(own_engine, tmp_path, monke
     with pytest.raises(vlmtap.VlmtapError, match=r"^the engine did not start: no room for the weights$"):
         vlmtap.extract(photos(tmp_path / "photos", 1), tmp_path / "out", model="mock")
     assert list(serve.status().applications) == ["mock"]
+
+
+def test_added_taps_run_for_the_stores_rows_and_follow_a_row_that_is_redone(ran, tmp_path, capsys):
+    folder, output = photos(tmp_path / "photos", 6), tmp_path / "out"
+    first = ["extract", str(folder), str(output), "--service", "mock", "--limit", "4"]
+    add = [*first[:-2], "--add-taps", "--tap", "new=final:last"]
+    assert main(add) == 2 and "not a store" in capsys.readouterr().err
+    assert main([*first, "--batch-size", "3"]) == 0
+    shards = {path: path.read_bytes() for path in output.glob("part-*")}
+    ran()
+
+    assert main([*add, "--limit", "1"]) == 0
+    (folder / "01.png").write_bytes(png(99) + b"longer")
+    assert main(add) == 2 and "'01.png'" in capsys.readouterr().err.splitlines()[-1]
+    assert ran() == ["00.png", "02.png", "03.png"]
+    assert shards == {path: path.read_bytes() for path in output.glob("part-*")}
+
+    (folder / "02.png").write_bytes(png(98) + b"longer")
+    assert main([*first, "--redo-changed"]) == 0
+    assert vlmtap.open(output).matrix("new")[0] == ["00.png", "03.png"]
+    rows = vlmtap.open(output).to_ray(["new", "final_last"]).take_all()
+    assert {row["id"]: list(row["new"]) for row in rows if row["new"] is not None} == {
+        "00.png": color(0),
+        "03.png": color(3),
+    }
+    summary = vlmtap.extract(folder, output, service="mock", taps=["new=final:last"], add_taps=True)
+    assert (summary.stored, summary.skipped) == (2, 2)
+    assert vlmtap.open(output).matrix(["final_last", "new"])[1].tolist() == [
+        [color(number)] * 2 for number in (0, 99, 98, 3)
+    ]
+
+
+def test_a_released_store_gains_a_tap(engine, tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "corpus")
+    (folder / "cat.jpg").write_bytes(png(5))
+    old = vlmtap.open(output := folder / "store")
+    identity = {
+        name: old.settings[name] for name in ("model", "revision", "dtype", "processor_args", "engine_args")
+    }
+    prompts = {"cat": old["cat"].prompt_token_ids}  # so the mock's prompt for `chat` is not the stored one
+    serve.run(
+        mock_application(info=replace(INFO, identity=identity), prompts=prompts),
+        name="smol",
+        route_prefix=None,
+    )
+    files = {path: path.read_bytes() for path in output.rglob("*.parquet")}
+    try:
+        summary = vlmtap.extract(
+            folder / "rows.jsonl", output, service="smol", taps="new=final:last", add_taps=True
+        )
+    finally:
+        serve.delete("smol")
+
+    assert (summary.stored, summary.skipped, summary.failed) == (1, 0, 1)
+    assert all(path.read_bytes() == content for path, content in files.items())
+    store = vlmtap.open(output)
+    assert store["cat"].features["new"].tolist() == color(5)
+    assert store["cat"].features["last"].equal(old["cat"].features["last"])
+    assert [(failure.id, failure.stage) for failure in store.errors()] == [
+        ("chat", "request"),
+        ("lost", "read"),
+    ]

@@ -45,7 +45,7 @@ def _export_speculators(store: Store, columns: str | None, path: Path) -> None:
         print(f"Train with --target-layer-ids {' '.join(map(str, numbers))}")
     print(f"speculators takes {last.tap} for the model's last block")
     if missing := len(store) - done.rows:
-        print(f"{missing:,} of {len(store):,} ids were left out, because they have no answer")
+        print(f"{missing:,} of {len(store):,} ids were left out: they have no answer, or lack an added tap")
 
 
 def _export_matrix(store: Store, column: str | None, path: Path) -> None:
@@ -56,4 +56,6 @@ def _export_matrix(store: Store, column: str | None, path: Path) -> None:
     if done.dtype != scan.column.dtype:
         print(f".npy has no {scan.column.dtype}, so the values were widened, exactly; safetensors keeps it")
     if missing := len(store) - done.requests:
-        print(f"{missing:,} of {len(store):,} ids have no row, because the tap selected nothing there")
+        print(
+            f"{missing:,} of {len(store):,} ids have no row: the tap selected nothing, or is yet to be added"
+        )

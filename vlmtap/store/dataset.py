@@ -50,12 +50,12 @@ class RowDataset(Dataset[dict[str, Any]]):
         self, name: str, columns: Sequence[Column], owners: Mapping[str, ShardSet], order: Order
     ) -> np.ndarray:
         present, caches = np.ones(len(order.ids), bool), {}
-        for shards in {owners[column.name].url: owners[column.name] for column in columns}.values():
+        for shards in {owners[column.name] for column in columns}:
             fields = [f.name for one in columns if owners[one.name] is shards for f in tap_fields(one)]
             shard_by_id = shards.shard_by_id(set(order.ids))
-            caches[shards.url] = RowCache(shards.url, shards.manifest, shard_by_id, fields)
+            caches[shards] = RowCache(shards.url, shards.manifest, shard_by_id, fields)
             present &= np.array([row_id in shard_by_id for row_id in order.ids], bool)
-        self._tokens[name] = [(column, caches[owners[column.name].url]) for column in columns]
+        self._tokens[name] = [(column, caches[owners[column.name]]) for column in columns]
         return present
 
     def __len__(self) -> int:

@@ -31,6 +31,8 @@ class Manifest:
     """None in a store that version 0.1 made."""
     branch: str | None = None
     """The revision that the first job asked for, which may have moved since."""
+    added: tuple[str, ...] = ()
+    """The folders in `_added/`, which hold taps that were added later."""
 
     def __post_init__(self) -> None:
         if self.meta_type is not None and not self.meta_type.num_fields:
@@ -55,6 +57,7 @@ class Manifest:
             "versions": self.versions,
             "model_files": self.model_files,
             "branch": self.branch,
+            "added": self.added,
         }
         return json.dumps(content, indent=2).encode() + b"\n"
 
@@ -103,6 +106,7 @@ def read_manifest(location: Location) -> Manifest | None:
             content["versions"],
             content.get("model_files"),
             content.get("branch"),
+            tuple(content.get("added", ())),
         )
     except FileNotFoundError:
         return None

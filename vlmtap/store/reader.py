@@ -1,5 +1,6 @@
 """Reading a store: what `vlmtap.open` returns."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -9,12 +10,13 @@ import pyarrow as pa
 
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.record import Column, Failure, Record
+from vlmtap.store.additions import read_additions
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
 from vlmtap.store.picking import Picker
-from vlmtap.store.rows import PLAIN_FIELDS, decode, shard_schema, tap_fields
+from vlmtap.store.row_cache import RowCache
+from vlmtap.store.rows import PLAIN_FIELDS, add_taps, decode, tap_fields
 from vlmtap.store.scan import Scan
 from vlmtap.store.shard_set import ShardSet
-from vlmtap.store.shards import read_row_groups
 from vlmtap.store.urls import HASTY_SECONDS, open_location
 from vlmtap.store.vectors import Order, read_fields, read_matrix
 
@@ -27,16 +29,21 @@ if TYPE_CHECKING:
 
 Names = str | Sequence[str]
 
+logger = logging.getLogger(__name__)
+
 
 class Store:
     """Records by id. The shards are listed once, when first needed; open it again to see later ones."""
 
-    def __init__(self, url: str, manifest: Manifest) -> None:
+    def __init__(self, url: str, manifest: Manifest, additions: Sequence[ShardSet] = ()) -> None:
         self.url = url
-        self._rows = ShardSet(url, manifest)
-        self._owners = {column.name: self._rows for column in manifest.columns}
-        self.columns: dict[str, Column] = {column.name: column for column in manifest.columns}
+        self._rows, self._additions = ShardSet(url, manifest), additions
+        parts = [(column, one) for one in (self._rows, *additions) for column in one.manifest.columns]
+        self._owners = {column.name: one for column, one in parts}
+        self.columns: dict[str, Column] = {column.name: column for column, _ in parts}
         self.settings = manifest.settings
+        if additions:
+            self.settings = manifest.settings | {"taps": {column.name: column.tap for column, _ in parts}}
         taken = {*PLAIN_FIELDS, *self.columns}
         self.meta_columns = [f"meta.{name}" if name in taken else name for name in manifest.meta_columns]
         self._picker = Picker(url, self.columns)
@@ -56,12 +63,30 @@ class Store:
             raise TypeError(f"ids are strings, not {type(row_id).__name__}; store.ids() lists them")
         if (row := self._rows.row(row_id)) is None:
             raise KeyError(row_id)
-        return next(decode(row, self._rows.manifest))
+        record = next(decode(row, self._rows.manifest))
+        for addition in self._additions:
+            _extend(record, addition.row(row_id), addition.manifest)
+        return record
 
     def __iter__(self) -> Iterator[Record]:
-        """Every record, shard by shard, holding one row group at a time."""
+        """Every record, shard by shard, holding one row group at a time, and some of any added taps'."""
+        self._warn_if_incomplete(self.columns.values())
+        caches = [RowCache(one.url, one.manifest, one.shard_by_id()) for one in self._additions]
         for table in self._rows.groups():
-            yield from decode(table, self._rows.manifest)
+            for record in decode(table, self._rows.manifest):
+                for cache in caches:
+                    _extend(record, cache.get(record.id), cache.manifest)
+                yield record
+
+    def _warn_if_incomplete(self, columns: Iterable[Column]) -> None:
+        for owner, name in {self._owners[column.name]: column.name for column in columns}.items():
+            if owner is not self._rows and (lacking := len(self) - len(owner)) > 0:
+                message = "%s of %s rows in %s lack the added tap %s; run its --add-taps job again"
+                logger.warning(message, f"{lacking:,}", f"{len(self):,}", self.url, name)
+
+    def _pick(self, names: Names, one_row: bool | None = None) -> list[Column]:
+        self._warn_if_incomplete(columns := self._picker.several(names, one_row))
+        return columns
 
     def matrix(
         self, column: Names | None = None, ids: Iterable[str] | None = None, *, indices: bool = False
@@ -75,7 +100,7 @@ class Store:
 
         if column is None:
             column = self._picker.one(None, one_row=True).name
-        columns, order = self._picker.several(column, one_row=True), Order.of(self._rows, ids)
+        columns, order = self._pick(column, one_row=True), Order.of(self._rows, ids)
         values, present = read_matrix(self._owners, columns, order, indices)
         kept = order.keeping(present, str(column))
         values = values[:, 0] if isinstance(column, str) and column in self.columns else values
@@ -92,11 +117,11 @@ class Store:
 
     def _table(self, names: Sequence[str], order: Order) -> pa.Table:
         labels, plain = self.meta_columns, [name for name in PLAIN_FIELDS if name in names and name != "id"]
-        taps = self._picker.several([x for x in names if x not in {*PLAIN_FIELDS, *labels}], one_row=True)
+        taps = self._pick([x for x in names if x not in {*PLAIN_FIELDS, *labels}], one_row=True)
         tap_names = {field.name: self._owners[column.name] for column in taps for field in tap_fields(column)}
         sources = dict.fromkeys(["meta"] * bool(labels) + plain, self._rows) | tap_names
         found = {}
-        for shards in {shards.url: shards for shards in sources.values()}.values():
+        for shards in dict.fromkeys(sources.values()):
             table = read_fields(shards, [name for name in sources if sources[name] is shards], order)
             found |= dict(zip(table.column_names, table.columns, strict=True))
         own = dict(zip(labels, found.pop("meta").flatten(), strict=True)) if labels else {}
@@ -113,9 +138,7 @@ class Store:
 
         if columns is None:
             columns = self._picker.one(None).name
-        taps = {
-            name: self._picker.several(name) for name in ([columns] if isinstance(columns, str) else columns)
-        }
+        taps = {name: self._pick(name) for name in ([columns] if isinstance(columns, str) else columns)}
         labels, known = [meta] if isinstance(meta, str) else list(meta), self.meta_columns
         for name in labels:
             if name not in known or name in taps:
@@ -147,27 +170,21 @@ class Store:
         return ShuffledTokens(scan, batch_size, seed, buffer_bytes, rank, world_size)
 
     def errors(self) -> list[Failure]:
-        """The rows that failed and are not stored, each with its newest cause, sorted by id."""
-        return [Failure(**row) for row in self._rows.failures()]
+        """The rows that failed and are not stored, or lack added taps, each with its newest cause, by id."""
+        failures = [Failure(**row) for row in self._rows.failures()]
+        for one in self._additions:
+            adding = f"while adding {one.manifest.columns[0].name}"
+            failures += [
+                Failure(row["id"], row["stage"], f"{adding}: {row['cause']}") for row in one.failures()
+            ]
+        return sorted(failures, key=lambda failure: failure.id)
 
     def to_ray(self, columns: Sequence[str] | None = None) -> "ray.data.Dataset":
         """The Parquet rows as a Ray Dataset. With `columns`, only `id` and those are fetched."""
-        import ray.data
+        from vlmtap.store.ray_rows import to_ray
 
-        url, manifest, schema = self.url, self._rows.manifest, shard_schema(self._rows.manifest)
-        wanted = list(dict.fromkeys(["id", *(schema.names if columns is None else columns)]))
-        if unknown := [name for name in wanted if name not in schema.names]:
-            raise UsageError(f"{url} has no column {unknown[0]!r}; it has {', '.join(schema.names)}")
-        if not (shards := self._rows.shards):
-            return ray.data.from_arrow(schema.empty_table().select(wanted))
-
-        def read(batch: pa.Table) -> Iterator[pa.Table]:
-            for shard in batch.to_pylist():
-                skip = set(shard["skip"])
-                yield from read_row_groups(open_location(url), manifest, shard["name"], skip, wanted)
-
-        work = [{"name": name, "skip": list(skip)} for name, skip in shards.items()]
-        return ray.data.from_items(work).map_batches(read, batch_size=None, batch_format="pyarrow")
+        self._warn_if_incomplete(x for x in self.columns.values() if columns is None or x.name in columns)
+        return to_ray(self._rows, self._additions, columns)
 
     def summary(self) -> dict[str, Any]:
         """What `vlmtap inspect` shows, as plain JSON values."""
@@ -176,23 +193,37 @@ class Store:
             "meta": self._rows.manifest.meta_columns,
             "settings": self.settings,
             "versions": self._rows.manifest.versions,
+            "added": [
+                one.summary() | {"columns": [column.name for column in one.manifest.columns]}
+                for one in self._additions
+            ],
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.url, self._rows.manifest)
+        return Store, (self.url, self._rows.manifest, self._additions)
 
     def __repr__(self) -> str:
         return f"<vlmtap store {self.url}: {', '.join(self.columns)}>"
 
 
+def _extend(record: Record, row: pa.Table | None, manifest: Manifest) -> None:
+    """Until its job ends, an added row may yet be one that was made from other tokens."""
+    if row is None or row["prompt_token_ids"][0].as_py() != record.prompt_token_ids:
+        return
+    if row["output_token_ids"][0].as_py() in ([], record.output_token_ids):
+        add_taps(record, row, 0, manifest.columns)
+
+
 def refuse_lost_rows(store: Store) -> None:
     """For a reader whose result outlives a warning."""
-    store._rows.refuse_lost_rows()
+    for shards in (store._rows, *store._additions):
+        shards.refuse_lost_rows()
 
 
 def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> Scan:
     """The named column, or else the only one. `one_row` says which shape it must have."""
     column = store._picker.one(name, one_row)
+    store._warn_if_incomplete([column])
     return store._owners[column.name].scan(column)
 
 
@@ -201,8 +232,9 @@ def open_store(url: str | os.PathLike[str]) -> Store:
     location = open_location(url, HASTY_SECONDS)
     try:
         manifest = read_manifest(location)
+        additions = read_additions(location.url, manifest) if manifest else []
     except StoreError as error:
         raise UsageError(str(error)) from None
     if manifest is None:
         raise UsageError(f"{location.url} is not a vlmtap store: it has no {MANIFEST}")
-    return Store(location.url, manifest)
+    return Store(location.url, manifest, additions)

@@ -3,12 +3,13 @@
 import io
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from vlmtap.errors import StoreError, UsageError
+from vlmtap.record import Failure
 from vlmtap.store.failures import ERRORS, reconcile_failures
-from vlmtap.store.index import INDEX, find_contents, read_index
+from vlmtap.store.index import INDEX, Contents, find_contents, read_index
 from vlmtap.store.lease import LEASES, Lease
 from vlmtap.store.location import UPLOADS, Location
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
@@ -59,6 +60,8 @@ class WriteSession:
     def __init__(self, url: str | os.PathLike[str], manifest: Manifest) -> None:
         self._location = open_location(url)
         self._manifest = manifest
+        self.rejected: list[Failure] = []
+        """The rows that `finish` found wrong and took out again."""
 
     def __enter__(self) -> Self:
         self._matching_manifest()  # refuse before writing or waiting for anything
@@ -92,6 +95,11 @@ class WriteSession:
     def shards(self) -> list[str]:
         return [shard.name for shard in list_parquet(self._location, SHARDS)]
 
+    def note_addition(self, name: str) -> None:
+        if name not in self._manifest.added:
+            self._manifest = replace(self._manifest, added=(*self._manifest.added, name))
+            self.target.copy_in(MANIFEST, io.BytesIO(self._manifest.to_json()), replace=True)
+
     def finish(self) -> Totals:
         """Leave every id once, in a shard or under `_errors/`. Dying at any point loses no row."""
         # A call that timed out may still be writing.
@@ -108,17 +116,31 @@ class WriteSession:
             contents = find_contents(self._location, self._manifest, contents.index)
         if contents.duplicates:
             raise StoreError(f"something else is changing {target.url}; stop it and run the job again")
+        if contents.index is not stored_index:
+            contents = self._vet(contents)
         if (index := contents.index) is not stored_index:
             index.file.seek(0)
             target.copy_in(INDEX, index.file, replace=True)
         return Totals(stored=len(index), failed=reconcile_failures(target, index))
 
+    def _vet(self, contents: Contents) -> Contents:
+        """A last check of rows that no index lists yet."""
+        return contents
+
     def _matching_manifest(self) -> Manifest | None:
         stored = _existing_manifest(self._location)
-        if stored is not None and (differences := self._manifest.differences(stored)):
-            more = f" (and {len(differences) - 4} more)" if len(differences) > 4 else ""
-            raise UsageError(
-                f"{self._location.url} was written with other settings: {'; '.join(differences[:4])}{more}. "
-                "Use the same settings, or another output"
-            )
+        if stored is not None:
+            refuse_differences(self._location.url, stored, self._manifest)
         return stored
+
+
+def refuse_differences(url: str, stored: Manifest, job: Manifest) -> None:
+    if differences := job.differences(stored):
+        more = f" (and {len(differences) - 4} more)" if len(differences) > 4 else ""
+        has_new_taps = not set(job.columns) <= set(stored.columns) and "written_by" not in stored.settings
+        raise UsageError(
+            f"{url} was written with other settings: {'; '.join(differences[:4])}{more}. "
+            "Use the same settings, or another output"
+            + "; --add-taps adds new taps to a store"
+            * has_new_taps
+        )

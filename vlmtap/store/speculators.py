@@ -84,9 +84,12 @@ def _answer_column(store: Store) -> str | None:
 
 def _write(store: Store, layers: Sequence[Column], answers: str | None, folder: Path) -> int:
     (folder / "hidden_states").mkdir(parents=True)
+    needed = {column.name for column in layers} | ({answers} if answers else set())
     rows, frequencies = 0, Counter[int]()
     with pa.ipc.new_stream(folder / _DATA, _SCHEMA) as data:
         for record in store:
+            if not needed <= record.features.keys():
+                continue  # its added taps are not there yet
             tokens, mask = _tokens(record, layers[0].name, answers)
             if not mask.any():
                 continue

@@ -64,7 +64,7 @@ def read_matrix(
             found = vectors.flatten().to_numpy().reshape(-1, values.shape[2])
             values[own[own >= 0], layer], present[own[own >= 0], layer] = found[own >= 0], True
 
-    for shards in {owners[column.name].url: owners[column.name] for column in columns}.values():
+    for shards in {owners[column.name] for column in columns}:
         layers = [layer for layer, column in enumerate(columns) if owners[column.name] is shards]
         wanted = list({fields[layer] for layer in layers})
         shards.map_groups(partial(fill, layers), wanted, places if order.chosen else None)

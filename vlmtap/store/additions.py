@@ -1,0 +1,121 @@
+"""Taps that were added to a store later. Each set of them is a store of its own, in a folder of the first."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import pyarrow as pa
+
+from vlmtap.errors import UsageError
+from vlmtap.record import Column, Failure
+from vlmtap.store.failures import write_failures
+from vlmtap.store.index import Contents, find_contents
+from vlmtap.store.manifest import Manifest, read_manifest
+from vlmtap.store.scratch import open_scratch, read_each
+from vlmtap.store.session import WriteSession, refuse_differences
+from vlmtap.store.shard_set import ShardSet
+from vlmtap.store.shards import read_row_groups
+from vlmtap.store.urls import open_location
+from vlmtap.store.writer import remove_rows
+
+ADDED = "_added/"
+_OF_THE_TAPS = ("taps", "heads")
+"""The settings in which added taps may differ from their store."""
+_LONGEST_NAME = 100
+_TOKENS = pa.schema({"id": pa.string(), "shard": pa.string(), "prompt": pa.int64(), "output": pa.int64()})
+
+
+def read_additions(url: str, manifest: Manifest) -> list[ShardSet]:
+    """Less any whose folder has been deleted, which is how taps are dropped."""
+    urls = (f"{url}/{ADDED}{name}" for name in manifest.added)
+    return [ShardSet(url, own) for url in urls if (own := read_manifest(open_location(url)))]
+
+
+class AdditionSession(WriteSession):
+    """Writes added taps. `store` is the store's own session, which keeps its rows from changing meanwhile."""
+
+    def __init__(self, store: WriteSession, manifest: Manifest) -> None:
+        self.store, target = store, store.target
+        _check_settings(target.url, target.manifest, manifest)
+        _check_columns(target.url, target.manifest, manifest.columns)
+        store.note_addition(name := min(column.name for column in manifest.columns)[:_LONGEST_NAME])
+        self.folder = f"{ADDED}{name}"
+        super().__init__(f"{target.url}/{self.folder}", manifest)
+
+    def check(self) -> None:
+        self.store.check()
+        super().check()
+
+    def _vet(self, contents: Contents) -> Contents:
+        """Positions mean nothing beside other tokens. A store without digests has no other check."""
+        target, store = self.target, self.store.target
+        strays: dict[str, set[str]] = defaultdict(set)
+        with open_scratch() as scratch:
+            scratch.load("added", _TOKENS, _token_checksums(ShardSet(target.url, target.manifest)))
+            scratch.load("stored", _TOKENS, _token_checksums(ShardSet(store.url, store.manifest)))
+            for table in scratch.query(
+                "SELECT id, added.shard, added.prompt = stored.prompt AS same_prompt "
+                "FROM added JOIN stored USING (id) "
+                "WHERE added.prompt != stored.prompt OR added.output NOT IN (0, stored.output)"
+            ):
+                for row in table.to_pylist():
+                    strays[row["shard"]].add(row["id"])
+                    self.rejected.append(_rejection(row["id"], row["same_prompt"]))
+        if not strays:
+            return contents
+        write_failures(target, self.rejected)
+        for name, ids in strays.items():
+            remove_rows(target, name, ids)
+        return find_contents(self._location, self._manifest, contents.index)
+
+
+def _rejection(row_id: str, same_prompt: bool) -> Failure:
+    if same_prompt:
+        return Failure(row_id, "capture", "the model generated other tokens than those that the store holds")
+    return Failure(
+        row_id, "request", "its prompt has other tokens than the stored row; the corpus has changed"
+    )
+
+
+def _token_checksums(rows: ShardSet) -> Iterator[pa.Table]:
+    """The checksum of no tokens is 0, as where the added taps needed nothing generated."""
+    location, shards = open_location(rows.url), rows.shards
+    fields = ["id", "prompt_token_ids", "output_token_ids"]
+
+    def read(name: str) -> pa.Table:
+        tables = [_TOKENS.empty_table()]
+        for group in read_row_groups(location, rows.manifest, name, shards[name], fields):
+            sums = [_checksums(group[field].combine_chunks()) for field in fields[1:]]
+            tables.append(pa.table([group["id"], pa.repeat(name, len(group)), *sums], schema=_TOKENS))
+        return pa.concat_tables(tables)
+
+    return read_each(read, shards)
+
+
+def _checksums(lists: pa.ListArray) -> list[int]:
+    values = lists.values.to_numpy()
+    return [zlib.crc32(values[first:end]) for first, end in pairwise(lists.offsets.to_pylist())]
+
+
+def _check_settings(url: str, store: Manifest, added: Manifest) -> None:
+    settings = {name: value for name, value in added.settings.items() if name not in _OF_THE_TAPS}
+    settings |= {name: value for name, value in store.settings.items() if name in _OF_THE_TAPS}
+    refuse_differences(url, store, replace(added, settings=settings, columns=store.columns))
+
+
+def _check_columns(url: str, store: Manifest, columns: Sequence[Column]) -> None:
+    """The very columns of an earlier addition resume it."""
+    names = {column.name.lower() for column in columns}
+    earlier = [addition.manifest.columns for addition in read_additions(url, store)]
+    for taken in (store.columns, *(own for own in earlier if set(own) != set(columns))):
+        for column in taken:
+            if column.name.lower() in names:
+                resuming = (
+                    "" if taken is store.columns else f", or to resume, all that came with {column.name}"
+                )
+                raise UsageError(
+                    f"{url} already has a column {column.name!r} ({column.tap}); "
+                    f"with --add-taps name only new taps{resuming}"
+                )
