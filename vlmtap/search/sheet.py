@@ -24,7 +24,7 @@ def check_sheet(path: Path, image_root: Path | None, has_meta: bool) -> None:
 
 def draw_sheet(path: Path, query: Path | str, hits: Sequence[Hit], files: Sequence[Path | None]) -> int:
     """`query` is an image file or a text. Returns how many hits have no image among `files`."""
-    pictures = [file and _thumbnail(file) for file in files]
+    pictures = [_thumbnail(file) if file else None for file in files]
     first = (
         (_thumbnail(query), "query", query.name) if isinstance(query, Path) else (_card(query), "query", "")
     )

@@ -28,7 +28,7 @@ class _Page(NamedTuple):
     header_bytes: int
     size: int
     checksum: int | None
-    count: int
+    values: int
     level_bytes: int
     """Before the values; they say which are null."""
 
@@ -50,11 +50,11 @@ def read_pages(
     end = start + size
     while start < end:
         page = _page(file.read_at(_HEADER_BYTES, start))
-        own = lengths[done : done + page.count]
-        if len(own) != page.count or page.level_bytes + 4 * len(own) + sum(own) != page.size:
+        own = lengths[done : done + page.values]
+        if len(own) != page.values or page.level_bytes + 4 * len(own) + sum(own) != page.size:
             raise pa.ArrowInvalid(MISFIT)
-        yield page.count, _values(file, start + page.header_bytes, page, own)
-        start, done = start + page.header_bytes + page.size, done + page.count
+        yield page.values, _values(file, start + page.header_bytes, page, own)
+        start, done = start + page.header_bytes + page.size, done + page.values
 
 
 def _values(file: pa.NativeFile, start: int, page: _Page, lengths: list[int]) -> memoryview:

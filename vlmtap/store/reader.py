@@ -120,7 +120,7 @@ class Store:
         taps = self._pick([x for x in names if x not in {*PLAIN_FIELDS, *labels}], one_row=True)
         tap_names = {field.name: self._owners[column.name] for column in taps for field in tap_fields(column)}
         sources = dict.fromkeys(["meta"] * bool(labels) + plain, self._rows) | tap_names
-        found = {}
+        found: dict[str, pa.ChunkedArray] = {}
         for shards in dict.fromkeys(sources.values()):
             table = read_fields(shards, [name for name in sources if sources[name] is shards], order)
             found |= dict(zip(table.column_names, table.columns, strict=True))

@@ -46,8 +46,8 @@ class RowCache:
         with open_shard(self._location, self.manifest, name) as shard:
             if name not in self._groups_by_id:
                 self._groups_by_id[name] = group_by_id(shard)
-            group = self._groups_by_id[name].get(row_id, shard.num_row_groups)
-            if group < shard.num_row_groups:
+            group = self._groups_by_id[name].get(row_id)
+            if group is not None and group < shard.num_row_groups:
                 table = checked_rows(shard.read_group(group, self._fields), self.manifest)
                 rows = {own: row for row, own in enumerate(table["id"].to_pylist())}
                 if row_id in rows:

@@ -75,7 +75,7 @@ class ShardSet:
 
     def shard_by_id(self, only: Container[str] | None = None) -> dict[str, str]:
         def read(index: Index) -> dict[str, str]:
-            names, found = {name: name for name in self.shards}, {}  # one copy of each name
+            names, found = {name: name for name in self.shards}, dict[str, str]()  # one copy of each name
             for table in index.tables(["id", "shard"]):
                 rows = zip(table["id"].to_pylist(), table["shard"].to_pylist(), strict=True)
                 found |= {row_id: names[name] for row_id, name in rows if only is None or row_id in only}

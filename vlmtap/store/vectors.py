@@ -71,7 +71,7 @@ def read_matrix(
     if len(places) < len(order.ids):
         last = [places[row_id] for row_id in order.ids]
         values, present = values[last], present[last]
-    return values, present.all(axis=1)
+    return values, np.all(present, axis=1)
 
 
 def _check_stack(columns: Sequence[Column], indices: bool) -> None:
