@@ -34,17 +34,17 @@ def make_record(row_id, rows=3, text="a cat"):
     )
 
 
-def write_shard(target, ids, batch=None, **options):
+def write_shard(target, ids, batch=None, digest=None, **options):
     writer = ShardWriter(target, batch or ids)
     for row_id in ids:
-        writer.write(make_record(row_id, **options))
+        writer.write(make_record(row_id, **options), digest)
     return writer.commit()
 
 
 def assert_same(actual, expected):
     for name in ("id", "columns", "prompt_token_ids", "output_token_ids", "output_text", "meta"):
         assert getattr(actual, name) == getattr(expected, name)
-    for name in ("features", "positions", "patches"):
+    for name in ("features", "positions", "patches", "indices"):
         torch.testing.assert_close(getattr(actual, name), getattr(expected, name), rtol=0, atol=0)
 
 

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlmtap.errors import StoreError
-from vlmtap.store.footer import other_setting
+from vlmtap.store.footer import noted_ids, other_setting
 from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
+from vlmtap.store.pages import MISFIT
 from vlmtap.store.parquet import CheckedFile, open_parquet
 from vlmtap.store.rows import shard_schema
 from vlmtap.store.token_group import CARRIERS
@@ -26,11 +28,9 @@ def shard_name(ids: Iterable[str]) -> str:
 
 
 @contextmanager
-def open_shard(
-    location: Location, manifest: Manifest, name: str, buffer_size: int = 0
-) -> Iterator[CheckedFile]:
+def open_shard(location: Location, manifest: Manifest, name: str) -> Iterator[CheckedFile]:
     """Refuses a file that was not written for a store with this manifest."""
-    with open_parquet(location, name, buffer_size) as shard:
+    with open_parquet(location, name) as shard:
         if difference := _difference(shard, manifest):
             raise StoreError(
                 f"{location.url}/{name} is not of this store ({difference}); "
@@ -61,19 +61,22 @@ def _plain_type(field: pa.Field) -> str:
     return str(field.type).replace("element: ", "").replace("item: ", "")
 
 
-def _checked(table: pa.Table, manifest: Manifest) -> pa.Table:
+def checked_rows(table: pa.Table, manifest: Manifest) -> pa.Table:
     """The type of a `[rows, width]` tap does not show its width, but the length of each value does."""
+    names = set(table.column_names)
     for column in manifest.columns:
-        if {column.name, positions := f"_positions_{column.name}"} <= set(table.column_names):
+        if {column.name, positions := f"_positions_{column.name}"} <= names:
             row_bytes = column.width * CARRIERS[column.dtype].itemsize
             counts = pc.list_value_length(table[positions]).cast(pa.int64())
             if pc.binary_length(table[column.name]) != pc.multiply(counts, row_bytes):
-                raise pa.ArrowInvalid("a tap does not hold one row for each position")
+                raise pa.ArrowInvalid(MISFIT)
     return table.replace_schema_metadata()
 
 
 def shard_ids(shard: CheckedFile) -> pa.Array:
-    """Fetches no features."""
+    """Fetches no features, and from a job's shard only the footer."""
+    if (ids := noted_ids(shard)) is not None:
+        return ids
     chunks = [chunk for table in shard.groups(["id"]) for chunk in table["id"].chunks]
     return pa.chunked_array(chunks, pa.string()).combine_chunks()
 
@@ -83,26 +86,43 @@ def read_shard_ids(url: str, name: str) -> pa.Array:
         return shard_ids(shard)
 
 
+def group_by_id(shard: CheckedFile) -> dict[str, int]:
+    ids = shard_ids(shard).to_pylist()
+    return dict(zip(ids, np.repeat(range(shard.num_row_groups), shard.counts).tolist(), strict=True))
+
+
 def read_row_groups(
     location: Location,
     manifest: Manifest,
     name: str,
     skip: Collection[str] = (),
     columns: Sequence[str] | None = None,
+    only: Container[str] | None = None,
 ) -> Iterator[pa.Table]:
-    """A shard's rows, less the ids in `skip`, one row group at a time. `columns` must include `id`."""
+    """A shard's rows, less the ids in `skip`, one row group at a time. `columns` must include `id`.
+
+    With `only`, a group that has none of those ids is not read.
+    """
     with open_shard(location, manifest, name) as shard:
-        for table in shard.groups(columns):
+        for group in range(shard.num_row_groups):
+            if only is not None and not any(
+                x in only for x in shard.read_group(group, ["id"])[0].to_pylist()
+            ):
+                continue
+            table = shard.read_group(group, columns)
             if skip:
                 table = table.filter([row_id not in skip for row_id in table["id"].to_pylist()])
             if len(table):
-                yield _checked(table, manifest)
+                yield checked_rows(table, manifest)
 
 
 def read_row(location: Location, manifest: Manifest, name: str, row_id: str) -> pa.Table | None:
     with open_shard(location, manifest, name) as shard:
-        for group, table in enumerate(shard.groups(["id"])):
-            ids = table["id"].to_pylist()
+        groups: Sequence[int] = range(shard.num_row_groups)
+        if (noted := noted_ids(shard)) is not None and (row := pc.index(noted, row_id).as_py()) >= 0:
+            groups = [shard.group_of(row), *groups]  # another tool may have sorted the rows since
+        for group in groups:
+            ids = shard.read_group(group, ["id"])["id"].to_pylist()
             if row_id in ids:
-                return _checked(shard.read_group(group).slice(ids.index(row_id), 1), manifest)
+                return checked_rows(shard.read_group(group).slice(ids.index(row_id), 1), manifest)
     return None

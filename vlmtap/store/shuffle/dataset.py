@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from numbers import Integral
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -11,12 +11,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from vlmtap.errors import UsageError
 from vlmtap.store.scan import Scan
+from vlmtap.store.shuffle.ahead import read_ahead
 from vlmtap.store.shuffle.buffer import mix
 from vlmtap.store.shuffle.shares import RankShare, overlaps
 from vlmtap.store.shuffle.stretches import find_stretches, read_stretch
 from vlmtap.store.token_group import CARRIERS
 
 _STRETCHES_IN_BUFFER = 32
+_MOST_AHEAD_BYTES = 12 << 20
 _LABEL_BYTES = 32
 """A buffered row's id pointer, position and mask, and the indices that shuffle it."""
 
@@ -28,6 +30,8 @@ class TokenBatch(TypedDict):
     """The `str` id of each row's request."""
     positions: torch.Tensor
     is_image: torch.Tensor
+    indices: NotRequired[torch.Tensor]
+    """For a top-k tap, the column of each value."""
 
 
 class ShuffledTokens(IterableDataset[TokenBatch]):
@@ -45,7 +49,8 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         _check_whole("batch_size", batch_size, 1)
         _check_whole("seed", seed, 0)
         rank, world_size = _find_rank(rank, world_size)
-        row_bytes = scan.column.width * CARRIERS[scan.column.dtype].itemsize + _LABEL_BYTES
+        value_bytes = CARRIERS[scan.column.dtype].itemsize + 4 * scan.column.has_indices
+        row_bytes = scan.column.width * value_bytes + _LABEL_BYTES
         self._capacity = int(buffer_bytes // row_bytes)
         if self._capacity < batch_size:
             raise UsageError(
@@ -53,6 +58,7 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
                 "raise buffer_bytes, or lower batch_size"
             )
         self._scan, self._seed = scan, seed
+        self._ahead_bytes = min(int(buffer_bytes) // 8, _MOST_AHEAD_BYTES)
         self._stretches = find_stretches(scan, self._capacity // _STRETCHES_IN_BUFFER)
         rows = sum(stretch.rows for stretch in self._stretches)
         self._share = RankShare(rows, batch_size, rank, world_size)
@@ -83,13 +89,16 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         pieces = (piece for index, rows in parts for piece in read_stretch(self._scan, line[index], rows))
         rng = np.random.default_rng([self._seed, epoch, wanted.stop])
         dtype = getattr(torch, self._scan.column.dtype)
-        for batch in mix(pieces, len(wanted), sizes, self._capacity, rng):
-            yield TokenBatch(
+        for batch in mix(read_ahead(pieces, self._ahead_bytes), len(wanted), sizes, self._capacity, rng):
+            tensors = TokenBatch(
                 features=torch.from_numpy(batch["features"]).view(dtype),
                 ids=batch["ids"],
                 positions=torch.from_numpy(batch["positions"]),
                 is_image=torch.from_numpy(batch["is_image"]),
             )
+            if "indices" in batch:
+                tensors["indices"] = torch.from_numpy(batch["indices"])
+            yield tensors
 
 
 def _find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
