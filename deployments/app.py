@@ -16,6 +16,7 @@ from ray.serve import Application
 from ray.serve.handle import DeploymentHandle
 
 from vlmtap.actors.model.plan import EnginePlan, plan_engine
+from vlmtap.batch import CALLS_PER_REPLICA
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.ingress.deployment import bind_ingress
 from vlmtap.deployments.metrics import metrics_urls
@@ -30,7 +31,7 @@ from vlmtap.settings import Editing, EngineSettings, Settings, take_settings
 APP_NAME = "vlmtap"
 
 _CONTROLLER = {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"}
-_SHARD_CALLS = 16
+_SHARD_CALLS = 4 * CALLS_PER_REPLICA
 """Extra places on a service's replica, so that four jobs' shards cannot keep HTTP requests out."""
 
 _log = logging.getLogger(__name__)
@@ -40,15 +41,13 @@ class _Taps(Settings):
     taps: tuple[str, ...] | None = None
 
 
-def build_engine(plan: EnginePlan, spare_calls: int = 0) -> Application:
+def build_engine(plan: EnginePlan, serves_http: bool = False) -> Application:
     placement = place(plan, cluster_nodes())
     if plan.caveat:
         _log.warning("%s", plan.caveat)
     engine = serve.deployment(
         EngineReplica,
         name=ENGINE,
-        # Twice a batch, so that the next requests are already prepared when a step ends.
-        max_ongoing_requests=2 * plan.info.batch_size + spare_calls,
         # Serve replaces a replica after three failed checks.
         health_check_period_s=1,
         # A replica whose cores are all in one long step is slow to answer, not dead.
@@ -57,14 +56,14 @@ def build_engine(plan: EnginePlan, spare_calls: int = 0) -> Application:
         max_constructor_retry_count=1,
         graceful_shutdown_wait_loop_s=0.2,
         logging_config={"enable_access_log": False},
-        **_scaling(plan),
+        **scaling(plan.settings, plan.info.batch_size if serves_http else None),
         **placement.options,
     )
     return engine.bind(plan, spans_nodes=placement.spans_nodes)
 
 
 def build_service(plan: EnginePlan, service_settings: ServiceSettings) -> Application:
-    return bind_ingress(build_engine(plan, _SHARD_CALLS), plan.info, service_settings)
+    return bind_ingress(build_engine(plan, serves_http=True), plan.info, service_settings)
 
 
 def build(args: dict[str, Any]) -> Application:
@@ -147,18 +146,22 @@ def _plan_service(
     )
 
 
-def _scaling(plan: EnginePlan) -> dict[str, Any]:
-    fewest, most = plan.settings.replicas, plan.settings.max_replicas
+def scaling(settings: EngineSettings, http_batch: int | None) -> dict[str, Any]:
+    """Serve counts calls, and one of a job's calls is enough to fill a replica."""
+    if http_batch is None:
+        # Further calls wait with their feeder, where a new replica can still get them.
+        calls, goal = (
+            CALLS_PER_REPLICA,
+            {"target_ongoing_requests": CALLS_PER_REPLICA / 2, "upscale_delay_s": 5},
+        )
+    else:
+        # Twice a batch, so that the next requests are already prepared when a step ends.
+        calls, goal = 2 * http_batch + _SHARD_CALLS, {"target_ongoing_requests": http_batch}
+    fewest, most = settings.replicas, settings.max_replicas
     if most in (None, fewest):
-        return {"num_replicas": fewest}
-    target = plan.info.batch_size
-    return {
-        "autoscaling_config": {
-            "min_replicas": fewest,
-            "max_replicas": most,
-            "target_ongoing_requests": target,
-        }
-    }
+        return {"max_ongoing_requests": calls, "num_replicas": fewest}
+    bounds = {"min_replicas": fewest, "max_replicas": most}
+    return {"max_ongoing_requests": calls, "autoscaling_config": bounds | goal}
 
 
 def _check_port(host: str, port: int) -> None:

@@ -1,5 +1,6 @@
 """Small facts that must outlive the process that noted them."""
 
+import hashlib
 import pickle
 from dataclasses import dataclass
 from typing import Any
@@ -25,8 +26,20 @@ class Notes:
     def delete(self, name: str) -> None:
         internal_kv._internal_kv_del(self._key(name), namespace=_NAMESPACE)
 
+    def take_all(self) -> list[Any]:
+        """The values, which are then forgotten."""
+        keys = internal_kv._internal_kv_list(self._key(""), namespace=_NAMESPACE)
+        values = [self.get(key.decode().removeprefix(self._key(""))) for key in keys]
+        self.clear()
+        return [value for value in values if value is not None]
+
     def clear(self) -> None:
         internal_kv._internal_kv_del(self._key(""), del_by_prefix=True, namespace=_NAMESPACE)
 
     def _key(self, name: str) -> str:
         return f"{self.topic}/{name}"
+
+
+def activity_notes(store: str) -> Notes:
+    """Where each replica keeps saying what it does for the job that writes this store."""
+    return Notes(f"activity {hashlib.sha256(store.encode()).hexdigest()}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,11 +12,13 @@ from ray import serve
 
 from vlmtap.actors.engine import Engine
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.batch import Receipt, ShardBatch
+from vlmtap.batch import Activity, Receipt, ShardBatch
 from vlmtap.deployments import writing
 from vlmtap.deployments.legend import Legend
 from vlmtap.deployments.metrics import EngineMetrics
 from vlmtap.deployments.nodes import materialise_for_ranks
+from vlmtap.deployments.notes import activity_notes
+from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.deployments.serve_process import keep_to_loopback
 from vlmtap.deployments.watch import engine_notes
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
@@ -23,24 +26,27 @@ from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo, ImageView, Limits
 
+_REPORT_EVERY_S = 1
+
 
 class EngineReplica:
     async def __init__(self, plan: EnginePlan, spans_nodes: bool = False) -> None:  # type: ignore[misc]
         keep_to_loopback()
         self._notes = engine_notes(serve.get_replica_context().app_name)
         self._notes.clear()
-        nodes = sum(node["Alive"] for node in ray.nodes())
         host = ray.util.get_node_ip_address() if spans_nodes else None
         try:
             if spans_nodes:
                 materialise_for_ranks(plan.source)
             self._metrics, self._legend = EngineMetrics(), Legend(plan)
-            self._engine = await Engine.start(plan, host, math.ceil(plan.settings.replicas / nodes))
+            self._engine = await Engine.start(plan, host, _engines_on_node(plan))
         except Exception as error:
             # Only the traceback's text leaves a constructor, so its last line must say it all.
             kind = UsageError if isinstance(error, UsageError) else VlmtapError
             text = str(error) if isinstance(error, VlmtapError) else f"{type(error).__name__}: {error}"
             raise kind(" ".join(text.split())) from error
+        self._batches: dict[_ShardEngine, str] = {}
+        self._reporting = asyncio.create_task(self._report_activity())
 
     async def describe(self) -> EngineInfo:
         return self._engine.info
@@ -52,7 +58,11 @@ class EngineReplica:
 
     async def write_shard(self, batch: ShardBatch) -> Receipt:
         engine = _ShardEngine(self._engine, self._metrics)
-        receipt = await writing.write_shard(engine, batch)
+        self._batches[engine] = batch.target.url
+        try:
+            receipt = await writing.write_shard(engine, batch)
+        finally:
+            del self._batches[engine]
         if engine.last_capture is not None:
             self._metrics.upload_seconds.observe(time.monotonic() - engine.last_capture, {"source": "job"})
         return receipt
@@ -70,9 +80,28 @@ class EngineReplica:
             self._notes.put("death", str(error))
             raise
 
+    async def _report_activity(self) -> None:
+        name = secrets.token_hex(8)
+        while True:
+            await asyncio.sleep(_REPORT_EVERY_S)
+            for store in set(self._batches.values()):
+                rows = sum(engine.rows for engine, url in self._batches.items() if url == store)
+                await asyncio.to_thread(
+                    activity_notes(store).put, name, Activity(rows, self._engine.waits_for())
+                )
+
     def __del__(self) -> None:
         if hasattr(self, "_engine"):  # It is missing if the start failed.
             self._engine.shutdown()
+
+
+def _engines_on_node(plan: EnginePlan) -> int:
+    """How many share this node's cores: on GPUs, as many as its cards can hold."""
+    nodes = cluster_nodes()
+    if not plan.gpu:
+        return math.ceil(plan.settings.replicas / len(nodes))
+    gpus = next(node.gpus for node in nodes if node.id == ray.get_runtime_context().get_node_id())
+    return min(max(gpus // plan.ranks, 1), plan.info.replicas)
 
 
 class _ShardEngine:
@@ -81,6 +110,7 @@ class _ShardEngine:
     def __init__(self, engine: Engine, metrics: EngineMetrics) -> None:
         self._engine, self._metrics = engine, metrics
         self.last_capture: float | None = None
+        self.rows = 0
 
     def check_health(self) -> None:
         self._engine.check_health()
@@ -92,6 +122,7 @@ class _ShardEngine:
             async def noted_run() -> Record:
                 record = await run()
                 self.last_capture = time.monotonic()
+                self.rows += 1
                 return record
 
             yield noted_run

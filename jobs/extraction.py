@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
@@ -17,6 +17,7 @@ from vlmtap.corpus import Source
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
+from vlmtap.deployments.notes import activity_notes
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.jobs.adding import summary_of_addition, write_session
 from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
@@ -24,6 +25,7 @@ from vlmtap.jobs.execution import plain_errors, ray_logs
 from vlmtap.jobs.feeding import Feed, Tally
 from vlmtap.jobs.introduction import describe_corpus, describe_first_prompt
 from vlmtap.jobs.job import Job
+from vlmtap.jobs.progress import Progress
 from vlmtap.jobs.resume import Backlog, find_backlog, remove_added_taps, remove_changed
 from vlmtap.jobs.shared_folder import check_shared
 from vlmtap.jobs.summary import Summary, count_rows, progress_bar
@@ -182,13 +184,13 @@ def _run_feed(
     feed: Feed, backlog: Backlog, job: Job, tally: Tally, session: WriteSession, console: TextIO
 ) -> float:
     started = time.monotonic()
-    with progress_bar(backlog.pending, console) as bar:
+    with progress_bar(backlog.pending, console) as bar, ExitStack() as running:
+        progress = Progress(bar, tally, activity_notes(session.target.url).take_all)
+        running.enter_context(progress.following())
 
         def report() -> None:
             session.check()
-            if tally.failed:
-                bar.set_postfix_str(f"{tally.failed:,} failed", refresh=False)
-            bar.update(tally.stored + tally.failed - bar.n)
+            progress.show()
 
         feed.run(backlog.select(job.corpus.dataset()), backlog.pending, tally, report)
     return time.monotonic() - started

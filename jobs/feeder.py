@@ -1,4 +1,4 @@
-"""The Ray Data actor that decodes rows and sends them to the engine replicas, a shard at a time."""
+"""The Ray Data actor that sends rows to the engine replicas, a batch at a time."""
 
 import hashlib
 import time
@@ -14,16 +14,17 @@ from ray.serve.handle import DeploymentHandle, DeploymentResponse
 from vlmtap.batch import EngineCrashError, Receipt, ShardBatch
 from vlmtap.deployments.losses import REPLICA_LOST, loss_cause
 from vlmtap.deployments.notes import Notes
+from vlmtap.deployments.writing import unstored
 from vlmtap.errors import UnavailableError, VlmtapError
 from vlmtap.jobs.outcome import Outcome
 from vlmtap.record import Failure
-from vlmtap.request import Embeddings, Request
+from vlmtap.request import Embeddings, ImageFile, Request
 from vlmtap.store import ShardTarget, write_failures
 
 Loader = Callable[[pa.Table], tuple[Sequence[Request], Sequence[Failure]]]
 
 SHARD_INPUT_BYTES = 256 << 20
-"""A batch whose decoded images are larger than this is cut into several shards."""
+"""A batch whose image files are larger than this is cut into several shards."""
 CRASHES_TO_BLAME = 2
 """One crash may be a preempted node. A second on the same rows points at them."""
 STOP = "stop"
@@ -85,7 +86,9 @@ class Feeder:
             try:
                 total += self._send_alone(requests) if self._alone else self._send(requests, CRASHES_TO_BLAME)
             except EngineCrashError as error:
-                suspect_ids += [request.id for request in requests]
+                left = unstored(self._target, requests)
+                total += Receipt(len(requests) - len(left))
+                suspect_ids += [request.id for request in left]
                 crash = str(error)
         if total.failures:
             write_failures(self._target, total.failures)
@@ -124,7 +127,8 @@ class Feeder:
                     f"stopped because a feeder dies each time it sends one shard: {_FEEDER_DEATH}; "
                     "free some memory, or lower --batch-size, then run the same command to resume"
                 )
-            return self._isolate(requests)
+            left = unstored(self._target, requests)
+            return Receipt(len(requests) - len(left)) + self._isolate(left)
 
     def _isolate(self, requests: tuple[Request, ...]) -> Receipt:
         try:
@@ -144,7 +148,7 @@ class Feeder:
         pause, reason = 0.25, ""
         while (time_left := deadline - time.monotonic()) > 0:
             try:
-                return self._call(ShardBatch(self._target, requests), time_left)
+                return self._call(ShardBatch(self._target, requests, divisible=not self._alone), time_left)
             except EngineCrashError:
                 crashes_allowed -= 1
                 if not crashes_allowed:
@@ -214,5 +218,9 @@ def _shards(rows: pa.Table, load: Loader) -> Iterator[tuple[tuple[Request, ...],
 
 
 def _input_bytes(request: Request) -> int:
-    images = [image.values if isinstance(image, Embeddings) else image for image in request.images]
+    images = [
+        image.values if isinstance(image, Embeddings) else image
+        for image in request.images
+        if not isinstance(image, ImageFile)
+    ]
     return sum(len(image) if isinstance(image, bytes) else image.nbytes for image in images)

@@ -10,6 +10,7 @@ from functools import partial
 import ray
 from ray.data import ActorPoolStrategy, Dataset
 
+from vlmtap.batch import CALLS_PER_REPLICA, SHARD_BYTES
 from vlmtap.deployments.notes import Notes
 from vlmtap.errors import VlmtapError
 from vlmtap.jobs.engines import engine_handle, watched
@@ -24,7 +25,9 @@ from vlmtap.store import ShardTarget
 ROWS_BEFORE_JUDGING = 200
 """The share of failed rows means little before this many have run."""
 
-_SHARDS_PER_FEEDER = 4  # one running, one queued behind it, and two being decoded
+_MOST_ENGINE_BATCHES = 64
+_BATCHES_PER_REPLICA = 8
+"""With fewer, the replica that finishes first would stand idle for long."""
 
 
 @dataclass
@@ -69,8 +72,7 @@ class Feed:
     batch_size: int | None
 
     def run(self, rows: Dataset, pending: int, tally: Tally, report: Callable[[], None]) -> None:
-        # By default a shard fills an engine twice over, unless that would leave a replica without work.
-        size = self.batch_size or min(2 * self.info.batch_size, math.ceil(pending / self.info.replicas))
+        size = self.batch_size or self._default_size(pending)
         feeders = min(self.info.replicas, math.ceil(pending / size))
 
         def drain(outcomes: Iterator[Outcome]) -> None:
@@ -78,7 +80,7 @@ class Feed:
                 tally.add(outcome)
                 report()
                 tally.check_share(pending)
-                if tally.crashes_in_a_row > 3 * _SHARDS_PER_FEEDER * feeders:
+                if tally.crashes_in_a_row > 3 * CALLS_PER_REPLICA * feeders:
                     raise VlmtapError(
                         f"stopped because {outcome.victim} dies on every shard: {outcome.crash}"
                     )
@@ -101,10 +103,19 @@ class Feed:
         finally:
             notes.clear()
 
+    def _default_size(self, pending: int) -> int:
+        """A shard's worth of pooled rows. A replica cuts a batch that proves larger, or slower."""
+        batch, replicas = self.info.batch_size, self.info.replicas
+        row_bytes = sum(4 * column.width for column in self.target.manifest.columns)
+        size = min(SHARD_BYTES // row_bytes, _MOST_ENGINE_BATCHES * batch)
+        if replicas > 1:
+            size = min(size, pending // (replicas * _BATCHES_PER_REPLICA))
+        return min(max(size, 2 * batch), math.ceil(pending / replicas))
+
     def _outcomes(
         self, batches: Dataset, feeders: int, notes: Notes, alone: bool
     ) -> Generator[Outcome, None, None]:
-        calls = 1 if alone else _SHARDS_PER_FEEDER
+        calls = 1 if alone else CALLS_PER_REPLICA
         pool = ActorPoolStrategy(
             size=feeders,
             max_concurrent_calls_per_actor=calls,

@@ -14,7 +14,7 @@ from vlmtap.errors import UsageError
 from vlmtap.identity import always_recorded, compare
 from vlmtap.images import IMAGE_POLICY
 from vlmtap.jobs.adding import see_only_the_prompt
-from vlmtap.jobs.rows import load_rows
+from vlmtap.jobs.rows import draft_rows
 from vlmtap.jobs.settings import JobSettings
 from vlmtap.record import Column
 from vlmtap.service import EngineInfo
@@ -139,8 +139,14 @@ class Job:
             )
 
     def loader(self) -> "Loader":
+        """A service may run where the corpus cannot be reached, so it gets the files' bytes."""
         return partial(
-            load_rows, prompting=self.prompting, sampling=self.sampling, taps=self.taps, editing=self.editing
+            draft_rows,
+            refer=self.settings.service is None,
+            prompting=self.prompting,
+            sampling=self.sampling,
+            taps=self.taps,
+            editing=self.editing,
         )
 
     def columns(self, info: EngineInfo) -> tuple[Column, ...]:

@@ -10,9 +10,7 @@ class JobSettings(Settings):
     service: str | None = Field(
         None, min_length=1, description="feed this running Serve application instead of starting engines"
     )
-    batch_size: int | None = Field(
-        None, ge=1, description="rows in a shard (default: twice the engine's batch)"
-    )
+    batch_size: int | None = Field(None, ge=1, description="the most rows in a shard (default: about 256 MB)")
     redo_changed: bool = Field(False, description="extract again the stored rows whose text or image changed")
     add_taps: bool = Field(False, description="run only these new taps, for the rows that the store has")
     max_failed_share: float = Field(

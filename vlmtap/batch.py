@@ -10,13 +10,30 @@ from vlmtap.request import Request
 if TYPE_CHECKING:
     from vlmtap.store import ShardTarget
 
+CALLS_PER_REPLICA = 4
+"""A job keeps so many batches under way for each replica: one running, and the rest on their way."""
+SHARD_BYTES = 256 << 20
+SHARD_SECONDS = 120
+"""A shard is closed at either limit, so a kill loses no more work than this."""
+
 
 @dataclass(frozen=True)
 class ShardBatch:
-    """The requests whose records make up one shard."""
+    """The requests whose records make up one shard, or several if they pass those limits."""
 
     target: "ShardTarget"
     requests: tuple[Request, ...]
+    divisible: bool = True
+    """If not, all of it is stored or none."""
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What one replica is doing for a job."""
+
+    rows: int
+    """Those that are done, in batches that are not."""
+    waits_for: str
 
 
 @dataclass(frozen=True)

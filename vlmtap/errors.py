@@ -1,5 +1,8 @@
 """The errors that users see. Each message is one line that names the cause and the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class VlmtapError(Exception):
     """A run cannot go on."""
@@ -12,6 +15,9 @@ class UsageError(VlmtapError, ValueError):
 class RequestError(VlmtapError):
     """One request failed. Its neighbours and the engine are unaffected."""
 
+    stage = "request"
+    """Where, as a store's list of errors calls it."""
+
 
 class BadRequestError(RequestError, UsageError):
     """The request itself is at fault: its image, prompt, embeddings or taps."""
@@ -23,6 +29,8 @@ class TooLargeError(BadRequestError):
 
 class CaptureError(RequestError):
     """The engine could not deliver exactly the rows that the request asked for."""
+
+    stage = "capture"
 
 
 class NotFiniteError(CaptureError):
@@ -39,3 +47,12 @@ class UnavailableError(VlmtapError):
 
 class StoreError(VlmtapError):
     """The store cannot be read or written, even after retries."""
+
+
+@contextmanager
+def failing_at(stage: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        error.stage = stage
+        raise

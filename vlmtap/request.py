@@ -46,8 +46,16 @@ class StoredEmbeddings(Embeddings):
     image_index: int
 
 
-Image = np.ndarray | bytes | Embeddings
-"""Decoded `[height, width, 3]` uint8 RGB pixels, an image file's bytes, or embeddings."""
+@dataclass(frozen=True)
+class ImageFile:
+    """A file that the engine's preparers fetch. Only a job or `load` makes one, never an HTTP request."""
+
+    blob: Any
+    """A corpus's `Blob`."""
+
+
+Image = np.ndarray | bytes | ImageFile | Embeddings
+"""Decoded `[height, width, 3]` uint8 RGB pixels, an image file or its bytes, or embeddings."""
 
 Prompt = tuple[Message, ...] | str | list[int]
 """Turns for the chat template, raw text, or token ids."""

@@ -40,6 +40,9 @@ class EngineSettings(ModelSettings):
     pipeline_parallel: int = Field(1, ge=1, description="stages that share the layers")
     replicas: int = Field(1, ge=1, description="engines to run")
     max_replicas: int | None = Field(None, ge=1, description="add engines under load, up to this many")
+    preparers: int | None = Field(
+        None, ge=0, description="processes that decode for each engine (default: by its cores; 0: threads)"
+    )
     engine_args: dict[str, Any] = Field({}, description="an argument of vLLM's engine")
     heads: dict[str, Path] = Field({}, description="a linear layer or sparse autoencoder, for +head[KEY]")
 

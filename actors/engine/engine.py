@@ -2,10 +2,9 @@
 
 import asyncio
 import itertools
-import os
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -15,13 +14,15 @@ import msgspec
 from vlmtap.actors.engine.assembly import Assembly
 from vlmtap.actors.engine.budget import ByteBudget
 from vlmtap.actors.engine.inbox import Inbox
+from vlmtap.actors.engine.intake import Intake, Stay
 from vlmtap.actors.engine.receiver import Receiver
 from vlmtap.actors.engine.rehearsal import check_first_request
 from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.actors.model.token_names import with_token_ids
+from vlmtap.actors.prepare.handover import ReadyPrompt
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.prepare.prompter import PreparedPrompt, Prompter
 from vlmtap.actors.protocol import LateWork, RankReport, space_of
+from vlmtap.actors.shelf import Shelf
 from vlmtap.actors.vllm_glue.last_words import LastWords
 from vlmtap.actors.vllm_glue.launch import launch
 from vlmtap.catalog import LOGPROB, BoundEdit, BoundTap
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from vlmtap.actors.vllm_glue.client import VllmClient
 
 _BUDGET_BYTES = 1 << 30
-_PREPARED_AT_ONCE = min(len(os.sched_getaffinity(0)), 8)
+_BATCHES_ADMITTED = 3
 _SMALL_RECORD_BYTES = 1 << 20
 """Handing a smaller one to a thread costs more than finishing it."""
 _NO_LIMITS = Limits()
@@ -47,7 +48,8 @@ class _Prepared:
     request: Request
     taps: tuple[BoundTap, ...]
     edits: tuple[BoundEdit, ...]
-    prompt: PreparedPrompt
+    prompt: ReadyPrompt
+    stay: Stay
     rendered: Any
     """The engine's input, if vLLM's own processor made it."""
 
@@ -57,13 +59,14 @@ class _Attempt:
     request: Request
     assembly: Assembly
     engine_input: Any
+    stay: Stay
 
 
 class Engine:
     def __init__(
-        self, plan: EnginePlan, prompter: Prompter, vllm: "VllmClient", receiver: Receiver, words: LastWords
+        self, plan: EnginePlan, intake: Intake, vllm: "VllmClient", receiver: Receiver, words: LastWords
     ) -> None:
-        self.plan, self.info, self.prompter = plan, plan.info, prompter
+        self.plan, self.info, self._intake = plan, plan.info, intake
         self._vllm, self._llm, self._receiver, self._last_words = vllm, vllm.llm, receiver, words
         self._naming_errors = partial(vllm.naming_errors, self.check_health)
         self._bind = lru_cache(self._bind_taps)
@@ -71,7 +74,10 @@ class Engine:
         self._keys = itertools.count()
         # Urgent requests have queues of their own, so that they never wait behind a job's rows.
         self._budgets = {urgent: ByteBudget(_BUDGET_BYTES) for urgent in (False, True)}
-        self._preparing = {urgent: asyncio.Semaphore(_PREPARED_AT_ONCE) for urgent in (False, True)}
+        self._places = {
+            urgent: asyncio.Semaphore(_BATCHES_ADMITTED * self.info.batch_size) for urgent in (False, True)
+        }
+        self._stages: Counter[str] = Counter()
         self._inbox = Inbox()
         self._counts: Counter[str] = Counter()
         self._receiving = asyncio.create_task(self._receive())
@@ -83,21 +89,20 @@ class Engine:
         `host` is this node's address, for an engine whose ranks span nodes.
         """
 
-        def load() -> tuple[Prompter, "VllmClient"]:
+        def load() -> tuple[Intake, "VllmClient"]:
             plan.source.materialise()
-            return Prompter(plan), launch(plan, host is not None, engines_on_node)
+            intake = unless_started.enter_context(closing(Intake(plan, engines_on_node)))
+            return intake, launch(plan, host is not None, engines_on_node)
 
         with ExitStack() as unless_started:
             receiver = unless_started.enter_context(closing(Receiver(host)))
             last_words = unless_started.enter_context(closing(LastWords()))
             try:
-                prompter, vllm = await asyncio.to_thread(load)
-                engine = cls(plan, prompter, vllm, receiver, last_words)
+                intake, vllm = await asyncio.to_thread(load)
+                engine = cls(plan, intake, vllm, receiver, last_words)
                 unless_started.callback(engine.shutdown)
                 await asyncio.to_thread(plan.source.check_unchanged)  # They may have changed as they loaded.
-                channel = receiver.address, receiver.secret
-                engine._has_logits = any(await vllm.llm.collective_rpc("connect_capture", args=channel))
-                engine._bind(plan.info.default_taps)
+                await engine._connect()
                 await check_first_request(engine)
             except Exception as error:
                 raise last_words.cause_of_failed_start(error) from error
@@ -114,19 +119,25 @@ class Engine:
     ) -> AsyncIterator[Run]:
         """Wait for room for the request's pixels and features, and hold it until the block ends."""
         async with AsyncExitStack() as held:
-            # The slot is kept while waiting for room, so that prepared pixels cannot pile up.
-            async with self._preparing[urgent]:
-                with self._naming_errors():
-                    prepared = await self._prepare(request, limits)
-                    attempt = await asyncio.to_thread(self._attempt, prepared, limits)
-                size = attempt.assembly.feature_bytes + sum(image.nbytes for image in prepared.prompt.images)
+            await held.enter_async_context(self._places[urgent])
+            # The turn is kept while waiting for room, so that prepared pixels cannot pile up.
+            async with self._intake.turn(request, urgent):
+                stay = held.enter_context(self._intake.staying(request))
+                with self._naming_errors(), self._at("preparing"):
+                    prepared = await self._prepare(request, limits, stay)
+                    attempt = self._attempt(prepared, limits)
+                size = attempt.assembly.feature_bytes + prepared.prompt.nbytes
                 await held.enter_async_context(self._budgets[urgent].hold(size))
-            yield partial(self._answer, prepared, attempt, 0 if urgent else 1)
+            with self._at("admitted"):
+                yield partial(self._answer, prepared, attempt, 0 if urgent else 1)
 
     async def rehearse(self, requests: Sequence[Request], token: int, *, uncompiled: bool) -> list[Record]:
         """On an idle engine: start these in one batch, with no cache, and have them generate only `token`."""
-        with self._naming_errors():
-            prepared = [await self._prepare(request, _NO_LIMITS) for request in requests]
+        with self._naming_errors(), ExitStack() as stays:
+            prepared = [
+                await self._prepare(request, _NO_LIMITS, stays.enter_context(self._intake.staying(request)))
+                for request in requests
+            ]
             attempts = [self._attempt(one, _NO_LIMITS, afresh=True) for one in prepared]
             await self._llm.reset_encoder_cache()
             await self._llm.collective_rpc("begin_rehearsal", args=(uncompiled,))
@@ -139,6 +150,18 @@ class Engine:
             await self._llm.collective_rpc("end_rehearsal")
         return [run.result() for run in runs]
 
+    async def token_ids(self, text: str) -> list[int]:
+        return (await self._intake.prepare(Request("text", text), Stay(None))).layout.token_ids
+
+    def waits_for(self) -> str:
+        """What keeps this engine from finishing more rows now."""
+        running, preparing = self._stages["running"], self._stages["preparing"]
+        if self._stages["admitted"] - running > running:
+            return "the store"
+        if running >= self.info.batch_size or (running and not preparing):
+            return "the engine"
+        return "preparers" if preparing else "input"
+
     def check_health(self) -> None:
         if self._llm.errored:
             raise UnavailableError(f"the engine died: {self._last_words.cause_of_death()}")
@@ -148,7 +171,7 @@ class Engine:
     async def stats(self) -> dict[str, Any]:
         """Counters of this process and of each rank. Asking the ranks pauses the engine for a step."""
         ranks = await self._llm.collective_rpc("capture_stats")
-        held = len(self._inbox) + sum(budget.held for budget in self._budgets.values())
+        held = len(self._inbox) + len(self._intake) + sum(budget.held for budget in self._budgets.values())
         return {**self._counts, "held": held, "ranks": ranks}
 
     async def reports(self) -> list[RankReport]:
@@ -159,11 +182,28 @@ class Engine:
         self._receiving.cancel()
         self._receiver.close()
         self._llm.shutdown()
+        self._intake.close()
         self._last_words.close()
 
     async def _receive(self) -> None:
         async for parcel in self._receiver.parcels():
             self._inbox.deliver(parcel)
+
+    async def _connect(self) -> None:
+        ask_ranks, channel = self._llm.collective_rpc, (self._receiver.address, self._receiver.secret)
+        self._has_logits = any(await ask_ranks("connect_capture", args=channel))
+        self._bind(self.info.default_taps)
+        with closing(Shelf()) as shelf:
+            if all(await ask_ranks("reaches_shelf", args=(shelf.address,))):
+                self._intake.use_shelves(partial(ask_ranks, "capture_stats"))
+
+    @contextmanager
+    def _at(self, stage: str) -> Iterator[None]:
+        self._stages[stage] += 1
+        try:
+            yield
+        finally:
+            self._stages[stage] -= 1
 
     def _bind_taps(self, texts: tuple[str, ...]) -> tuple[BoundTap, ...]:
         taps = self.info.catalog.bind(texts)
@@ -173,17 +213,17 @@ class Engine:
                     f"tap '{tap.tap}': this model's output head is quantised, or is not one linear layer; "
                     "tap final, and apply the head to its rows"
                 )
-        return with_token_ids(taps, self.prompter.tokenizer)
+        return with_token_ids(taps, self._intake.prompter.tokenizer)
 
-    async def _prepare(self, request: Request, limits: Limits) -> _Prepared:
+    async def _prepare(self, request: Request, limits: Limits, stay: Stay) -> _Prepared:
         taps = self._bind(request.taps)
         edits = self.info.catalog.bind_edits(request.editing.edits, request.editing.tensors)
-        prompt, rendered = await asyncio.to_thread(self.prompter.prepare, request), None
-        if request.images and not prompt.images:
-            rendered, layout = await self._vllm.render(request, prompt.layout)
+        prompt, rendered = await self._intake.prepare(request, stay), None
+        if prompt.pictures:
+            rendered, layout = await self._vllm.render(prompt)
             prompt = replace(prompt, layout=layout)
         self._check(request, taps, edits, prompt.layout, limits)
-        return _Prepared(request, taps, edits, prompt, rendered)
+        return _Prepared(request, taps, edits, prompt, stay, rendered)
 
     def _attempt(self, prepared: _Prepared, limits: Limits, afresh: bool = False) -> _Attempt:
         key, prompt, stages = next(self._keys), prepared.prompt, self.plan.settings.pipeline_parallel
@@ -196,7 +236,7 @@ class Engine:
                 f"{limits.max_feature_bytes} on a reply's size; tap fewer rows or layers, or pool them"
             )
         engine_input = prepared.rendered or self._vllm.engine_input(prompt, key, assembly.needs_tower)
-        return _Attempt(prepared.request, assembly, engine_input)
+        return _Attempt(prepared.request, assembly, engine_input, prepared.stay)
 
     def _check(
         self,
@@ -237,10 +277,12 @@ class Engine:
 
     async def _run(self, attempt: _Attempt, priority: int, only_token: int | None = None) -> Record:
         request, assembly = attempt.request, attempt.assembly
-        with self._naming_errors(), self._inbox.expecting(assembly) as delivery:
+        with self._naming_errors(), self._inbox.expecting(assembly) as delivery, self._at("running"):
+            earlier, attempt.stay.on_ranks = attempt.stay.on_ranks, True
             done = await self._vllm.complete(
                 request, attempt.engine_input, assembly.order, assembly.scores_output, priority, only_token
             )
+            attempt.stay.on_ranks = earlier or done.aborted
             await delivery.complete(done.token_ids)
         self._counts["cached_tokens"] += done.cached_tokens
         record = partial(assembly.record, done.token_ids, done.text, done.logprobs)

@@ -42,7 +42,7 @@ class Difference:
 class Rehearsal:
     """Its requests want each point and chain that the engine was started with, and fill each edit slot."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", text: list[int]) -> None:
         self._engine, info = engine, engine.info
         taps = info.catalog.bind(info.default_taps)
         self._points = list({bound.point.name: bound.tap.point for bound in taps}.values())
@@ -51,10 +51,14 @@ class Rehearsal:
         self._editing = Editing(
             edits=tuple(f"{point}:1..+scale[0.5]" for point in slots for _ in range(slots[point]))
         )
-        self._text = engine.prompter.prepare(Request("text", _TEXT)).layout.token_ids
+        self._text = text
         self._token = self._text[len(self._text) // 2]
         rounds = info.catalog.dtype != "float32" or info.identity["engine_args"]
         self._limits = _ROUNDED_LIMITS if rounds else _FLOAT32_LIMITS
+
+    @classmethod
+    async def of(cls, engine: "Engine") -> "Rehearsal":
+        return cls(engine, await engine.token_ids(_TEXT))
 
     def text(self, tokens: int, new_tokens: int = 0, start: int = 0) -> Request:
         """A prompt of so many tokens, or of as many as the engine takes."""
@@ -102,7 +106,7 @@ def _comparable(tap: Tap) -> str:
 
 async def check_first_request(engine: "Engine") -> None:
     """A model that cannot run fails here, once. So does a compiled graph that gives other rows."""
-    rehearsal = Rehearsal(engine)
+    rehearsal = await Rehearsal.of(engine)
     request = rehearsal.text(SHORT_TOKENS, new_tokens=3)
     if engine.plan.extent.compiled_points is None:
         await rehearsal.uncompiled(request)

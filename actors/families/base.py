@@ -27,6 +27,8 @@ class ImageInput:
     text: str
     """What replaces its placeholder in the prompt."""
     layout: ImageLayout
+    source: str | None = None
+    """Names all that its inputs were made from, which spares hashing them."""
 
     @property
     def nbytes(self) -> int:
@@ -35,10 +37,11 @@ class ImageInput:
     @cached_property
     def digest(self) -> str:
         """Its name in the engine's caches."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(repr(self.source).encode())
         for name, tensor in self.inputs.items():
             digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
-            digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+            if self.source is None:
+                digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
 

@@ -13,6 +13,7 @@ class Llama(DecoderTable):
         *("llama", "mistral", "qwen2", "qwen3"),
         *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
     )
+    rowwise_mlp = True
 
     def block(self, index: int) -> dict[str, Site]:
         width, inner = self.config.hidden_size, self.config.intermediate_size

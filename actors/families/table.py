@@ -66,6 +66,8 @@ class DecoderTable:
 
     model_types: ClassVar[tuple[str, ...]] = ()
     """Those of the text configs that it describes."""
+    rowwise_mlp: ClassVar[bool] = False
+    """The module of the point `mlp` takes one tensor, and treats each of its rows alone."""
 
     def __init__(self, config: Any) -> None:
         self.config = config

@@ -1,27 +1,22 @@
 """Turns a request into tokens and image inputs with the checkpoint's own processor, as transformers would."""
 
-import hashlib
 import secrets
-import threading
 from dataclasses import dataclass, replace
-from typing import Any
 
-import cachetools
 import jinja2
 import numpy as np
-import PIL.Image
 import torch
 
 from vlmtap.actors.families import ImageInput, VisionFamily
 from vlmtap.actors.model.plan import EnginePlan
+from vlmtap.actors.prepare.files import fetched
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.errors import BadRequestError
-from vlmtap.images import check_padding, check_thinness, decode_image
-from vlmtap.request import Embeddings, Image, ImageSlot, Message, Prefill, Request
+from vlmtap.actors.prepare.pixels import PixelMaker
+from vlmtap.errors import BadRequestError, failing_at
+from vlmtap.images import check_thinness
+from vlmtap.request import Embeddings, ImageSlot, Message, Prefill, Request
 
 Span = tuple[int, int]
-
-_RECENT_IMAGE_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -31,31 +26,31 @@ class PreparedPrompt:
 
 
 class Prompter:
-    def __init__(self, plan: EnginePlan) -> None:
+    def __init__(self, plan: EnginePlan, for_engine: bool = False) -> None:
         self._family = plan.load_family()
-        self._processor, self._processor_args = (
-            plan.load_processor(self._family),
-            plan.settings.processor_args,
-        )
+        self._processor = plan.load_processor(self._family)
         self._dtype: torch.dtype = getattr(torch, plan.info.catalog.dtype)
         self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._special_ids = {
             *self.tokenizer.all_special_ids,
             *(number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special),
         }
-        # Several prompts on one image, even at the same moment, process it once.
-        recent: Any = cachetools.LRUCache(_RECENT_IMAGE_BYTES, lambda images: sum(x.nbytes for x in images))
-        self._process_once = cachetools.cached(
-            recent, key=lambda _, images: _digest(images), condition=threading.Condition()
-        )(self._process)
+        if isinstance(self._family, VisionFamily):
+            self._pixels = PixelMaker(
+                self._family, self._processor, plan.settings.processor_args, self._dtype
+            )
+            if for_engine:
+                self._pixels.leave_scaling_to_the_device()
 
     def prepare(self, request: Request) -> PreparedPrompt:
         """Without a vision family, images are left to the engine and their placeholders stay."""
         if request.images and not self._family.takes_images:
             raise BadRequestError("this is a text model; send no images, or join a vision tower to it")
-        check_thinness(request.images)
+        files = [fetched(image) for image in request.images]
+        with failing_at("decode"):
+            check_thinness(files)
         family = self._family
-        images = self._images(family, request.images) if isinstance(family, VisionFamily) else []
+        images = self._images(family, files) if isinstance(family, VisionFamily) else []
         answers: list[int] = []
         if isinstance(request.prompt, list):
             token_ids = self._expand_ids(request.prompt, images)
@@ -83,44 +78,17 @@ class Prompter:
             return -1
         return self.tokenizer.convert_tokens_to_ids(self._processor.image_token)
 
-    def _images(self, family: VisionFamily, images: tuple[Image, ...]) -> list[ImageInput]:
+    def _images(
+        self, family: VisionFamily, images: list[np.ndarray | bytes | Embeddings]
+    ) -> list[ImageInput]:
         pictures = [image for image in images if not isinstance(image, Embeddings)]
-        processed = iter(self._process_once(family, pictures) if pictures else ())
+        processed = iter(self._pixels.make(pictures) if pictures else ())
         return [
             family.from_embeddings(self._processor, self._checked(image))
             if isinstance(image, Embeddings)
             else next(processed)
             for image in images
         ]
-
-    def _process(self, family: VisionFamily, images: list[np.ndarray | bytes]) -> list[ImageInput]:
-        pictures = [family.before_processor(to_picture(image)) for image in images]
-        if self._pads_to_squares(len(pictures)):
-            check_padding(pictures)
-        try:
-            batch = self._processor(
-                text=[self._processor.image_token * len(pictures)],
-                images=[pictures],
-                return_tensors="pt",
-                return_text_replacement_offsets=True,
-                **self._processor_args,
-            )
-        except (ValueError, RuntimeError, ArithmeticError) as error:
-            sizes = ", ".join(f"{picture.width}x{picture.height}" for picture in pictures)
-            raise BadRequestError(
-                f"the model's processor cannot take an image of {sizes}: {error}"
-            ) from error
-        batch["pixel_values"] = batch["pixel_values"].to(self._dtype)
-        texts = [entry["replacement"] for entry in batch["text_replacement_offsets"][0]]
-        return family.split(self._processor, batch, texts)
-
-    def _pads_to_squares(self, count: int) -> bool:
-        scaler = self._processor.image_processor
-        if not hasattr(scaler, "pad_to_square"):
-            return False
-        if hasattr(scaler, "image_grid_pinpoints"):  # OneVision tiles a lone image, and pads several.
-            return count > 1
-        return bool(self._processor_args.get("do_pad", scaler.do_pad))
 
     def _checked(self, image: Embeddings) -> Embeddings:
         values = torch.as_tensor(image.values)
@@ -220,21 +188,3 @@ class Prompter:
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
             for part in turn.content
         ]
-
-
-def _digest(images: list[np.ndarray | bytes]) -> bytes:
-    digest = hashlib.sha256()
-    for image in images:
-        digest.update(repr(len(image) if isinstance(image, bytes) else (image.dtype, image.shape)).encode())
-        digest.update(image if isinstance(image, bytes) else image.tobytes())
-    return digest.digest()
-
-
-def to_picture(image: np.ndarray | bytes) -> PIL.Image.Image:
-    """A PIL image, since a processor may mistake the rows of a thin array for its channels."""
-    pixels = decode_image(image) if isinstance(image, bytes) else image
-    if pixels.ndim != 3 or pixels.shape[2] != 3 or pixels.dtype != np.uint8 or not pixels.size:
-        raise BadRequestError(
-            f"pixels must be uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}"
-        )
-    return PIL.Image.fromarray(pixels)

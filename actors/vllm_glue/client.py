@@ -14,8 +14,8 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from vlmtap.actors.families import Family
 from vlmtap.actors.model.plan import EnginePlan
+from vlmtap.actors.prepare.handover import ReadyPrompt
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.prepare.prompter import PreparedPrompt
 from vlmtap.actors.protocol import Order
 from vlmtap.actors.vllm_glue import inputs
 from vlmtap.actors.vllm_glue.tickets import NAN_LOGITS, order_args
@@ -29,17 +29,19 @@ class Completion:
     text: str
     cached_tokens: int
     logprobs: list[float]
+    aborted: bool
+    """It met a stop text, which the engine hears of late, or its logits overflowed."""
 
 
 class VllmClient:
     def __init__(self, llm: Any, family: Family, plan: EnginePlan) -> None:
         self.llm, self._family, self._suppressed = llm, family, plan.source.suppress_tokens
 
-    def engine_input(self, prompt: PreparedPrompt, key: int, run_tower: bool) -> Any:
+    def engine_input(self, prompt: ReadyPrompt, key: int, run_tower: bool) -> Any:
         return inputs.engine_input(prompt, self._family, key, run_tower)
 
-    async def render(self, request: Request, layout: PromptLayout) -> tuple[Any, PromptLayout]:
-        return await inputs.render_with_vllm(self.llm.renderer, request, layout)
+    async def render(self, prompt: ReadyPrompt) -> tuple[Any, PromptLayout]:
+        return await inputs.render_with_vllm(self.llm.renderer, prompt)
 
     async def complete(
         self,
@@ -76,7 +78,13 @@ class VllmClient:
             raise UnavailableError(f"the engine gave up on the request: {output.finish_reason}")
         token_ids = list(output.token_ids)[: sampling.max_new_tokens]
         scores = [step[token].logprob for token, step in zip(token_ids, output.logprobs or (), strict=False)]
-        return Completion(token_ids, output.text if token_ids else "", result.num_cached_tokens or 0, scores)
+        return Completion(
+            token_ids,
+            output.text if token_ids else "",
+            result.num_cached_tokens or 0,
+            scores,
+            isinstance(output.stop_reason, str),
+        )
 
     @contextmanager
     def naming_errors(self, check_health: Callable[[], None]) -> Iterator[None]:

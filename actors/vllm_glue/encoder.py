@@ -1,15 +1,23 @@
 """Stands between vLLM's runner and a model's tower."""
 
+from functools import partial
 from typing import Any
 
+import torch
+
+from vlmtap.actors import shelf
 from vlmtap.actors.families import VisionFamily
 from vlmtap.actors.families.base import EMBEDDINGS_INPUT, FEATURES_INPUT
 from vlmtap.actors.rank.recorder import Recorder
-from vlmtap.actors.vllm_glue.tickets import TICKET_INPUT, read_tickets
+from vlmtap.actors.scaling import SCALING_INPUT, normalised
+from vlmtap.actors.vllm_glue.inputs import element
+from vlmtap.actors.vllm_glue.tickets import SHELVED, TICKET_INPUT, read_tickets
 
 
-def wrap_encoder(model: Any, family: VisionFamily, recorder: Recorder) -> None:
-    """Attribute the tower's rows by each image's ticket, and let embeddings stand in for pixels."""
+def wrap_encoder(
+    model: Any, family: VisionFamily, recorder: Recorder, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Attribute the tower's rows by each image's ticket, fetch its pixels, and let embeddings stand in for pixels."""
     encode = model.embed_multimodal
 
     def embed_multimodal(**inputs: Any) -> Any:
@@ -17,6 +25,17 @@ def wrap_encoder(model: Any, family: VisionFamily, recorder: Recorder) -> None:
             return encode(**inputs)
         for space, segments in read_tickets(inputs.pop(TICKET_INPUT)).items():
             recorder.expect(space, segments)
+        for name in [name.removeprefix(SHELVED) for name in inputs if name.startswith(SHELVED)]:
+            elements = [
+                element(name, shelf.get(place), family) for place in inputs.pop(SHELVED + name).tolist()
+            ]
+            inputs[name] = elements[0].field.reduce_data(
+                elements, device=device, pin_memory=device.type == "cuda"
+            )
+        if SCALING_INPUT in inputs:
+            scale = partial(normalised, scaling=inputs.pop(SCALING_INPUT)[0], dtype=dtype)
+            pixels = inputs["pixel_values"]
+            inputs["pixel_values"] = list(map(scale, pixels)) if isinstance(pixels, list) else scale(pixels)
         if EMBEDDINGS_INPUT in inputs:
             images = list(inputs[EMBEDDINGS_INPUT])
         elif FEATURES_INPUT in inputs:

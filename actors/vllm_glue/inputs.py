@@ -19,26 +19,33 @@ from vllm.multimodal.inputs import (
 from vlmtap.actors.families import VisionFamily
 from vlmtap.actors.families.base import EMBEDDINGS_INPUT, FEATURES_INPUT
 from vlmtap.actors.families.layout import ImageLayout, unplaced
+from vlmtap.actors.prepare.files import to_picture
+from vlmtap.actors.prepare.handover import ReadyPrompt
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.prepare.prompter import PreparedPrompt, to_picture
-from vlmtap.actors.vllm_glue.tickets import TICKET_INPUT, image_tickets
+from vlmtap.actors.scaling import SCALING_INPUT
+from vlmtap.actors.vllm_glue.tickets import SHELVED, TICKET_INPUT, image_tickets
 from vlmtap.errors import BadRequestError
-from vlmtap.request import Embeddings, Request
+from vlmtap.request import Embeddings
 
 
-def engine_input(prompt: PreparedPrompt, family: object, key: int, run_tower: bool) -> Any:
+def engine_input(prompt: ReadyPrompt, family: object, key: int, run_tower: bool) -> Any:
     layout = prompt.layout
     if not prompt.images or not isinstance(family, VisionFamily):
         return tokens_input(layout.token_ids)
     items, hashes, ranges, start = [], [], [], 0
-    for image, ticket in zip(prompt.images, image_tickets(key, layout.images), strict=True):
-        inputs = {**image.inputs, TICKET_INPUT: ticket}
+    for image, rows, ticket in zip(
+        prompt.images, layout.images, image_tickets(key, layout.images), strict=True
+    ):
+        places = {SHELVED + name: place for name, place in image.places.items()}
+        inputs = {**image.inputs, **places, TICKET_INPUT: ticket}
         items.append(
-            MultiModalKwargsItem({name: _element(name, data, family) for name, data in inputs.items()})
+            MultiModalKwargsItem(
+                {name: element(name, torch.as_tensor(data), family) for name, data in inputs.items()}
+            )
         )
         # Under a name that no cache has seen, the image must go through the tower.
         hashes.append(secrets.token_hex(32) if run_tower else image.digest)
-        stop = start + image.layout.count("image_embeds")
+        stop = start + rows.count("image_embeds")
         ranges.append(_placeholder(layout.image_positions[start:stop]))
         start = stop
     return mm_input(
@@ -46,13 +53,14 @@ def engine_input(prompt: PreparedPrompt, family: object, key: int, run_tower: bo
     )
 
 
-async def render_with_vllm(renderer: Any, request: Request, layout: PromptLayout) -> tuple[Any, PromptLayout]:
+async def render_with_vllm(renderer: Any, prompt: ReadyPrompt) -> tuple[Any, PromptLayout]:
     """The generic path: vLLM's own processor expands the images of a model that has no family."""
-    if any(isinstance(image, Embeddings) for image in request.images) or len(layout.answer_positions):
+    layout = prompt.layout
+    if any(isinstance(image, Embeddings) for image in prompt.pictures) or len(layout.answer_positions):
         raise BadRequestError(
             "embeddings, and supplied answers about images, need a family file for this model"
         )
-    pictures = [to_picture(image) for image in request.images if not isinstance(image, Embeddings)]
+    pictures = [to_picture(image) for image in prompt.pictures if not isinstance(image, Embeddings)]
     raw = {"prompt_token_ids": layout.token_ids, "multi_modal_data": {"image": pictures}}
     (rendered,) = await renderer.render_cmpl_async([raw])
     filled = [
@@ -66,9 +74,10 @@ async def render_with_vllm(renderer: Any, request: Request, layout: PromptLayout
     )
 
 
-def _element(name: str, data: torch.Tensor, family: VisionFamily) -> MultiModalFieldElem:
-    if name in (*family.stacked_inputs, TICKET_INPUT, EMBEDDINGS_INPUT, FEATURES_INPUT):
-        field = MultiModalBatchedField(keep_on_cpu=name in (*family.host_inputs, TICKET_INPUT))
+def element(name: str, data: torch.Tensor, family: VisionFamily) -> MultiModalFieldElem:
+    on_host = name in (*family.host_inputs, TICKET_INPUT) or name.startswith(SHELVED)
+    if on_host or name in (*family.stacked_inputs, EMBEDDINGS_INPUT, FEATURES_INPUT, SCALING_INPUT):
+        field = MultiModalBatchedField(keep_on_cpu=on_host)
     else:
         field = MultiModalFlatField(slices=[slice(0, len(data))])
     return MultiModalFieldElem(data=data, field=field)

@@ -13,6 +13,8 @@ from vlmtap.actors.rank.ledger import Segment
 KEY = "vlmtap"
 HEADS = "vlmtap_heads"
 TICKET_INPUT = "vlmtap_ticket"
+SHELVED = "vlmtap_place_of_"
+"""Starts the name of an input that only says where on a shelf the real one is."""
 NAN_LOGITS = "vlmtap_nan_logits"
 """The stop reason of a request whose logits overflowed."""
 OWNER_VARIABLE = "VLMTAP_OWNER_PID"

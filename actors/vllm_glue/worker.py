@@ -15,6 +15,7 @@ from vllm.compilation.counter import compilation_counter
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
 
+from vlmtap.actors import shelf
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.model.extent import Extent
 from vlmtap.actors.protocol import LateWork, RankReport
@@ -22,6 +23,7 @@ from vlmtap.actors.rank import hooks
 from vlmtap.actors.rank.buffers import Buffers
 from vlmtap.actors.rank.device import PEAK_BYTES, noting_syncs
 from vlmtap.actors.rank.editor import Editor, Slots
+from vlmtap.actors.rank.last_block import LastBlock
 from vlmtap.actors.rank.ledger import Segment, Share
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.actors.rank.sender import Sender
@@ -70,6 +72,7 @@ class CaptureWorker(Worker):
             early_exit.stop_tower(model.get_submodule(family.tower_blocks.engine), extent.tower_stop)
         if current_platform.is_cpu():
             cpu.install(self.model_runner, self.use_v2_model_runner)
+        self._trim_last_block(decoder, family)
         self._install(model, decoder, family)
         watch_steps(self.model_runner, self.use_v2_model_runner, self._announce)
         self._allocate_stage_input()
@@ -83,10 +86,12 @@ class CaptureWorker(Worker):
         for request_id in scheduler_output.finished_req_ids & self._keys.keys():
             self._recorder.close(key := self._keys.pop(request_id))
             self._key_cache.close(key)
+            self._last_block.close(key)
         for request in scheduler_output.scheduled_new_reqs:
             if order := read_order(request.sampling_params):
                 self._keys[request.req_id] = order.key
                 self._recorder.open(order)
+                self._last_block.open(order)
                 if any(want.keys is not None for want in order.wants):
                     self._key_cache.open(order.key, request.block_ids)
         self._key_cache.follow(scheduler_output.scheduled_cached_reqs, self._keys)
@@ -130,6 +135,9 @@ class CaptureWorker(Worker):
         self._sender.connect(address, secret)
         return self._operations.output is not None
 
+    def reaches_shelf(self, address: shelf.Address) -> bool:
+        return shelf.can_reach(address)
+
     @torch.inference_mode()
     def apply_late(self, encoded: bytes) -> bytes:
         """The float32 result, from the first rank of the last stage."""
@@ -145,7 +153,8 @@ class CaptureWorker(Worker):
         overlapped = self.scheduler_config.async_scheduling
         return {
             **self._counts,
-            "held": sum(map(len, holders)),
+            "held": sum(map(len, holders)) + len(self._last_block),
+            "rows_saved": self._last_block.rows_saved,
             "v2_runner": self.use_v2_model_runner,
             "async_scheduling": overlapped,
             "decoder_blocks": len(self.get_kv_cache_spec()),
@@ -202,9 +211,26 @@ class CaptureWorker(Worker):
         for probe in compiled:
             hooks.attach_in_graph(probe, self._buffers.add(probe.point, probe.width))
         if isinstance(family, VisionFamily):
-            wrap_encoder(model, family, self._recorder)
+            wrap_encoder(model, family, self._recorder, self.device, self.model_config.dtype)
         if not family.table.known:
             hooks.guard_residual_stream(decoder.layers[-1], decoder.norm, self._recorder)
+
+    def _trim_last_block(self, decoder: probes.LoadedDecoder, family: Family) -> None:
+        """A compiled graph has one number of rows throughout."""
+        last, extent = self._extent.decoder_blocks - 1, self._extent
+        sites = family.table.block(last) if last >= 0 else {}
+        mlp = sites["mlp"].module if "mlp" in sites else None
+        inner = {
+            f"layer.{last}.{part}" for part, site in sites.items() if str(site.module).startswith(f"{mlp}.")
+        }
+        self._last_block = LastBlock(inner)
+        if (
+            mlp
+            and family.table.rowwise_mlp
+            and extent.compiled_points is None
+            and get_pp_group().is_last_rank
+        ):
+            self._last_block.install(decoder.layers[last].get_submodule(mlp))
 
     def _announce(self, step: StepLayout) -> None:
         segments = [
@@ -217,6 +243,7 @@ class CaptureWorker(Worker):
         self._counts["steps"] += 1
         self._counts["shared_steps"] += len(segments) > 1
         self._recorder.expect("tokens", segments)
+        self._last_block.expect(segments)
 
     def _allocate_stage_input(self) -> None:
         # V1 allocates this in its warm-up, which the CPU worker skips in eager mode.

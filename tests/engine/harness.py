@@ -117,7 +117,9 @@ def running_engine(
 ):
     """`v2` picks vLLM's V2 model runner, `overlap` its async scheduling, and `gpu_paths` like_gpu.py."""
     engine_args = (engine_args or {}) | ({"skip_mm_profiling": False} if gpu_paths else {})
-    settings = EngineSettings(model=str(model), dtype=dtype, engine_args=engine_args, **settings)
+    settings = EngineSettings(
+        model=str(model), dtype=dtype, engine_args=engine_args, **{"preparers": 0} | settings
+    )
     plan = plan_engine(
         settings, taps, generate=False, gpu=False, editing=editing, open_to_edits=editing is not None
     )

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.engine
 
 STEP_BUDGET = 128
 LAYOUTS = [
-    pytest.param({}, id="v1-one-rank"),
+    pytest.param({"preparers": 2}, id="v1-one-rank"),
     pytest.param({"tensor_parallel": 2}, id="v1-two-ranks"),
     pytest.param({"pipeline_parallel": 2}, id="v1-two-stages"),
     pytest.param({"v2": True, "overlap": True}, id="v2-one-rank"),

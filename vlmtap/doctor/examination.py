@@ -39,7 +39,7 @@ class Findings:
 
 
 async def examine(engine: Engine) -> Findings:
-    rehearsal = Rehearsal(engine)
+    rehearsal = await Rehearsal.of(engine)
     first, *_ = await engine.reports()  # This also forgets the syncs of the engine's start.
     checks = []
     for name, requests in _cases(engine, rehearsal, first):

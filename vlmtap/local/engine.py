@@ -1,6 +1,5 @@
 """`vlmtap.load`."""
 
-import asyncio
 import logging
 import os
 import weakref
@@ -8,17 +7,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from vlmtap.actors.model.hardware import machine_has_gpus
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.client import Fields, GivenImage
 from vlmtap.errors import RequestError, UsageError
-from vlmtap.local.rows import draft, fetched, row_fields
+from vlmtap.local.rows import draft, row_fields
 from vlmtap.local.thread import EngineThread
 from vlmtap.record import Record
-from vlmtap.request import Request
 from vlmtap.settings import Editing, EngineSettings, take_settings, validate
 
 _BATCHES_AHEAD = 2
@@ -63,7 +60,7 @@ class LocalEngine:
     ) -> Record:
         """An image is a path, an s3, http or data URL, bytes, pixels or `Embeddings`."""
         return self._thread.run(
-            self._answer(*draft({"image": image, "images": images, **fields}, self._info))
+            self._thread.engine.extract(draft({"image": image, "images": images, **fields}, self._info))
         )
 
     def map(self, rows: Iterable[Any], *, return_exceptions: bool = False, **defaults: Any) -> Iterator[Any]:
@@ -121,15 +118,11 @@ class LocalEngine:
         try:
             fields = row_fields(row, defaults)
             name = fields["id"]
-            return name, self._thread.submit(self._answer(*draft(fields, self._info)))
+            return name, self._thread.submit(self._thread.engine.extract(draft(fields, self._info)))
         except RequestError as error:
             failed: Future[Record] = Future()
             failed.set_exception(error)
             return name, failed
-
-    async def _answer(self, request: Request, sources: list[Any]) -> Record:
-        images = await asyncio.to_thread(fetched, sources)
-        return await self._thread.engine.extract(replace(request, images=images))
 
 
 def _emptying(window: deque[Any]) -> Iterator[Any]:

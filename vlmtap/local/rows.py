@@ -1,7 +1,7 @@
 """From the keywords of `extract`, or a row of `map`, to a request."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,10 @@ import torch
 
 from vlmtap.client import listed_images
 from vlmtap.corpus.blobs import image_blobs
-from vlmtap.corpus.fetch import fetch
 from vlmtap.errors import BadRequestError, RequestError, UsageError, VlmtapError
 from vlmtap.images import array_to_rgb, picture_to_rgb
 from vlmtap.question import Question
-from vlmtap.request import Embeddings, Image, Request
+from vlmtap.request import Embeddings, Image, ImageFile, Request
 from vlmtap.service import EngineInfo
 from vlmtap.settings import validate
 
@@ -44,7 +43,7 @@ def row_fields(row: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if name not in replaced} | own
 
 
-def draft(fields: Mapping[str, Any], info: EngineInfo) -> tuple[Request, list[Image | str]]:
+def draft(fields: Mapping[str, Any], info: EngineInfo) -> Request:
     """Pixels are copied now, since the caller may reuse or close them before the engine gets there."""
     given = {name: value for name, value in fields.items() if value is not None}
     try:
@@ -52,19 +51,17 @@ def draft(fields: Mapping[str, Any], info: EngineInfo) -> tuple[Request, list[Im
         request, images = validate(Question, given).draft(info)
     except (UsageError, TypeError) as error:
         raise BadRequestError(str(error)) from None
-    return request, [_copy(image) for image in images]
+    return replace(request, images=tuple(map(_copy, images)))
 
 
-def fetched(sources: Sequence[Image | str]) -> tuple[Image, ...]:
-    return tuple(_fetch(source) if isinstance(source, str) else source for source in sources)
-
-
-def _copy(image: object) -> Image | str:
+def _copy(image: object) -> Image:
     match image:
-        case str() | bytes():
+        case bytes():
             return image
+        case str():
+            return _locate(image)
         case os.PathLike():
-            return os.path.abspath(image)
+            return _locate(os.path.abspath(image))
         case PIL.Image.Image():
             return picture_to_rgb(image)
         case np.ndarray():
@@ -75,11 +72,11 @@ def _copy(image: object) -> Image | str:
     raise BadRequestError(f"an image is a path, bytes, a PIL image, a NumPy array or Embeddings, not {kind}")
 
 
-def _fetch(reference: str) -> bytes:
+def _locate(reference: str) -> bytes | ImageFile:
     try:
         if not (blobs := image_blobs(os.path.expanduser(reference), os.getcwd())):
             raise BadRequestError("the image's path is empty")
-        return fetch(blobs[0])
+        return blobs[0]["data"] if "data" in blobs[0] else ImageFile(blobs[0])
     except RequestError:
         raise
     except (VlmtapError, ValueError) as error:

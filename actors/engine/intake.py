@@ -1,0 +1,98 @@
+"""The way of a request into a replica: a turn, a preparer, and a shelf for its pixels."""
+
+import asyncio
+import resource
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from vlmtap.actors.model.plan import EnginePlan
+from vlmtap.actors.prepare.handover import ReadyPrompt, make_ready
+from vlmtap.actors.prepare.pool import Pool, preparer_count
+from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.shelf import Shelf
+from vlmtap.request import ImageFile, Request
+
+_THREADS = 2
+_TURNS_WHILE_FETCHING = 4
+"""A preparer spends most of a remote row's time waiting."""
+_SWEEP_EVERY_S = 1
+
+
+@dataclass
+class Stay:
+    """One request's claim on its shelf."""
+
+    shelf: Shelf | None
+    on_ranks: bool = False
+    """A step may yet read the shelf, since the engine has not ended the request itself."""
+
+
+class Intake:
+    def __init__(self, plan: EnginePlan, engines_on_node: int) -> None:
+        count = preparer_count(plan, engines_on_node)
+        self.prompter = Prompter(plan, for_engine=not count)
+        self._pool = Pool(plan) if count else None
+        # Urgent requests have turns of their own, so that they never wait behind a job's rows.
+        self._turns = {
+            (urgent, remote): asyncio.Semaphore(
+                (count or _THREADS) * (_TURNS_WHILE_FETCHING if remote else 1)
+            )
+            for urgent in (False, True)
+            for remote in (False, True)
+        }
+        self._wait_for_ranks: Callable[[], Awaitable[object]] | None = None
+        self._left: list[Shelf] = []
+        self._sweeping: asyncio.Task[None] | None = None
+
+    def __len__(self) -> int:
+        return len(self._left)
+
+    def use_shelves(self, wait_for_ranks: Callable[[], Awaitable[object]]) -> None:
+        """`wait_for_ranks` returns once every step that was under way has ended."""
+        self._wait_for_ranks = wait_for_ranks
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each request in flight holds a file.
+
+    def turn(self, request: Request, urgent: bool) -> asyncio.Semaphore:
+        remote = any(
+            isinstance(image, ImageFile) and b"://" in image.blob["location"] for image in request.images
+        )
+        return self._turns[urgent, remote]
+
+    @contextmanager
+    def staying(self, request: Request) -> Iterator[Stay]:
+        stay = Stay(Shelf() if request.images and self._wait_for_ranks else None)
+        try:
+            yield stay
+        finally:
+            if stay.shelf and stay.on_ranks:
+                self._left.append(stay.shelf)
+                if self._sweeping is None or self._sweeping.done():
+                    self._sweeping = asyncio.create_task(self._sweep())
+            elif stay.shelf:
+                stay.shelf.close()
+
+    async def prepare(self, request: Request, stay: Stay) -> ReadyPrompt:
+        address = stay.shelf.address if stay.shelf else None
+        if self._pool is None:
+            return await asyncio.to_thread(make_ready, self.prompter, request, address)
+        return await self._pool.prepare(request, address)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+        if self._sweeping is not None:
+            self._sweeping.cancel()
+        while self._left:
+            self._left.pop().close()
+
+    async def _sweep(self) -> None:
+        """Waiting for the ranks pauses them for a step, so many shelves share one wait."""
+        while self._left and self._wait_for_ranks:
+            await asyncio.sleep(_SWEEP_EVERY_S)
+            count = len(self._left)
+            with suppress(Exception):  # Ranks that have died read nothing, and the health check reports them.
+                await self._wait_for_ranks()
+            for _ in range(count):
+                self._left.pop(0).close()

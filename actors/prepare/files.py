@@ -1,0 +1,32 @@
+"""From references and files to pixels."""
+
+import numpy as np
+import PIL.Image
+
+from vlmtap.corpus.fetch import fetch
+from vlmtap.errors import BadRequestError, VlmtapError, failing_at
+from vlmtap.images import decode_image
+from vlmtap.request import Embeddings, Image, ImageFile
+
+
+def fetched(image: Image) -> np.ndarray | bytes | Embeddings:
+    if not isinstance(image, ImageFile):
+        return image
+    with failing_at("read"):
+        try:
+            return fetch(image.blob)
+        except BadRequestError:
+            raise
+        except (VlmtapError, ValueError) as error:
+            raise BadRequestError(str(error)) from None
+
+
+def to_picture(image: np.ndarray | bytes) -> PIL.Image.Image:
+    """A PIL image, since a processor may mistake the rows of a thin array for its channels."""
+    with failing_at("decode"):
+        pixels = decode_image(image) if isinstance(image, bytes) else image
+    if pixels.ndim != 3 or pixels.shape[2] != 3 or pixels.dtype != np.uint8 or not pixels.size:
+        raise BadRequestError(
+            f"pixels must be uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}"
+        )
+    return PIL.Image.fromarray(pixels)

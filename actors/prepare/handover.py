@@ -1,0 +1,59 @@
+"""A prepared request in the form in which it reaches the replica."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from vlmtap.actors import shelf
+from vlmtap.actors.prepare.files import fetched, to_picture
+from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.request import Embeddings, Request
+
+
+@dataclass(frozen=True)
+class ReadyImage:
+    inputs: dict[str, np.ndarray | torch.Tensor]
+    places: dict[str, np.ndarray]
+    """Of the inputs that are on the request's shelf."""
+    digest: str
+
+
+@dataclass(frozen=True)
+class ReadyPrompt:
+    layout: PromptLayout
+    images: tuple[ReadyImage, ...]
+    nbytes: int
+    pictures: tuple[np.ndarray | Embeddings, ...] = ()
+    """For a model with no family file, whose images vLLM's processor takes."""
+
+
+def make_ready(prompter: Prompter, request: Request, address: shelf.Address | None) -> ReadyPrompt:
+    """With no shelf, the pixels travel with the rest."""
+    files = tuple(map(fetched, request.images))
+    prompt = prompter.prepare(replace(request, images=files))
+    if not prompt.images:
+        pictures = tuple(one if isinstance(one, Embeddings) else np.asarray(to_picture(one)) for one in files)
+        return ReadyPrompt(prompt.layout, (), sum(getattr(one, "nbytes", 0) for one in pictures), pictures)
+    large = [
+        {name: tensor for name, tensor in image.inputs.items() if address and tensor.ndim > 1}
+        for image in prompt.images
+    ]
+    places = iter(
+        shelf.put(address, [tensor for some in large for tensor in some.values()]) if address else ()
+    )
+    images = tuple(
+        ReadyImage(
+            # Unlike a tensor, an array is pickled as it is.
+            {
+                name: tensor if tensor.dtype == torch.bfloat16 else tensor.numpy()
+                for name, tensor in image.inputs.items()
+                if name not in shelved
+            },
+            {name: next(places) for name in shelved},
+            image.digest,
+        )
+        for image, shelved in zip(prompt.images, large, strict=True)
+    )
+    return ReadyPrompt(prompt.layout, images, sum(image.nbytes for image in prompt.images))

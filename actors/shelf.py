@@ -1,0 +1,74 @@
+"""Memory in which a preparer leaves one request's pixels for the ranks. The replica owns it and never reads it.
+
+It has no name in a file system, so it goes with its owner, and a container's small /dev/shm does not bound it.
+"""
+
+import math
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+Address = tuple[int, int, int]
+"""The owner's process, its file descriptor, and a number that tells this shelf from a later one there."""
+
+_DTYPES = [dtype for name, dtype in sorted(vars(torch).items()) if isinstance(dtype, torch.dtype)]
+_MOST_DIMENSIONS = 6
+_ALIGNMENT = 64
+
+
+class Shelf:
+    def __init__(self) -> None:
+        number = secrets.randbits(62)
+        self.address: Address = os.getpid(), os.memfd_create(f"vlmtap-{number}"), number
+
+    def close(self) -> None:
+        os.close(self.address[1])
+
+
+def put(address: Address, tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
+    """Gives each tensor's place, as int64 numbers that `get` takes."""
+    places = []
+    with _opened(address) as descriptor, open(descriptor, "wb", closefd=False) as file:
+        for tensor in tensors:
+            start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            shape = (*tensor.shape, *[0] * (_MOST_DIMENSIONS - tensor.ndim))
+            places.append(np.array([*address, start, _DTYPES.index(tensor.dtype), tensor.ndim, *shape]))
+    return places
+
+
+def get(place: Sequence[int]) -> torch.Tensor:
+    """Mapped, not copied."""
+    process, descriptor, number, start, kind, dimensions, *padded = place
+    dtype, shape = _DTYPES[kind], padded[:dimensions]
+    stop = start + math.prod(shape) * dtype.itemsize
+    with _opened((process, descriptor, number)) as own:
+        memory = torch.from_file(
+            f"/proc/self/fd/{own}", shared=False, size=stop, dtype=torch.uint8, device="cpu"
+        )
+    return memory[start:].view(dtype).view(shape)
+
+
+def can_reach(address: Address) -> bool:
+    """Not from another node, nor where the kernel hides one process's files from another."""
+    try:
+        with _opened(address):
+            return True
+    except OSError:
+        return False
+
+
+@contextmanager
+def _opened(address: Address) -> Iterator[int]:
+    process, descriptor, number = address
+    own = os.open(f"/proc/{process}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        if f"vlmtap-{number}" not in os.readlink(f"/proc/self/fd/{own}"):
+            raise FileNotFoundError("the pixels of this request are gone")
+        yield own
+    finally:
+        os.close(own)

@@ -1,0 +1,54 @@
+"""Keeps a job's progress line moving between receipts, and says what the job waits for."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from vlmtap.batch import Activity
+from vlmtap.jobs.feeding import Tally
+
+_LOOK_EVERY_S = 2
+_LOOKS_REMEMBERED = 5
+
+
+class Progress:
+    def __init__(self, bar: tqdm, tally: Tally, activities: Callable[[], list[Activity]]) -> None:
+        self._bar, self._tally, self._activities = bar, tally, activities
+        self._waits: deque[list[str]] = deque(maxlen=_LOOKS_REMEMBERED)
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def follow() -> None:
+            while not done.wait(_LOOK_EVERY_S):
+                self.look()
+
+        threading.Thread(target=follow, name="progress", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def look(self) -> None:
+        # Read first: a batch that is in the tally has left its replica's count.
+        settled = self._tally.stored + self._tally.failed
+        activities = self._activities()
+        self._waits.append([activity.waits_for for activity in activities] or ["input"])
+        self._show(settled + sum(activity.rows for activity in activities))
+
+    def show(self) -> None:
+        self._show(self._tally.stored + self._tally.failed)
+
+    def _show(self, rows: int) -> None:
+        with self._lock:
+            waits = Counter(cause for look in list(self._waits) for cause in look).most_common(1)
+            remarks = [f"{self._tally.failed:,} failed"] * bool(self._tally.failed)
+            self._bar.set_postfix_str(
+                ", ".join(remarks + [f"waits for {cause}" for cause, _ in waits]), False
+            )
+            self._bar.update(max(min(rows, self._bar.total) - self._bar.n, 0))
