@@ -111,7 +111,10 @@ def test_a_row_that_was_made_from_other_tokens_is_taken_out(run):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"settings": {**MANIFEST.settings, "model": "big"}}, "model was 'tiny', now 'big'"),
+        (
+            {"settings": {**MANIFEST.settings, "model": "big"}, "columns": COLUMNS[1:]},
+            "model was 'tiny', now 'big'",
+        ),
         ({"columns": (replace(COLUMNS[1], name="FIRST"),)}, "already has a column 'first'"),
         ({"columns": COLUMNS[1:]}, "to resume, all that came with tokens"),
     ],
