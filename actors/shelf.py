@@ -1,6 +1,6 @@
-"""Memory in which a preparer leaves one request's pixels for the ranks. The replica owns it and never reads it.
+"""Memory where a preparer leaves a request's pixels for the ranks. The replica owns it and never reads it.
 
-It has no name in a file system, so it goes with its owner, and a container's small /dev/shm does not bound it.
+It has no file name, so it goes with its owner, and a container's small /dev/shm does not bound it.
 """
 
 import math

@@ -30,7 +30,7 @@ async def write_shard(engine: Admitter, batch: ShardBatch) -> Receipt:
 
 
 def unstored(target: ShardTarget, requests: tuple[Request, ...]) -> tuple[Request, ...]:
-    """Each shard of a batch is named after the ids that were still to be stored, so each leads to the next."""
+    """Each shard of a batch is named after the ids that were still to store, so each leads to the next."""
     while requests and (stored := ShardWriter(target, [request.id for request in requests]).stored_ids()):
         requests = tuple(request for request in requests if request.id not in stored)
     return requests

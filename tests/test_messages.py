@@ -18,7 +18,7 @@ from vlmtap.deployments.ingress.schema import FeaturesBody
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image, to_file
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.rows import load_rows
+from vlmtap.jobs.rows import draft_rows
 from vlmtap.local.rows import draft, fetched, row_fields
 from vlmtap.messages import build_prompt, parse_turns
 from vlmtap.request import ImageSlot, Message, Prefill, Request
@@ -33,7 +33,7 @@ CHAT = [{"role": "user", "content": "Look:\n<image>"}, {"role": "assistant", "co
 def in_a_job(fields):
     messages = json.dumps(parse_turns(fields["messages"])[0]) if "messages" in fields else None
     row = {"id": "a", "images": [{"data": to_file(PHOTO)}], "messages": messages}
-    requests, failures = load_rows(
+    requests, failures = draft_rows(
         pa.Table.from_pylist([row], ROW_SCHEMA), take_settings(Prompting, fields), Sampling(), ("final",)
     )
     if failures:

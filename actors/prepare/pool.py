@@ -1,4 +1,4 @@
-"""The processes beside a replica that fetch, decode, process, tokenise and hash, one request each at a time."""
+"""The processes beside a replica that fetch, decode, process, tokenise and hash, each one row at a time."""
 
 import asyncio
 import os
@@ -28,7 +28,7 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_
 
 
 def preparer_count(plan: EnginePlan, engines_on_node: int) -> int:
-    """Beside a GPU, the cores that the replica and its ranks leave. A model on a CPU needs most for itself."""
+    """Beside a GPU, the cores that the replica and its ranks leave. A model on a CPU needs most of them."""
     if plan.settings.preparers is not None:
         return plan.settings.preparers
     cores = len(os.sched_getaffinity(0)) // engines_on_node
@@ -109,7 +109,8 @@ class Pool:
                 one.disconnect()
         with failing_at("decode"):
             raise BadRequestError(
-                "a preparer died each time it read this row: it crashed or was killed, as when memory runs out"
+                "a preparer died each time it read this row: "
+                "it crashed or was killed, as when memory runs out"
             )
 
     async def _connect(self, one: _Preparer) -> None:

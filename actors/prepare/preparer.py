@@ -1,4 +1,4 @@
-"""The preparers' own program. It loads the processor once, then forks a preparer for each socket it is sent."""
+"""The preparers' program. It loads the processor once, then forks a preparer for each socket it is sent."""
 
 import gc
 import os

@@ -3,14 +3,19 @@
 import io
 import json
 import tarfile
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from vlmtap.actors.prepare.files import fetched, to_picture
 from vlmtap.corpus import CorpusSettings, find_corpus
-from vlmtap.jobs.rows import load_rows
-from vlmtap.request import ImageSlot, Message
+from vlmtap.errors import BadRequestError
+from vlmtap.jobs.rows import draft_rows
+from vlmtap.record import Failure
+from vlmtap.request import Embeddings, ImageSlot, Message
 from vlmtap.settings import Prompting, Sampling
 
 SLOT = ImageSlot()
@@ -49,8 +54,18 @@ def user(*content):
     return Message("user", content)
 
 
+def as_a_preparer_sees(image):
+    return image if isinstance(image, Embeddings) else np.asarray(to_picture(fetched(image)))
+
+
 def load(table, **prompting):
-    requests, failures = load_rows(table, Prompting(**prompting), Sampling(), ("final",))
+    drafts, failures = draft_rows(table, Prompting(**prompting), Sampling(), ("final",), refer=True)
+    requests = []
+    for request in drafts:
+        try:
+            requests.append(replace(request, images=tuple(map(as_a_preparer_sees, request.images))))
+        except BadRequestError as error:
+            failures.append(Failure(request.id, error.stage, str(error)))
     assert len(requests) + len(failures) == len(table)
     return {request.id: request for request in requests}, {failure.id: failure for failure in failures}
 

@@ -8,7 +8,7 @@ import pytest
 from tests.inputs.corpora import SLOT, load, png, read, rows_of, shades, tar_of, user, write
 from vlmtap.errors import UsageError
 from vlmtap.jobs import rows
-from vlmtap.settings import DEFAULT_PROMPT
+from vlmtap.settings import DEFAULT_PROMPT, Prompting, Sampling
 
 PHOTOS = {"a.JPG": 1, "_DSC1.jpg": 2, "été 2024/x [1].png": 3, "été 2024/deep/y.webp": 4, "z/a+b%20.jpg": 5}
 CLUTTER = [".DS_Store", "._a.JPG", "Thumbs.db", "notes.txt", "__MACOSX/a.jpg", ".cache/b.jpg", "labels.csv"]
@@ -68,11 +68,15 @@ def test_each_bad_file_fails_alone_and_only_when_loaded(tmp_path):
     assert "No such file" in failures["gone.png"].cause
 
 
-def test_images_past_the_pixel_budget_stay_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "PIXEL_BUDGET", 2 * 4 * 3 * 3)
-    write(tmp_path, {f"{shade}.png": png(shade) for shade in range(3)})
-    first, second, third = (request.images[0] for request in read(tmp_path)[0].values())
-    assert (first.shape, second.shape, third) == ((3, 4, 3), (3, 4, 3), png(2))
+def test_a_file_goes_to_a_jobs_own_engines_as_a_reference_and_to_a_service_as_bytes(tmp_path):
+    write(tmp_path, {"a.png": png(1)})
+    (own,), (served,) = (
+        rows.draft_rows(rows_of(tmp_path), Prompting(), Sampling(), ("final",), refer=refer)[0]
+        for refer in (True, False)
+    )
+    assert own.images[0].blob["location"] == os.fsencode(tmp_path / "a.png")
+    assert served.images == (png(1),)
+    assert own.digest == served.digest
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from vlmtap.actors.prepare.files import fetched, to_picture
 from vlmtap.catalog import Catalog, Point
 from vlmtap.deployments.writing import write_shard
 from vlmtap.errors import BadRequestError, CaptureError, StoreError, UnavailableError
@@ -80,7 +81,7 @@ class MockEngine:
         if kind in errors:
             raise errors[kind](f"mock trouble: {kind}")
         columns = {bound.column.name: bound.column for bound in INFO.catalog.bind(request.taps)}
-        pixel = request.images[0][0, 0].tolist() if request.images else [0, 0, 0]
+        pixel = to_picture(fetched(request.images[0])).getpixel((0, 0)) if request.images else [0, 0, 0]
         features = {name: torch.tensor(pixel).float() for name in columns}
         return Record(request.id, columns, features, {}, {}, self.prompts.get(request.id, [1, 2]), [], "")
 

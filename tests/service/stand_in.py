@@ -61,6 +61,9 @@ class EngineDouble:
         if (self._notes / "core died").exists():
             raise UnavailableError("the engine died: a kernel failed")
 
+    def waits_for(self):
+        return "the engine"
+
     def shutdown(self):
         pass
 

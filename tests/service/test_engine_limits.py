@@ -10,22 +10,26 @@ import pytest
 
 from tests.service.fakes import INFO
 from vlmtap.actors import engine
+from vlmtap.actors.engine import intake
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.prepare.prompter import PreparedPrompt
 from vlmtap.errors import TooLargeError
 from vlmtap.request import Request
 from vlmtap.service import Limits
-from vlmtap.settings import Sampling
+from vlmtap.settings import EngineSettings, Sampling
 
 
 @pytest.fixture
-def new_engine():
+def new_engine(monkeypatch):
     vllm = mock.Mock(naming_errors=nullcontext)
     nowhere = np.empty(0, np.int64)
     prompter = SimpleNamespace(
-        prepare=lambda request: PreparedPrompt(PromptLayout(request.prompt, (), nowhere, nowhere), ())
+        prepare=lambda request: PreparedPrompt(PromptLayout(request.prompt, (), nowhere, nowhere), ()),
+        tokenizer=None,
     )
-    return lambda: engine.Engine(mock.MagicMock(info=INFO), prompter, vllm, mock.MagicMock(), None)
+    monkeypatch.setattr(intake, "Prompter", lambda *_, **__: prompter)
+    plan = mock.MagicMock(info=INFO, settings=EngineSettings(model="fake", preparers=0))
+    return lambda: engine.Engine(plan, intake.Intake(plan, 1), vllm, mock.MagicMock(), None)
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ class Corpus(ABC):
         return self.layout.meta_type
 
     def dataset(self) -> "Dataset":
-        """Rows for `load_rows`. No image is read that the format lets a row refer to."""
+        """Rows for `draft_rows`. No image is read that the format lets a row refer to."""
         # Ray merges a task's output up to 128 MB, which is most of a million lazy rows.
         return self._read(ids_only=False).repartition(target_num_rows_per_block=BLOCK_ROWS)
 

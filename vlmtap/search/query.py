@@ -6,8 +6,9 @@ from typing import Any
 import pyarrow as pa
 
 from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
-from vlmtap.errors import UsageError
-from vlmtap.jobs.rows import load_rows
+from vlmtap.errors import BadRequestError, UsageError
+from vlmtap.images import decode_image
+from vlmtap.jobs.rows import draft_rows
 from vlmtap.record import Column
 from vlmtap.request import Request
 from vlmtap.settings import Prompting, Sampling, take_settings
@@ -31,7 +32,7 @@ def query_request(settings: dict[str, Any], column: Column, image: Path | None, 
         "images": [] if image is None else [{"data": _read(image)}],
         "prompt": text and unicode_text(text),
     }
-    requests, failures = load_rows(
+    requests, failures = draft_rows(
         pa.Table.from_pylist([row], ROW_SCHEMA),
         take_settings(Prompting, settings),
         take_settings(Sampling, settings),
@@ -49,6 +50,9 @@ def _had_own_prompts(settings: dict[str, Any]) -> bool:
 
 def _read(image: Path) -> bytes:
     try:
-        return image.read_bytes()
+        decode_image(data := image.read_bytes())  # The engine would refuse it only after loading the model.
     except OSError as error:
         raise UsageError(f"cannot read {image}: {error.strerror}") from None
+    except BadRequestError as error:
+        raise UsageError(f"cannot search for {image}: {error}") from None
+    return data
