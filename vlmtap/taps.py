@@ -141,7 +141,7 @@ def parse_tap(text: str) -> Tap:
 
     ops, rest = [], match["ops"] or ""
     while found := _OP.match(rest):
-        ops.append(_parse_op(*found.groups(), refuse))
+        ops.append(_parse_op(found[1], found[2], refuse))
         rest = rest[found.end() :]
     if rest:
         raise refuse(f"cannot read {rest!r}; operations come last, each as +OP or +OP[...]")

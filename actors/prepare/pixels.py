@@ -39,7 +39,7 @@ class PixelMaker:
     def leave_scaling_to_the_device(self) -> None:
         """Only if that gives the processor's very bits, on pictures that it must pad, crop and tile."""
         scaler = self._processor.image_processor
-        settings = [
+        settings: list[Any] = [
             self._arguments.get(name, getattr(scaler, name, None))
             for name in ("image_mean", "image_std", "rescale_factor")
         ]

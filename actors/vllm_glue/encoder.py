@@ -17,7 +17,7 @@ from vlmtap.actors.vllm_glue.tickets import SHELVED, TICKET_INPUT, read_tickets
 def wrap_encoder(
     model: Any, family: VisionFamily, recorder: Recorder, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Attribute the tower's rows by each image's ticket, fetch its pixels, and let embeddings stand in for pixels."""
+    """Attribute the tower's rows by ticket, fetch the pixels, and let embeddings stand in for them."""
     encode = model.embed_multimodal
 
     def embed_multimodal(**inputs: Any) -> Any:

@@ -73,7 +73,7 @@ def _read(layout: _Layout, module: Any, blocks: torch.Tensor) -> torch.Tensor:
 def _find_layout(module: Any) -> _Layout:
     """Each kernel orders a block in its own way, so have it write keys that say where they belong."""
     real = module.kv_cache
-    _, heads, rows, size = *real.shape[:3], module.head_size
+    heads, rows, size = real.shape[1], real.shape[2], module.head_size
     slots = torch.arange(rows, device=real.device)
 
     def written(keys: torch.Tensor) -> torch.Tensor:

@@ -153,7 +153,7 @@ class CaptureWorker(Worker):
         overlapped = self.scheduler_config.async_scheduling
         return {
             **self._counts,
-            "held": sum(map(len, holders)) + len(self._last_block),
+            "held": sum(len(holder) for holder in holders) + len(self._last_block),
             "rows_saved": self._last_block.rows_saved,
             "v2_runner": self.use_v2_model_runner,
             "async_scheduling": overlapped,

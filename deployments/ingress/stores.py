@@ -16,7 +16,7 @@ from vlmtap import wire
 from vlmtap.errors import BadRequestError, StoreError, UsageError
 from vlmtap.images import IMAGE_POLICY
 from vlmtap.record import Record
-from vlmtap.request import Embeddings, Prefill, Request
+from vlmtap.request import Embeddings, ImageFile, Prefill, Request
 from vlmtap.service import EngineInfo
 from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_location
 from vlmtap.store.manifest import read_manifest
@@ -151,5 +151,6 @@ def _digest(request: Request) -> str:
         if isinstance(image, Embeddings):
             fields = [wire.encode_tensor(image.values), image.stage, image.grid]
             image = json.dumps(fields, sort_keys=True).encode()
+        assert not isinstance(image, ImageFile)
         digest.update(hashlib.sha256(bytes(image)).digest())
     return digest.hexdigest()

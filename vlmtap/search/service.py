@@ -1,7 +1,7 @@
 """Embedding a query with a running HTTP service, once it is known to run the store's model."""
 
 import os
-from typing import Any
+from typing import Any, cast
 
 import httpx
 
@@ -25,8 +25,9 @@ def ask_service(url: str, store: Manifest, request: Request) -> Record:
                 "messages": [_message(turn) for turn in request.prompt if not isinstance(turn, Prefill)]
             }
             prompt["prefill"] = store.settings.get("prefill")
+        files = cast(tuple[bytes, ...], request.images)
         return client.extract(
-            images=request.images, id=request.id, taps=request.taps, **prompt, **request.sampling.model_dump()
+            images=files, id=request.id, taps=request.taps, **prompt, **request.sampling.model_dump()
         )
 
 

@@ -8,13 +8,13 @@ import torch
 
 from vlmtap.errors import BadRequestError
 from vlmtap.images import decode_image
-from vlmtap.request import Embeddings, Image, Message, Prefill, Prompt
+from vlmtap.request import Embeddings, Image, ImageFile, Message, Prefill, Prompt
 
 _MARK = "\ue000"  # a private-use character, which no template writes
 
 
 def open_image(image: Image) -> PIL.Image.Image:
-    if isinstance(image, Embeddings):
+    if isinstance(image, Embeddings | ImageFile):
         raise BadRequestError("the transformers reference takes pixels, not embeddings")
     # Given an array, a processor guesses which axis holds the colours, wrongly for thin images.
     return PIL.Image.fromarray(decode_image(image) if isinstance(image, bytes) else image)
