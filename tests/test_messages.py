@@ -12,6 +12,7 @@ import pytest
 from tests.tiny import build, picture
 from vlmtap import client
 from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.prepare.files import fetched
 from vlmtap.actors.prepare.prompter import Prompter
 from vlmtap.corpus.schema import ROW_SCHEMA
 from vlmtap.deployments.ingress.schema import FeaturesBody
@@ -19,7 +20,7 @@ from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image, to_file
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.rows import draft_rows
-from vlmtap.local.rows import draft, fetched, row_fields
+from vlmtap.local.rows import draft, row_fields
 from vlmtap.messages import build_prompt, parse_turns
 from vlmtap.request import ImageSlot, Message, Prefill, Request
 from vlmtap.settings import EngineSettings, Prompting, Sampling, take_settings, validate
@@ -46,7 +47,7 @@ def over_http(fields):
 
 
 def in_python(fields):
-    return draft({"image": PHOTO, **fields}, INFO)[0].prompt
+    return draft({"image": PHOTO, **fields}, INFO).prompt
 
 
 @pytest.mark.parametrize("route", [in_a_job, over_http, in_python])
@@ -89,7 +90,7 @@ def test_images_written_into_messages_keep_their_order(tmp_path):
     fields = {"messages": [{"role": "user", "content": [{"type": "image", **part} for part in parts]}]}
     body = validate(FeaturesBody, json.loads(json.dumps(client._body(pixels[1], (), fields))))
     sent = [decode_base64(text.rpartition(",")[2], "it") for text in body.draft(("final",))[1]]
-    for images in (sent, fetched(draft({"image": pixels[1], **fields}, INFO)[1])):
+    for images in (sent, map(fetched, draft({"image": pixels[1], **fields}, INFO).images)):
         assert np.array_equal([decode_image(x) if isinstance(x, bytes) else x for x in images], pixels)
 
 
@@ -114,7 +115,7 @@ def test_a_rows_own_text_and_images_replace_the_defaults():
 
 def test_a_picture_is_copied_before_its_file_closes():
     with PIL.Image.open(io.BytesIO(to_file(PHOTO))) as opened:
-        _, (copy,) = draft({"image": opened}, INFO)
+        (copy,) = draft({"image": opened}, INFO).images
     assert np.array_equal(copy, PHOTO)
 
 

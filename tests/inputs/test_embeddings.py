@@ -16,7 +16,7 @@ from vlmtap.record import Column, Record
 from vlmtap.request import Request
 from vlmtap.settings import EngineSettings, Prompting
 from vlmtap.store import Manifest
-from vlmtap.store.rows import encode, shard_schema
+from vlmtap.store.encoding import PendingRows
 
 VALUES = torch.arange(18, dtype=torch.float32).reshape(6, 3) / 7
 
@@ -36,6 +36,12 @@ def test_a_parquet_column(tmp_path, column):
     (embeddings,) = requests["a"].images
     assert (embeddings.values.dtype, embeddings.stage) == (torch.float32, "before_projector")
     assert torch.equal(embeddings.values, VALUES)
+
+
+def shard_of(record, manifest):
+    rows = PendingRows(manifest)
+    rows.add(record)
+    return rows.table()
 
 
 def test_files_and_lists_in_a_manifest(tmp_path):
@@ -73,7 +79,7 @@ def test_a_store_feeds_its_image_embeds_back(tmp_path):
         output_text="",
         meta={"label": 3, "answer": "Yes"},
     )
-    pq.write_table(pa.table(encode(record, manifest, shard_schema(manifest))), tmp_path / "part-0.parquet")
+    pq.write_table(shard_of(record, manifest), tmp_path / "part-0.parquet")
     write(tmp_path, {"_vlmtap.json": manifest.to_json()})
 
     request = read(tmp_path)[0]["a"]
@@ -115,5 +121,5 @@ def test_stored_embeddings_get_the_prompt_that_their_pixels_had(tmp_path, family
     record = Record("a", {}, *({"e": part} for part in rows), layout.token_ids, [], "")
     manifest, store = Manifest({}, (tap.column,)), tmp_path / "store"
     write(store, {"_vlmtap.json": manifest.to_json()})
-    pq.write_table(pa.table(encode(record, manifest, shard_schema(manifest))), store / "part-0.parquet")
+    pq.write_table(shard_of(record, manifest), store / "part-0.parquet")
     assert prompter.prepare(read(store)[0]["a"]).layout.token_ids == layout.token_ids
