@@ -25,10 +25,12 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=["smolvlm", "llava"], default=["smolvlm", "llava"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list("acbdef"))
     parser.add_argument("--skip", nargs="+", choices=set(CONTENDERS) - {OURS, HOOKED}, default=[])
-    parser.add_argument("--images", type=int, default=256 if gpus else 8, help="in each repeat")
+    parser.add_argument(
+        "--images", type=int, default=256 if gpus else 8 if fast_bfloat16 else 4, help="in each repeat"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--dtype", default="bfloat16" if fast_bfloat16 else "float32")
-    parser.add_argument("--ranks", type=int, default=1 if gpus == 1 else 2, help="of the LLaVA")
+    parser.add_argument("--ranks", type=int, default=1, help="of the LLaVA")
     parser.add_argument("--lens-python", help="the Python of an environment that has vllm-lens")
     return parser.parse_args()
 

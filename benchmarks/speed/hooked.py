@@ -15,10 +15,12 @@ class _FarEnoughError(Exception):
 
 
 class Hooked:
-    def __init__(self, model: Model, batch_size: int = 1) -> None:
+    def __init__(self, model: Model, batch_size: int = 1, **loading: Any) -> None:
         self.batch_size, self._model = batch_size, model
         self._processor = hf.AutoProcessor.from_pretrained(model.path, padding_side="right")
-        self._network = hf.AutoModelForImageTextToText.from_pretrained(model.path, dtype=model.dtype)
+        self._network = hf.AutoModelForImageTextToText.from_pretrained(
+            model.path, dtype=model.dtype, **loading
+        )
         self._network.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def run(self, workload: Workload, images: list[PIL.Image.Image]) -> list[Output]:
@@ -30,13 +32,7 @@ class Hooked:
 
     @torch.inference_mode()
     def _run_batch(self, workload: Workload, batch: list[tuple[PIL.Image.Image, str]]) -> list[Output]:
-        inputs = self._processor(
-            text=[text for _, text in batch],
-            images=[[image] for image, _ in batch],
-            padding=True,
-            return_tensors="pt",
-            **self._model.processor_args,
-        ).to(self._network.device, self._network.dtype)
+        inputs = self._inputs(batch)
         lengths = inputs["attention_mask"].sum(1).tolist()
         modules, seen = self._modules(workload), []
 
@@ -58,6 +54,15 @@ class Hooked:
         on_host = [layer.cpu() for layer in seen]
         return [Output(n, [], [layer[i] for layer in on_host]) for i, n in enumerate(lengths)]
 
+    def _inputs(self, batch: list[tuple[PIL.Image.Image, str]]) -> Any:
+        return self._processor(
+            text=[text for _, text in batch],
+            images=[[image] for image, _ in batch],
+            padding=True,
+            return_tensors="pt",
+            **self._model.processor_args,
+        ).to(self._network.device, self._network.dtype)
+
     def _modules(self, workload: Workload) -> list[Any]:
         decoder, children = self._network.get_decoder(), dict(self._network.model.named_children())
         if workload.point == "projector":
@@ -65,3 +70,29 @@ class Hooked:
         if workload.point == "final":
             return [decoder.norm]
         return [decoder.layers[index] for index in workload.layers(self._model)]
+
+
+class Attending(Hooked):
+    """Each head's share of the generated tokens' attention on the image. Only the decoder is made eager."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, attn_implementation={"text_config": "eager", "vision_config": "sdpa"})
+
+    @torch.inference_mode()
+    def _run_batch(self, workload: Workload, batch: list[tuple[PIL.Image.Image, str]]) -> list[Output]:
+        inputs = self._inputs(batch)
+        length = inputs["input_ids"].shape[1]
+        result = self._network.generate(
+            **inputs,
+            max_new_tokens=workload.new_tokens,
+            do_sample=False,
+            output_attentions=True,
+            return_dict_in_generate=True,
+        )
+        in_image = (inputs["input_ids"] == self._network.config.image_token_id)[:, None, None]
+        steps = [(torch.cat(layers, 2)[..., :length] * in_image).sum(-1) for layers in result.attentions[1:]]
+        shares = torch.stack(steps).mean(0).cpu()
+        return [
+            Output(length, ids[length:].tolist(), list(share.T[:, None]))
+            for ids, share in zip(result.sequences, shares, strict=True)
+        ]

@@ -63,13 +63,14 @@ def _restore_tower_names(file: Path) -> None:
     save_file(weights, file, {"format": "pt"})
 
 
-def fresh_images(folder: Path, count: int) -> Path:
-    """640 by 480 crops of the example photos, different in every folder, so that no cache has seen them."""
+def fresh_images(folder: Path, count: int, size: tuple[int, int] = (640, 480)) -> Path:
+    """Crops of the example photos, different in every folder, so that no cache has seen them."""
     folder.mkdir()
-    rng, photos = random.Random(folder.name), sorted(PHOTOS.glob("*.jpg"))
+    rng = random.Random(folder.name)
+    photos = [PIL.Image.open(file).convert("RGB") for file in sorted(PHOTOS.glob("*.jpg"))]
     for n in range(count):
-        with PIL.Image.open(photos[n % len(photos)]) as photo:
-            left, top, right, bottom = (rng.uniform(0, 0.15) * side for side in photo.size * 2)
-            box = (left, top, photo.width - right, photo.height - bottom)
-            photo.convert("RGB").resize((640, 480), box=box).save(folder / f"{n:05}.jpg", quality=90)
+        photo = photos[n % len(photos)]
+        left, top, right, bottom = (rng.uniform(0, 0.15) * side for side in photo.size * 2)
+        box = (left, top, photo.width - right, photo.height - bottom)
+        photo.resize(size, PIL.Image.Resampling.BILINEAR, box).save(folder / f"{n:05}.jpg", quality=90)
     return folder

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
@@ -20,6 +21,8 @@ import torch
 
 from benchmarks.speed.workloads import Output, Workload
 
+_TURN_S = 0.25
+
 
 class ContenderError(Exception):
     pass
@@ -27,7 +30,7 @@ class ContenderError(Exception):
 
 class Contender:
     def __init__(self, kind: str, log: Path, python: str = sys.executable, **arguments: Any) -> None:
-        """`kind` is `module.Class` in this package."""
+        """`kind` is `module.Class` in this package. It starts in the background, until `ready` is called."""
         self._log = log
         self._pipe, theirs = Pipe()
         with theirs, open(log, "w") as file:
@@ -35,25 +38,51 @@ class Contender:
             self._process = psutil.Popen(
                 command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=file, stderr=file
             )
-        self._ask(kind, arguments)
+        self._tree = [self._process]
+        self._pipe.send((kind, arguments))
+        self._starting = True
+
+    def ready(self) -> None:
+        if self._starting:
+            self._starting = False
+            self._answer()
 
     def run(self, workload: Workload, folder: Path, **attributes: Any) -> tuple[float, list[Output]]:
-        file = self._log.with_suffix(".pt")
-        seconds = self._ask(workload, folder, file, attributes)
-        outputs = [Output(*fields) for fields in torch.load(file)]
-        file.unlink()
-        return seconds, outputs
+        self._begin(workload, folder, attributes)
+        seconds = self._answer()
+        return seconds, self._outputs()
 
     def stop(self) -> None:
+        self._find_tree()
         self._signal("kill")
         self._process.wait()
 
-    def _ask(self, *message: Any) -> Any:
+    def _begin(self, workload: Workload, folder: Path, attributes: dict[str, Any]) -> None:
+        """Have it decode the images, and set off as soon as it is woken."""
+        self.ready()
+        self._pipe.send((workload, folder, attributes))
+        self._answer()
+        self._pipe.send(True)
+
+    def _turn(self) -> tuple[float, bool]:
+        started = time.perf_counter()
         with self._awake():
-            self._pipe.send(message)
-            with suppress(EOFError):
-                if (answer := self._pipe.recv()) is not None:
-                    return answer
+            done = self._pipe.poll(_TURN_S)
+        return time.perf_counter() - started, done
+
+    def _outputs(self) -> list[Output]:
+        self._pipe.send(file := self._log.with_suffix(".pt"))
+        self._answer()
+        outputs = [Output(*fields) for fields in torch.load(file)]
+        file.unlink()
+        return outputs
+
+    def _answer(self) -> Any:
+        with self._awake(), suppress(EOFError):
+            answer = self._pipe.recv()
+            self._find_tree()
+            if answer is not None:
+                return answer
         self.stop()
         causes = re.findall(r"\b\w+(?:Error|Exception): .+", self._log.read_text())
         raise ContenderError(causes[0][:200] if causes else "its process died")
@@ -64,30 +93,56 @@ class Contender:
         yield
         self._signal("suspend")
 
-    def _signal(self, method: str) -> None:
+    def _find_tree(self) -> None:
         with suppress(psutil.NoSuchProcess):
-            for process in [self._process, *self._process.children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    getattr(process, method)()
+            self._tree = [self._process, *self._process.children(recursive=True)]
+
+    def _signal(self, method: str) -> None:
+        for process in self._tree:
+            with suppress(psutil.NoSuchProcess):
+                getattr(process, method)()
+
+
+def in_turns(entries: dict[Contender, Workload], folder: Path) -> dict[Contender, tuple[float, list[Output]]]:
+    """Each one's seconds and outputs. They take short turns, so all meet the same drift in the machine's speed."""
+    if torch.cuda.is_available():  # A stopped process's kernels would run on.
+        return {contender: contender.run(workload, folder) for contender, workload in entries.items()}
+    for contender, workload in entries.items():
+        contender._begin(workload, folder, {})
+    seconds, waiting = dict.fromkeys(entries, 0.0), deque(entries)
+    while waiting:
+        contender = waiting.popleft()
+        taken, done = contender._turn()
+        seconds[contender] += taken
+        if done:
+            contender._answer()
+        else:
+            waiting.append(contender)
+    return {contender: (seconds[contender], contender._outputs()) for contender in entries}
 
 
 def _serve(pipe: Connection) -> None:
     kind, arguments = pipe.recv()
     module, name = kind.split(".")
     contender = getattr(importlib.import_module(f"benchmarks.speed.{module}"), name)(**arguments)
-    pipe.send(True)
     while True:
-        workload, folder, file, attributes = pipe.recv()
+        pipe.send(True)
+        workload, folder, attributes = pipe.recv()
         vars(contender).update(attributes)
-        if hasattr(contender, "run_folder"):
+        whole_job = hasattr(contender, "run_folder")
+        images = (
+            [] if whole_job else [PIL.Image.open(path).convert("RGB") for path in sorted(folder.iterdir())]
+        )
+        pipe.send(True)
+        pipe.recv()
+        if whole_job:
             seconds, outputs = contender.run_folder(workload, folder)
         else:
-            images = [PIL.Image.open(path).convert("RGB") for path in sorted(folder.iterdir())]
             started = time.perf_counter()
             outputs = contender.run(workload, images)
             seconds = time.perf_counter() - started
-        torch.save([tuple(output) for output in outputs], file)
         pipe.send(seconds)
+        torch.save([tuple(output) for output in outputs], pipe.recv())
 
 
 if __name__ == "__main__":

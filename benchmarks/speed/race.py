@@ -12,16 +12,17 @@ import torch
 
 from benchmarks.speed import limit
 from benchmarks.speed.inputs import fresh_images
-from benchmarks.speed.process import Contender, ContenderError
+from benchmarks.speed.process import Contender, ContenderError, in_turns
 from benchmarks.speed.workloads import WORKLOADS, Model, Output, Workload
 
 OURS, JOB, HOOKED, LIMIT = "vlmtap", "vlmtap, whole job", "transformers", "limit"
+UNTAPPED = "vlmtap, no taps"
 PLAIN, LENS, EXTRACT = "plain vLLM", "vllm-lens", "extract_hidden_states"
-CONTENDERS = (OURS, JOB, PLAIN, HOOKED, LENS, EXTRACT)
+CONTENDERS = (OURS, UNTAPPED, JOB, PLAIN, HOOKED, LENS, EXTRACT)
 
-_HEATS = ((PLAIN, JOB, HOOKED), (LENS,), (EXTRACT,))
-"""vlmtap runs in each, so that memory holds at most two engines on two ranks, which take 7 GB each."""
-_JOB_IMAGES = 10
+_HEATS = ((UNTAPPED, PLAIN, HOOKED), (JOB,), (LENS,), (EXTRACT,))
+"""vlmtap runs in each, since memory does not hold all the engines at once."""
+_JOB_IMAGES = 16
 """The whole job gets this many times the images, to have several shards."""
 _LEAST_COSINE = 0.99
 
@@ -65,36 +66,46 @@ class Race:
 
     def _run_heat(self, workload: Workload, names: list[str]) -> list[Result]:
         results = {name: Result(self.model.name, workload.letter, name) for name in names}
-        count = max(self.images // len(workload.prompts), 1)
+        ours = Result(self.model.name, workload.letter, OURS)
         for result in results.values():
-            self._attempt(result, lambda result: self._warm_up(result, workload, count))
+            self._start(result, workload)
+        if self._running.keys() & results.keys():
+            self._start(ours, workload)
+        for result in results.values():
+            self._attempt(result, lambda result: self._warm_up(result, workload))
         entrants = [result for result in results.values() if result.contender in self._running]
         if not entrants:
             return list(results.values())
-        ours = Result(self.model.name, workload.letter, OURS)
-        self._warm_up(ours, workload, count)
+        self._warm_up(ours, workload)
         for repeat in range(self.repeats):
-            self._repeat(workload, repeat, count, ours, entrants)
+            self._repeat(workload, repeat, ours, entrants)
         if HOOKED not in results:
             return list(results.values())
         return [ours, *results.values(), self._limit(workload)]
 
-    def _repeat(self, workload: Workload, repeat: int, count: int, ours: Result, peers: list[Result]) -> None:
-        images, outputs = self.folder / f"images-{workload.letter}{repeat}", {}
+    def _repeat(self, workload: Workload, repeat: int, ours: Result, peers: list[Result]) -> None:
+        images = self.folder / f"images-{workload.letter}{repeat}"
         if not images.exists():
-            fresh_images(images, count)
-        entrants = [ours, *(peer for peer in peers if peer.contender in self._running)]
-        for result in entrants[::-1] if repeat % 2 else entrants:
-            folder = self._job_images(images) if result.contender == JOB else images
-            outputs[result.contender] = self._attempt(
-                result, lambda result, folder=folder: self._time(result, workload, folder)
+            fresh_images(images, self._count(workload))
+        entrants = {self._running[result.contender][1]: result for result in (ours, *peers)}
+        raced = in_turns({one: workload for one in entrants if entrants[one].contender != JOB}, images)
+        for job in entrants.keys() - raced.keys():  # It times itself, by the wall clock.
+            raced[job] = job.run(workload, self._job_images(images))
+        for contender, (seconds, outputs) in raced.items():
+            result = entrants[contender]
+            result.rates.append(len(outputs) / len(workload.prompts) / seconds)
+            result.ratios.append(ours.rates[-1] / result.rates[-1])
+            print(
+                f"{result.model} ({result.workload}) {result.contender}: {result.rates[-1]:.3f}",
+                file=sys.stderr,
             )
-        if HOOKED in outputs:
-            self._references[workload.letter, repeat] = outputs[HOOKED]
-        for result in entrants:
-            if outputs[result.contender]:
-                _compare(result, outputs[result.contender], self._references[workload.letter, repeat])
-                result.ratios.append(ours.rates[-1] / result.rates[-1])
+            if result.contender == HOOKED:
+                self._references[workload.letter, repeat] = outputs
+        for contender, (_, outputs) in raced.items():
+            _compare(entrants[contender], outputs, self._references[workload.letter, repeat])
+
+    def _count(self, workload: Workload) -> int:
+        return max(self.images // len(workload.prompts), 1)
 
     def _limit(self, workload: Workload) -> Result:
         outputs = self._references[workload.letter, 0][: len(workload.prompts)]
@@ -116,51 +127,47 @@ class Race:
                 raise
             result.note = self._broken[result.contender] = f"failed: {error}"
 
-    def _time(self, result: Result, workload: Workload, folder: Path) -> list[Output]:
-        seconds, outputs = self._running[result.contender][1].run(workload, folder)
-        result.rates.append(len(outputs) / len(workload.prompts) / seconds)
-        print(
-            f"{self.model.name} ({workload.letter}) {result.contender}: {result.rates[-1]:.2f}",
-            file=sys.stderr,
-        )
-        return outputs
-
-    def _warm_up(self, result: Result, workload: Workload, count: int) -> None:
+    def _start(self, result: Result, workload: Workload) -> None:
         name = result.contender
         recipe = self._broken.get(name) or self._recipe(name, workload)
         if name in self._running and self._running[name][0] != recipe:
             self._stop(name)
         if isinstance(recipe, str):
             result.note = recipe
+        elif name not in self._running:
+            log = self.folder / f"{name}.log"
+            self._running[name] = recipe, Contender(log=log, model=self.model, **recipe)
+
+    def _warm_up(self, result: Result, workload: Workload) -> None:
+        if (name := result.contender) not in self._running:
             return
-        if name not in self._running:
-            self._running[name] = (
-                recipe,
-                Contender(log=self.folder / f"{name}.log", model=self.model, **recipe),
-            )
-        contender = self._running[name][1]
+        contender, count = self._running[name][1], self._count(workload)
         contender.run(workload, self._images(max(count // 4, 1)))
         if name == PLAIN:
             result.note = self._fastest_mode[1]
         if name == HOOKED:
             images, rows = self._images(count), count * len(workload.prompts)
-            sizes = sorted({min(size, rows) for size in (1, 4, 16, 64)})
+            sizes = sorted({min(size, rows) for size in (1, 8, 64)})
             best = min(sizes, key=lambda size: contender.run(workload, images, batch_size=size)[0])
-            contender.run(workload, self._images(1), batch_size=best)
+            contender.run(workload, self._images(0), batch_size=best)
             result.note = f"batches of {best}"
 
     def _recipe(self, name: str, workload: Workload) -> dict[str, Any] | str:
         """How to start a contender, or why it sits this workload out."""
         if name == HOOKED:
             return {"kind": "hooked.Hooked"}
+        if name in (PLAIN, UNTAPPED) and workload.letter in "ef":
+            return "cannot stop early"
         if name == PLAIN:
             return _plain(self._fastest_mode[0])
+        if name == UNTAPPED:
+            return {"kind": "tapped.Untapped"}
         if name == OURS:  # One engine serves the workloads that need the whole model.
             served = workload.letter if workload.letter in "ef" else "ab"
             return {"kind": "tapped.Tapped", "taps": [WORKLOADS[letter].tap(self.model) for letter in served]}
         if name == JOB:
-            wanted = workload.letter == "a" and self.model.ranks == 1
-            return {"kind": "tapped.WholeJob", "taps": [workload.tap(self.model)]} if wanted else "not run"
+            job = {"kind": "tapped.WholeJob", "taps": [workload.tap(self.model)]}
+            return job if workload.letter == "a" else "not run"
         if workload.point == "projector":
             return "has no such point"
         if name == LENS:
@@ -173,16 +180,15 @@ class Race:
 
     @cached_property
     def _fastest_mode(self) -> tuple[str, str]:
-        """Plain vLLM's, by its time for (a) and (c) together. Only the winner stays, for lack of memory."""
-        seconds = dict.fromkeys(("eager", "compiled"), 0.0)
+        """Plain vLLM's, by its time for (c). Only the winner stays, for lack of memory."""
         modes = {
             mode: Contender(log=self.folder / f"{mode}.log", model=self.model, **_plain(mode))
-            for mode in seconds
+            for mode in ("eager", "compiled")
         }
-        for count in (2, self.images):
-            for letter, mode in itertools.product("ac", modes):
-                taken, _ = modes[mode].run(WORKLOADS[letter], self._images(count))
-                seconds[mode] += taken if count == self.images else 0
+        for contender in modes.values():
+            contender.run(WORKLOADS["c"], self._images(1))
+        raced = in_turns(dict.fromkeys(modes.values(), WORKLOADS["c"]), self._images(self.images))
+        seconds = {mode: raced[contender][0] for mode, contender in modes.items()}
         best, other = sorted(modes, key=seconds.__getitem__)
         modes[other].stop()
         self._running[PLAIN] = _plain(best), modes[best]
@@ -211,7 +217,7 @@ def _compare(result: Result, outputs: list[Output], reference: list[Output]) -> 
         lengths = [(one.prompt_length, len(one.generated)) for one in (output, expected)]
         if lengths[0] != lengths[1]:
             raise ValueError(f"{result.contender} ran {lengths[0]} prompt and new tokens, not {lengths[1]}")
-        if result.contender == PLAIN:
+        if result.contender in (PLAIN, UNTAPPED):
             continue
         # Rounding can tip a greedy choice, and the rows after that differ with reason.
         same = map(int.__eq__, output.generated, expected.generated)

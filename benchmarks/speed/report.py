@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.speed.race import EXTRACT, HOOKED, JOB, LENS, LIMIT, OURS, PLAIN, Result
+from benchmarks.speed.race import EXTRACT, HOOKED, JOB, LENS, LIMIT, OURS, PLAIN, UNTAPPED, Result
 
 Grid = dict[tuple[str, str], dict[str, Result]]
 
@@ -19,17 +19,17 @@ def arrange(results: list[Result]) -> Grid:
 
 def tables(grid: Grid) -> Iterator[str]:
     ran = {name for row in grid.values() for name, result in row.items() if result.rates}
-    names = [name for name in (OURS, JOB, PLAIN, HOOKED, LENS, EXTRACT, LIMIT) if name in ran]
+    names = [name for name in (OURS, UNTAPPED, JOB, PLAIN, HOOKED, LENS, EXTRACT, LIMIT) if name in ran]
     yield from _heading(["Images a second", *names])
     for (model, letter), row in grid.items():
-        yield _line([f"{model} ({letter})", *(_spread(row[name].rates) for name in names)])
+        yield _line([f"{model} ({letter})", *(spread(row[name].rates) for name in names)])
 
-    rivals = [name for name in (PLAIN, HOOKED, LENS, EXTRACT, JOB) if name in ran]
+    rivals = [name for name in (UNTAPPED, PLAIN, HOOKED, LENS, EXTRACT, JOB) if name in ran]
     yield ""
     yield from _heading(["vlmtap ÷", *rivals, "Lowest cosine"])
     for (model, letter), row in grid.items():
         ratios = [row[name].ratios for name in rivals]
-        yield _line([f"{model} ({letter})", *map(_spread, ratios), f"{row[OURS].cosine:.4f}"])
+        yield _line([f"{model} ({letter})", *map(spread, ratios), f"{row[OURS].cosine:.4f}"])
 
     notes: dict[tuple[str, str, str], str] = {}
     for (model, letter), row in grid.items():
@@ -66,7 +66,7 @@ def chart(grid: Grid, file: Path) -> None:
     figure.savefig(file, dpi=110)
 
 
-def _spread(values: list[float]) -> str:
+def spread(values: list[float]) -> str:
     if len(values) < 2:
         return f"{values[0]:.2f}" if values else ""
     return f"{median(values):.2f} ±{(max(values) - min(values)) / 2:.2f}"

@@ -14,6 +14,7 @@ import numpy as np
 import PIL.Image
 import pyarrow.parquet as pq
 import torch
+import transformers as hf
 
 import vlmtap
 from benchmarks.speed.workloads import Model, Output, Workload
@@ -23,7 +24,7 @@ from vlmtap.actors.model.plan import EnginePlan, plan_engine
 from vlmtap.messages import build_prompt
 from vlmtap.record import Record
 from vlmtap.request import Request
-from vlmtap.settings import EngineSettings, Prompting, Sampling
+from vlmtap.settings import Editing, EngineSettings, Prompting, Sampling
 
 
 def _plan(model: Model, taps: list[str], **engine_args: Any) -> EnginePlan:
@@ -48,12 +49,21 @@ class Tapped:
     def __init__(self, model: Model, taps: list[str], **engine_args: Any) -> None:
         self._model, self._loop = model, asyncio.new_event_loop()
         self._engine = self._loop.run_until_complete(Engine.start(_plan(model, taps, **engine_args)))
+        self._direction = torch.randn(hf.AutoConfig.from_pretrained(model.path).text_config.hidden_size)
         torch.set_num_threads(1)  # As Ray starts a replica.
 
     def run(self, workload: Workload, images: list[PIL.Image.Image]) -> list[Output]:
         taps, sampling = (workload.tap(self._model),), Sampling(max_new_tokens=workload.new_tokens)
+        editing = Editing(edits=workload.edits, tensors={"T": self._direction}).loaded()
         requests = [
-            Request("row", build_prompt(Prompting(prompt=prompt), 1, None), (pixels,), taps, sampling)
+            Request(
+                "row",
+                build_prompt(Prompting(prompt=prompt), 1, None),
+                (pixels,),
+                taps,
+                sampling,
+                editing=editing,
+            )
             for pixels in map(np.asarray, images)
             for prompt in workload.prompts
         ]
@@ -64,8 +74,16 @@ class Tapped:
         return list(map(_output, self._loop.run_until_complete(together())))
 
 
+class Untapped(Tapped):
+    """The same engine, whose requests order no rows. Users cannot ask for that."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, ["final:last"])
+        self._engine._bind = lambda taps: ()
+
+
 class WholeJob:
-    """Ray Data reads and decodes the files, a Serve replica runs them, and SeaweedFS takes the shards."""
+    """Ray Data reads the files, a Serve replica runs them, and SeaweedFS takes the shards."""
 
     def __init__(self, model: Model, taps: list[str]) -> None:
         from ray import serve

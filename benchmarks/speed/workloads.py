@@ -42,6 +42,7 @@ class Workload:
     rows: str
     prompts: tuple[str, ...] = _DESCRIBE
     new_tokens: int = 0
+    edits: tuple[str, ...] = ()
 
     def tap(self, model: Model) -> str:
         return f"{f'layer.{model.middle_layer}' if self.point == 'middle' else self.point}:{self.rows}"

@@ -1,0 +1,1 @@
+"""What a job costs outside the engine, on models that do next to no arithmetic."""
