@@ -18,6 +18,7 @@ from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
 from vlmtap.deployments.notes import activity_notes
+from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.jobs.adding import summary_of_addition, write_session
 from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
@@ -170,6 +171,8 @@ def _engines(job: Job, plan: "EnginePlan | None", backlog: Backlog, console: Tex
         say(f"Sending {count_rows(backlog.pending)} to service {job.settings.service}")
         yield str(job.settings.service)
         return
+    if len(cluster_nodes()) == 1:  # Another node may lack the compiler that this one has.
+        plan = job.compiled_if_repaid(plan, backlog.pending)
     application = build_engine(plan)
     device = "GPU" if plan.gpu else "CPU"
     dtype = plan.info.catalog.dtype

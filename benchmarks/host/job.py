@@ -29,7 +29,7 @@ _WARM_UP_S, _SETTLE_S, _IDLE_S = 10, 8, 10
 def measure(
     corpus: Path, model: Path, store: Path, seconds: float
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """CPU seconds a row by role: all of them, and less what the same job spends while its engine is stopped."""
+    """CPU seconds a row by role: in all, and less what the job spends while its engine is stopped."""
     ours, theirs = pty.openpty()  # On a terminal, the progress line changes every two seconds.
     termios.tcsetwinsize(theirs, (24, 160))
     command = [sys.executable, "-m", "vlmtap", "extract", corpus, store, "--model", model]

@@ -104,7 +104,7 @@ class Contender:
 
 
 def in_turns(entries: dict[Contender, Workload], folder: Path) -> dict[Contender, tuple[float, list[Output]]]:
-    """Each one's seconds and outputs. They take short turns, so all meet the same drift in the machine's speed."""
+    """Each one's seconds and outputs. In short turns, all meet the same drift in the machine's speed."""
     if torch.cuda.is_available():  # A stopped process's kernels would run on.
         return {contender: contender.run(workload, folder) for contender, workload in entries.items()}
     for contender, workload in entries.items():

@@ -89,6 +89,18 @@ def test_every_point(llava):
     assert (record.features["layer_3_all"] - record.features["final_all"]).abs().max() > 0.1
 
 
+def test_the_last_block_runs_only_for_the_wanted_rows(llava):
+    def saved():
+        return llava.stats()["ranks"][-1]["rows_saved"]
+
+    before = saved()
+    llava.check(ask(["final:last", "layer.3.mlp:-3.."], picture(90, 70, seed=71), max_new_tokens=2))
+    assert saved() - before > 400
+    before = saved()
+    llava.check(ask(["final:last", "layer.3.mlp_act:last"], picture(90, 70, seed=72)))
+    assert saved() == before
+
+
 def test_every_selection_and_pool(llava):
     check_every_selection_and_pool(llava, new_tokens=5)
 

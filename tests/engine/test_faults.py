@@ -30,6 +30,7 @@ TITLES = {
     "core": "VLLM::EngineCore",
     "replica": "ray::ServeReplica",
     "data worker": "ray::MapWorker",
+    "preparer": f"{sys.executable} -P -m vlmtap.actors.prepare.preparer",
 }
 # `ray start` refuses to add a node to a cluster that listens on loopback.
 WORKER_NODE = """
@@ -59,10 +60,10 @@ def start(s3, tmp_path_factory):
     (corpus / "broken.png").write_bytes(b"<html>")
     drivers = []
 
-    def start(name, *flags):
+    def start(name, *flags, batches=("--batch-size", "8")):
         command = [sys.executable, "-m", "vlmtap", "extract", corpus, f"s3://{seaweed.BUCKET}/{name}"]
         command += ["--model", model]
-        command += ["--tap", "final", "--tap", "layer.0.mlp_act:image/sample4", "--batch-size", "8", *flags]
+        command += ["--tap", "final", "--tap", "layer.0.mlp_act:image/sample4", *batches, *flags]
         drivers.append(psutil.Popen(command, env=os.environ | {"RAY_ADDRESS": cluster_address()}))
         return drivers[-1]
 
@@ -129,8 +130,10 @@ def assert_complete(name, undisturbed):
 @pytest.mark.parametrize(
     ("victims", "ranks"),
     [
-        pytest.param(["core", "data worker"], 1, id="short"),
-        pytest.param(["rank", "core", "replica", "data worker"], 2, id="long", marks=pytest.mark.full),
+        pytest.param(["preparer", "core", "data worker"], 1, id="short"),
+        pytest.param(
+            ["preparer", "rank", "core", "replica", "data worker"], 2, id="long", marks=pytest.mark.full
+        ),
     ],
 )
 def test_kills_and_an_s3_outage(victims, ranks, s3, start, undisturbed):
@@ -141,7 +144,7 @@ def test_kills_and_an_s3_outage(victims, ranks, s3, start, undisturbed):
         engine = running("core") + running("rank")
         assert len(engine) == (1 if ranks == 1 else 1 + ranks)
         running(victim)[-1].kill()
-        if victim != "data worker":
+        if victim not in ("preparer", "data worker"):
             assert_gone(engine)
 
     wait_for_progress(name, driver)
@@ -153,7 +156,7 @@ def test_kills_and_an_s3_outage(victims, ranks, s3, start, undisturbed):
     engine = running("core") + running("rank")
     driver.kill()
     assert len(vlmtap.open(f"s3://{seaweed.BUCKET}/{name}")) < IMAGES
-    assert start(*job).wait() == 3
+    assert start(*job, batches=()).wait() == 3  # in shards as large as they come
     assert_complete(name, undisturbed)
     assert_gone(engine + running("core") + running("rank"))
 

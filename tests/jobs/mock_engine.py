@@ -69,6 +69,10 @@ class MockEngine:
         self.ran.append(request.id)
         await asyncio.sleep(0.01)
         kind, _, marker = request.id.partition(":")
+        if kind == "late" and not self.crashes:
+            while self.admitted > 1:
+                await asyncio.sleep(0.01)
+            self.crashes += 1
         if kind == "poison":
             self.crashes += 1
             self.dead = True
@@ -77,6 +81,8 @@ class MockEngine:
         if kind == "preempt" and not os.path.exists(marker):
             Path(marker).touch()
             os._exit(1)
+        if kind == "meet":
+            await meet_another_replica(Path(marker).parent)
         errors = {"bad": BadRequestError, "lost": CaptureError, "full": StoreError}
         if kind in errors:
             raise errors[kind](f"mock trouble: {kind}")
@@ -84,6 +90,13 @@ class MockEngine:
         pixel = to_picture(fetched(request.images[0])).getpixel((0, 0)) if request.images else [0, 0, 0]
         features = {name: torch.tensor(pixel).float() for name in columns}
         return Record(request.id, columns, features, {}, {}, self.prompts.get(request.id, [1, 2]), [], "")
+
+
+async def meet_another_replica(folder):
+    (folder / str(os.getpid())).touch()
+    async with asyncio.timeout(240):
+        while len(list(folder.iterdir())) < 2:
+            await asyncio.sleep(0.2)
 
 
 def meet_fate(folder, fates):
@@ -132,16 +145,15 @@ class MockReplica:
         return sorted(ran)
 
 
-def mock_application(refusal=None, before_start=None, replicas=1, info=INFO, prompts=None):
+def mock_application(refusal=None, before_start=None, replicas=1, info=INFO, prompts=None, options=None):
     from ray import serve
 
     return serve.deployment(
         MockReplica,
         name="engine",
         ray_actor_options={"num_cpus": 0},
-        num_replicas=replicas,
-        max_ongoing_requests=16,
         health_check_period_s=1,
         max_constructor_retry_count=1,
         graceful_shutdown_wait_loop_s=0.1,
+        **options or {"num_replicas": replicas, "max_ongoing_requests": 16},
     ).bind(refusal, before_start, info, prompts)

@@ -14,9 +14,11 @@ import vlmtap
 from tests.jobs.mock_engine import INFO, color, mock_application, png
 from tests.store.test_released import FORMAT_1
 from vlmtap.cli import main
+from vlmtap.deployments.app import scaling
 from vlmtap.deployments.cluster import connect
 from vlmtap.jobs import engines, extraction, resume
 from vlmtap.jobs.job import Job
+from vlmtap.settings import EngineSettings
 
 pytestmark = pytest.mark.cluster
 
@@ -40,7 +42,7 @@ def ran(engine):
 def own_engine(engine, monkeypatch):
     """Makes `model="mock"` start the mock engine as the job's own application."""
     plan = SimpleNamespace(gpu=extraction.cluster_has_gpus(), info=INFO, ranks=1)
-    plan.settings = SimpleNamespace(model="mock", replicas=0)
+    plan.settings = SimpleNamespace(model="mock", replicas=0, engine_args={})
     monkeypatch.setattr(Job, "plan", lambda job, gpu: plan)
     monkeypatch.setattr(extraction, "describe_first_prompt", lambda job, plan: "")
     monkeypatch.setattr(extraction, "build_engine", lambda plan: mock_application())
@@ -225,6 +227,16 @@ def test_a_job_deletes_its_engines_and_a_killed_job_s(own_engine, tmp_path, monk
 
     monkeypatch.setattr(extraction, "build_engine", lambda plan: pytest.fail("nothing is left to run"))
     assert str(vlmtap.extract(folder, output, model="mock")).startswith("Nothing to do: 2 rows")
+
+
+def test_a_job_scales_up_to_max_replicas(own_engine, tmp_path, monkeypatch):
+    options = scaling(EngineSettings(model="mock", max_replicas=2), None)
+    own_engine.info = replace(INFO, replicas=2)
+    monkeypatch.setattr(extraction, "build_engine", lambda plan: mock_application(options=options))
+    (meeting := tmp_path / "meeting").mkdir()
+    ids = [f"meet:{meeting}/{number}" for number in range(40)]
+    assert vlmtap.extract(dataset(ids), tmp_path / "out", model="mock", batch_size=2).stored == 40
+    assert len(list(meeting.iterdir())) == 2
 
 
 def test_an_engine_that_cannot_start_gives_its_cause(own_engine, tmp_path, monkeypatch):

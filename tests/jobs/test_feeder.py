@@ -1,6 +1,7 @@
 """The feeder and the shard writer together, joined by a plain call instead of Serve."""
 
 import asyncio
+import io
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -13,12 +14,15 @@ from ray.serve.exceptions import BackPressureError
 
 import vlmtap
 from tests.jobs.mock_engine import INFO, MockEngine
-from vlmtap.batch import EngineCrashError, ShardBatch
+from vlmtap.batch import Activity, EngineCrashError, ShardBatch
+from vlmtap.deployments import writing
 from vlmtap.deployments.writing import write_shard
 from vlmtap.jobs import feeder
 from vlmtap.jobs.feeder import STOP, Feeder
 from vlmtap.jobs.feeding import Tally
 from vlmtap.jobs.outcome import Outcome
+from vlmtap.jobs.progress import Progress
+from vlmtap.jobs.summary import progress_bar
 from vlmtap.record import Failure
 from vlmtap.request import Request
 from vlmtap.store import Manifest, WriteSession
@@ -85,6 +89,34 @@ def test_a_crash_stores_nothing_and_frees_the_engine_s_budget(target):
     with pytest.raises(EngineCrashError):
         asyncio.run(write_shard(engine, ShardBatch(target, requests(["a", "poison:", "c"]))))
     assert (len(vlmtap.open(target.url)), engine.admitted) == (0, 0)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("SHARD_BYTES", 1), ("SHARD_SECONDS", 0)])
+def test_a_batch_is_cut_at_a_limit_and_goes_on_after_what_it_stored(target, monkeypatch, limit, value):
+    monkeypatch.setattr(writing, limit, value)
+    engine, batch = MockEngine(), ShardBatch(target, requests(["a", "bad:", "c", "late:", "e"]))
+    with pytest.raises(EngineCrashError):
+        asyncio.run(write_shard(engine, batch))
+    assert vlmtap.open(target.url).ids() == ["a", "c", "e"]
+
+    engine.ran.clear()
+    assert asyncio.run(write_shard(engine, batch)).stored == 4
+    store = vlmtap.open(target.url)
+    assert (engine.ran, store.summary()["shards"], len(store)) == (["bad:", "late:"], 4, 4)
+
+
+def test_progress_counts_rows_under_way_once_and_names_the_commonest_wait():
+    tally, activities, bar = Tally(0, 1), [], progress_bar(100, io.StringIO())
+    progress = Progress(bar, tally, lambda: activities)
+    progress.look()
+    assert (bar.n, bar.postfix) == (0, "waits for input")
+    activities[:] = Activity(7, "the store"), Activity(5, "the store"), Activity(1, "preparers")
+    progress.look()
+    assert (bar.n, bar.postfix) == (13, "waits for the store")
+    tally.add(Outcome(stored=9, failed=1))
+    del activities[0]
+    progress.look()
+    assert (bar.n, bar.postfix) == (16, "1 failed, waits for the store")
 
 
 def test_a_feeder_among_others_blames_no_row(target):
