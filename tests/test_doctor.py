@@ -70,4 +70,4 @@ def test_verify_compiles_its_default_taps_wherever_a_job_would(model, gpu, flags
     monkeypatch.setattr("vlmtap.local.thread.EngineThread", say_points)
     monkeypatch.setattr("vlmtap.actors.model.hardware.machine_has_gpus", lambda: gpu)
     main(["verify", "--model", model, "-v", *flags])
-    assert "'final', 'layer.0', 'layer.0.attn'" in capfd.readouterr().err
+    assert "'final', 'layer.0', 'layer.0.attention', 'layer.0.attn'" in capfd.readouterr().err

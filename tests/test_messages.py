@@ -23,11 +23,11 @@ from vlmtap.jobs.rows import draft_rows
 from vlmtap.local.rows import draft, row_fields
 from vlmtap.messages import build_prompt, parse_turns
 from vlmtap.request import ImageSlot, Message, Prefill, Request
-from vlmtap.settings import EngineSettings, Prompting, Sampling, take_settings, validate
+from vlmtap.settings import Editing, EngineSettings, Prompting, Sampling, take_settings, validate
 from vlmtap.wire import decode_base64
 
 PHOTO = PIL.Image.fromarray(picture(9, 7))
-SLOT, INFO = ImageSlot(), SimpleNamespace(default_taps=("final",))
+SLOT, INFO = ImageSlot(), SimpleNamespace(default_taps=("final",), default_editing=Editing())
 CHAT = [{"role": "user", "content": "Look:\n<image>"}, {"role": "assistant", "content": "A cat."}]
 
 
@@ -43,7 +43,7 @@ def in_a_job(fields):
 
 
 def over_http(fields):
-    return validate(FeaturesBody, client._body(PHOTO, (), fields)).draft(("final",))[0].prompt
+    return validate(FeaturesBody, client._body(PHOTO, (), fields)).draft(INFO)[0].prompt
 
 
 def in_python(fields):
@@ -89,7 +89,7 @@ def test_images_written_into_messages_keep_their_order(tmp_path):
     parts += [{"base64": encoded}, {"image": pixels[4]}]
     fields = {"messages": [{"role": "user", "content": [{"type": "image", **part} for part in parts]}]}
     body = validate(FeaturesBody, json.loads(json.dumps(client._body(pixels[1], (), fields))))
-    sent = [decode_base64(text.rpartition(",")[2], "it") for text in body.draft(("final",))[1]]
+    sent = [decode_base64(text.rpartition(",")[2], "it") for text in body.draft(INFO)[1]]
     for images in (sent, map(fetched, draft({"image": pixels[1], **fields}, INFO).images)):
         assert np.array_equal([decode_image(x) if isinstance(x, bytes) else x for x in images], pixels)
 

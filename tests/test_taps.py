@@ -10,7 +10,7 @@ from vlmtap.errors import UsageError
 
 def catalog_of(config, architecture):
     config.architectures = [architecture]
-    return build_catalog(find_family(config), "model", None, "bfloat16")
+    return build_catalog(find_family(config), "model", None, "bfloat16", {})
 
 
 @pytest.fixture(scope="module")

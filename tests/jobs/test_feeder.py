@@ -172,7 +172,7 @@ def test_a_feeder_that_is_killed_once_loses_nothing_and_leaves_no_note(target):
 
 def test_a_feeder_that_always_dies_after_reading_stops_the_job(target):
     with pytest.raises(vlmtap.VlmtapError, match="a feeder dies each time it sends one shard"):
-        feed(MockEngine(), target, ["a"], alone=True, mishaps=[Killed()] * 20)
+        feed(MockEngine(), target, ["bad:"], alone=True, mishaps=[Killed()] * 20)
 
 
 def test_a_feeder_sends_nothing_once_told_to_stop(target):

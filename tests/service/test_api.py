@@ -97,7 +97,7 @@ def test_a_form_asks_the_same_as_json(server):
         ({"prompt_token_ids": [-1]}, "prompt_token_ids.0"),
         ({"max_new_tokens": -1}, "max_new_tokens"),
         ({"taps": ["layer.9"]}, "has 4 blocks"),
-        ({"taps": ["x" * 201]}, "at most 200 characters"),
+        ({"taps": ["x" * 2001]}, "at most 2000 characters"),
         ({"stop": ["x"] * 4097}, "more than 4096 characters"),
         ({"taps": []}, "at least one tap"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),

@@ -1,9 +1,11 @@
 """Requests for the reference, bound without an engine."""
 
+from tests.tiny.tokenizer import byte_tokenizer
 from vlmtap.catalog import Catalog, Point
 from vlmtap.messages import build_prompt
 from vlmtap.request import Request
 from vlmtap.settings import Prompting, Sampling
+from vlmtap.shapes import Readouts
 
 _DECODER_PARTS = "attn mlp mid mlp_act q k v input_layernorm post_attention_layernorm gate up gate_act"
 _TOKEN_POINTS = ["embed", "final"] + [
@@ -18,6 +20,7 @@ CATALOG = Catalog(
     "float32",
     {name: Point(name, 256, name in _TOKEN_POINTS) for name in _TOKEN_POINTS + _IMAGE_POINTS},
     {"layer": 4, "vision": 4},
+    readouts=Readouts(256, len(byte_tokenizer(image_token="<image>"))),
 )
 
 
