@@ -6,7 +6,7 @@ from vlmtap.settings import DType
 from vlmtap.shapes import HeadShape, Readouts
 
 _REFUSED_MODULES = {
-    r"(.*\.)?lm_head": "the engine runs it only on the rows that it samples; tap final+logits instead",
+    r"(.*\.)?lm_head": "the engine runs it only on sampled rows; tap final instead, or final+logits",
     r".*\bembed_tokens": "the engine looks up tokens outside the model's forward pass; tap embed instead",
     r".*\.qkv_proj": "its columns depend on the number of ranks; tap layer.N.q, .k or .v",
     r".*\.gate_up_proj": "its columns depend on the number of ranks; tap mlp.gate_proj or mlp.up_proj",

@@ -65,6 +65,7 @@ class MockEngine:
     async def _run(self, request):
         import torch
 
+        pixel = to_picture(fetched(request.images[0])).getpixel((0, 0)) if request.images else [0, 0, 0]
         crashes = self.crashes
         self.ran.append(request.id)
         await asyncio.sleep(0.01)
@@ -87,7 +88,6 @@ class MockEngine:
         if kind in errors:
             raise errors[kind](f"mock trouble: {kind}")
         columns = {bound.column.name: bound.column for bound in INFO.catalog.bind(request.taps)}
-        pixel = to_picture(fetched(request.images[0])).getpixel((0, 0)) if request.images else [0, 0, 0]
         features = {name: torch.tensor(pixel).float() for name in columns}
         return Record(request.id, columns, features, {}, {}, self.prompts.get(request.id, [1, 2]), [], "")
 
