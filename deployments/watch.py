@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ray import serve
 from ray.exceptions import RayActorError
+from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import DeploymentStatusOverview
 
 from vlmtap.deployments.notes import Notes
@@ -86,6 +87,10 @@ def follow(app: str, until: threading.Event, needs_every_replica: bool) -> None:
             _log.warning("Trying again, because %s", now.failure)
         last, told = now, str(now.failure or "")
         until.wait(LOOK_EVERY_S)
+
+
+def engine_handle(app: str) -> DeploymentHandle:
+    return serve.get_deployment_handle(ENGINE, app)
 
 
 def engine_notes(app: str) -> Notes:

@@ -9,21 +9,16 @@ from contextlib import contextmanager
 
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
-from ray.serve.handle import DeploymentHandle
 
 from vlmtap.deployments.app import deploy
 from vlmtap.deployments.losses import REPLICA_LOST
-from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, follow
+from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, engine_handle, follow
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.service import EngineInfo
 
 _JOB_PREFIX = "vlmtap-job-"
 _DESCRIBE_TIMEOUT_S = 900
 _LAST_LOOK_S = 10
-
-
-def engine_handle(app: str) -> DeploymentHandle:
-    return serve.get_deployment_handle(ENGINE, app)
 
 
 def describe_service(app: str) -> EngineInfo:

@@ -12,8 +12,9 @@ from ray.data import ActorPoolStrategy, Dataset
 
 from vlmtap.batch import CALLS_PER_REPLICA, SHARD_BYTES
 from vlmtap.deployments.notes import Notes
+from vlmtap.deployments.watch import engine_handle
 from vlmtap.errors import VlmtapError
-from vlmtap.jobs.engines import engine_handle, watched
+from vlmtap.jobs.engines import watched
 from vlmtap.jobs.execution import configured
 from vlmtap.jobs.feeder import STOP, Feeder, Loader
 from vlmtap.jobs.grouping import group_by_image

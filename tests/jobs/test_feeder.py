@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import subprocess
+import sys
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -117,6 +119,12 @@ def test_progress_counts_rows_under_way_once_and_names_the_commonest_wait():
     del activities[0]
     progress.look()
     assert (bar.n, bar.postfix) == (16, "1 failed, waits for the store")
+
+
+def test_a_feeder_loads_neither_torch_nor_transformers():
+    modules = "vlmtap.jobs.feeder, vlmtap.jobs.rows, vlmtap.jobs.grouping, vlmtap.deployments.watch"
+    check = f"import sys, {modules}; assert not {{'torch', 'transformers'}} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 def test_a_feeder_among_others_blames_no_row(target):
