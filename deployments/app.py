@@ -16,13 +16,13 @@ from ray.serve import Application
 from ray.serve.handle import DeploymentHandle
 
 from vlmtap.actors.model.plan import EnginePlan, plan_engine
-from vlmtap.batch import CALLS_PER_REPLICA
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.ingress.deployment import bind_ingress
 from vlmtap.deployments.metrics import metrics_urls
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
 from vlmtap.deployments.placement import cluster_nodes, place
 from vlmtap.deployments.replica import EngineReplica
+from vlmtap.deployments.scaling import scaling
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, follow
 from vlmtap.errors import UsageError
@@ -31,8 +31,6 @@ from vlmtap.settings import Editing, EngineSettings, Settings, take_settings
 APP_NAME = "vlmtap"
 
 _CONTROLLER = {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"}
-_SHARD_CALLS = 4 * CALLS_PER_REPLICA
-"""Extra places on a service's replica, so that four jobs' shards cannot keep HTTP requests out."""
 
 _log = logging.getLogger(__name__)
 
@@ -144,24 +142,6 @@ def _plan_service(
         editing=editing,
         open_to_edits=True,
     )
-
-
-def scaling(settings: EngineSettings, http_batch: int | None) -> dict[str, Any]:
-    """Serve counts calls, and one of a job's calls is enough to fill a replica."""
-    if http_batch is None:
-        # Further calls wait with their feeder, where a new replica can still get them.
-        calls, goal = (
-            CALLS_PER_REPLICA,
-            {"target_ongoing_requests": CALLS_PER_REPLICA / 2, "upscale_delay_s": 5},
-        )
-    else:
-        # Twice a batch, so that the next requests are already prepared when a step ends.
-        calls, goal = 2 * http_batch + _SHARD_CALLS, {"target_ongoing_requests": http_batch}
-    fewest, most = settings.replicas, settings.max_replicas
-    if most in (None, fewest):
-        return {"max_ongoing_requests": calls, "num_replicas": fewest}
-    bounds = {"min_replicas": fewest, "max_replicas": most}
-    return {"max_ongoing_requests": calls, "autoscaling_config": bounds | goal}
 
 
 def _check_port(host: str, port: int) -> None:

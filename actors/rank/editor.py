@@ -26,7 +26,8 @@ def changed(rows: torch.Tensor, recipes: torch.Tensor) -> torch.Tensor:
 
 def change_in_graph(terms: Terms, recipes: torch.Tensor, choices: torch.Tensor) -> None:
     """`choices` is `[slots, rows]`: a recipe for each row, or 0 to leave it exactly as it is."""
-    choices = choices[:, : len(terms[0])]
+    # A slice would fix the graph's number of rows.
+    choices = choices[:, torch.arange(terms[0].shape[0], device=choices.device)]
     rows = terms[0] if len(terms) == 1 else terms[0] + terms[1]
     for slot in range(len(choices)):
         rows = torch.where(choices[slot, :, None] > 0, changed(rows, recipes[choices[slot]]), rows)

@@ -94,7 +94,7 @@ class MockEngine:
 
 async def meet_another_replica(folder):
     (folder / str(os.getpid())).touch()
-    async with asyncio.timeout(240):
+    async with asyncio.timeout(120):
         while len(list(folder.iterdir())) < 2:
             await asyncio.sleep(0.2)
 

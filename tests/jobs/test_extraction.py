@@ -14,8 +14,8 @@ import vlmtap
 from tests.jobs.mock_engine import INFO, color, mock_application, png
 from tests.store.test_released import FORMAT_1
 from vlmtap.cli import main
-from vlmtap.deployments.app import scaling
 from vlmtap.deployments.cluster import connect
+from vlmtap.deployments.scaling import scaling
 from vlmtap.jobs import engines, extraction, resume
 from vlmtap.jobs.job import Job
 from vlmtap.settings import EngineSettings
