@@ -37,7 +37,7 @@ def cluster():
 def starts(cluster, tmp_path, monkeypatch):
     """Takes how each start of `model="mock"` goes, the last for ever. Returns the application."""
     plan = SimpleNamespace(gpu=extraction.cluster_has_gpus(), info=INFO, ranks=1)
-    plan.settings = SimpleNamespace(model="mock", replicas=0)
+    plan.settings = SimpleNamespace(model="mock", replicas=0, engine_args={})
     monkeypatch.setattr(Job, "plan", lambda job, gpu: plan)
     monkeypatch.setattr(extraction, "describe_first_prompt", lambda job, plan: "")
 
