@@ -24,7 +24,14 @@ _PATIENCE_S = 900
 _DEATHS_TO_BLAME = 2
 """One may be the kernel's choice when memory ran out."""
 _MOST_PREPARERS = 32
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_ONE_THREAD = {
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+"""The replica has loaded the same files, and said all this already."""
 
 
 def preparer_count(plan: EnginePlan, engines_on_node: int) -> int:
@@ -146,6 +153,7 @@ class Pool:
                 pass_fds=[theirs.fileno()],
                 env=os.environ
                 | _ONE_THREAD
+                | _QUIET
                 | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
                 process_group=0,
             )

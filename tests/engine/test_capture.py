@@ -94,7 +94,7 @@ def test_the_last_block_runs_only_for_the_wanted_rows(llava):
         return llava.stats()["ranks"][-1]["rows_saved"]
 
     before = saved()
-    llava.check(ask(["final:last", "layer.3.mlp:-3.."], picture(90, 70, seed=71), max_new_tokens=2))
+    llava.check(ask(["final:last", "layer.3.mlp:prompt/-3.."], picture(90, 70, seed=71), max_new_tokens=2))
     assert saved() - before > 400
     before = saved()
     llava.check(ask(["final:last", "layer.3.mlp_act:last"], picture(90, 70, seed=72)))
