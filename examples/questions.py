@@ -16,7 +16,7 @@ WORK = Path("build/questions")
 
 
 def panels(count: int, size: float = 3) -> tuple[Figure, np.ndarray]:
-    figure = Figure(figsize=(size * count, size + 0.5), layout="constrained")
+    figure = Figure(figsize=(size * count, size + 0.8), layout="constrained")
     return figure, figure.subplots(1, count)
 
 
@@ -37,7 +37,7 @@ def score(engine) -> Figure:
     return figure
 
 
-def lens(engine, photo: str = "astronaut", layers: tuple[int, ...] = (24, 28)) -> Figure:
+def lens(engine, photo: str = "astronaut", layers: tuple[int, ...] = (28, 29)) -> Figure:
     taps = [f"at_{layer}=layer.{layer}:image+norm+logits+top1" for layer in layers]
     record, tokenizer = engine.extract(PHOTOS[photo], taps=taps), AutoTokenizer.from_pretrained(MODEL)
     figure, row = panels(len(layers), 5.5)
@@ -52,7 +52,7 @@ def lens(engine, photo: str = "astronaut", layers: tuple[int, ...] = (24, 28)) -
 
 
 def attention(engine, photo: str = "astronaut") -> Figure:
-    openings = ["The colour of her hair is", "The flag belongs to", "The colour of the helmet is"]
+    openings = ["The colour of her hair is", "The colour of her suit is", "The colour of the helmet is"]
     figure, row = panels(len(openings))
     for axes, opening in zip(row, openings, strict=True):
         record = engine.extract(
@@ -66,7 +66,7 @@ def attention(engine, photo: str = "astronaut") -> Figure:
 
 def steering(engine, photo: str = "coffee", towards: str = "cat") -> Figure:
     here, there = engine.map([PHOTOS[photo], PHOTOS[towards]], taps=["h=layer.8:image:mean"])
-    tensors, strengths = {"d": there.features["h"] - here.features["h"]}, (0, 1, 3)
+    tensors, strengths = {"d": there.features["h"] - here.features["h"]}, (0, 0.5, 1)
     figure, row = panels(len(strengths))
     for axes, strength in zip(row, strengths, strict=True):
         edits = [f"layer.8:image+add[d,{strength}]"]
