@@ -51,6 +51,13 @@ def decode_image(data: bytes) -> np.ndarray:
         return picture_to_rgb(image)
 
 
+def decode_picture(data: bytes) -> Image.Image:
+    with _opened(data) as image:
+        picture = _upright_rgb(image).copy()
+    picture.info.clear()  # Or a processor could turn it once more.
+    return picture
+
+
 def to_file(image: Image.Image) -> bytes:
     """Lossless, with its mode and orientation, so that it is treated as its own file would be."""
     file = io.BytesIO()
@@ -63,6 +70,10 @@ def to_file(image: Image.Image) -> bytes:
 
 def picture_to_rgb(image: Image.Image) -> np.ndarray:
     """The same policy for an image that is open already."""
+    return np.array(_upright_rgb(image))
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
     _check_size(image.width, image.height)
     try:
         image.load()
@@ -114,7 +125,7 @@ def array_to_rgb(pixels: np.ndarray) -> np.ndarray:
             f"pixels must be uint8 [height, width, channels], not {pixels.dtype} {list(pixels.shape)}"
         )
     _check_size(pixels.shape[1], pixels.shape[0])
-    return _to_rgb(Image.fromarray(pixels))
+    return np.array(_to_rgb(Image.fromarray(pixels)))
 
 
 @contextmanager
@@ -177,12 +188,12 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _to_rgb(image: Image.Image) -> np.ndarray:
+def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _to_8_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

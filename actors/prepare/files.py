@@ -5,7 +5,7 @@ import PIL.Image
 
 from vlmtap.corpus.fetch import fetch
 from vlmtap.errors import BadRequestError, VlmtapError, failing_at
-from vlmtap.images import decode_image
+from vlmtap.images import decode_picture
 from vlmtap.request import Embeddings, Image, ImageFile
 
 
@@ -23,10 +23,11 @@ def fetched(image: Image) -> np.ndarray | bytes | Embeddings:
 
 def to_picture(image: np.ndarray | bytes) -> PIL.Image.Image:
     """A PIL image, since a processor may mistake the rows of a thin array for its channels."""
-    with failing_at("decode"):
-        pixels = decode_image(image) if isinstance(image, bytes) else image
-    if pixels.ndim != 3 or pixels.shape[2] != 3 or pixels.dtype != np.uint8 or not pixels.size:
+    if isinstance(image, bytes):
+        with failing_at("decode"):
+            return decode_picture(image)
+    if image.ndim != 3 or image.shape[2] != 3 or image.dtype != np.uint8 or not image.size:
         raise BadRequestError(
-            f"pixels must be uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}"
+            f"pixels must be uint8 [height, width, 3], not {image.dtype} {list(image.shape)}"
         )
-    return PIL.Image.fromarray(pixels)
+    return PIL.Image.fromarray(image)

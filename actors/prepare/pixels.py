@@ -1,5 +1,6 @@
 """Runs a checkpoint's own image processor on the pictures of one request."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ import torch
 
 from vlmtap.actors.families import ImageInput, VisionFamily
 from vlmtap.actors.prepare.files import to_picture
+from vlmtap.actors.prepare.recall import RecallingTokenizer
 from vlmtap.actors.scaling import SCALING_INPUT, normalised
 from vlmtap.errors import BadRequestError
 from vlmtap.images import check_padding
@@ -26,6 +28,8 @@ class PixelMaker:
         self, family: VisionFamily, processor: Any, arguments: dict[str, Any], dtype: torch.dtype
     ) -> None:
         self._family, self._processor, self._arguments, self._dtype = family, processor, arguments, dtype
+        self._process_batch = copy.copy(processor)
+        self._process_batch.tokenizer = RecallingTokenizer(processor.tokenizer)
         self._scaling: torch.Tensor | None = None
         # Several prompts on one image, even at the same moment, process it once.
         recent: Any = cachetools.LRUCache(_RECENT_BYTES, lambda images: sum(x.nbytes for x in images))
@@ -80,7 +84,7 @@ class PixelMaker:
 
     def _process(self, pictures: list[PIL.Image.Image], overrides: dict[str, bool]) -> list[ImageInput]:
         try:
-            batch = self._processor(
+            batch = self._process_batch(
                 text=[self._processor.image_token * len(pictures)],
                 images=[pictures],
                 return_tensors="pt",

@@ -12,6 +12,7 @@ from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.actors.prepare.files import fetched
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.prepare.pixels import PixelMaker
+from vlmtap.actors.prepare.recall import RecallingTokenizer
 from vlmtap.errors import BadRequestError, failing_at
 from vlmtap.images import check_thinness
 from vlmtap.request import Embeddings, ImageSlot, Message, Prefill, Request
@@ -31,6 +32,7 @@ class Prompter:
         self._processor = plan.load_processor(self._family)
         self._dtype: torch.dtype = getattr(torch, plan.info.catalog.dtype)
         self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        self._tokenize_chat = RecallingTokenizer(self.tokenizer)
         self._special_ids = {
             *self.tokenizer.all_special_ids,
             *(number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special),
@@ -134,8 +136,8 @@ class Prompter:
         starts_itself = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         # A plain tokenizer's chat template is the whole prompt; a processor's may leave the start token out.
         add_start = self._processor is not self.tokenizer and not starts_itself
-        encoded = self.tokenizer(text, add_special_tokens=add_start, return_offsets_mapping=True)
-        token_ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        encoded = self._tokenize_chat(text, add_special_tokens=add_start, return_offsets_mapping=True)
+        token_ids, offsets = list(encoded["input_ids"]), encoded["offset_mapping"]
         answers: set[int] = set()
         for start, end in self._answer_spans(turns, images, text):
             answers.update(n for n, (left, right) in enumerate(offsets) if left < end and right > start)

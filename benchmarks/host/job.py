@@ -65,6 +65,8 @@ def _samples(
 
 def _idle_rates(driver: psutil.Process) -> dict[str, float]:
     engines = [process for role, process in _processes(driver) if role == ENGINE]
+    if not engines:
+        sys.exit("the job has no engine process to stop, so its idle cost is unknown")
     for process in engines:
         process.suspend()
     time.sleep(_SETTLE_S)

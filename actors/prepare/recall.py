@@ -1,0 +1,28 @@
+"""An image's hundreds of placeholders take as long to tokenise as the image to scale, and seldom change."""
+
+import copy
+import threading
+from typing import Any
+
+import cachetools
+
+_RECALLED_CHARACTERS = 1 << 20
+
+
+class RecallingTokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        recent: Any = cachetools.LRUCache(_RECALLED_CHARACTERS, lambda result: result[1])
+        self._encode_once = cachetools.cached(
+            recent, key=lambda *call, **options: repr((call, options)), lock=threading.Lock()
+        )(self._encode)
+
+    def __call__(self, text: str | list[str], **options: Any) -> Any:
+        """The lists and tensors in the result are shared."""
+        return copy.copy(self._encode_once(text, **options)[0])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def _encode(self, text: str | list[str], **options: Any) -> tuple[Any, int]:
+        return self._tokenizer(text, **options), max(len(str(text)), 1024)
