@@ -17,6 +17,7 @@ from vlmtap.errors import (
 if TYPE_CHECKING:
     from vlmtap.client import AsyncClient, Client
     from vlmtap.jobs.extraction import extract
+    from vlmtap.jobs.stage.transform import transform
     from vlmtap.jobs.summary import Summary
     from vlmtap.local.engine import LocalEngine, load
     from vlmtap.record import Record
@@ -43,6 +44,7 @@ __all__ = [
     "extract",
     "load",
     "open",
+    "transform",
 ]
 
 # Imported on first use, so that reading a store or calling a service does not load Ray.
@@ -57,6 +59,7 @@ _LAZY = {
     "extract": ("vlmtap.jobs.extraction", "extract"),
     "load": ("vlmtap.local.engine", "load"),
     "open": ("vlmtap.store", "open_store"),
+    "transform": ("vlmtap.jobs.stage.transform", "transform"),
 }
 
 

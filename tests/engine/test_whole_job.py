@@ -4,16 +4,19 @@ import io
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import PIL.Image
 import psutil
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
@@ -24,7 +27,9 @@ from tests.engine.processes import starting_engines
 from tests.store.test_released import FORMAT_1
 from tests.tiny import build, picture
 from vlmtap.actors.model.plan import plan_engine
+from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
+from vlmtap.jobs.engines import own_engines
 from vlmtap.settings import EngineSettings
 from vlmtap.verify import Reference
 
@@ -52,8 +57,23 @@ def bind(model, taps):
     )
 
 
-def test_a_dataset_through_two_ranks_into_s3(tmp_path, s3_url):
-    model = str(build("llava", tmp_path))
+def as_record(row, like):
+    """A row of `transform`, in the form of the stored record `like`."""
+
+    def tensors(column, stored):
+        cells = {name: row[column.format(name)] for name in stored}
+        return {
+            name: cell if cell is None else torch.tensor(cell).reshape(stored[name].shape)
+            for name, cell in cells.items()
+        }
+
+    plain = {name: row[name] for name in ("prompt_token_ids", "output_token_ids", "output_text")}
+    features, positions = tensors("{}", like.features), tensors("_positions_{}", like.positions)
+    return replace(like, features=features, positions=positions, **plain)
+
+
+def test_a_dataset_through_two_ranks_into_s3_and_through_the_examples_stage(tmp_path, s3_url):
+    model = str(build("llava", tmp_path / "model"))
     rows = {str(n): (picture(60 + 90 * n, 200, n), "Why? " * (1 + 6 * n)) for n in range(4)}
     rows["again"] = rows["0"]
     table = pa.table(
@@ -61,6 +81,7 @@ def test_a_dataset_through_two_ranks_into_s3(tmp_path, s3_url):
             "id": [*rows, "broken"],
             "image": [*(encoded(pixels) for pixels, _ in rows.values()), b"<html>"],
             "prompt": [*(prompt for _, prompt in rows.values()), "?"],
+            "split": ["test", *["train"] * len(rows)],
         }
     )
     settings = {"tensor_parallel": 2, "max_new_tokens": 3, "engine_args": {"max_num_batched_tokens": 256}}
@@ -71,6 +92,9 @@ def test_a_dataset_through_two_ranks_into_s3(tmp_path, s3_url):
             )
             for count in (6, 5)
         )
+        pq.write_table(table, tmp_path / "in.parquet")
+        pipeline = runpy.run_path(str(ROOT / "examples" / "ray_pipeline.py"))["run"]
+        pipeline(tmp_path / "in.parquet", tmp_path / "out", model=model, taps=TAPS, **settings)
     assert (first.stored, first.failed, second.stored, second.skipped) == (5, 1, 0, 5)
 
     store, taps = vlmtap.open(s3_url), bind(model, TAPS)
@@ -79,6 +103,13 @@ def test_a_dataset_through_two_ranks_into_s3(tmp_path, s3_url):
     for id, (pixels, prompt) in rows.items():
         request = ask(TAPS, pixels, prompt=prompt, id=id, max_new_tokens=3)
         assert_same(store[id], reference_for(model).extract(request, taps))
+
+    piped = {row["id"]: row for row in pq.read_table(tmp_path / "out").to_pylist()}
+    assert piped.pop("broken")["error"] == f"decode: {next(iter(store.errors())).cause}"
+    assert sorted(piped) == ["1", "2", "3", "again"]
+    for id, row in piped.items():
+        assert (row["prompt"], row["error"], row["output_text"]) == (rows[id][1], None, store[id].output_text)
+        assert_same(as_record(row, store[id]), store[id])
 
 
 def test_the_readmes_first_command(tmp_path):
@@ -118,15 +149,19 @@ def test_the_readmes_first_command(tmp_path):
             assert torch.cosine_similarity(record.features[name], feature, dim=0) >= 0.9999
 
 
-def test_a_format_1_store_resumes_and_load_gives_its_rows(tmp_path):
+def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "corpus")
     for name in ("cat.jpg", "coffee.jpg"):
         shutil.copy(ROOT / "examples" / "photos" / name, folder)
-    (shard,) = (folder / "store").glob("*.parquet")
-    before, taps = shard.read_bytes(), ["last=final:last", "rows=layer.3:text/-2.."]
-    settings = {"taps": taps, "dtype": "float32", "processor_args": {"do_image_splitting": False}}
+    output = folder / "store"
+    (shard,) = output.glob("*.parquet")
+    before = {path: path.read_bytes() for path in output.rglob("*.parquet")}
+    taps = ["last=final:last", "rows=layer.3:text/-2.."]
+    added = {"pooled": "layer.2:prompt:mean", "early": "layer.1:text/-3.."}
+    new_taps = [f"{name}={tap}" for name, tap in added.items()]
+    settings = {"dtype": "float32", "processor_args": {"do_image_splitting": False}}
     with starting_engines(v2=False, overlap=False):
-        engine = vlmtap.load(SMOLVLM, **settings)
+        engine = vlmtap.load(SMOLVLM, taps=taps + new_taps, **settings)
     with engine:
         assert not ray.is_initialized()
         chat = json.loads((folder / "rows.jsonl").read_text().splitlines()[0])["conversations"]
@@ -135,15 +170,24 @@ def test_a_format_1_store_resumes_and_load_gives_its_rows(tmp_path):
         records = list(engine.map(rows))
 
     # A mirror of the hub may give the same files another commit.
-    manifest = json.loads((folder / "store" / "_vlmtap.json").read_text())
+    manifest = json.loads((output / "_vlmtap.json").read_text())
     manifest["settings"]["revision"] = engine._info.catalog.revision
-    (folder / "store" / "_vlmtap.json").write_text(json.dumps(manifest))
-    with connect(new=True):
-        summary = vlmtap.extract(folder / "rows.jsonl", folder / "store", model=SMOLVLM, **settings)
-    assert (summary.skipped, summary.stored, summary.failed, shard.read_bytes()) == (2, 1, 1, before)
-    store = vlmtap.open(folder / "store")
+    (output / "_vlmtap.json").write_text(json.dumps(manifest))
+    plan = plan_engine(EngineSettings(model=SMOLVLM, **settings), taps + new_taps, False, gpu=False)
+    with connect(new=True), own_engines(build_engine(plan), "both jobs") as app:
+        adding = vlmtap.extract(folder / "rows.jsonl", output, service=app, taps=new_taps, add_taps=True)
+        assert (adding.skipped, adding.stored, adding.failed) == (0, 2, 0)
+        assert {path: path.read_bytes() for path in before} == before
+        resuming = vlmtap.extract(folder / "rows.jsonl", output, service=app, taps=taps)
+    assert (resuming.skipped, resuming.stored, resuming.failed) == (2, 1, 1)
+    assert shard.read_bytes() == before[shard] and len(pq.read_table(output)) == 3
+    store = vlmtap.open(output)
+    for name in added:  # This row came after them.
+        del records[-1].features[name]
     for record in records:
         assert record.prompt_token_ids == store[record.id].prompt_token_ids
+        assert record.features.keys() == store[record.id].features.keys()
         for name, rows in record.features.items():  # Its values reach 1,000.
             stored = store[record.id].features[name]
+            assert rows.shape == stored.shape
             assert (rows - stored).abs().max() <= TOLERANCE * max(stored.abs().max(), 1)

@@ -1,0 +1,1 @@
+"""`vlmtap.transform`: engines as a stage of the caller's own Ray Data pipeline."""

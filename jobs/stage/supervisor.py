@@ -1,0 +1,125 @@
+"""One engine that several threads share. It is restarted if it dies, and the row that kills it is found."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Protocol, TypeVar
+
+from vlmtap.corpus.schema import unicode_text
+from vlmtap.deployments.writing import Admitter
+from vlmtap.errors import RequestError, UnavailableError, VlmtapError
+from vlmtap.jobs.feeder import CRASHES_TO_BLAME
+from vlmtap.record import Failure, Record
+from vlmtap.request import Request
+
+_RESTARTS_IN_VAIN = 16
+"""Halving a batch down to one deadly row takes about ten, with no row finished between them."""
+
+_Result = TypeVar("_Result")
+Results = dict[int, Record | Failure]
+
+
+class StartedEngine(Admitter, Protocol):
+    def shutdown(self) -> None: ...
+
+
+Start = Callable[[], Coroutine[Any, Any, StartedEngine]]
+
+
+class Supervisor:
+    def __init__(self, start: Start) -> None:
+        self._start = start
+        self._engine: StartedEngine | None = None
+        self._restarts = 0
+        self._turn = asyncio.Lock()
+        self._under_way: set[asyncio.Task[str | None]] = set()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="vlmtap", daemon=True).start()
+        self._wait(self._living())
+
+    def run(self, requests: Mapping[int, Request]) -> Results:
+        """A result under each request's key, since ids may repeat."""
+        return self._wait(self._run(requests))
+
+    def close(self) -> None:
+        self._wait(self._shut_down())
+
+    def _wait(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _run(self, requests: Mapping[int, Request]) -> Results:
+        results: Results = {}
+        async with self._turn:
+            attempt = asyncio.create_task(self._attempt(await self._living(), requests, results))
+            self._under_way.add(attempt)
+            attempt.add_done_callback(self._under_way.discard)
+        if await attempt is not None:
+            # Among other batches, a crash says nothing about whose row caused it.
+            async with self._turn:
+                await self._drain()
+                await self._isolate(_unfinished(requests, results), results)
+        return results
+
+    async def _isolate(self, requests: Mapping[int, Request], results: Results) -> None:
+        for _ in range(CRASHES_TO_BLAME if len(requests) == 1 else 1):
+            if (
+                not requests
+                or (crash := await self._attempt(await self._living(), requests, results)) is None
+            ):
+                return
+        left = list(_unfinished(requests, results).items())
+        if len(requests) == 1:
+            cause = f"the engine died each time it ran this row: {crash}"
+            results.update((key, Failure(request.id, "engine", cause)) for key, request in left)
+            return
+        for half in (left[: len(left) // 2], left[len(left) // 2 :]):
+            await self._isolate(dict(half), results)
+
+    async def _attempt(
+        self, engine: StartedEngine, requests: Mapping[int, Request], results: Results
+    ) -> str | None:
+        """Add to `results`. If the engine fails first, say why."""
+
+        async def answer(key: int, request: Request) -> None:
+            try:
+                async with engine.admit(request) as run:
+                    results[key] = await run()
+                self._restarts = 0
+            except RequestError as error:
+                results[key] = Failure(request.id, error.stage, unicode_text(str(error)))
+
+        crash = None
+        try:
+            async with asyncio.TaskGroup() as group:
+                for key, request in requests.items():
+                    group.create_task(answer(key, request))
+        except* UnavailableError as errors:
+            crash = unicode_text(str(errors.exceptions[0]))
+        return crash
+
+    async def _living(self) -> StartedEngine:
+        if self._engine is not None:
+            try:
+                self._engine.check_health()
+            except UnavailableError as error:
+                await self._drain()
+                await self._shut_down()
+                self._restarts += 1
+                if self._restarts > _RESTARTS_IN_VAIN:
+                    raise VlmtapError(f"stopped because the engine dies on every row: {error}") from None
+        if self._engine is None:
+            self._engine = await self._start()
+        return self._engine
+
+    async def _drain(self) -> None:
+        if self._under_way:
+            await asyncio.wait(self._under_way)
+
+    async def _shut_down(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.shutdown()
+
+
+def _unfinished(requests: Mapping[int, Request], results: Results) -> dict[int, Request]:
+    return {key: request for key, request in requests.items() if key not in results}

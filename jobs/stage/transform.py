@@ -1,0 +1,136 @@
+"""From the arguments of `vlmtap.transform` to its stage. All that can be refused is refused here."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ray.data import ActorPoolStrategy, Dataset
+
+from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.batch import CALLS_PER_REPLICA, SHARD_BYTES
+from vlmtap.corpus.description import column_parts, guesses
+from vlmtap.corpus.tables import SAMPLE_ROWS
+from vlmtap.deployments.placement import Node, cluster_nodes, place
+from vlmtap.errors import UsageError
+from vlmtap.jobs.execution import configured, ray_logs
+from vlmtap.jobs.extraction import planned
+from vlmtap.jobs.introduction import Trial, TriedRow
+from vlmtap.jobs.job import Job
+from vlmtap.jobs.stage.outputs import Outputs
+from vlmtap.jobs.stage.worker import Transform, start_engine
+
+if TYPE_CHECKING:
+    from vlmtap.actors.model.plan import EnginePlan
+
+_OF_JOBS_ONLY = {
+    "service": "starts engines of its own",
+    "add_taps": "has no store",
+    "redo_changed": "has no store",
+}
+_ACTOR_DEATHS = 3
+"""Ray would send a batch that kills its actor again without end."""
+
+
+def transform(
+    dataset: Dataset,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    taps: str | Sequence[str] | None = None,
+    limit: int | None = None,
+    batch_size: int | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Dataset:
+    """The rows of `dataset`, with a column for each tap and, for a row that failed, the cause in `error`.
+
+    `settings` are those of `vlmtap.extract`. This call reads only the first rows, to choose the columns.
+    Engines start each time that the result is run, and end with that run.
+    """
+    if not isinstance(dataset, Dataset):
+        raise UsageError(
+            f"transform takes a Ray Dataset, not {type(dataset).__name__}; "
+            "read it with ray.data, or use vlmtap.extract"
+        )
+    for name, reason in _OF_JOBS_ONLY.items():
+        if settings.get(name):
+            raise UsageError(f"transform {reason}; drop {name}, or use vlmtap.extract")
+    if model is None:
+        raise UsageError("name a model, as in model='llava-hf/llava-1.5-7b-hf'")
+    values = {"model": os.fspath(model), "limit": limit, "batch_size": batch_size, **settings}
+    with ray_logs(verbose):
+        head = configured(dataset, ordered=True).limit(SAMPLE_ROWS).materialize()
+        job = Job.check(head, os.devnull, taps, values)
+        with planned(job, verbose) as (plan, info):
+            assert plan is not None
+            options = actor_options(plan, cluster_nodes())
+    outputs = Outputs(job.columns(info), generates=job.sampling.max_new_tokens > 0)
+    outputs.check_free(head.columns())
+    first = _introduce(job, plan)
+
+    # Every row is passed on, in its own columns.
+    layout = replace(job.corpus.layout, meta_type=None, skips_undownloaded=False)
+    start = partial(start_engine, plan, verbose)
+    rows = dataset.limit(job.settings.limit) if job.settings.limit else dataset
+    # A block is one actor's work, and the engine would run dry between the batches of a large one.
+    size = job.settings.batch_size or _batch_rows(plan, first)
+    return rows.repartition(target_num_rows_per_block=size, strict=True).map_batches(
+        Transform,
+        fn_constructor_args=(start, layout, job.loader(), outputs, job.settings.max_failed_share),
+        batch_format="pyarrow",
+        batch_size=None,
+        udf_modifying_row_count=False,
+        compute=ActorPoolStrategy(
+            min_size=plan.settings.replicas,
+            max_size=info.replicas,
+            max_concurrent_calls_per_actor=CALLS_PER_REPLICA,
+            max_tasks_in_flight_per_actor=CALLS_PER_REPLICA,
+            enable_true_multi_threading=True,
+        ),
+        **options,
+    )
+
+
+def actor_options(plan: "EnginePlan", nodes: Sequence[Node]) -> dict[str, Any]:
+    """Placed as a job's replica is, with no CPU reserved, so that the stages around it can run."""
+    placement = place(plan, nodes)
+    if placement.spans_nodes:
+        raise UsageError(
+            f"transform needs each engine's {plan.ranks} GPUs on one node, and the cluster lacks room for "
+            f"{plan.settings.replicas} of that size; lower replicas, tensor_parallel or pipeline_parallel, "
+            "or use vlmtap.extract, whose engines can span nodes"
+        )
+    options = {**placement.options["ray_actor_options"], "max_task_retries": _ACTOR_DEATHS}
+    if token := os.environ.get("HF_TOKEN"):  # A cluster that already runs does not inherit it.
+        options["runtime_env"] = {"env_vars": {"HF_TOKEN": token}}
+    return options
+
+
+def _introduce(job: Job, plan: "EnginePlan") -> TriedRow | None:
+    """Show what was guessed, and return the first row that would reach the model."""
+    if plan.caveat:
+        logging.getLogger(__name__).warning("%s", plan.caveat)
+    parts = column_parts(job.corpus)
+    lines = [f"{part}: {source.removesuffix(' (kept in meta)')}" for part, source in parts.items()]
+    trial = Trial(job, plan)
+    first = next(trial.run(job.corpus.head), None)
+    prompt = trial.describe(first) if first else f"The first rows will fail, such as {trial.failures[0]}"
+    print(*lines, *guesses(job.corpus), prompt, sep="\n", file=sys.stderr, flush=True)
+    return first
+
+
+def _batch_rows(plan: "EnginePlan", first: TriedRow | None) -> int:
+    """The engine's batch, or fewer rows if their features, which wait in memory, would pass a shard's."""
+    info = plan.info
+    taps = info.catalog.bind(info.default_taps)
+    counts = {}
+    if first and first.layout and first.is_counted:
+        counts = Assembly(0, first.request, taps, first.layout).most_rows()
+    row_bytes = sum(
+        4 * column.width * (1 if column.one_row else counts.get(column.name, info.max_tokens))
+        for column in (tap.column for tap in taps)
+    )
+    return min(max(SHARD_BYTES // max(row_bytes, 1), 1), info.batch_size)

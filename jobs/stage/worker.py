@@ -1,0 +1,60 @@
+"""The Ray Data actor that holds one engine."""
+
+import os
+import sys
+import threading
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.tables import convert_table
+from vlmtap.deployments.replica import _engines_on_node
+from vlmtap.jobs.feeder import Loader
+from vlmtap.jobs.feeding import Tally
+from vlmtap.jobs.outcome import Outcome
+from vlmtap.jobs.stage.outputs import Outputs
+from vlmtap.jobs.stage.supervisor import Start, StartedEngine, Supervisor
+from vlmtap.record import Failure
+
+if TYPE_CHECKING:
+    from vlmtap.actors.model.plan import EnginePlan
+
+
+async def start_engine(plan: "EnginePlan", verbose: bool) -> StartedEngine:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if verbose else "ERROR")
+    from vlmtap.actors.engine import Engine
+
+    return await Engine.start(plan, engines_on_node=_engines_on_node(plan))
+
+
+class Transform:
+    """Ray calls it from several threads, so the next batches fill the engine while one ends."""
+
+    def __init__(
+        self, start: Start, layout: Layout, load: Loader, outputs: Outputs, max_failed_share: float
+    ) -> None:
+        self._layout, self._load, self._outputs = layout, load, outputs
+        self._tally, self._counting = Tally(0, max_failed_share), threading.Lock()
+        self._supervisor = Supervisor(start)
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        self._outputs.check_free(batch.column_names)
+        rows = convert_table(batch, self._layout, Origin("", ""), ids_only=False)
+        # A row's place stands in for its id while it is drafted, since ids may repeat.
+        ids, places = rows["id"].to_pylist(), [str(place) for place in range(len(rows))]
+        requests, unreadable = self._load(rows.drop_columns("id").append_column("id", [places]))
+        results = self._supervisor.run({int(x.id): replace(x, id=ids[int(x.id)]) for x in requests})
+        results |= {int(x.id): replace(x, id=ids[int(x.id)]) for x in unreadable}
+        self._count(len(batch), [x for x in results.values() if isinstance(x, Failure)])
+        return self._outputs.appended(batch, [results[place] for place in range(len(batch))])
+
+    def __del__(self) -> None:
+        if hasattr(self, "_supervisor"):  # It is missing if the start failed.
+            self._supervisor.close()
+
+    def _count(self, rows: int, failures: list[Failure]) -> None:
+        with self._counting:
+            self._tally.add(Outcome(rows - len(failures), len(failures), next(iter(failures), None)))
+            self._tally.check_share(pending=sys.maxsize)
