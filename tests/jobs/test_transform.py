@@ -75,18 +75,17 @@ def photos(ids, **columns):
 @pytest.mark.cluster
 def test_a_pipeline_keeps_every_row_and_frees_its_engine(model, engines, tmp_path, capsys):
     # One block, whose first row ends only after a row of its third batch has begun.
-    ids = ["patient", "twice", "skipped", "twice", "broken", "bad", "late", "no image", "past the limit"]
+    ids = ["patient", "twice", "skipped", "twice", "broken", "bad", "late", "no image"]
     images = [{"broken": b"<html>", "no image": None}.get(name, png(n)) for n, name in enumerate(ids)]
     questions = [None if name == "no image" else f"Is it {n}?" for n, name in enumerate(ids)]
     source = photos(ids, image=images, question=questions).filter(lambda row: row["n"] != 2)
-    source.context.execution_options.preserve_order = True
-    features = vlmtap.transform(source, model=model, taps=TAP, batch_size=2, limit=7, max_new_tokens=1)
+    features = vlmtap.transform(source, model=model, taps=TAP, batch_size=2, max_new_tokens=1)
     said = capsys.readouterr().err
     assert "prompt: column 'question'" in said and "Is it 0?" in said
     assert not list(engines.iterdir())
 
-    features.repartition(1).write_parquet(str(tmp_path))
-    table = pq.read_table(tmp_path)
+    features.map_batches(lambda batch: batch, batch_format="pyarrow").write_parquet(str(tmp_path))
+    table = pq.read_table(tmp_path).sort_by("n")
     assert table.column_names == [
         "id",
         "image",
@@ -109,6 +108,14 @@ def test_a_pipeline_keeps_every_row_and_frees_its_engine(model, engines, tmp_pat
     with suppress(psutil.NoSuchProcess):
         psutil.Process(int(note.name)).wait(120)
     assert note.read_text() == "ended"
+
+
+@pytest.mark.cluster
+def test_a_limit_and_the_users_order_hold(model, engines):
+    source = photos(["patient", "a", "b", "c", "late", "d", "past the limit"])
+    source.context.execution_options.preserve_order = True
+    features = vlmtap.transform(source, model=model, taps=TAP, batch_size=2, limit=6)
+    assert [list(row["v"]) for row in features.take_all()] == list(map(color, range(6)))
 
 
 @pytest.mark.cluster
