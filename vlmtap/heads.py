@@ -1,18 +1,25 @@
-"""Linear layers and sparse autoencoders' encoders, read from safetensors as their libraries save them."""
+"""Linear layers and sparse autoencoders' encoders, read as their libraries save them."""
 
 import hashlib
 import json
+import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
 from vlmtap.errors import UsageError
 from vlmtap.shapes import HeadShape
 
-_WEIGHT_FILES = ("sae_weights.safetensors", "sae.safetensors", "params.safetensors")
+_WEIGHT_FILES = ("sae_weights.safetensors", "sae.safetensors", "params.safetensors", "params.npz")
+_SAE_LENS_KINDS = (
+    *("standard", "jumprelu", "topk", "gated"),
+    *("transcoder", "skip_transcoder", "jumprelu_transcoder", "jumprelu_skip_transcoder"),
+)
+_SAE_LENS_SCALINGS = ("none", "layer_norm", "constant_norm_rescale")
 _Weights = dict[str, torch.Tensor]
 
 
@@ -63,25 +70,14 @@ class Head:
 
 
 def read_head(name: str, location: str) -> Head:
-    """`location` is a safetensors file, or the folder that holds it."""
+    """`location` is a file of weights, or the folder that holds it."""
     try:
         path = _weight_file(Path(location))
-        head = _recognise(
-            {key: value.float() for key, value in safetensors.torch.load_file(path).items()}, path
-        )
-        outputs, inputs = head.weight.shape
-        for part, size in ((head.bias, outputs), (head.centre, inputs), (head.threshold, outputs)):
-            if part is not None and part.shape != (size,):
-                raise ValueError(
-                    f"a vector of {list(part.shape)} does not fit its {inputs} by {outputs} weight"
-                )
-        if head.top is not None and not (
-            0 < head.top <= outputs and not (head.grouped and outputs % head.top)
-        ):
-            raise ValueError(f"its k of {head.top} does not fit its {outputs} latents")
+        head = _recognise(_read_weights(path), path)
+        _check(head)
         return head
-    except safetensors.SafetensorError:
-        problem = "it is no safetensors file, and a pickle is never read; save it with safetensors"
+    except (safetensors.SafetensorError, zipfile.BadZipFile):
+        problem = "it is damaged or no safetensors file, and a pickle is never read; save it with safetensors"
     except KeyError as error:
         problem = f"it has no {error.args[0]}"
     except (OSError, ValueError, RuntimeError) as error:
@@ -92,68 +88,119 @@ def read_head(name: str, location: str) -> Head:
 def _weight_file(path: Path) -> Path:
     if not path.is_dir():
         return path
-    files = [path / name for name in _WEIGHT_FILES if (path / name).exists()] or list(
-        path.glob("*.safetensors")
-    )
+    named = [path / name for name in _WEIGHT_FILES if (path / name).exists()]
+    files = named or list(path.glob("*.safetensors"))
     if len(files) != 1:
-        raise ValueError(f"the folder has {len(files)} safetensors files; name one file, or its own folder")
+        raise ValueError(f"the folder has {len(files)} files of weights; name one file, or its own folder")
     return files[0]
+
+
+def _read_weights(path: Path) -> _Weights:
+    if path.suffix == ".npz":
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            # The first Gemma Scope has the second's names, but for their case.
+            return {key.lower(): torch.from_numpy(np.asarray(arrays[key], np.float32)) for key in arrays}
+    # Copies, because a mapped file that is written again would change the head under its digest.
+    weights = safetensors.torch.load_file(path)
+    return {key: value.to(torch.float32, copy=True) for key, value in weights.items()}
+
+
+def _read_config(weights: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(weights.with_name("cfg.json").read_bytes())
+    except FileNotFoundError:
+        raise KeyError("cfg.json beside it, which says how to encode") from None
+    except ValueError:
+        config = None
+    if not isinstance(config, dict):
+        raise ValueError("its cfg.json is not a JSON object")
+    return config
+
+
+def _check(head: Head) -> None:
+    if head.weight.ndim != 2 or not head.weight.numel():
+        raise ValueError(f"its weight is {list(head.weight.shape)}, not [outputs, inputs]")
+    outputs, inputs = head.weight.shape
+    for part, size in ((head.bias, outputs), (head.centre, inputs), (head.threshold, outputs)):
+        if part is not None and part.shape != (size,):
+            raise ValueError(f"a vector of {list(part.shape)} does not fit its {inputs} by {outputs} weight")
+    # An infinite threshold only switches its latent off.
+    threshold = None if head.threshold is None else head.threshold.clamp(0, 1)
+    if not all(
+        part is None or part.isfinite().all() for part in (head.weight, head.bias, head.centre, threshold)
+    ):
+        raise ValueError("its weights are not all finite")
+    top = 1 if head.top is None else head.top
+    if type(top) is not int or not 0 < top <= outputs or (head.grouped and outputs % top):
+        raise ValueError(f"its k of {top!r} does not fit its {outputs} latents")
 
 
 def _recognise(weights: _Weights, path: Path) -> Head:
     if "w_enc" in weights:  # Gemma Scope
-        return Head(weights["w_enc"].T.contiguous(), weights["b_enc"], threshold=weights["threshold"])
-    if "W_enc" in weights:
-        return _from_sae_lens(weights, json.loads(path.with_name("cfg.json").read_bytes()))
+        return Head(weights["w_enc"].t().contiguous(), weights["b_enc"], threshold=weights["threshold"])
+    if "W_enc" in weights or path.name == "sae_weights.safetensors":
+        return _from_sae_lens(weights, _read_config(path))
     if "encoder.weight" in weights and "b_dec" in weights:
-        return _from_sparsify(weights, json.loads(path.with_name("cfg.json").read_bytes()))
-    parts = {key.rpartition(".")[2]: value for key, value in weights.items()}
-    if len(parts) != len(weights) or not {"weight"} <= parts.keys() <= {"weight", "bias"}:
+        return _from_sparsify(weights, _read_config(path))
+    layer = next((key.removesuffix("weight") for key in weights if key.rpartition(".")[2] == "weight"), None)
+    if layer is None or weights.keys() - {f"{layer}weight", f"{layer}bias"}:
         raise ValueError(
-            f"it holds {', '.join(sorted(weights)[:6])}; a head is one linear layer's weight and bias, or an "
-            "autoencoder of SAELens, sparsify or Gemma Scope"
+            f"it holds {', '.join(sorted(weights)[:6]) or 'nothing'}; a head is one linear layer's weight "
+            "and bias, or an autoencoder of SAELens, sparsify or Gemma Scope"
         )
-    weight = torch.atleast_2d(parts["weight"])
-    return Head(weight, torch.atleast_1d(parts.get("bias", torch.zeros(len(weight)))))
+    weight = torch.atleast_2d(weights[f"{layer}weight"])
+    return Head(weight, torch.atleast_1d(weights.get(f"{layer}bias", torch.zeros(len(weight)))))
 
 
 def _from_sae_lens(weights: _Weights, config: dict[str, Any]) -> Head:
-    kind, scaling = config.get("architecture", "standard"), config.get("normalize_activations") or "none"
+    """Scales are worked out in float64, or the digest would depend on how a processor rounds."""
+    kind, scaling = _sae_lens_kind(config), config.get("normalize_activations") or "none"
+    if scaling not in _SAE_LENS_SCALINGS:
+        fold = "whitening" if scaling == "covariance_whitening" else "norm_scaling_factor"
+        raise ValueError(
+            f"its normalize_activations is {scaling}, whose statistics are not in its files; "
+            f"call fold_activation_{fold} and save it again"
+        )
+    weight = weights["W_enc"].t().contiguous()
+    centred = config.get("apply_b_dec_to_input", True) and "transcoder" not in kind
+    centre = weights["b_dec"] if centred else None
+    if kind == "gated":  # Its gate and its magnitude share their directions, so the gate is a threshold.
+        scale, bias = _exp(weights["r_mag"]), weights["b_mag"]
+        return Head(weight * scale[:, None], bias, centre, bias - scale * weights["b_gate"], scaling)
+    bias = weights["b_enc"]
+    if "jumprelu" in kind:
+        threshold = _exp(weights["log_threshold"]) if "log_threshold" in weights else weights["threshold"]
+        return Head(weight, bias, centre, threshold, scaling)
+    if kind != "topk":
+        return Head(weight, bias, centre, torch.zeros_like(bias), scaling)
+    if config.get("rescale_acts_by_decoder_norm"):
+        scale = torch.linalg.vector_norm(weights["W_dec"], dim=-1, dtype=torch.float64).float()
+        weight, bias = weight * scale[:, None], bias * scale
+    top = (config.get("activation_fn_kwargs") or {}).get("k") or config["k"] or 0
+    return Head(weight, bias, centre, torch.zeros_like(bias), scaling, top)
+
+
+def _exp(values: torch.Tensor) -> torch.Tensor:
+    return values.double().exp().float()
+
+
+def _sae_lens_kind(config: dict[str, Any]) -> str:
+    kind = str(config.get("architecture", "standard"))
     # Before its version 6, top-k was an activation of the standard kind.
     activation = config.get("activation_fn_str", config.get("activation_fn", "relu"))
-    if kind not in ("standard", "jumprelu", "topk", "gated") or activation not in ("relu", "topk"):
-        raise ValueError(f"it is {kind} with {activation}; standard, jumprelu, topk and gated can be read")
-    if scaling not in ("none", "layer_norm", "constant_norm_rescale"):
-        raise ValueError(
-            f"its normalize_activations is {scaling}, whose factor is not in its files; "
-            "call fold_activation_norm_scaling_factor and save it again"
-        )
-    weight = weights["W_enc"].T.contiguous()
-    centre = weights["b_dec"] if config.get("apply_b_dec_to_input", True) else None
-    if kind == "gated":  # Its gate and its magnitude share their directions, so the gate is a threshold.
-        scale, bias = weights["r_mag"].exp(), weights["b_mag"]
-        return Head(weight * scale[:, None], bias, centre, bias - scale * weights["b_gate"], scaling)
-    bias, top = weights["b_enc"], None
-    if "topk" in (kind, activation):
-        top = config.get("activation_fn_kwargs", {}).get("k") or config["k"]
-        if config.get("rescale_acts_by_decoder_norm"):
-            scale = weights["W_dec"].norm(dim=-1)
-            weight, bias = weight * scale[:, None], bias * scale
-    threshold = weights["threshold"] if kind == "jumprelu" else torch.zeros_like(bias)
-    return Head(weight, bias, centre, threshold, scaling, top)
+    if "batchtopk" in kind:
+        raise ValueError(f"it is {kind}, whose rows depend on their batch; save it with save_inference_model")
+    if kind not in _SAE_LENS_KINDS or activation not in ("relu", "topk"):
+        named = activation if kind in _SAE_LENS_KINDS else kind
+        raise ValueError(f"it is {named}; standard, jumprelu, topk, gated and transcoders can be read")
+    return "topk" if activation == "topk" else kind
 
 
 def _from_sparsify(weights: _Weights, config: dict[str, Any]) -> Head:
-    bias, activation = weights["encoder.bias"], config.get("activation", "topk")
+    activation = "signed" if config.get("signed") else config.get("activation", "topk")
     if activation not in ("topk", "groupmax"):
         raise ValueError(f"its activation is {activation}; topk and groupmax can be read")
+    weight, bias = weights["encoder.weight"], weights["encoder.bias"]
     centre = None if config.get("transcode") else weights["b_dec"]
-    return Head(
-        weights["encoder.weight"],
-        bias,
-        centre,
-        torch.zeros_like(bias),
-        "none",
-        config["k"],
-        activation != "topk",
-    )
+    top, grouped = config["k"] or 0, activation == "groupmax"
+    return Head(weight, bias, centre, torch.zeros_like(bias), top=top, grouped=grouped)
