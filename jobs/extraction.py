@@ -159,6 +159,7 @@ def _check_service(job: Job) -> EngineInfo:
         raise UsageError(
             f"service {service!r} loaded only part of the model; start it without taps to generate"
         )
+    job.check_edits(info)
     if job.engine is not None:
         job.check_model(info, cluster_has_gpus())
     return info

@@ -112,7 +112,7 @@ class Job:
 
         assert self.engine is not None
         generate = self.sampling.max_new_tokens > 0
-        return plan_engine(
+        plan = plan_engine(
             self.engine,
             self.taps,
             generate,
@@ -121,6 +121,12 @@ class Job:
             recorded=self.recorded,
             editing=self.editing,
         )
+        self.check_edits(plan.info)
+        return plan
+
+    def check_edits(self, info: EngineInfo) -> None:
+        """Or every row would fail for the same reason."""
+        info.catalog.bind_edits(self.editing.edits, self.editing.tensors, self.sampling.max_new_tokens)
 
     def compiled_if_repaid(self, plan: "EnginePlan", rows: int) -> "EnginePlan":
         """On a CPU, compiling takes minutes. It gains a third in bfloat16, and next to nothing in float32."""

@@ -21,6 +21,8 @@ RESERVED_COLUMNS = ("id", "prompt_token_ids", "output_token_ids", "output_text",
 _BLOCKS = re.compile(
     r"(?P<stack>layer|vision|.+?\.(?:layers?|blocks))\.(?P<index>[-0-9.*,]+?)(?P<part>\.[A-Za-z_].*)?"
 )
+_OTHER_SPACES = re.compile(r"vision\..*|layer\.\d+\.[qkv]")
+"""These may be as wide as the residual stream, but their columns are not its columns."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,9 @@ class Catalog:
             owners[name.lower()] = f"tap '{one.tap}'"
         return tuple(bound)
 
-    def bind_edits(self, edits: Sequence[str], tensors: Tensors) -> tuple[BoundEdit, ...]:
+    def bind_edits(
+        self, edits: Sequence[str], tensors: Tensors, max_new_tokens: int = 0
+    ) -> tuple[BoundEdit, ...]:
         if not edits:
             return ()
         bound, whole = [], replace(self, points=self.points | self.only_editable)
@@ -137,6 +141,12 @@ class Catalog:
                     f"edit '{edit}': {edit.place.point} cannot be edited; edit embed, final, the tower, the "
                     "projector or, in a decoder with a table, layer.N and its attn, mid and mlp"
                 )
+            # The last token sampled is never fed back.
+            if max_new_tokens > 1 and places[0].point.per_token and edit.needs_the_end:
+                raise BadRequestError(
+                    f"edit '{edit}': which rows these are depends on where generation ends; "
+                    "count from the start, or select prompt first"
+                )
             bound += [BoundEdit(replace(edit, place=place.tap), place.point) for place in places]
         for one in bound:
             one.edit.values(tensors, one.point.width)
@@ -146,7 +156,7 @@ class Catalog:
 
     def recorded(self, taps: Iterable[str], edits: Sequence[str], tensors: Tensors) -> dict[str, Any]:
         """The heads and edits that these features depend on, as a store records them."""
-        used = {str(op.args[0]) for bound in self.bind(taps) for op in bound.ops if op.name == "head"}
+        used = {name for bound in self.bind(taps) for name in bound.tap.heads}
         settings = {
             "heads": {name: self.readouts.heads[name].digest for name in sorted(used)},
             "edits": [str(bound.edit) for bound in self.bind_edits(edits, tensors)],
@@ -204,16 +214,18 @@ class Catalog:
 
     def _chain(self, tap: Tap, point: Point) -> tuple[tuple[Op, ...], tuple[Shape, ...]]:
         shape = Shape(point.width, "other", one_row=not tap.pool and replace(tap, ops=()).one_row)
-        if point.width == self.readouts.width and not point.name.startswith("vision."):
+        if point.width == self.readouts.width and not _OTHER_SPACES.fullmatch(point.name):
             shape = replace(shape, columns="normed" if point.name == "final" else "stream")
         ops, shapes = [], [shape]
-        for op in (Op(tap.pool), *tap.ops) if tap.pool else tap.ops:
-            try:
+        try:
+            for op in (Op(tap.pool), *tap.ops) if tap.pool else tap.ops:
                 op, shape = shape_after(op, shape, self.readouts)
-            except BadRequestError as error:
-                raise BadRequestError(f"tap '{tap}': {error}") from None
-            ops.append(op)
-            shapes.append(shape)
+                ops.append(op)
+                shapes.append(shape)
+            if tap.l2:
+                shape_after(Op("l2"), shape, self.readouts)
+        except BadRequestError as error:
+            raise BadRequestError(f"tap '{tap}': {error}") from None
         return tuple(ops), tuple(shapes)
 
     def _find(self, tap: Tap) -> Point:

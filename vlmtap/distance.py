@@ -16,8 +16,8 @@ class Errors:
         return self.median <= limits.median and self.worst <= limits.worst
 
 
-def row_errors(got: torch.Tensor, expected: torch.Tensor) -> Errors:
+def row_errors(got: torch.Tensor, expected: torch.Tensor, least_length: float = 0) -> Errors:
     # Row by row: a few tokens are hundreds of times longer than the rest, and would drown them in one norm.
-    lengths = expected.double().norm(dim=-1).clamp_min(torch.finfo(torch.float32).tiny)
+    lengths = expected.double().norm(dim=-1).clamp_min(least_length or torch.finfo(torch.float32).tiny)
     relative = (got.double() - expected.double()).norm(dim=-1) / lengths
     return Errors(relative.median().item(), relative.max().item())

@@ -1,7 +1,6 @@
 """The edit language, `POINT[:TOKENS]+CHANGE`, and the tensors that edits name."""
 
 import hashlib
-import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vlmtap.errors import BadRequestError
-from vlmtap.taps import Tap, parse_tap
+from vlmtap.taps import PROMPT_SELECTIONS, Sample, Slice, Tap, parse_tap
 
 Tensors = Mapping[str, np.ndarray]
 """By name, float32 `[rows, width]`."""
@@ -35,6 +34,17 @@ class Edit:
     def __str__(self) -> str:
         factor = repr(self.factor) if self.change in ("add", "scale") else None
         return f"{self.place}+{self.change}[{','.join(filter(None, (self.tensor, factor)))}]"
+
+    @property
+    def needs_the_end(self) -> bool:
+        """Which tokens it selects cannot be told until generation has ended."""
+        for one in self.place.selections:
+            if one in PROMPT_SELECTIONS:
+                return False
+            from_the_end = isinstance(one, Slice) and min(one.start or 0, one.stop or 0) < 0
+            if from_the_end or isinstance(one, Sample) or one == "last_step":
+                return True
+        return False
 
     def values(self, tensors: Tensors, width: int) -> np.ndarray:
         """The rows of its tensor, or one row of zeros."""
@@ -70,8 +80,8 @@ def parse_edit(text: str) -> Edit:
         raise wrong from None
     if place.pool or (change == "scale") != (tensor is None) or bool(number) != takes_number:
         raise wrong
-    if not math.isfinite(factor):
-        raise wrong
+    if not abs(factor) <= float(np.finfo(np.float32).max):
+        raise BadRequestError(f"edit {text!r}: its factor must be finite in float32")
     return Edit(place, change, tensor, factor)
 
 
@@ -91,7 +101,7 @@ def _as_rows(name: str, value: Any) -> np.ndarray:
     try:
         loaded = _read(name, os.fspath(value)) if isinstance(value, str | os.PathLike) else value
         rows = torch.as_tensor(loaded if torch.is_tensor(loaded) else np.array(loaded, np.float32))
-    except (OSError, ValueError, TypeError, EOFError) as error:
+    except (OSError, ValueError, TypeError, OverflowError, EOFError) as error:
         raise BadRequestError(f"cannot read the tensor {name}: {error}") from None
     rows = torch.atleast_2d(rows.detach().to("cpu", torch.float32, copy=True))
     if rows.ndim != 2 or not rows.numel() or not rows.isfinite().all():

@@ -42,11 +42,11 @@ def shape_after(op: Op, shape: Shape, readouts: Readouts) -> tuple[Op, Shape]:
     match op:
         case Op("norm"):
             _require(shape.columns != "normed", "these rows have passed the final norm already; drop +norm")
-            _require(shape.columns == "stream", f"+norm takes the decoder's rows, {readouts.width} wide")
+            _require(shape.columns == "stream", f"+norm takes {_stream(readouts)}")
             return op, Shape(shape.width, "normed", shape.one_row)
         case Op("logits"):
             fits = shape.columns in ("stream", "normed")
-            _require(fits, f"+logits takes the decoder's rows, {readouts.width} wide")
+            _require(fits, f"+logits takes {_stream(readouts)}")
             return op, Shape(readouts.vocabulary, "vocabulary", shape.one_row)
         case Op("head", (str() as name,)):
             _require(name in readouts.heads, f"the engine has no head {name!r}; give it --head {name}=PATH")
@@ -60,6 +60,8 @@ def shape_after(op: Op, shape: Shape, readouts: Readouts) -> tuple[Op, Shape]:
         case Op("cols"):
             op, width = _counted(op, shape)
             return op, replace(shape, width=width, columns="other")
+        case Op("l2"):
+            _require(shape.width > 1, "+l2 of one column leaves only its sign")
         case Op("softmax" | "logsoftmax"):
             _require(shape.width > 1, f"{op} of one column is the same for every row")
             return op, replace(shape, columns="vocabulary" if shape.columns == "vocabulary" else "other")
@@ -78,6 +80,10 @@ def _counted(op: Op, shape: Shape) -> tuple[Op, int]:
             _require(-shape.width <= column < shape.width, f"{op} gets only {shape.width} columns")
     columns = tuple(column if isinstance(column, str) else column % shape.width for column in op.args)
     return replace(op, args=columns), len(columns)
+
+
+def _stream(readouts: Readouts) -> str:
+    return f"whole rows of the residual stream, {readouts.width} wide, such as those of layer.N or projector"
 
 
 def _require(holds: bool, reason: str) -> None:

@@ -12,6 +12,8 @@ from vlmtap.errors import BadRequestError
 DEFAULT_TAP = "final:last"
 TAP_FORM = "[NAME=]POINT[:TOKENS[:POOL]][+OP]..."
 TOKEN_SELECTIONS = ("last", "last_step", "prompt", "image", "text", "generated", "answer")
+PROMPT_SELECTIONS = ("last", "prompt", "image", "text", "answer")
+"""These keep no generated token."""
 IMAGE_SELECTIONS = ("cls", "patches")
 NAMED_SELECTIONS = ("all", *TOKEN_SELECTIONS, *IMAGE_SELECTIONS)
 
@@ -25,6 +27,7 @@ _TAP = re.compile(
 )
 _OP = re.compile(r"""\+(\w*)(?:\[((?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\]"'])*)\])?""", re.DOTALL)
 _TOP = re.compile(r"top([1-9][0-9]{0,8})")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _PLAIN_OPS = ("l2", "mean", "max", "sum", "norm", "logits", "softmax", "logsoftmax")
 
 POOLS = ("mean", "max", "sum")
@@ -102,6 +105,10 @@ class Tap:
         return mixing[-1:] == ["top"]
 
     @property
+    def heads(self) -> list[str]:
+        return [str(op.args[0]) for op in self.ops if op.name == "head"]
+
+    @property
     def column_name(self) -> str:
         return self.name or re.sub(r"[^A-Za-z0-9]+", "_", self.unnamed.replace("-", "m")).strip("_")
 
@@ -132,7 +139,7 @@ def parse_tap(text: str) -> Tap:
         raise refuse("a name starts with a letter and holds only letters, digits and underscores")
     fields = match["fields"].split(":") if match and match["fields"] is not None else []
     if not match or not _POINT.fullmatch(point := match["point"]) or len(fields) > 2:
-        raise refuse("write it as [NAME=]POINT[:TOKENS[:POOL]], such as final:last or layer.8:image:mean")
+        raise refuse(f"write it as {TAP_FORM}, such as final:last or layer.8:image:mean")
     pool = fields[1] if len(fields) == 2 else None
     if pool not in (None, "mean", "max"):
         raise refuse(f"unknown pool {pool!r}; use mean or max, and +l2 at the end to normalise")
@@ -188,4 +195,6 @@ def _parse_op(name: str, argument: str | None, refuse: _Refuse) -> Op:
         columns = None
     if not columns or any(type(column) not in (int, str) for column in columns):
         raise refuse('write columns as +cols[..256], +cols[3,7] or, with the quotes, +cols[" Yes"," No"]')
+    if any(isinstance(column, str) and _SURROGATE.search(column) for column in columns):
+        raise refuse("a token is not valid Unicode; write its characters themselves, not surrogates")
     return Op(name, tuple(columns))

@@ -15,6 +15,7 @@ import vlmtap
 from tests.features.stores import write, write_features
 from vlmtap import wire
 from vlmtap.cli import main
+from vlmtap.edits import tensor_digest
 from vlmtap.record import Record
 from vlmtap.search.identity import difference, engine_settings
 from vlmtap.search.neighbours import nearest
@@ -167,6 +168,33 @@ def test_a_service_with_other_files_is_refused(service, folder, tmp_path, monkey
     service.description |= {"model_files": {"model": {"tokenizer.json": "2"}}}
     assert service.search("--text", "cat", "--column", "last") == 2
     assert "tokenizer.json has changed" in capsys.readouterr().err
+
+
+def test_a_service_makes_the_stores_edits_and_not_its_own(service, tmp_path, monkeypatch):
+    assert service.search("--text", "cat", "--column", "last") == 0
+    assert service.bodies.pop()["edits"] == []
+
+    monkeypatch.chdir(tmp_path)
+    np.save("T.npy", values := np.array([[3, 4]], np.float32))
+    made = {"edits": ["embed:all+set[T]"], "tensors": {"T": tensor_digest(values)}}
+    write_features("store", {"a": dict.fromkeys(TAPS, torch.ones(2))}, TAPS, SETTINGS | made)
+    assert service.search("--text", "cat", "--column", "last", "--tensor", "T=T.npy") == 0
+    [body] = service.bodies
+    assert (body["edits"], body["tensors"]) == (
+        made["edits"],
+        {"T": wire.encode_tensor(torch.tensor(values))},
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "status"), [({}, 2), ({"h": {"digest": "2"}}, 2), ({"h": {"digest": "1"}}, 0)]
+)
+def test_a_service_must_have_the_columns_head(service, tmp_path, monkeypatch, heads, status):
+    monkeypatch.chdir(tmp_path)
+    taps, made = TAPS | {"last": "final:last+head[h]"}, {"heads": {"h": "1"}}
+    write_features("store", {"a": dict.fromkeys(TAPS, torch.ones(2))}, taps, SETTINGS | made)
+    service.description |= {"heads": heads}
+    assert (service.search("--text", "cat", "--column", "last"), len(service.bodies)) == (status, not status)
 
 
 def test_a_store_cannot_name_code_to_import():

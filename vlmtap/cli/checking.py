@@ -35,7 +35,7 @@ def engine_logs(verbose: bool) -> Iterator[None]:
 def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> "EnginePlan":
     """`force_compilation` holds wherever it is possible, unless the flags say otherwise."""
     settings = take_settings(EngineSettings, vars(args))
-    generate = take_settings(Sampling, vars(args)).max_new_tokens > 0
+    new_tokens = take_settings(Sampling, vars(args)).max_new_tokens
     editing = take_settings(Editing, vars(args)).loaded()
     for tap in args.taps or ():
         parse_tap(tap)
@@ -46,9 +46,10 @@ def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> 
 
     def plan(taps: tuple[str, ...] | None, engine_args: dict[str, object]) -> "EnginePlan":
         chosen = settings.model_copy(update={"engine_args": engine_args})
-        return plan_engine(chosen, taps, generate, gpu=machine_has_gpus(), editing=editing)
+        return plan_engine(chosen, taps, new_tokens > 0, gpu=machine_has_gpus(), editing=editing)
 
     whole = plan(None, settings.engine_args | {"enforce_eager": True})
+    whole.info.catalog.bind_edits(editing.edits, editing.tensors, new_tokens)
     compiles = force_compilation and whole.load_family().table.known
     forced: dict[str, object] = {"enforce_eager": False} if compiles else {}
     return plan(args.taps or default_taps(whole.info.catalog), forced | settings.engine_args)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 from typing import Any, get_origin
 
 from pydantic import BaseModel
@@ -26,7 +27,7 @@ def add_settings_flags(
         if name in without:
             continue
         options = _options(name, field)
-        repeats = options.get("action") in ("append", _SetKey)
+        repeats = options.get("action") in ("append", _SetKey, _SetPath)
         description = (field.description or "").replace("%", "%%")
         if repeats:
             description += " (repeatable)"
@@ -60,6 +61,8 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     origin = get_origin(field.annotation)
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
+    if field.annotation == dict[str, Path] or name == "tensors":
+        return {"action": _SetPath, "metavar": "KEY=PATH"}
     if origin is dict:
         return {"action": _SetKey, "metavar": "KEY=VALUE"}
     if origin in (tuple, list):
@@ -90,3 +93,10 @@ class _SetKey(argparse.Action):
             if text.startswith(("{", "[")):
                 raise argparse.ArgumentError(self, f"{text!r} is not valid JSON: {error.msg}") from None
             return text
+
+
+class _SetPath(_SetKey):
+    """A folder may be called 12."""
+
+    def _parse(self, text: str) -> Any:
+        return text

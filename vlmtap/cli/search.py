@@ -18,7 +18,7 @@ from vlmtap.search.image_files import image_files
 from vlmtap.search.neighbours import nearest
 from vlmtap.search.query import query_request
 from vlmtap.search.sheet import check_sheet, draw_sheet
-from vlmtap.settings import EngineSettings
+from vlmtap.settings import Editing, EngineSettings
 from vlmtap.store import Manifest, open_store
 from vlmtap.store.reader import scan_column
 
@@ -26,7 +26,8 @@ from vlmtap.store.reader import scan_column
 _ENGINE_FIELDS: dict[str, Any] = {
     name: (field.annotation, field)
     for name, field in EngineSettings.model_fields.items()
-    if name.endswith("_parallel") or name in ("projector", "vision_tower", "trust_remote_code", "engine_args")
+    if name.endswith("_parallel")
+    or name in ("projector", "vision_tower", "trust_remote_code", "engine_args", "heads")
 }
 
 
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help="ask this running service instead of starting an engine")
     add_verbose_flag(parser)
     add_settings_flags(parser, create_model("EngineFlags", **_ENGINE_FIELDS), "engine")
+    add_settings_flags(parser, Editing, "for a store that was made with edits", without=("edits",))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,7 +54,9 @@ def run(args: argparse.Namespace) -> int:
     scan = scan_column(store, args.column, one_row=True)
     if not len(store):
         raise UsageError(f"{store.url} has no rows yet; `vlmtap inspect` shows its state")
-    request = query_request(scan.manifest.settings, scan.column, args.image, args.text)
+    request = query_request(
+        scan.manifest.settings, scan.column, args.image, args.text, vars(args).get("tensors")
+    )
     record = _embed(args, scan.manifest, request)
     query, indices = record.features[scan.column.name], record.indices.get(scan.column.name)
     if query is None:

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     from vlmtap.local.thread import EngineThread
     from vlmtap.verify.compare import verdict_table
-    from vlmtap.verify.judge import judge
+    from vlmtap.verify.judge import judge, with_head_inputs
     from vlmtap.verify.reference import Reference, model_class
 
     settings, catalog = plan.settings, plan.info.catalog
@@ -43,7 +43,9 @@ def run(args: argparse.Namespace) -> int:
             f"{settings.model} is a vision model; give an IMAGE, so that its tower is checked too"
         )
     model_class(plan.checkpoint, catalog.revision)  # refuse before the engine's slow start
-    request = replace(request, taps=plan.info.default_taps, editing=plan.info.default_editing)
+    request = replace(
+        request, taps=with_head_inputs(plan.info.default_taps, catalog), editing=plan.info.default_editing
+    )
 
     mode = "eager" if plan.extent.compiled_points is None else "compiled"
     _say(f"Running {settings.model} in vLLM ({catalog.dtype}, {mode})")

@@ -1,12 +1,15 @@
 """A query is comparable with a store only if the same model, set up the same way, embeds it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from vlmtap.actors.model.modes import CODE_ARGS, numeric_engine_args
+from vlmtap.edits import named_tensors, tensor_digest
 from vlmtap.errors import UsageError
 from vlmtap.identity import ModelFiles, compare
-from vlmtap.settings import EngineSettings, ModelSettings, take_settings
+from vlmtap.settings import Editing, EngineSettings, ModelSettings, take_settings
+from vlmtap.taps import parse_tap
 
 _NAMES = (*ModelSettings.model_fields, "engine_args")
 
@@ -23,6 +26,28 @@ def difference(
     found = [f"another model than the store's: {change}" for change in changes]
     found += [f"{name} {own!r}, not the store's {stored!r}" for name, stored, own in settings]
     return next(iter(found), None)
+
+
+def head_difference(store_settings: dict[str, Any], tap: str, digests: Mapping[str, str]) -> str | None:
+    """How an engine with heads of these digests differs in one that the tap uses."""
+    for name in parse_tap(tap).heads:
+        if name not in digests:
+            return f"no head {name!r} that can be held against the store's"
+        if digests[name] != store_settings.get("heads", {}).get(name):
+            return f"another head {name!r} than the store's"
+    return None
+
+
+def store_editing(store_settings: dict[str, Any], files: Mapping[str, Any]) -> Editing:
+    """The store's edits. It holds only their tensors' digests, so `files` must have those again."""
+    edits = take_settings(Editing, {"edits": store_settings.get("edits", ())}).edits
+    tensors = named_tensors(edits, files)
+    for name, digest in store_settings.get("tensors", {}).items():
+        if name not in tensors:
+            raise UsageError(f"the store's edits use a tensor; name it again with --tensor {name}=FILE")
+        if tensor_digest(tensors[name]) != digest:
+            raise UsageError(f"the tensor {name} is not the store's; give the file that made the store")
+    return Editing(edits=edits, tensors=tensors)
 
 
 def engine_settings(store_settings: dict[str, Any], flags: dict[str, Any]) -> EngineSettings:

@@ -7,7 +7,7 @@ from vlmtap.actors.model.hardware import machine_has_gpus
 from vlmtap.actors.model.plan import EnginePlan, plan_engine
 from vlmtap.errors import UsageError
 from vlmtap.request import Request
-from vlmtap.search.identity import difference, engine_settings
+from vlmtap.search.identity import difference, engine_settings, head_difference
 from vlmtap.store import Manifest
 
 
@@ -16,9 +16,16 @@ def plan_for(store: Manifest, flags: dict[str, Any], request: Request) -> Engine
     settings = engine_settings(store.settings, flags)
     generate = request.sampling.max_new_tokens > 0
     plan = plan_engine(
-        settings, request.taps, generate=generate, gpu=machine_has_gpus(), recorded=store.settings
+        settings,
+        request.taps,
+        generate,
+        gpu=machine_has_gpus(),
+        recorded=store.settings,
+        editing=request.editing,
     )
-    if found := difference(store.settings, plan.info.identity, store.model_files, plan.info.model_files):
+    heads = {name: head.digest for name, head in plan.info.catalog.readouts.heads.items()}
+    found = difference(store.settings, plan.info.identity, store.model_files, plan.info.model_files)
+    if found := found or head_difference(store.settings, request.taps[0], heads):
         raise UsageError(f"the query would be embedded with {found}; use the files and flags that made it")
     if plan.caveat:
         logging.getLogger(__name__).warning("%s", plan.caveat)

@@ -1,5 +1,6 @@
 """From an image or a text to the request that the store's own job would have made of it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,21 @@ from vlmtap.images import decode_image
 from vlmtap.jobs.rows import draft_rows
 from vlmtap.record import Column
 from vlmtap.request import Request
+from vlmtap.search.identity import store_editing
 from vlmtap.settings import Prompting, Sampling, take_settings
 from vlmtap.taps import parse_tap
 
 
-def query_request(settings: dict[str, Any], column: Column, image: Path | None, text: str | None) -> Request:
+def query_request(
+    settings: dict[str, Any],
+    column: Column,
+    image: Path | None,
+    text: str | None,
+    tensors: Mapping[str, Any] | None = None,
+) -> Request:
     """`settings` are the store's. A text takes the place of the store's prompt."""
-    selections = parse_tap(column.tap).selections
+    tap = parse_tap(column.tap)
+    selections = (*tap.selections, *tap.queries)
     if "answer" in selections:
         raise UsageError(f"{column.tap} pools a supplied answer, which a query lacks; search another column")
     if image is None and ("image" in selections or not column.per_token):
@@ -37,6 +46,7 @@ def query_request(settings: dict[str, Any], column: Column, image: Path | None, 
         take_settings(Prompting, settings),
         take_settings(Sampling, settings),
         (f"{column.name}={column.tap}",),
+        store_editing(settings, tensors or {}),
     )
     if failures:
         raise UsageError(f"cannot search for {image or 'this text'}: {failures[0].cause}")

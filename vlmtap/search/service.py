@@ -10,14 +10,15 @@ from vlmtap.errors import UnavailableError, UsageError
 from vlmtap.identity import ModelFiles
 from vlmtap.record import Record
 from vlmtap.request import ImageSlot, Message, Prefill, Request
-from vlmtap.search.identity import difference
+from vlmtap.search.identity import difference, head_difference
 from vlmtap.store import Manifest
 
 
 def ask_service(url: str, store: Manifest, request: Request) -> Record:
     with Client(url) as client:
-        identity, files = _identity(url)
-        if found := difference(store.settings, identity, store.model_files, files):
+        identity, model_files, heads = _identity(url)
+        found = difference(store.settings, identity, store.model_files, model_files)
+        if found := found or head_difference(store.settings, request.taps[0], heads):
             raise UsageError(f"{url} runs with {found}; start it to match, or drop --url")
         prompt: dict[str, Any] = {"prompt": request.prompt, "raw_prompt": True}
         if isinstance(request.prompt, tuple):
@@ -25,13 +26,20 @@ def ask_service(url: str, store: Manifest, request: Request) -> Record:
                 "messages": [_message(turn) for turn in request.prompt if not isinstance(turn, Prefill)]
             }
             prompt["prefill"] = store.settings.get("prefill")
+        # Even none are named, or the service would make its own.
+        editing: dict[str, Any] = {"edits": request.editing.edits, "tensors": request.editing.tensors}
         files = cast(tuple[bytes, ...], request.images)
         return client.extract(
-            images=files, id=request.id, taps=request.taps, **prompt, **request.sampling.model_dump()
+            images=files,
+            id=request.id,
+            taps=request.taps,
+            **prompt,
+            **editing,
+            **request.sampling.model_dump(),
         )
 
 
-def _identity(url: str) -> tuple[dict[str, Any], ModelFiles | None]:
+def _identity(url: str) -> tuple[dict[str, Any], ModelFiles | None, dict[str, str]]:
     key = os.environ.get("VLMTAP_API_KEY")
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
@@ -42,8 +50,9 @@ def _identity(url: str) -> tuple[dict[str, Any], ModelFiles | None]:
         raise UsageError(f"{url} refused the API key; set VLMTAP_API_KEY to the service's")
     try:
         description = response.json()
-        return dict(description["identity"]), description.get("model_files")
-    except (ValueError, KeyError, TypeError):
+        heads = {name: head["digest"] for name, head in description.get("heads", {}).items()}
+        return dict(description["identity"]), description.get("model_files"), heads
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise UsageError(
             f"{url} does not say which model settings it runs (status {response.status_code}); "
             "check the address, or drop --url"

@@ -12,6 +12,20 @@ from vlmtap.heads import Head
 from vlmtap.taps import Op, Tap
 from vlmtap.verify.hooks import locate
 
+_KEEP_COLUMNS = ("l2", "softmax", "logsoftmax")
+
+
+@dataclass(frozen=True)
+class Picked:
+    among: torch.Tensor
+    """The whole rows that a top-k chose from."""
+    columns: torch.Tensor
+
+    def values_at(self, columns: torch.Tensor) -> torch.Tensor:
+        """NaN for a column that does not exist."""
+        inside = columns.long().clamp(0, self.among.shape[-1] - 1)
+        return self.among.gather(-1, inside).masked_fill(inside != columns, torch.nan)
+
 
 @dataclass(frozen=True)
 class Chains:
@@ -19,29 +33,29 @@ class Chains:
     tokenizer: Any
     heads: Mapping[str, Head]
 
-    def apply(self, tap: Tap, selected: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """The feature, and the columns that a top-k picked."""
+    def apply(self, tap: Tap, selected: torch.Tensor) -> tuple[torch.Tensor | None, Picked | None]:
+        """The feature, and what a top-k picked."""
         if tap.one_row and not len(selected):
             return None, None
         rows, picked = selected.float(), None
         for op in (*([Op(tap.pool)] if tap.pool else []), *[Op("l2")] * tap.l2, *tap.ops):
             if op.name == "top":
                 columns = rows.argsort(dim=-1, descending=True, stable=True)[:, : int(op.args[0])]
+                picked = picked or Picked(rows, torch.arange(rows.shape[1]).expand_as(rows))
                 rows, picked = (
                     rows.gather(1, columns),
-                    columns if picked is None else picked.gather(1, columns),
+                    Picked(picked.among, picked.columns.gather(1, columns)),
                 )
             elif op.name == "cols":
                 kept = (
                     slice(op.span.start, op.span.stop) if op.span else [self._column(one) for one in op.args]
                 )
-                rows, picked = rows[:, kept], None if picked is None else picked[:, kept]
+                rows, picked = rows[:, kept], picked and Picked(picked.among, picked.columns[:, kept])
             else:
                 rows = self._apply(op, rows)
-                picked = picked if op.name in ("l2", "softmax", "logsoftmax") else None
-        picked = None if picked is None else picked.int()
+                picked = picked if op.name in _KEEP_COLUMNS else None
         if tap.one_row:
-            return rows[0], None if picked is None else picked[0]
+            return rows[0], picked and Picked(picked.among[0], picked.columns[0])
         return (rows if tap.ops else rows.to(selected.dtype)), picked
 
     def logits(self, rows: torch.Tensor) -> torch.Tensor:
@@ -64,7 +78,11 @@ class Chains:
                 return self.logits(rows)
             case "head":
                 return self.heads[str(op.args[0])](rows)
-        return rows.softmax(-1) if op.name == "softmax" else rows.log_softmax(-1)
+            case "softmax":
+                return rows.softmax(-1)
+            case "logsoftmax":
+                return rows.log_softmax(-1)
+        raise NotImplementedError(f"the reference has no {op}")
 
     def _column(self, column: int | str) -> int:
         return self._tokens[column] if isinstance(column, str) else column

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from vlmtap.catalog import LOGPROB
 from vlmtap.distance import Errors, row_errors
 from vlmtap.record import Record
 from vlmtap.settings import DType
+from vlmtap.taps import Op, parse_tap
+from vlmtap.verify.replay import Replay
 
 HEADROOM = 3
 """How many times transformers' own 16-bit error the engine's may be."""
@@ -31,7 +34,7 @@ class Verdict:
 
 
 def compare(
-    record: Record, reference: Record, dtype: DType, yardstick: Record | None = None
+    record: Record, reference: Replay, dtype: DType, yardstick: Replay | None = None
 ) -> list[Verdict]:
     """A verdict on the prompt's tokens, the output's tokens, and each of the reference's taps.
 
@@ -54,7 +57,7 @@ def _compare_tokens(name: str, got: list[int], expected: list[int]) -> Verdict:
 
 
 def _compare_tap(
-    name: str, record: Record, reference: Record, yardstick: Record | None, precision: float
+    name: str, record: Record, reference: Replay, yardstick: Replay | None, precision: float
 ) -> Verdict:
     got, expected = record.features.get(name), reference.features[name]
     verdict = Verdict(reference.columns[name].tap, _shape(got))
@@ -69,21 +72,48 @@ def _compare_tap(
     if not got.isfinite().all():
         return replace(verdict, problem="not finite")
 
-    limits = Errors(precision**0.5, precision**0.5)
-    rounded = yardstick.features[name] if yardstick else None
-    # Where transformers itself overflows, its error is no measure of anything.
-    if rounded is not None and rounded.isfinite().all():
-        own = row_errors(rounded, expected)
-        limits = Errors(HEADROOM * own.median + precision, HEADROOM * own.worst + precision)
-    errors = row_errors(got, expected)
+    # A token that is all but certain has a log-probability near 0, of which rounding leaves few digits.
+    tap = parse_tap(reference.columns[name].tap)
+    least = float(tap.point == LOGPROB or Op("logsoftmax") in tap.ops)
+    limits = _limits(yardstick.features[name] if yardstick else None, expected, precision, least)
+    errors = row_errors(got, expected, least)
+    problem = None if errors.within(limits) else "values differ"
+    if name in reference.indices and not _same_picks(name, record, reference, yardstick, precision, least):
+        problem = problem or "indices differ"
     return replace(
         verdict,
-        problem=None if errors.within(limits) else "values differ",
+        problem=problem,
         largest_error=(got.double() - expected.double()).abs().max().item(),
         cosine=torch.cosine_similarity(got.double(), expected.double(), dim=-1).min().item(),
         errors=errors,
         limits=limits,
     )
+
+
+def _limits(rounded: torch.Tensor | None, expected: torch.Tensor, precision: float, least: float) -> Errors:
+    # Where transformers itself overflows, its error is no measure of anything.
+    if rounded is None or not rounded.isfinite().all():
+        return Errors(precision**0.5, precision**0.5)
+    own = row_errors(rounded, expected, least)
+    return Errors(HEADROOM * own.median + precision, HEADROOM * own.worst + precision)
+
+
+def _same_picks(
+    name: str, record: Record, reference: Replay, yardstick: Replay | None, precision: float, least: float
+) -> bool:
+    """A column may take another's place if transformers' values in the two are within rounding."""
+    got, expected = record.indices.get(name), reference.indices[name]
+    if got is None or name not in reference.ranked:
+        return got is not None and torch.equal(got, expected)
+    claimed, largest = reference.ranked[name]
+    limits = _limits(yardstick.ranked[name][0] if yardstick else None, claimed, precision, least)
+    # Two values change places if each errs by half of what is between them.
+    close = row_errors(claimed, largest, least).within(Errors(2 * limits.median, 2 * limits.worst))
+    return close and torch.equal(_repeats(got), _repeats(expected))
+
+
+def _repeats(columns: torch.Tensor) -> torch.Tensor:
+    return (columns.sort().values.diff() == 0).sum(-1)
 
 
 def _shape(values: torch.Tensor | None) -> tuple[int, ...] | None:

@@ -1,6 +1,6 @@
 """Which taps to check, and the transformers runs that check them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from vlmtap.catalog import Catalog
 from vlmtap.record import Record
@@ -8,6 +8,7 @@ from vlmtap.request import Request
 from vlmtap.settings import DType
 from vlmtap.verify.compare import Verdict, compare
 from vlmtap.verify.reference import Reference
+from vlmtap.verify.replay import Replay, head_input
 
 
 def default_taps(catalog: Catalog) -> tuple[str, ...]:
@@ -36,6 +37,13 @@ def default_taps(catalog: Catalog) -> tuple[str, ...]:
     return tuple(tap for tap in dict.fromkeys(taps) if tap.partition(":")[0] in catalog.points)
 
 
+def with_head_inputs(taps: Sequence[str], catalog: Catalog) -> tuple[str, ...]:
+    bound = catalog.bind(taps)
+    there = {None, *(one.column.tap for one in bound)}
+    inputs = dict.fromkeys(text for one in bound if (text := head_input(one.tap)) not in there)
+    return (*taps, *(f"head_input_{number}={text}" for number, text in enumerate(inputs)))
+
+
 def judge(
     record: Record, request: Request, catalog: Catalog, load: Callable[[DType], Reference]
 ) -> list[Verdict]:
@@ -43,8 +51,8 @@ def judge(
     taps = catalog.bind(request.taps)
     edits = catalog.bind_edits(request.editing.edits, request.editing.tensors)
 
-    def replay(dtype: DType) -> Record:
-        return load(dtype).extract(request, taps, record.output_token_ids, edits)
+    def replay(dtype: DType) -> Replay:
+        return load(dtype).extract(request, taps, record.output_token_ids, edits, record)
 
     yardstick = None if catalog.dtype == "float32" else replay(catalog.dtype)
     return compare(record, replay("float32"), catalog.dtype, yardstick)

@@ -19,6 +19,7 @@ from vlmtap.verify.edits import RowChange, changing, plan_changes
 from vlmtap.verify.forward import ForwardPass, hooks_for
 from vlmtap.verify.hooks import recording
 from vlmtap.verify.prompts import PromptEncoder, open_image
+from vlmtap.verify.replay import Replay, engine_rows
 from vlmtap.verify.rows import select
 
 _CACHED_PASSES = 32
@@ -73,15 +74,19 @@ class Reference:
         taps: Sequence[BoundTap],
         output_token_ids: list[int] | None = None,
         edits: Sequence[BoundEdit] = (),
-    ) -> Record:
-        """Generates greedily, or follows `output_token_ids`, of which all but the last are fed back."""
+        engine: Record | None = None,
+    ) -> Replay:
+        """Generates greedily, or follows `output_token_ids`, of which all but the last are fed back.
+
+        `engine` is the record to be judged. Heads start from its rows, and its top-k columns are looked up.
+        """
         hooks = {name for bound in taps for name in hooks_for(bound.point)}
         seed, changes = f"{request.sampling.seed}:{request.id}", []
         if edits:
             plain = self._cached_pass(request, {name for one in edits for name in hooks_for(one.point)}, [])
             changes = plan_changes(edits, request, plain, seed)
         done = self._cached_pass(request, hooks, output_token_ids, changes)
-        features, positions, indices = {}, {}, {}
+        features, positions, indices, ranked = {}, {}, {}, {}
         for bound in taps:
             name, point = bound.column.name, bound.point
             rows = done.scored_rows(self._chains.logits) if point.name == LOGPROB else done.rows(point)
@@ -89,15 +94,19 @@ class Reference:
             if point.is_attention:
                 queries = select(rows, bound.tap.queries, seed)
                 values, kept = values[queries].float().mean(0), kept if queries else []
-            features[name], picked = self._chains.apply(bound.tap, values[kept])
+            selected = engine_rows(engine, bound.tap, values[kept]) if engine else values[kept]
+            features[name], picked = self._chains.apply(bound.tap, selected)
             if picked is not None:
-                indices[name] = picked
+                indices[name] = picked.columns.int()
+                claimed = engine.indices.get(name) if engine else None
+                if claimed is not None and claimed.shape == picked.columns.shape:
+                    ranked[name] = picked.values_at(claimed), picked.values_at(picked.columns)
             if not bound.tap.one_row:
                 positions[name] = torch.tensor(kept, dtype=torch.int32)
         text = self._encoder.tokenizer.decode(done.output_ids, skip_special_tokens=True)
         for stop in request.sampling.stop:
             text = text.partition(stop)[0]
-        return Record(
+        return Replay(
             id=request.id,
             columns={bound.column.name: bound.column for bound in taps},
             features=features,
@@ -108,6 +117,7 @@ class Reference:
             output_text=text,
             meta=request.meta,
             indices=indices,
+            ranked=ranked,
         )
 
     def _cached_pass(
