@@ -27,13 +27,13 @@ def test_bad_usage_is_refused_before_the_model_is_looked_for(tmp_path, monkeypat
 def test_only_the_layer_that_is_off_by_one_fails(tmp_path, monkeypatch, capfd):
     image = tmp_path / "picture.png"
     PIL.Image.fromarray(picture(400, 300)).save(image)
-    locate = hooks._locate
+    locate = hooks.locate
     monkeypatch.setattr(
-        hooks, "_locate", lambda model, name: locate(model, "layer.2" if name == "layer.1" else name)
+        hooks, "locate", lambda model, name: locate(model, "layer.2" if name == "layer.1" else name)
     )
 
     assert main(["verify", "--model", str(build("llava", tmp_path / "llava")), str(image)]) == 1
     lines = capfd.readouterr().out.splitlines()
     failed = [line.split()[0] for line in lines if "MISMATCH" in line]
     assert failed == ["layer.1:all", "layer.1:image:mean", "layer.1:text/sample8+l2"]
-    assert lines[-1] == "3 of 22 checks fail."
+    assert lines[-1] == "3 of 25 checks fail."
