@@ -186,14 +186,12 @@ def test_a_service_makes_the_stores_edits_and_not_its_own(service, tmp_path, mon
     )
 
 
-@pytest.mark.parametrize(
-    ("heads", "status"), [({}, 2), ({"h": {"digest": "2"}}, 2), ({"h": {"digest": "1"}}, 0)]
-)
+@pytest.mark.parametrize(("heads", "status"), [({}, 2), ({"h": "2"}, 2), ({"h": "1"}, 0)])
 def test_a_service_must_have_the_columns_head(service, tmp_path, monkeypatch, heads, status):
     monkeypatch.chdir(tmp_path)
     taps, made = TAPS | {"last": "final:last+head[h]"}, {"heads": {"h": "1"}}
     write_features("store", {"a": dict.fromkeys(TAPS, torch.ones(2))}, taps, SETTINGS | made)
-    service.description |= {"heads": heads}
+    service.description |= {"head_digests": heads}
     assert (service.search("--text", "cat", "--column", "last"), len(service.bodies)) == (status, not status)
 
 

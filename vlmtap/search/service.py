@@ -50,9 +50,9 @@ def _identity(url: str) -> tuple[dict[str, Any], ModelFiles | None, dict[str, st
         raise UsageError(f"{url} refused the API key; set VLMTAP_API_KEY to the service's")
     try:
         description = response.json()
-        heads = {name: head["digest"] for name, head in description.get("heads", {}).items()}
+        heads = dict(description.get("head_digests", {}))
         return dict(description["identity"]), description.get("model_files"), heads
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError):
         raise UsageError(
             f"{url} does not say which model settings it runs (status {response.status_code}); "
             "check the address, or drop --url"
