@@ -70,7 +70,7 @@ def test_ranges_give_one_column_for_each_block(llava):
         (["final", "final:last"], "both named 'final_last'"),
         (["ID=final"], "a column of the store"),
         (["_x=final"], "starts with a letter"),
-        (["lm_head"], "tap final+logits instead"),
+        (["lm_head"], "tap final instead"),
         (["language_model.model.layers.0.self_attn.qkv_proj"], "number of ranks"),
         ([""], "[NAME=]POINT"),
         ([], "at least one"),
