@@ -39,7 +39,7 @@ class EngineReplica:
             if spans_nodes:
                 materialise_for_ranks(plan.source)
             self._metrics, self._legend = EngineMetrics(), Legend(plan)
-            self._engine = await Engine.start(plan, host, _engines_on_node(plan))
+            self._engine = await Engine.start(plan, host, engines_on_node(plan))
         except Exception as error:
             # Only the traceback's text leaves a constructor, so its last line must say it all.
             kind = UsageError if isinstance(error, UsageError) else VlmtapError
@@ -95,7 +95,7 @@ class EngineReplica:
             self._engine.shutdown()
 
 
-def _engines_on_node(plan: EnginePlan) -> int:
+def engines_on_node(plan: EnginePlan) -> int:
     """How many share this node's cores: on GPUs, as many as its cards can hold."""
     nodes = cluster_nodes()
     if not plan.gpu:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.tables import convert_table
-from vlmtap.deployments.replica import _engines_on_node
+from vlmtap.deployments.replica import engines_on_node
 from vlmtap.jobs.feeder import Loader
 from vlmtap.jobs.feeding import Tally
 from vlmtap.jobs.outcome import Outcome
@@ -26,7 +26,7 @@ async def start_engine(plan: "EnginePlan", verbose: bool) -> StartedEngine:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if verbose else "ERROR")
     from vlmtap.actors.engine import Engine
 
-    return await Engine.start(plan, engines_on_node=_engines_on_node(plan))
+    return await Engine.start(plan, engines_on_node=engines_on_node(plan))
 
 
 class Transform:
