@@ -60,10 +60,10 @@ def start(s3, tmp_path_factory):
     (corpus / "broken.png").write_bytes(b"<html>")
     drivers = []
 
-    def start(name, *flags, batches=("--batch-size", "8")):
+    def start(name, *flags, batches=("--batch-size", "8"), taps=("final", "layer.0.mlp_act:image/sample4")):
         command = [sys.executable, "-m", "vlmtap", "extract", corpus, f"s3://{seaweed.BUCKET}/{name}"]
         command += ["--model", model]
-        command += ["--tap", "final", "--tap", "layer.0.mlp_act:image/sample4", *batches, *flags]
+        command += [*(f"--tap={tap}" for tap in taps), *batches, *flags]
         drivers.append(psutil.Popen(command, env=os.environ | {"RAY_ADDRESS": cluster_address()}))
         return drivers[-1]
 
@@ -159,6 +159,20 @@ def test_kills_and_an_s3_outage(victims, ranks, s3, start, undisturbed):
     assert start(*job, batches=()).wait() == 3  # in shards as large as they come
     assert_complete(name, undisturbed)
     assert_gone(engine + running("core") + running("rank"))
+
+
+@pytest.mark.full
+def test_adding_a_tap_goes_on_after_a_kill(start, undisturbed):
+    assert start("added", taps=["final"], batches=()).wait() == 3
+    job, taps = ("added", "--add-taps"), ["layer.0.mlp_act:image/sample4"]
+    driver, s3 = start(*job, taps=taps), seaweed.client()
+    while s3.list_objects_v2(Bucket=seaweed.BUCKET, Prefix="added/")["KeyCount"] < 15:
+        assert driver.poll() is None
+        time.sleep(0.2)
+    driver.kill()
+    assert any(len(record.features) < 2 for record in vlmtap.open(f"s3://{seaweed.BUCKET}/added"))
+    assert start(*job, taps=taps).wait() == 0
+    assert_complete("added", undisturbed)
 
 
 @contextmanager
