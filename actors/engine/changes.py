@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vlmtap.actors.engine.bundles import Asking
-from vlmtap.actors.engine.selection import RowGroups, known_ahead, select
+from vlmtap.actors.engine.selection import RowGroups, select
 from vlmtap.actors.protocol import Change, space_of
 from vlmtap.catalog import BoundEdit
 from vlmtap.edits import Tensors
@@ -21,11 +21,6 @@ def changes_for(
     for bound in edits:
         edit, space = bound.edit, space_of(bound.point.name)
         generated = max(asking.max_new_tokens - 1, 0) if space == "tokens" else 0
-        if generated and not known_ahead(edit.place.selections):
-            raise BadRequestError(
-                f"edit '{edit}': which rows these are depends on where generation ends; "
-                "count from the start, or select prompt first"
-            )
         selected = select(
             edit.place.selections, RowGroups.of(asking.layout, space, asking.sample_key), generated
         )

@@ -213,11 +213,13 @@ class Engine:
                     f"tap '{tap.tap}': this model's output head is quantised, or is not one linear layer; "
                     "tap final, and apply the head to its rows"
                 )
-        return with_token_ids(taps, self._intake.prompter.tokenizer)
+        return with_token_ids(taps, self._intake.prompter.tokenizer, self.info.catalog.readouts.vocabulary)
 
     async def _prepare(self, request: Request, limits: Limits, stay: Stay) -> _Prepared:
         taps = self._bind(request.taps)
-        edits = self.info.catalog.bind_edits(request.editing.edits, request.editing.tensors)
+        edits = self.info.catalog.bind_edits(
+            request.editing.edits, request.editing.tensors, request.sampling.max_new_tokens
+        )
         prompt, rendered = await self._intake.prepare(request, stay), None
         if prompt.pictures:
             rendered, layout = await self._vllm.render(prompt)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from vlmtap.catalog import LOGPROB
 from vlmtap.distance import Errors, row_errors
 from vlmtap.errors import CaptureError, NotFiniteError
 from vlmtap.record import Record
 from vlmtap.request import Image, Prompt, Request
 from vlmtap.settings import Editing, Sampling
-from vlmtap.taps import Slice, Tap
+from vlmtap.taps import Slice, Tap, parse_tap
 
 if TYPE_CHECKING:
     from vlmtap.actors.engine.engine import Engine
@@ -92,11 +93,18 @@ class Rehearsal:
         except NotFiniteError as error:
             raise CaptureError(f"{error} on the fast path only; {_WAY_OUT}") from None
         return [
-            Difference(record.columns[name].tap, row_errors(rows, expected), self._limits)
+            Difference(tap, row_errors(rows, expected, _least_length(tap)), self._limits)
             for record, reference in zip(records, references, strict=True)
             for name, rows in record.features.items()
             if rows is not None and len(rows) and (expected := reference.features[name]) is not None
+            for tap in [record.columns[name].tap]
         ]
+
+
+def _least_length(text: str) -> float:
+    """A score or a latent can be next to 0, where rounding alone moves it by its own size."""
+    tap = parse_tap(text)
+    return float(bool(tap.ops) or tap.point == LOGPROB)
 
 
 def _comparable(tap: Tap) -> str:

@@ -67,17 +67,6 @@ def candidates(chain: Sequence[Selection], rows: RowGroups, most_generated: int)
     return kept, certain
 
 
-def known_ahead(chain: Sequence[Selection]) -> bool:
-    """Whether a row's place in the selection can be told before generation has ended."""
-    for selection in chain:
-        if selection in _PROMPT_ONLY:
-            return True
-        from_the_end = isinstance(selection, Slice) and min(selection.start or 0, selection.stop or 0) < 0
-        if from_the_end or isinstance(selection, Sample) or selection == "last_step":
-            return False
-    return True
-
-
 def _narrow(kept: np.ndarray, selection: Selection, rows: RowGroups) -> np.ndarray:
     match selection:
         case Slice(start, stop):

@@ -88,7 +88,7 @@ def plan_engine(
         refuse_attention(catalog)
     bound = None if taps is None else catalog.bind(taps or [DEFAULT_TAP])
     if bound and names_tokens(bound):
-        with_token_ids(bound, _load_tokenizer(source, settings))
+        with_token_ids(bound, _load_tokenizer(source, settings), catalog.readouts.vocabulary)
     edits = catalog.bind_edits(editing.edits, editing.tensors)
     extent = choose_extent(family, settings, bound, edits, generate, gpu)
     extent = with_edit_room(extent, catalog, edits, editing.tensors, open_to_edits)

@@ -67,7 +67,7 @@ def _batches(part: Part, tables: BlockTables, uploads: Uploads, device: torch.de
             own = tables.of(debt.key)[:count]
             row[: len(own)] = own
             keys.append(np.frombuffer(debt.want.keys or b"", np.int64))
-        if pairs[0][0].want.sums_keys:
+        if any(debt.want.sums_keys for debt, _ in pairs):  # The others then want a single key.
             wanted = np.stack([np.isin(np.arange(count * tables.size), own) for own in keys])
         else:
             wanted = np.stack(keys)

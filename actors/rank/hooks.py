@@ -128,4 +128,4 @@ def guard_residual_stream(last_block: nn.Module, norm: nn.Module, recorder: Reco
         recorder.fail_if(wrong, cause, recorder.wanted("layer."))
 
     last_block.register_forward_hook(remember)
-    norm.register_forward_hook(compare)
+    norm.register_forward_hook(compare, prepend=True)  # Before an edit of its output.
