@@ -8,8 +8,13 @@ ModelFiles = dict[str, dict[str, str]]
 """The digest of each local file that can change the numbers, by the setting that names it and its name."""
 
 _FIRST_ENGINE_ARGS = ("quantization", "quantization_config", "kv_cache_dtype", "disable_sliding_window")
-# The setting that holds a folder's summary, or a file's digest. The list of files says more.
-_SUMMARIES = {"model": "revision", "vision_tower": "vision_tower", "projector": "projector"}
+# The settings that hold a folder's summary, or a file's digest. The list of files says more.
+_SUMMARIES = {
+    "model": ("revision",),
+    "adapter": ("adapter", "adapter_revision"),
+    "vision_tower": ("vision_tower",),
+    "projector": ("projector",),
+}
 
 
 def changed_files(old: dict[str, str], new: dict[str, str]) -> Iterator[tuple[str, str]]:
@@ -39,7 +44,8 @@ def _compare_files(
         changed = same_folder and old.get("revision") != new.get("revision")
         changes = [f"config.json or a weight file in {old['model']} has changed"] if changed else []
         return changes, _as_first_recorded(old), _as_first_recorded(new)
-    changes, settled = [], set()
+    changes: list[str] = []
+    settled: set[str] = set()
     for setting in sorted(old_files.keys() & new_files.keys()):
         was, now = old_files[setting], new_files[setting]
         if setting == "model" and old.get("model") != new.get("model"):
@@ -48,7 +54,7 @@ def _compare_files(
             was = dict(zip(now, was.values(), strict=True))
         owner = setting.replace("_", " ")
         changes += [f"the {owner}'s file {name} {how}" for name, how in changed_files(was, now)]
-        settled.add(_SUMMARIES.get(setting))
+        settled.update(_SUMMARIES.get(setting, ()))
     old, new = ({name: value for name, value in one.items() if name not in settled} for one in (old, new))
     return changes, old, new
 

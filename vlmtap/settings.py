@@ -22,12 +22,13 @@ class Settings(BaseModel):
 class ModelSettings(Settings):
     """Which model runs, and everything about it that changes the numbers."""
 
-    model: str = Field(min_length=1, description="a Hugging Face model name, or a checkpoint folder")
+    model: str = Field(min_length=1, description="a Hugging Face name or a folder, of a model or an adapter")
     revision: str | None = Field(None, description="the model's branch, tag or commit")
     dtype: Literal["auto"] | DType = Field(
         "auto", description="auto is the checkpoint's, or float32 on a CPU without fast bfloat16"
     )
     processor_args: dict[str, Any] = Field({}, description="an argument of the image processor")
+    adapter: str | None = Field(None, min_length=1, description="a LoRA adapter to merge into the model")
     projector: str | None = Field(None, description="a file of projector weights to use")
     vision_tower: str | None = Field(None, description="a CLIP or SigLIP tower to join to the model")
     trust_remote_code: bool = Field(False, description="allow the checkpoint's own Python code to run")

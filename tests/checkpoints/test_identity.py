@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import constants
 from transformers import Qwen2Tokenizer
 
-from tests.checkpoints import builders, cases
+from tests.checkpoints import adapters, builders, cases
 from tests.jobs.mock_engine import png
 from vlmtap.actors.model.checkpoints import digests, resolve_checkpoint, weight_files
 from vlmtap.actors.model.modes import check_engine_args, numeric_engine_args
@@ -143,6 +143,55 @@ def test_what_changes_no_number_blocks_nothing(start, model):
     shutil.copytree(model.rename(model.with_name("moved")), model, copy_function=shutil.copyfile)
     start(model=str(model))
     plan.source.materialise()
+
+
+def test_an_adapter_is_part_of_the_model(start, model, tmp_path):
+    adapter, moved = tmp_path / "adapter", tmp_path / "moved"
+    adapters.train(model, adapter, target_modules=["q_proj"])
+    plan = start(model=str(adapter))
+    store = read_manifest(open_location(str(tmp_path / "store")))
+    assert plan_for(store, {}, QUERY).checkpoint == plan.checkpoint
+    with pytest.raises(UsageError, match=f"adapter was '{adapter}', now absent"):
+        start(model=str(model))
+
+    shutil.copytree(adapter, moved)
+    start(model=str(model), adapter=str(moved))
+    assert plan_for(store, {"adapter": str(moved)}, QUERY).settings.adapter == str(moved)
+    adapters.train(model, adapter, target_modules=["q_proj"], seed=1)
+    changed = "the adapter's file adapter_model.safetensors has changed"
+    with pytest.raises(UsageError, match=changed):
+        start(model=str(adapter))
+    with pytest.raises(UsageError, match=changed):
+        plan_for(store, {}, QUERY)
+    with pytest.raises(UsageError, match=r"adapter_model\.safetensors differs"):
+        plan.source.materialise()
+
+
+def test_a_store_without_an_adapter_takes_none(start, model, tmp_path):
+    plan = start(model=str(model))
+    assert list(plan.source.identity) == ["model", "revision"]
+    adapters.train(model, tmp_path / "adapter", target_modules=["q_proj"])
+    with pytest.raises(UsageError, match="adapter was absent"):
+        start(model=str(tmp_path / "adapter"))
+    store = read_manifest(open_location(str(tmp_path / "store")))
+    with pytest.raises(UsageError, match="not the store's None"):
+        plan_for(store, {"adapter": str(tmp_path / "adapter")}, QUERY)
+
+
+def test_a_hub_adapter_and_its_base_stay_at_their_commits(start, publish, model, tmp_path):
+    adapters.train(model, tmp_path / "adapter", target_modules=["q_proj"])
+    adapters.configure(tmp_path / "adapter", base_model_name_or_path="org/model")
+    first = {"model": "org/model", "revision": OLD, "adapter": "org/adapter", "adapter_revision": "c" * 40}
+    publish("model", OLD)
+    publish("adapter", "c" * 40)
+    assert start(model="org/adapter").source.identity == first
+    publish("model", NEW)
+    publish("adapter", "d" * 40)
+    assert start(model="org/adapter").source.identity == first
+    assert start(model="org/model", adapter="org/adapter").source.identity == first
+    newest = resolve_checkpoint(ModelSettings(model="org/adapter"))
+    assert newest.identity == first | {"revision": NEW, "adapter_revision": "d" * 40}
+    newest.materialise()
 
 
 def test_a_tower_and_a_projector_may_move(start, joined, tmp_path):

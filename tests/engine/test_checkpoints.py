@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.checkpoints import cases
+from tests import tiny
+from tests.checkpoints import adapters, cases
 from tests.checkpoints.cases import IMAGES, QUESTION
-from tests.engine.harness import TOLERANCE, ask, running_engine
+from tests.engine.harness import TOLERANCE, ask, assert_same, running_engine
 from vlmtap.request import Embeddings, Message
+from vlmtap.verify import Reference
 
 pytestmark = pytest.mark.engine
 
@@ -97,3 +99,17 @@ def test_a_tower_joined_to_a_language_model(tmp_path):
         request = question(Embeddings(expected.tower_features, "before_projector"), DECODER_POINTS)
         turns = (*request.prompt, Message("assistant", ("A cat",)), Message("user", ("Is it red?",)))
         assert_matches(engine.extract(replace(request, prompt=turns))[0], expected, DECODER_POINTS)
+
+
+def test_an_adapter_matches_peft_unmerged(tmp_path):
+    model = tiny.build("llava_next", tmp_path / "model", tie_word_embeddings=True)
+    targets = ["q_proj", "fc1", "down_proj", "linear_1", "embed_tokens"]
+    adapters.train(
+        model, tmp_path / "adapter", target_modules=targets, modules_to_save=["linear_2", "lm_head"]
+    )
+    taps = [f"{name}={point}:all" for point, name in TAPS.items()]
+    request = ask([*taps, "logits=final:last+logits"], IMAGES[1], max_new_tokens=3)
+    with running_engine(tmp_path / "adapter") as engine:
+        plan, (record,) = engine.plan, engine.extract(request)
+    reference = Reference(plan.checkpoint, "float32", identity=plan.info.identity)
+    assert_same(record, reference.extract(request, plan.info.catalog.bind(request.taps)))

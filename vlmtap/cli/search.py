@@ -26,7 +26,8 @@ from vlmtap.store.reader import scan_column
 _ENGINE_FIELDS: dict[str, Any] = {
     name: (field.annotation, field)
     for name, field in EngineSettings.model_fields.items()
-    if name.endswith("_parallel") or name in ("projector", "vision_tower", "trust_remote_code", "engine_args")
+    if name.endswith("_parallel")
+    or name in ("adapter", "projector", "vision_tower", "trust_remote_code", "engine_args")
 }
 
 

@@ -58,7 +58,12 @@ def run(args: argparse.Namespace) -> int:
         request,
         catalog,
         lambda dtype: Reference(
-            plan.checkpoint, dtype, settings.processor_args, catalog.revision, settings.heads
+            plan.checkpoint,
+            dtype,
+            settings.processor_args,
+            catalog.revision,
+            settings.heads,
+            plan.info.identity,
         ),
     )
     failed = sum(not verdict.ok for verdict in verdicts)

@@ -34,6 +34,8 @@ def engine_settings(store_settings: dict[str, Any], flags: dict[str, Any]) -> En
     }
     if Path(values.get("model", "")).is_absolute():
         values["revision"] = None  # a folder's is a digest of its files
+    if "adapter" in store_settings:  # A flag says where it has moved.
+        values["adapter"] = flags.get("adapter", store_settings["adapter"])
     if "projector" in store_settings and "projector" not in flags:
         raise UsageError("the store was made with a projector file; name it again with --projector")
     stored_args = numeric_engine_args(store_settings.get("engine_args", {}))

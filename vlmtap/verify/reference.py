@@ -14,6 +14,7 @@ from vlmtap.heads import read_head
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.settings import DType
+from vlmtap.verify.adapter import attach_adapter
 from vlmtap.verify.chains import Chains
 from vlmtap.verify.edits import RowChange, changing, plan_changes
 from vlmtap.verify.forward import ForwardPass, hooks_for
@@ -47,14 +48,21 @@ class Reference:
         processor_args: Mapping[str, Any] | None = None,
         revision: str | None = None,
         heads: Mapping[str, Any] | None = None,
+        identity: Mapping[str, Any] | None = None,
     ) -> None:
-        checkpoint = str(checkpoint)
+        """If the engine's `identity` names an adapter, peft runs it on its base, unmerged."""
+        checkpoint, identity = str(checkpoint), identity or {}
+        base, commit = (
+            (identity["model"], identity["revision"]) if "adapter" in identity else (checkpoint, revision)
+        )
         self.model, loading = model_class(checkpoint, revision).from_pretrained(
-            checkpoint, dtype=dtype, revision=revision, output_loading_info=True
+            base, dtype=dtype, revision=commit, output_loading_info=True
         )
         # transformers fills missing weights with noise. A tower's pooling head feeds no point.
         if missing := sorted(key for key in loading["missing_keys"] if ".head." not in key):
             raise UsageError(f"transformers finds no {missing[0]} in {checkpoint}, so it cannot be the judge")
+        if "adapter" in identity:
+            attach_adapter(self.model, identity, checkpoint)
         self.processor = transformers.AutoProcessor.from_pretrained(
             checkpoint, revision=revision, trust_remote_code=False
         )

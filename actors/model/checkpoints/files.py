@@ -6,18 +6,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from vlmtap.actors.model.checkpoints.adapter import SIDE_FILES, WEIGHT_FILES
 from vlmtap.actors.model.checkpoints.digests import file_digests
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, Source
 from vlmtap.errors import UsageError
 from vlmtap.identity import changed_files
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tokenizer.model"),
+)
+
 _TOWER_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 _MODEL_FILES = (
-    *_TOWER_FILES,
-    *("generation_config.json", "params.json", "video_preprocessor_config.json", "*quant*_config.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken", "tokenizer.model.v*"),
+    *("config.json", "generation_config.json", "params.json", "*quant*_config.json"),
+    *(*PROCESSOR_FILES, *TEMPLATE_FILES, "additional_chat_templates/*.jinja"),
+    *(*TOKENIZER_FILES, "*.model", "*.tiktoken", "tokenizer.model.v*"),
 )
 _TRAINING_STATE = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*")
 
@@ -90,6 +96,11 @@ def model_files(folder: str, *, converted: bool, load_format: str) -> Files:
 
 def tower_files(folder: str) -> Files:
     return Files(Path(folder), _TOWER_FILES, _CONVERTED_WEIGHTS).read()
+
+
+def adapter_files(folder: str) -> Files:
+    patterns = (ADAPTER_CONFIG, *SIDE_FILES, *PROCESSOR_FILES, *TEMPLATE_FILES, *TOKENIZER_FILES)
+    return Files(Path(folder), patterns, WEIGHT_FILES).read()
 
 
 def single_file(path: Path) -> Files:

@@ -1,15 +1,31 @@
 """From a user's model settings to a checkpoint that transformers and vLLM can load."""
 
+import hashlib
+import json
 from dataclasses import replace
 from typing import Any
 
 from transformers import CONFIG_MAPPING
 
+from vlmtap.actors.model.checkpoints.adapter import (
+    MERGE_IT_YOURSELF,
+    Adapter,
+    is_adapter,
+    warn_of_idle_adapter,
+)
 from vlmtap.actors.model.checkpoints.cache import Conversion, cache_folder, write_metadata
 from vlmtap.actors.model.checkpoints.checkpoint import Checkpoint
-from vlmtap.actors.model.checkpoints.files import Files, argument_files, model_files, single_file, tower_files
+from vlmtap.actors.model.checkpoints.files import (
+    Files,
+    adapter_files,
+    argument_files,
+    model_files,
+    single_file,
+    tower_files,
+)
 from vlmtap.actors.model.checkpoints.internvl import OriginalInternVL
 from vlmtap.actors.model.checkpoints.joined import Joined
+from vlmtap.actors.model.checkpoints.merged import Merged
 from vlmtap.actors.model.checkpoints.new_projector import MODEL_TYPES, NewProjector
 from vlmtap.actors.model.checkpoints.original_llava import DECODERS, OriginalLlava
 from vlmtap.actors.model.checkpoints.projector import ProjectorFile
@@ -26,8 +42,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
     revision that was asked for then: any other but the default one is a request for another model.
     """
     recorded = recorded or {}
-    commit = recorded.get("revision") if settings.revision in (None, "main", recorded.get("branch")) else None
-    model = Source.find(settings.model, settings.revision, recorded=commit)
+    model, adapter = _find_model(settings, recorded)
     config = model.json("config.json")
     tower = _find_tower(settings, config, recorded.get("vision_tower"))
     projector = None if settings.projector is None else ProjectorFile.find(settings.projector)
@@ -38,7 +53,19 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
         identity["projector"] = projector.digest
 
     conversion = _conversion(model, config, tower, projector)
+    if adapter is not None:
+        if conversion is not None:
+            raise UsageError(
+                f"an adapter's base must load unconverted, and {model.name!r} as given here does not; "
+                f"{MERGE_IT_YOURSELF}"
+            )
+        conversion = Merged(model, adapter)
     sources = _local_files(settings, model, tower, projector, converted=conversion is not None)
+    if adapter is not None:
+        if adapter.source.commit is None:
+            sources["adapter"] = adapter_files(adapter.source.name)
+        version = adapter.source.commit or _digest(sources["adapter"])
+        identity |= {"adapter": adapter.source.name, "adapter_revision": version}
     if conversion is None:
         needs_code = "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
         if needs_code and not settings.trust_remote_code:
@@ -50,8 +77,34 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
     )
     checkpoint = Checkpoint(str(folder), None, identity, conversion=conversion, sources=sources)
     write_metadata(conversion, folder, checkpoint.check_unchanged)
+    if adapter is not None:  # It samples as its base does.
+        return checkpoint
     suppressed = Source(str(folder), None).json("generation_config.json").get("suppress_tokens") or ()
     return replace(checkpoint, suppress_tokens=tuple(suppressed))
+
+
+def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[Source, Adapter | None]:
+    """`revision` is that of what `model` names, which may be the adapter."""
+    kept = recorded if settings.revision in (None, "main", recorded.get("branch")) else {}
+    if settings.adapter is not None:
+        source = Source.find(settings.adapter, role="adapter", recorded=recorded.get("adapter_revision"))
+        adapter = Adapter.read(source)
+        revision = settings.revision or adapter.revision_of(settings.model)
+        model = Source.find(settings.model, revision, recorded=kept.get("revision"))
+        if is_adapter(model):
+            raise UsageError(f"{settings.model!r} is an adapter too; with --adapter, --model names the base")
+        return model, adapter
+    commit = kept.get("adapter_revision" if settings.model == recorded.get("adapter") else "revision")
+    model = Source.find(settings.model, settings.revision, recorded=commit)
+    if not is_adapter(model):
+        warn_of_idle_adapter(model)
+        return model, None
+    adapter = Adapter.read(model)
+    return adapter.find_base(recorded.get("revision")), adapter
+
+
+def _digest(files: Files) -> str:
+    return hashlib.sha256(json.dumps(files.digests).encode()).hexdigest()[:40]
 
 
 def _local_files(

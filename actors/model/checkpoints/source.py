@@ -21,6 +21,8 @@ from huggingface_hub.errors import (
 
 from vlmtap.errors import UsageError, VlmtapError
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
@@ -41,8 +43,10 @@ class Source:
         if folder.is_dir():
             if revision is not None:
                 raise UsageError(f"{role} {name!r} is a folder, which has no revisions; drop the revision")
-            if not (folder / "config.json").is_file():
-                raise UsageError(f"{role} folder {name!r} has no config.json; name the checkpoint's folder")
+            if not any((folder / config).is_file() for config in _configs(role)):
+                raise UsageError(
+                    f"{role} folder {name!r} has no {_configs(role)[0]}; name the checkpoint's folder"
+                )
             return cls(str(folder.resolve()), None)
         if folder.exists() or name.startswith(("/", ".", "~")):
             raise UsageError(f"{role} {name!r} is not a folder; give a checkpoint folder or a hub name")
@@ -81,6 +85,10 @@ class Source:
             raise UsageError(f"{name} of {self.name!r} does not hold a JSON object")
         return content
 
+    def has_weights(self) -> bool:
+        """Whether it holds a whole model's. A hub checkpoint without an index is downloaded to find out."""
+        return any(self.file(f"{name}.index.json") or self.file(name) for name in _WEIGHT_FILES)
+
     def shard_names(self) -> list[str]:
         """The files that hold the weights. A hub checkpoint without an index is downloaded to find out."""
         for name in _WEIGHT_FILES:
@@ -88,9 +96,7 @@ class Source:
                 return sorted(set(index["weight_map"].values()))
             if self.file(name):
                 return [name]
-        raise UsageError(
-            f"{self.name!r} has no {' or '.join(_WEIGHT_FILES)}; merge an adapter into its base model first"
-        )
+        raise UsageError(f"{self.name!r} has no {' or '.join(_WEIGHT_FILES)}; name a whole checkpoint")
 
     def version(self) -> str:
         """The commit or, for a folder, a digest of its config and of samples of its weights.
@@ -110,6 +116,24 @@ class Source:
         return digest.hexdigest()[:40]
 
 
+def _configs(role: str) -> tuple[str, ...]:
+    """The files of which a checkpoint in this role has at least one."""
+    return {"model": ("config.json", ADAPTER_CONFIG), "adapter": (ADAPTER_CONFIG,)}.get(
+        role, ("config.json",)
+    )
+
+
+def _download_config(name: str, revision: str | None, configs: tuple[str, ...]) -> str:
+    try:
+        return hf_hub_download(name, configs[0], revision=revision)
+    except (RevisionNotFoundError, RepositoryNotFoundError):
+        raise
+    except (LocalEntryNotFoundError, HfHubHTTPError):
+        if len(configs) == 1:
+            raise
+        return _download_config(name, revision, configs[1:])
+
+
 def _keep(name: str, revision: str | None, role: str, recorded: str) -> str:
     commit = _pin(name, recorded, role)
     with suppress(UsageError):  # The commit outlives its branch.
@@ -122,7 +146,7 @@ def _keep(name: str, revision: str | None, role: str, recorded: str) -> str:
 
 def _pin(name: str, revision: str | None, role: str) -> str:
     try:
-        config = hf_hub_download(name, "config.json", revision=revision)
+        config = _download_config(name, revision, _configs(role))
     except RevisionNotFoundError:
         raise UsageError(f"{role} {name!r} has no revision {revision!r}; check its branches") from None
     except GatedRepoError:
@@ -134,7 +158,7 @@ def _pin(name: str, revision: str | None, role: str) -> str:
     except (RemoteEntryNotFoundError, LocalEntryNotFoundError, HfHubHTTPError):
         at = f" at revision {revision!r}" if revision else ""
         raise UsageError(
-            f"{role} {name!r} is not a folder, and the hub gave no config.json for it{at}; "
+            f"{role} {name!r} is not a folder, and the hub gave no {_configs(role)[0]} for it{at}; "
             "check the name, the network and HF_TOKEN"
         ) from None
     # The hub's cache keeps each file under snapshots/<commit>/, so this works offline too.

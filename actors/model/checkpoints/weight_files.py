@@ -59,6 +59,10 @@ def convert_shards(source: Source, rule: Rule) -> Iterator[Shard]:
         yield Shard(converted, path if same and _is_safetensors(path) else None)
 
 
+def read_shards(source: Source) -> Iterator[Shard]:
+    return convert_shards(source, lambda name, tensor: {name: tensor})
+
+
 def decoder_tensor(name: str, tensor: torch.Tensor, vocab_size: int) -> Tensors:
     """A causal language model's tensor, under its name in a vision-language model."""
     name = f"language_model.{name}"

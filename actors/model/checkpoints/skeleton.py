@@ -1,0 +1,51 @@
+"""transformers' model without its weights: what a checkpoint must hold, and what its tensors are called."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+_SAME_WEIGHTS = {"TarsierForConditionalGeneration": "LlavaForConditionalGeneration"}
+
+
+def model_class(config: dict[str, Any]) -> Any:
+    """The class that `config` names, or None if transformers lacks it."""
+    name = (config.get("architectures") or [""])[0]
+    return getattr(transformers, _SAME_WEIGHTS.get(name, name), None)
+
+
+class Skeleton:
+    def __init__(self, config: transformers.PreTrainedConfig) -> None:
+        kind = model_class({"architectures": config.architectures})
+        with torch.device("meta"):  # Another dtype would be the whole process's default meanwhile.
+            self.model = kind._from_config(
+                copy.deepcopy(config), dtype=torch.get_default_dtype(), attn_implementation="eager"
+            )
+        self.tensors: dict[str, torch.Tensor] = self.model.state_dict()
+        tied = self.model.all_tied_weights_keys
+        self.twins: dict[str, str] = tied | {source: target for target, source in tied.items()}
+        """Each of two tied weights, by the other's name. A checkpoint needs only one."""
+        transforms = get_model_conversion_mapping(self.model)
+        self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
+        self._converters = [one for one in transforms if isinstance(one, WeightConverter)]
+
+    def name(self, key: str) -> str | None:
+        """Today's name of the tensor that any release saved as `key`, if it loads unchanged."""
+        if self.rearranged_into(key):
+            return None
+        names = (self._rename(key, renamings, [])[0] for renamings in (self._renamings, []))
+        return next((name for name in names if name in self.tensors), None)
+
+    def rearranged_into(self, key: str) -> list[str]:
+        """The weights that transformers makes of `key` by splitting, stacking or transposing it."""
+        name, pattern = self._rename(key, self._renamings, self._converters)
+        targets = next(
+            (one.target_patterns for one in self._converters if pattern in one.source_patterns), []
+        )
+        return [name.replace(targets[0], target) for target in targets]
+
+    def _rename(self, key: str, renamings: list[Any], converters: list[Any]) -> tuple[str, str | None]:
+        return rename_source_key(key, renamings, converters, self.model.base_model_prefix, self.tensors)

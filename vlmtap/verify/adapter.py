@@ -1,0 +1,45 @@
+"""A model with its adapter as peft runs it, unmerged."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from transformers import AutoConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from vlmtap.errors import UsageError
+
+
+def attach_adapter(model: Any, identity: Mapping[str, Any], merged: str) -> None:
+    """Of the `merged` checkpoint, only the size of the vocabulary is read: training may have changed it."""
+    from peft import PeftModel, load_peft_weights
+
+    vocab_size = AutoConfig.from_pretrained(merged).get_text_config().vocab_size
+    if vocab_size != model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    adapter, commit = identity["adapter"], identity["adapter_revision"]
+    names = _new_names(model, load_peft_weights(adapter, "cpu", revision=commit))
+    try:
+        PeftModel.from_pretrained(
+            model,
+            adapter,
+            revision=commit,
+            key_mapping=names,
+            torch_device="cpu",
+        )
+    except (ValueError, KeyError, RuntimeError) as error:
+        raise UsageError(
+            f"peft cannot load {adapter}, so it cannot be the judge: {str(error)[:300]}"
+        ) from error
+
+
+def _new_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """peft knows only some of the names that modules had in older releases of transformers."""
+    renamings = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
+    modules = dict(model.named_modules())
+    return {
+        f"^{re.escape(key)}$": rename_source_key(key, renamings, [])[0]
+        for key in (key.removeprefix("base_model.model.") for key in keys)
+        if re.sub(r"\.(lora_.*|base_layer\..*|\w+)$", "", key) not in modules
+    }
