@@ -34,7 +34,8 @@ def with_weights(folder, change):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_a_weight_is_missing(ranks, tmp_path):
     model = with_weights(tmp_path, lambda weights: weights.pop("model.norm.weight"))
-    assert "model.norm.weight" in failed_start(model, tensor_parallel=ranks)
+    unchecked = {"download_dir": str(tmp_path)}  # It is then a rank that finds the fault.
+    assert "model.norm.weight" in failed_start(model, tensor_parallel=ranks, engine_args=unchecked)
 
 
 @pytest.mark.full

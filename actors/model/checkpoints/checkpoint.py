@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from vlmtap.actors.model.checkpoints.cache import Conversion, write_metadata, write_weights
+from vlmtap.actors.model.checkpoints.completeness import check_weights
 from vlmtap.actors.model.checkpoints.files import Files
+from vlmtap.actors.model.checkpoints.source import Source
 from vlmtap.identity import ModelFiles
 
 
@@ -22,6 +24,9 @@ class Checkpoint:
     conversion: Conversion | None = None
     sources: dict[str, Files] = field(default_factory=dict)
     """The local files as planning found them, by the setting that names them. A hub's commit needs none."""
+    checks_weights: bool = True
+    needs_head: bool = True
+    """Whether an output head that cannot be loaded stops the engine, or is only warned of."""
 
     @property
     def files(self) -> ModelFiles:
@@ -38,3 +43,5 @@ class Checkpoint:
         if self.conversion is not None:
             write_metadata(self.conversion, Path(self.path), self.check_unchanged)
             write_weights(self.conversion, Path(self.path), self.check_unchanged)
+        if self.checks_weights:
+            check_weights(Source(self.path, self.revision), self.needs_head)

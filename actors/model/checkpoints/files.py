@@ -94,6 +94,12 @@ def model_files(folder: str, *, converted: bool, load_format: str) -> Files:
     return Files(Path(folder), (*_MODEL_FILES, *code), () if load_format == "dummy" else weights).read()
 
 
+def loaded_weights(folder: str) -> list[Path]:
+    """The files that vLLM or transformers would take the weights from."""
+    names = Files(Path(folder), (), ("*.safetensors", "*.bin"))._weights()
+    return [Path(folder, name) for name in sorted(names) if not name.endswith(".index.json")]
+
+
 def tower_files(folder: str) -> Files:
     return Files(Path(folder), _TOWER_FILES, _CONVERTED_WEIGHTS).read()
 

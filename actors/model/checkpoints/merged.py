@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from vlmtap.actors.model.checkpoints.adapter import MERGE_IT_YOURSELF, Adapter
 from vlmtap.actors.model.checkpoints.files import PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES
-from vlmtap.actors.model.checkpoints.skeleton import Skeleton, model_class
+from vlmtap.actors.model.checkpoints.skeleton import Skeleton, is_quantised, model_class
 from vlmtap.actors.model.checkpoints.source import Source
 from vlmtap.actors.model.checkpoints.weight_files import Shard, Tensors, read_shards
 from vlmtap.errors import UsageError
@@ -111,7 +111,7 @@ class Merged:
 
 def _check_base(model: Source) -> None:
     config = model.json("config.json")
-    if any(part.get("quantization_config") for part in (config, config.get("text_config") or {})):
+    if is_quantised(config):
         raise UsageError(
             f"{model.name!r} is quantised, so no adapter can be merged into it; name the unquantised model "
             "with --model, and the adapter with --adapter"

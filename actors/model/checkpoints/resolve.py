@@ -15,6 +15,7 @@ from vlmtap.actors.model.checkpoints.adapter import (
 )
 from vlmtap.actors.model.checkpoints.cache import Conversion, cache_folder, write_metadata
 from vlmtap.actors.model.checkpoints.checkpoint import Checkpoint
+from vlmtap.actors.model.checkpoints.completeness import loads_plainly
 from vlmtap.actors.model.checkpoints.files import (
     Files,
     adapter_files,
@@ -66,16 +67,19 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
             sources["adapter"] = adapter_files(adapter.source.name)
         version = adapter.source.commit or _digest(sources["adapter"])
         identity |= {"adapter": adapter.source.name, "adapter_revision": version}
+    plain = loads_plainly(_engine_args(settings))
     if conversion is None:
         needs_code = "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
         if needs_code and not settings.trust_remote_code:
             raise UsageError(f"{model.name!r} runs its own Python code; allow that with --trust-remote-code")
-        return Checkpoint(model.name, model.commit, identity, sources=sources)
+        return Checkpoint(model.name, model.commit, identity, sources=sources, checks_weights=plain)
 
     folder = cache_folder(
         identity, _stamp(model, sources.get("model")), _stamp(tower, sources.get("vision_tower"))
     )
-    checkpoint = Checkpoint(str(folder), None, identity, conversion=conversion, sources=sources)
+    checkpoint = Checkpoint(
+        str(folder), None, identity, conversion=conversion, sources=sources, checks_weights=plain
+    )
     write_metadata(conversion, folder, checkpoint.check_unchanged)
     if adapter is not None:  # It samples as its base does.
         return checkpoint
@@ -103,6 +107,10 @@ def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[Sour
     return adapter.find_base(recorded.get("revision")), adapter
 
 
+def _engine_args(settings: ModelSettings) -> dict[str, Any]:
+    return settings.engine_args if isinstance(settings, EngineSettings) else {}
+
+
 def _digest(files: Files) -> str:
     return hashlib.sha256(json.dumps(files.digests).encode()).hexdigest()[:40]
 
@@ -114,7 +122,7 @@ def _local_files(
     projector: ProjectorFile | None,
     converted: bool,
 ) -> dict[str, Files]:
-    engine_args = settings.engine_args if isinstance(settings, EngineSettings) else {}
+    engine_args = _engine_args(settings)
     sources = argument_files(engine_args)
     if model.commit is None:
         sources["model"] = model_files(

@@ -17,6 +17,11 @@ def model_class(config: dict[str, Any]) -> Any:
     return getattr(transformers, _SAME_WEIGHTS.get(name, name), None)
 
 
+def is_quantised(config: dict[str, Any]) -> bool:
+    parts = (config, config.get("text_config") or {})
+    return any(part.get(key) for part in parts for key in ("quantization_config", "compression_config"))
+
+
 class Skeleton:
     def __init__(self, config: transformers.PreTrainedConfig) -> None:
         kind = model_class({"architectures": config.architectures})

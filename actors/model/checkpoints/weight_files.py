@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from vlmtap.actors.model.checkpoints.source import Source
@@ -18,7 +18,7 @@ Rule = Callable[[str, torch.Tensor], Tensors]
 """What one named tensor becomes: nothing, itself, or several."""
 
 # Older versions of transformers saved these buffers, which follow from the config.
-_BUFFERS = (".rotary_emb.inv_freq", ".position_ids")
+BUFFERS = (".rotary_emb.inv_freq", ".position_ids")
 _VOCABULARY = ("language_model.model.embed_tokens.weight", "language_model.lm_head.weight")
 
 
@@ -45,15 +45,37 @@ def read_tensors(path: Path) -> Tensors:
     return tensors
 
 
+def read_shapes(path: Path) -> dict[str, list[int]]:
+    """Of safetensors, only the header is read."""
+    if not _is_safetensors(path):
+        return {name: list(tensor.shape) for name, tensor in read_tensors(path).items()}
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    except SafetensorError as error:
+        raise UsageError(f"{path} is damaged ({error}); download or save it again") from error
+
+
+def read_tensor(path: Path, name: str) -> torch.Tensor:
+    if not _is_safetensors(path):
+        return read_tensors(path)[name]
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def shard_path(source: Source, name: str) -> Path:
+    if (path := source.file(name)) is None:
+        raise UsageError(f"{source.name!r} lacks {name}, which its index names; download it again")
+    return path
+
+
 def convert_shards(source: Source, rule: Rule) -> Iterator[Shard]:
     for file_name in source.shard_names():
-        path = source.file(file_name)
-        if path is None:
-            raise UsageError(f"{source.name!r} lacks {file_name}, which its index names; download it again")
+        path = shard_path(source, file_name)
         original = read_tensors(path)
         converted: Tensors = {}
         for name, tensor in original.items():
-            if not name.endswith(_BUFFERS):
+            if not name.endswith(BUFFERS):
                 converted |= rule(name, tensor)
         same = converted.keys() == original.keys() and all(converted[n] is original[n] for n in original)
         yield Shard(converted, path if same and _is_safetensors(path) else None)

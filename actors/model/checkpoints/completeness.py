@@ -1,0 +1,132 @@
+"""Holds a checkpoint's tensors against the model that its config describes.
+
+vLLM refuses most names that it does not know, but not a linear layer, an embedding or a head that got no
+weights: it runs on whatever that memory held. It also cuts a tensor that is too large.
+"""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from vlmtap.actors.model.checkpoints.files import loaded_weights
+from vlmtap.actors.model.checkpoints.skeleton import Skeleton, is_quantised, model_class
+from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.weight_files import BUFFERS, read_shapes, read_tensor, shard_path
+from vlmtap.errors import UsageError, VlmtapError
+
+_DOWNLOADS_AT_ONCE = 8
+_FEED_NO_POINT = r"vision_tower\.(head|post_layernorm)\."
+_OTHER_LAYOUTS = ("params.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_OWN_LOADING = ("download_dir", "ignore_patterns")
+
+Places = list[tuple[Path, str]]
+"""The files that hold one weight, and its key in each."""
+
+
+def loads_plainly(engine_args: dict[str, Any]) -> bool:
+    """Whether vLLM reads the files that `check_weights` reads."""
+    plain = str(engine_args.get("load_format", "auto")).lower() in ("auto", "hf", "safetensors")
+    return plain and not any(map(engine_args.get, _OWN_LOADING))
+
+
+def check_weights(source: Source, needs_head: bool) -> None:
+    """Refuse a weight that is missing, misshapen or saved twice over, and name any that is not used."""
+    try:
+        paths = _weight_files(source)
+        if not paths:
+            return
+        skeleton = Skeleton(
+            AutoConfig.from_pretrained(source.name, revision=source.commit, trust_remote_code=False)
+        )
+    except UsageError:
+        raise
+    except (VlmtapError, ImportError) as error:  # vLLM may still find all that it needs.
+        _warn(f"The weights of {source.name} are NOT checked for completeness: {error}")
+        return
+    places, rearranged = _place(source, skeleton, paths)
+    for name, found in places.items():
+        if _differ(found):
+            files = " and ".join(path.name for path, _ in found)
+            raise UsageError(f"{source.name!r} has two values of {name}, in {files}; remove the stale one")
+
+    model = skeleton.model
+    optional = [_FEED_NO_POINT, *(model._keys_to_ignore_on_load_missing or ())]
+    # Of two tied weights, vLLM can do without only the later one.
+    missing = [name for name, _ in model.named_parameters() if name not in places and name not in rearranged]
+    missing = [name for name in missing if not _matches(optional, name)]
+    head = next((name for name in skeleton.tensors if name.endswith("lm_head.weight")), "")
+    if lacking := [name for name in missing if name != head]:
+        more = f" and {len(lacking) - 1} more weights" if len(lacking) > 1 else ""
+        raise UsageError(
+            f"{source.name!r} lacks {lacking[0]}{more}; download it again, or save the whole model with "
+            "save_pretrained(), after merge_and_unload() if it has an adapter"
+        )
+
+    tied = places.get(head, []) + places.get(skeleton.twins.get(head, ""), [])
+    if head in missing:
+        fault = f"{source.name!r} lacks {head}; save the model with its head"
+    elif tied and tied[0][0].suffix != ".safetensors" and _differ(tied):  # In safetensors, vLLM notices.
+        fault = f"{source.name!r} has its own {head}, which vLLM would drop; set tie_word_embeddings to false"
+    else:
+        return
+    if needs_head:
+        raise UsageError(f"{fault}, or ask for no generation, logits or logprob")
+    _warn(f"WARNING: generation, logits and logprob would be WRONG, because {fault}")
+
+
+def _weight_files(source: Source) -> list[Path]:
+    """None for a layout that transformers does not describe: quantised, Mistral's, or with its own code."""
+    config = source.json("config.json")
+    if model_class(config) is None or "auto_map" in config or is_quantised(config):
+        return []
+    if any(map(source.file, _OTHER_LAYOUTS)):
+        return []
+    if source.commit is None:
+        return loaded_weights(source.name)
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        names = source.shard_names() if source.has_weights() else []
+        return list(pool.map(lambda name: shard_path(source, name), names))
+
+
+def _place(source: Source, skeleton: Skeleton, paths: list[Path]) -> tuple[dict[str, Places], set[str]]:
+    """Where each weight is, and those that transformers would build out of other tensors."""
+    places: dict[str, Places] = defaultdict(list)
+    rearranged: set[str] = set()
+    unused = []
+    ignored = skeleton.model._keys_to_ignore_on_load_unexpected or ()
+    for path in paths:
+        for key, shape in read_shapes(path).items():
+            if name := skeleton.name(key):
+                places[name].append((path, key))
+                needed = list(skeleton.tensors[name].shape)
+                if [size for size in shape if size != 1] != [size for size in needed if size != 1]:
+                    raise UsageError(
+                        f"{key} of {source.name!r} is {shape}, and its config.json makes it {needed}; "
+                        "save the weights and the config from one model"
+                    )
+            elif built := skeleton.rearranged_into(key):
+                rearranged.update(built)
+            elif not key.endswith(BUFFERS) and not _matches(ignored, key):
+                unused.append(key)
+    if unused:
+        _warn(f"{len(unused)} tensors of {source.name}, such as {unused[0]}, have no place in its model")
+    return dict(places), rearranged
+
+
+def _differ(places: Places) -> bool:
+    return any(not torch.equal(read_tensor(*places[0]), read_tensor(*other)) for other in places[1:])
+
+
+def _matches(patterns: Iterable[str], name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def _warn(text: str) -> None:
+    logging.getLogger(__name__).warning(text)

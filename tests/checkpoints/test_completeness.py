@@ -1,0 +1,141 @@
+"""A checkpoint that transformers saved passes, and one that vLLM would load wrongly does not."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests import tiny
+from tests.checkpoints import adapters
+from tests.checkpoints.test_resolve import edit_config, resolve
+from vlmtap.actors.model.plan import plan_engine
+from vlmtap.errors import UsageError
+from vlmtap.settings import EngineSettings
+
+KEY = "model.layers.0.self_attn.k_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return tiny.build("qwen2_5_vl", tmp_path_factory.mktemp("original"), layers=1)
+
+
+@pytest.fixture
+def model(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.fixture
+def weights(original):
+    return load_file(original / "model.safetensors")
+
+
+def check(model, weights=None):
+    if weights is not None:
+        save_file(
+            {key: one.contiguous().clone() for key, one in weights.items()}, model / "model.safetensors"
+        )
+    resolve(model=str(model)).materialise()
+
+
+def without(weights, name):
+    return {key: tensor for key, tensor in weights.items() if key != name}
+
+
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name not in ("llava", "granite")])
+def test_both_namings_of_every_family(family, tmp_path, caplog):
+    model = tiny.build(family, tmp_path / "model", layers=1)
+    check(model)
+    loaded = adapters.load(model)
+    # The check cannot see a square matrix that is transposed, so saving must rearrange nothing.
+    starts = [tensor.flatten()[:9].tolist() for tensor in loaded.state_dict().values()]
+    assert all(
+        one.flatten()[:9].tolist() in starts for one in load_file(model / "model.safetensors").values()
+    )
+    loaded.save_pretrained(tmp_path / "new", save_original_format=False, max_shard_size="1MB")
+    check(tmp_path / "new")
+    assert not [record for record in caplog.records if record.name.startswith("vlmtap")]
+    weights = load_file(model / "model.safetensors")
+    with pytest.raises(UsageError, match=r"lacks .*layers\.0\.self_attn\.v_proj\.weight;"):
+        check(
+            model,
+            without(
+                weights,
+                next(key for key in weights if key.endswith("model.layers.0.self_attn.v_proj.weight")),
+            ),
+        )
+
+
+def test_experts_that_transformers_stacks(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(**sizes, num_hidden_layers=1, vocab_size=32)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
+    check(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match=r"lacks .*experts\.down_proj"):
+        check(tmp_path, {key: tensor for key, tensor in weights.items() if ".w2." not in key})
+
+
+def test_wrong_weights_are_refused(model, weights):
+    renamed = without(weights, KEY) | {KEY.replace(".weight", ".base_layer.weight"): weights[KEY]}
+    for cause, wrong in {
+        r"is \[256, 128\], and its config.json makes it \[128, 256\]": weights | {KEY: weights[KEY].T},
+        r"is \[256, 256\]": weights | {KEY: weights[KEY].repeat(2, 1)},
+        "lacks .*k_proj.weight.*merge_and_unload": renamed,
+        "lacks model.visual.* more weights": {k: v for k, v in weights.items() if "visual" not in k},
+    }.items():
+        with pytest.raises(UsageError, match=cause):
+            check(model, wrong)
+    (model / "model.safetensors").write_bytes((model / "model.safetensors").read_bytes()[:-9])
+    with pytest.raises(UsageError, match="is damaged"):
+        check(model)
+
+
+def test_a_stale_file_is_refused(model, weights):
+    save_file({KEY: weights[KEY]}, model / "old.safetensors")
+    check(model)
+    save_file({KEY: weights[KEY] + 1}, model / "old.safetensors")
+    with pytest.raises(UsageError, match=r"two values of .* in model\.safetensors and old\.safetensors"):
+        check(model)
+
+
+def test_a_tensor_with_no_place_is_named(model, weights, caplog):
+    check(model, weights | {"model.layers.0.self_attn.o_proj.bias": torch.ones(256)})
+    assert "o_proj.bias, have no place" in caplog.text
+
+
+def test_a_missing_head_stops_only_what_reads_it(model, weights, caplog):
+    save_file(without(weights, "lm_head.weight"), model / "model.safetensors")
+
+    def start(tap, generate=False):
+        plan_engine(EngineSettings(model=str(model)), [tap], generate, gpu=False).source.materialise()
+
+    for tap, generate in (("final:last", True), ("layer.0:last+logits", False), ("logprob:last", False)):
+        with pytest.raises(UsageError, match=r"lacks lm_head\.weight"):
+            start(tap, generate)
+    start("final:last")
+    assert "would be WRONG" in caplog.text
+
+
+def test_tied_weights(model, weights):
+    edit_config({"model": model}, tie_word_embeddings=True)
+    check(model, without(weights, "lm_head.weight"))
+    with pytest.raises(UsageError, match=r"lacks .*embed_tokens"):
+        check(model, without(weights, "model.embed_tokens.weight"))
+    check(model, weights)
+    (model / "model.safetensors").unlink()
+    torch.save(
+        weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, model / "pytorch_model.bin"
+    )
+    check(model)
+    torch.save(weights, model / "pytorch_model.bin")
+    with pytest.raises(UsageError, match="vLLM would drop"):
+        check(model)
+
+
+def test_dummy_weights_are_not_read(model, weights):
+    save_file(without(weights, KEY), model / "model.safetensors")
+    settings = EngineSettings(model=str(model), engine_args={"load_format": "dummy"})
+    plan_engine(settings, None, False, gpu=False).source.materialise()
