@@ -1,6 +1,9 @@
 """The feeder and the shard writer together, joined by a plain call instead of Serve."""
 
 import asyncio
+import io
+import subprocess
+import sys
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -13,12 +16,15 @@ from ray.serve.exceptions import BackPressureError
 
 import vlmtap
 from tests.jobs.mock_engine import INFO, MockEngine
-from vlmtap.batch import EngineCrashError, ShardBatch
+from vlmtap.batch import Activity, EngineCrashError, ShardBatch
+from vlmtap.deployments import writing
 from vlmtap.deployments.writing import write_shard
 from vlmtap.jobs import feeder
 from vlmtap.jobs.feeder import STOP, Feeder
 from vlmtap.jobs.feeding import Tally
 from vlmtap.jobs.outcome import Outcome
+from vlmtap.jobs.progress import Progress
+from vlmtap.jobs.summary import progress_bar
 from vlmtap.record import Failure
 from vlmtap.request import Request
 from vlmtap.store import Manifest, WriteSession
@@ -87,6 +93,40 @@ def test_a_crash_stores_nothing_and_frees_the_engine_s_budget(target):
     assert (len(vlmtap.open(target.url)), engine.admitted) == (0, 0)
 
 
+@pytest.mark.parametrize(("limit", "value"), [("SHARD_BYTES", 1), ("SHARD_SECONDS", 0)])
+def test_a_batch_is_cut_at_a_limit_and_goes_on_after_what_it_stored(target, monkeypatch, limit, value):
+    monkeypatch.setattr(writing, limit, value)
+    engine, batch = MockEngine(), ShardBatch(target, requests(["a", "bad:", "c", "late:", "e"]))
+    with pytest.raises(EngineCrashError):
+        asyncio.run(write_shard(engine, batch))
+    assert vlmtap.open(target.url).ids() == ["a", "c", "e"]
+
+    engine.ran.clear()
+    assert asyncio.run(write_shard(engine, batch)).stored == 4
+    store = vlmtap.open(target.url)
+    assert (engine.ran, store.summary()["shards"], len(store)) == (["bad:", "late:"], 4, 4)
+
+
+def test_progress_counts_rows_under_way_once_and_names_the_commonest_wait():
+    tally, activities, bar = Tally(0, 1), [], progress_bar(100, io.StringIO())
+    progress = Progress(bar, tally, lambda: activities)
+    progress.look()
+    assert (bar.n, bar.postfix) == (0, "waits for input")
+    activities[:] = Activity(7, "the store"), Activity(5, "the store"), Activity(1, "preparers")
+    progress.look()
+    assert (bar.n, bar.postfix) == (13, "waits for the store")
+    tally.add(Outcome(stored=9, failed=1))
+    del activities[0]
+    progress.look()
+    assert (bar.n, bar.postfix) == (16, "1 failed, waits for the store")
+
+
+def test_a_feeder_loads_neither_torch_nor_transformers():
+    modules = "vlmtap.jobs.feeder, vlmtap.jobs.rows, vlmtap.jobs.grouping, vlmtap.deployments.watch"
+    check = f"import sys, {modules}; assert not {{'torch', 'transformers'}} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
 def test_a_feeder_among_others_blames_no_row(target):
     outcome = feed(MockEngine(), target, ["a", "poison:"])
     assert (outcome.stored, outcome.failed, outcome.suspects["id"].to_pylist()) == (0, 0, ["a", "poison:"])
@@ -140,7 +180,7 @@ def test_a_feeder_that_is_killed_once_loses_nothing_and_leaves_no_note(target):
 
 def test_a_feeder_that_always_dies_after_reading_stops_the_job(target):
     with pytest.raises(vlmtap.VlmtapError, match="a feeder dies each time it sends one shard"):
-        feed(MockEngine(), target, ["a"], alone=True, mishaps=[Killed()] * 20)
+        feed(MockEngine(), target, ["bad:"], alone=True, mishaps=[Killed()] * 20)
 
 
 def test_a_feeder_sends_nothing_once_told_to_stop(target):
