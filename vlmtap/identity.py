@@ -42,8 +42,8 @@ def _compare_files(
     if old_files is None or new_files is None:
         same_folder = str(old.get("model")).startswith("/") and old["model"] == new.get("model")
         changed = same_folder and old.get("revision") != new.get("revision")
-        changes = [f"config.json or a weight file in {old['model']} has changed"] if changed else []
-        return changes, _as_first_recorded(old), _as_first_recorded(new)
+        found = [f"config.json or a weight file in {old['model']} has changed"] if changed else []
+        return found, _as_first_recorded(old), _as_first_recorded(new)
     changes: list[str] = []
     settled: set[str] = set()
     for setting in sorted(old_files.keys() & new_files.keys()):
