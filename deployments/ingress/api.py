@@ -84,10 +84,10 @@ def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
     @routes.post(
         "/embeddings",
         openapi_extra=openapi.request_body(schema.EmbeddingsBody),
-        responses={200: {"model": replies.EmbeddingsReply}, **openapi.errors()},
+        responses={200: {"model": replies.EmbeddingsReply, "headers": openapi.WARNING}, **openapi.errors()},
     )
     async def embeddings(http: Request) -> Response:
-        """One vector for each text or image, as OpenAI's clients expect."""
+        """One vector for each text or image, as OpenAI's and vLLM's clients expect."""
         return await answer(http, handlers.embeddings)
 
     @routes.post(
@@ -98,6 +98,21 @@ def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
     async def detokenize(http: Request) -> Response:
         """The text of each token."""
         return await answer(http, handlers.detokenize)
+
+    @routes.post(
+        "/picture",
+        openapi_extra=openapi.FILE_BODY,
+        response_class=Response,
+        responses={200: {"content": openapi.PICTURE_REPLY}, **openapi.errors(400, 403, 408, 413, 429)},
+    )
+    async def picture(http: Request) -> Response:
+        """An image file as the model's processor gets it, upright and opaque, and scaled down to be shown."""
+        return await answer(http, handlers.picture)
+
+    @routes.get("/models")
+    async def models() -> replies.ModelsReply:
+        """The served model, as OpenAI's clients expect."""
+        return handlers.models()
 
     @routes.get("/taps")
     async def taps() -> replies.TapsReply:

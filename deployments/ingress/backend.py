@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from vlmtap.deployments.tokenizing import Tokenizing
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo, ImageView, Limits
@@ -11,6 +12,8 @@ class Backend(Protocol):
     info: EngineInfo
 
     async def extract(self, request: Request, limits: Limits) -> Record: ...
+
+    async def tokenize(self, request: Request, options: Tokenizing) -> list[int] | None: ...
 
     async def detokenize(self, token_ids: list[int]) -> list[str]: ...
 

@@ -19,6 +19,8 @@ from vlmtap.service import EngineInfo, Limits
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _CHARACTERS_PER_TOKEN = 32
 """Far above any real text, so that megabytes of it are refused without being tokenised."""
+_MOST_TOKENS_TO_CUT = 50_000
+"""A prompt that will be truncated is tokenised whole first."""
 _MOST_MESSAGES, _MOST_PARTS = 1024, 4096
 """Finding each answer renders the whole conversation again, so the work grows with the square of these."""
 
@@ -33,9 +35,12 @@ class RequestBuilder:
         self.max_tokens = min(info.max_tokens, settings.max_tokens or info.max_tokens)
         self.engine_limits = Limits(self.max_tokens, settings.max_reply_mb * MEGABYTE)
 
-    async def build(self, bodies: Sequence[FeaturesBody], uploads: Sequence[bytes] = ()) -> list[Request]:
+    async def build(
+        self, bodies: Sequence[FeaturesBody], uploads: Sequence[bytes] = (), *, to_be_cut: bool = False
+    ) -> list[Request]:
         """The requests of one HTTP call. They share its limits on images and pixels."""
-        drafts = await asyncio.to_thread(lambda: [self._draft(body, uploads) for body in bodies])
+        longest = max(self.max_tokens, _MOST_TOKENS_TO_CUT * to_be_cut)
+        drafts = await asyncio.to_thread(lambda: [self._draft(body, uploads, longest) for body in bodies])
         sources = [source for _, own in drafts for source in own]
         if len(sources) > (most := self._settings.max_images):
             raise TooLargeError(f"the request has {len(sources)} images, more than {most} (max_images)")
@@ -45,17 +50,18 @@ class RequestBuilder:
         images = iter(await asyncio.to_thread(self._images, sources))
         return [replace(request, images=tuple(islice(images, len(own)))) for request, own in drafts]
 
-    def _draft(self, body: FeaturesBody, uploads: Sequence[bytes]) -> tuple[Request, list[_Source]]:
+    def _draft(
+        self, body: FeaturesBody, uploads: Sequence[bytes], longest: int
+    ) -> tuple[Request, list[_Source]]:
         _check_length(body.messages or ())
         request, sources = body.draft(self._info, uploads)
         if len(request.taps) > (most := self._settings.max_taps) or len(self._bind(request.taps)) > most:
             raise TooLargeError(f"the request has more than {most} taps (max_taps); split it")
         if len(self._info.catalog.bind_edits(request.editing.edits, request.editing.tensors)) > most:
             raise TooLargeError(f"the request has more than {most} edits (max_taps)")
-        if _fewest_tokens(request.prompt) + body.max_new_tokens > self.max_tokens:
-            raise TooLargeError(
-                f"the prompt and max_new_tokens come to more than {self.max_tokens} tokens (max_tokens)"
-            )
+        if _fewest_tokens(request.prompt) + body.max_new_tokens > longest:
+            limit = "max_tokens" if longest == self.max_tokens else "the most that can be truncated"
+            raise TooLargeError(f"the prompt and max_new_tokens come to more than {longest} tokens ({limit})")
         return request, [ImageEmbeddings(**one) if isinstance(one, dict) else one for one in sources]
 
     def _images(self, sources: Sequence[_Source]) -> list[Image]:

@@ -18,6 +18,7 @@ from vlmtap.deployments.losses import REPLICA_LOST, loss_cause
 from vlmtap.deployments.metrics import upload_seconds
 from vlmtap.deployments.serve_process import keep_to_loopback
 from vlmtap.deployments.service_settings import ServiceSettings
+from vlmtap.deployments.tokenizing import Tokenizing
 from vlmtap.errors import UnavailableError, VlmtapError
 from vlmtap.record import Record
 from vlmtap.request import Request
@@ -37,6 +38,9 @@ class HandleBackend:
 
     async def extract(self, request: Request, limits: Limits) -> Record:
         return await self._result(self._engine.extract.remote(request, limits))
+
+    async def tokenize(self, request: Request, options: Tokenizing) -> list[int] | None:
+        return await self._result(self._engine.tokenize.remote(request, options))
 
     async def detokenize(self, token_ids: list[int]) -> list[str]:
         return await self._result(self._engine.detokenize.remote(token_ids))

@@ -1,4 +1,4 @@
-"""OpenAI's embeddings protocol, in terms of features."""
+"""OpenAI's embeddings protocol and vLLM's additions to it, in terms of features."""
 
 import json
 import re
@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlmtap import wire
-from vlmtap.deployments.ingress.schema import EmbeddingsBody, FeaturesBody, MixedInput
+from vlmtap.deployments.ingress.downloads import is_web_url
+from vlmtap.deployments.ingress.schema import EmbeddingsBody, FeaturesBody, MessageBody, MixedInput
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
+from vlmtap.deployments.tokenizing import Tokenizing
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.record import Record
 from vlmtap.service import EngineInfo
 from vlmtap.settings import validate
+
+WARNING_HEADER = "X-Vlmtap-Warning"
 
 _IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]{1,200};base64,", re.IGNORECASE)
 
@@ -20,20 +24,40 @@ def as_features(body: EmbeddingsBody, info: EngineInfo, settings: ServiceSetting
     """One request for each input."""
     if body.model not in (None, info.catalog.model):
         raise BadRequestError(f"this service runs another model; set model to {info.catalog.model!r}")
-    if len(body.input) > settings.max_inputs:
-        raise TooLargeError(
-            f"the request has {len(body.input)} inputs, more than {settings.max_inputs} (max_inputs)"
-        )
-    tap = body.tap or info.default_taps[0].removesuffix("+l2") + "+l2"
+    if (count := len(body.inputs)) > settings.max_inputs:
+        raise TooLargeError(f"the request has {count} inputs, more than {settings.max_inputs} (max_inputs)")
+    tap = body.tap or info.default_taps[0].removesuffix("+l2") + "+l2" * (body.use_activation is not False)
     bound, *others = info.catalog.bind([tap])
     if others or not bound.column.one_row:
         raise BadRequestError(f"tap {tap!r} does not give one vector; set tap to one such as final:last+l2")
+    if bound.column.has_indices:
+        raise BadRequestError(f"tap {tap!r} has indices, which an embedding cannot hold; use /v1/features")
     width = bound.column.width
     if body.dimensions not in (None, width):
-        raise BadRequestError(f"tap {tap!r} has {width} dimensions and cannot be cut; drop dimensions")
-    if len(body.input) * width * 4 > settings.max_reply_mb * MEGABYTE:
+        raise BadRequestError(
+            f"tap {tap!r} has {width} dimensions; drop dimensions, or cut it with "
+            f"+cols[..{body.dimensions}]+l2 if the model was trained for that"
+        )
+    if count * width * 4 > settings.max_reply_mb * MEGABYTE:
         raise TooLargeError(f"the vectors come to more than {settings.max_reply_mb} MB (max_reply_mb)")
-    return [validate(FeaturesBody, _fields(one) | {"taps": [tap]}) for one in body.input]
+    return [validate(FeaturesBody, _fields(one) | {"taps": [tap]}) for one in body.inputs]
+
+
+def tokenizing(body: EmbeddingsBody, max_tokens: int) -> Tokenizing:
+    most = body.truncate_prompt_tokens
+    if most is not None and not 0 < most < max_tokens:
+        most = max(max_tokens - 1, 1)  # An engine samples one token even if none is asked for.
+    template = (body.add_generation_prompt, body.continue_final_message, body.add_special_tokens)
+    return Tokenizing(*template, most, body.truncation_side or "right")
+
+
+def warnings(body: EmbeddingsBody) -> dict[str, str]:
+    urls = [index for index, one in enumerate(body.inputs) if isinstance(one, str) and is_web_url(one)]
+    if not urls:
+        return {}
+    more = f" (and {len(urls) - 1} more)" if urls[1:] else ""
+    advice = 'to embed the image there, send {"image": URL}'
+    return {WARNING_HEADER: f"input {urls[0]}{more} is a URL, and was embedded as text; {advice}"}
 
 
 def reply(records: Sequence[Record], body: EmbeddingsBody, info: EngineInfo) -> bytes:
@@ -49,9 +73,9 @@ def reply(records: Sequence[Record], body: EmbeddingsBody, info: EngineInfo) -> 
     return json.dumps({"object": "list", "data": data, "model": info.catalog.model, "usage": usage}).encode()
 
 
-def _fields(one: str | list[int] | MixedInput) -> dict[str, Any]:
+def _fields(one: str | list[int] | list[MessageBody] | MixedInput) -> dict[str, Any]:
     if isinstance(one, list):
-        return {"prompt_token_ids": one}
+        return {"messages" if isinstance(one[0], MessageBody) else "prompt_token_ids": one}
     if isinstance(one, str):
         return {"images": [one]} if _IMAGE_DATA_URL.match(one) else {"prompt": one}
     images = [] if one.image is None else [one.image]

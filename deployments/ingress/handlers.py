@@ -10,14 +10,16 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 
 from vlmtap import wire
-from vlmtap.deployments.ingress import embeddings, guards, parsing
+from vlmtap.deployments.ingress import embeddings, guards, parsing, picture
 from vlmtap.deployments.ingress.backend import Backend
 from vlmtap.deployments.ingress.building import RequestBuilder
-from vlmtap.deployments.ingress.replies import PointReply, TapsReply
+from vlmtap.deployments.ingress.replies import ModelReply, ModelsReply, PointReply, TapsReply
 from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
 from vlmtap.deployments.ingress.stores import Stores
 from vlmtap.deployments.service_settings import ServiceSettings
+from vlmtap.deployments.tokenizing import Tokenizing
 from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.images import pixel_count
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.settings import validate
@@ -29,6 +31,8 @@ class Handlers:
         self._builder = RequestBuilder(self._info, settings)
         self._stores = Stores(settings.store_root, self._info) if settings.store_root else None
         self.admission = guards.Admission(guards.request_capacity(self._info, settings))
+        self._started = int(time.time())
+        self._decoding = asyncio.Lock()  # The largest picture takes most of a gigabyte.
 
     async def features(self, headers: Headers, content: bytes) -> Response:
         uploads: list[bytes] = []
@@ -49,15 +53,32 @@ class Handlers:
     async def embeddings(self, _: Headers, content: bytes) -> Response:
         body = await asyncio.to_thread(parsing.parse_json, EmbeddingsBody, content)
         bodies = await asyncio.to_thread(embeddings.as_features, body, self._info, self._settings)
-        records = await self._extract_all(await self._builder.build(bodies))
+        options = embeddings.tokenizing(body, self._builder.max_tokens)
+        requests = await self._builder.build(bodies, to_be_cut=options.most_tokens is not None)
+        records = await self._extract_all(requests, options)
         data = await asyncio.to_thread(embeddings.reply, records, body, self._info)
-        return Response(data, media_type=wire.JSON)
+        return Response(data, headers=embeddings.warnings(body), media_type=wire.JSON)
+
+    async def picture(self, _: Headers, content: bytes) -> Response:
+        async with self._decoding:
+            if await asyncio.to_thread(pixel_count, content) > (most := self._settings.max_pixels):
+                raise TooLargeError(f"the image has more than {most:,} pixels (max_pixels); scale it down")
+            return Response(await asyncio.to_thread(picture.preview, content), media_type=picture.JPEG)
 
     async def detokenize(self, _: Headers, content: bytes) -> Response:
         body = await asyncio.to_thread(parsing.parse_json, DetokenizeBody, content)
         if len(body.token_ids) > (most := self._builder.max_tokens):
             raise TooLargeError(f"the request has more than {most} tokens (max_tokens); split it")
-        return JSONResponse({"tokens": await self._backend.detokenize(body.token_ids)})
+        texts = await self._backend.detokenize(body.token_ids)
+        encoded = [text.encode(errors="surrogateescape") for text in texts]
+        tokens = [one.decode(errors="replace") for one in encoded]
+        return JSONResponse({"tokens": tokens, "bytes": list(map(list, encoded))})
+
+    def models(self) -> ModelsReply:
+        model = ModelReply(
+            id=self._info.catalog.model, created=self._started, max_model_len=self._builder.max_tokens
+        )
+        return ModelsReply(data=[model])
 
     def describe(self) -> TapsReply:
         catalog = self._info.catalog
@@ -69,6 +90,8 @@ class Handlers:
             identity=self._info.identity,
             model_files=self._info.model_files,
             default_taps=self._info.default_taps,
+            default_edits=self._info.default_editing.edits,
+            heads={name: (head.inputs, head.outputs) for name, head in catalog.readouts.heads.items()},
             can_generate=self._info.can_generate,
             limits=limits | {"max_tokens": self._builder.max_tokens, "max_requests": self.admission.capacity},
             points={
@@ -90,13 +113,16 @@ class Handlers:
     async def _extract(self, request: Request) -> Record:
         return await self._backend.extract(request, self._builder.engine_limits)
 
-    async def _extract_all(self, requests: Sequence[Request]) -> list[Record]:
+    async def _extract_all(self, requests: Sequence[Request], options: Tokenizing) -> list[Record]:
         """Runs as many at once as there are free slots, up to a batch. The call already holds one."""
         with self.admission.slots(min(len(requests), self._info.batch_size) - 1) as more:
             turns = asyncio.Semaphore(1 + more)
 
             async def extract(request: Request) -> Record:
                 async with turns:
+                    if options.changes_template or options.most_tokens is not None:
+                        token_ids = await self._backend.tokenize(request, options)
+                        request = dataclasses.replace(request, prompt=token_ids or request.prompt)
                     return await self._extract(request)
 
             tasks = [asyncio.create_task(extract(request)) for request in requests]

@@ -7,7 +7,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from vlmtap import wire
-from vlmtap.deployments.ingress.parsing import JSON_FIELDS
+from vlmtap.deployments.ingress.embeddings import WARNING_HEADER
+from vlmtap.deployments.ingress.parsing import JSON_FIELDS, REPEATED_FIELDS
+from vlmtap.deployments.ingress.picture import JPEG
 from vlmtap.deployments.ingress.replies import ErrorReply
 from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
 
@@ -27,6 +29,11 @@ _ERRORS = {
 _RETRY_AFTER = {"Retry-After": {"description": "seconds to wait", "schema": {"type": "integer"}}}
 
 SAFETENSORS_REPLY = {wire.SAFETENSORS: {"schema": _FILE}}
+PICTURE_REPLY = {JPEG: {"schema": _FILE}}
+FILE_BODY = {"requestBody": {"required": True, "content": {"application/octet-stream": {"schema": _FILE}}}}
+WARNING = {
+    WARNING_HEADER: {"description": "an input may not mean what was intended", "schema": {"type": "string"}}
+}
 
 
 def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -39,8 +46,12 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 
 def request_body(kind: type[BaseModel]) -> dict[str, Any]:
-    forms = {wire.JSON: kind.__name__} | ({"multipart/form-data": _FORM} if kind is FeaturesBody else {})
-    content = {media: {"schema": {"$ref": _REFERENCE.format(model=name)}} for media, name in forms.items()}
+    content: dict[str, Any] = {wire.JSON: {"schema": {"$ref": _REFERENCE.format(model=kind.__name__)}}}
+    if kind is FeaturesBody:
+        content["multipart/form-data"] = {
+            "schema": {"$ref": _REFERENCE.format(model=_FORM)},
+            "encoding": {name: {"style": "form", "explode": True} for name in REPEATED_FIELDS},
+        }
     return {"requestBody": {"required": True, "content": content}}
 
 
@@ -68,4 +79,7 @@ def _as_form(schema: dict[str, Any]) -> dict[str, Any]:
             fields[name] = about | {"type": "string", "contentMediaType": wire.JSON}
         else:
             fields[name] = about | field.get("anyOf", [field])[0]  # A form has no null.
+        # The reference's page fills a field that has no default with the word "string", and sends it.
+        if fields[name].get("default") is None:
+            fields[name]["default"] = [] if fields[name]["type"] == "array" else ""
     return {"type": "object", "properties": fields, "additionalProperties": False}

@@ -5,17 +5,19 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import pydantic_core
+import safetensors.torch
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from vlmtap import wire
 from vlmtap.deployments.ingress.json_size import check_json_size
 from vlmtap.errors import BadRequestError
 from vlmtap.settings import SettingsT, validate
 
-JSON_FIELDS = ("messages", "prompt_token_ids")
+JSON_FIELDS = ("messages", "prompt_token_ids", "tensors")
 """In a form, these hold JSON."""
+REPEATED_FIELDS = ("taps", "edits", "stop")
 
-_REPEATED_FIELDS = ("taps", "stop")
 _FORM_CHUNK_BYTES = 1 << 16
 
 
@@ -45,23 +47,48 @@ async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], lis
     uploads = []
     try:
         for name, value in form.multi_items():
-            if isinstance(value, str) == (name == "images"):
+            if value == "" and name != "prompt":
+                continue  # A browser's form also sends the fields that were left empty.
+            if name != "tensors" and isinstance(value, str) == (name == "images"):
                 raise BadRequestError(
                     f"form field {name!r}: send files, and only files, as `-F images=@FILE`"
                 )
-            if not isinstance(value, str):
-                uploads.append(await value.read())
-            elif name in _REPEATED_FIELDS:
+            if name in REPEATED_FIELDS:
                 fields.setdefault(name, []).append(value)
             elif name in fields:
                 raise BadRequestError(f"form field {name!r} is given twice")
+            elif not isinstance(value, str) and name == "tensors":
+                fields[name] = await asyncio.to_thread(_load_tensors, await value.read())
+            elif not isinstance(value, str):
+                uploads.append(await value.read())
             elif name in JSON_FIELDS:
                 fields[name] = await asyncio.to_thread(_load_json, value.encode(), name)
             else:
                 fields[name] = value
     finally:
         await form.close()
+    if fields.get("prompt") == "" and fields.keys() & {"messages", "prompt_token_ids"}:
+        del fields["prompt"]
     return fields, uploads
+
+
+def _load_tensors(file: bytes) -> dict[str, Any]:
+    """A safetensors file's tensors, as JSON would give them."""
+    unreadable = "form field 'tensors': the file is not safetensors; save it with safetensors' save_file"
+    if (header_end := 8 + int.from_bytes(file[:8], "little")) > len(file):
+        raise BadRequestError(unreadable)
+    check_json_size(file[8:header_end], "the header of tensors")
+    try:
+        tensors = safetensors.torch.load(file)
+    except (
+        safetensors.SafetensorError,
+        KeyError,
+        ValueError,
+    ):  # The last two: a dtype or shape that torch lacks.
+        raise BadRequestError(unreadable) from None
+    # One of another shape is refused as missing, and only if an edit names it.
+    usable = {name: tensor for name, tensor in tensors.items() if tensor.ndim in (1, 2) and tensor.numel()}
+    return {name: wire.encode_tensor(tensor.float()) for name, tensor in usable.items()}
 
 
 def _load_json(text: bytes, what: str) -> Any:

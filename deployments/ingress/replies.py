@@ -48,6 +48,20 @@ class EmbeddingsReply(Settings):
 
 class DetokenizeReply(Settings):
     tokens: list[str]
+    bytes: list[list[int]] = Field(description="each token's UTF-8, which may be only a part of a character")
+
+
+class ModelReply(Settings):
+    id: str
+    object: Literal["model"] = "model"
+    created: int = Field(description="when the service started, in seconds since 1970")
+    owned_by: Literal["vlmtap"] = "vlmtap"
+    max_model_len: int
+
+
+class ModelsReply(Settings):
+    object: Literal["list"] = "list"
+    data: list[ModelReply]
 
 
 class PointReply(Settings):
@@ -66,6 +80,8 @@ class TapsReply(Settings):
         description="the BLAKE3 digest of each local file that can change the numbers"
     )
     default_taps: tuple[str, ...]
+    default_edits: tuple[str, ...]
+    heads: dict[str, tuple[int, int]] = Field(description="the columns that each +head[NAME] takes and gives")
     can_generate: bool
     limits: dict[str, int]
     points: dict[str, PointReply]

@@ -1,5 +1,6 @@
 """The bodies of requests."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
@@ -66,7 +67,9 @@ class TextPart(Settings):
 
 class ImageUrl(Settings):
     url: str
-    detail: Literal["auto"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] | None = Field(
+        None, description="ignored: the model's processor chooses the resolution"
+    )
 
 
 class ImageUrlPart(Settings):
@@ -87,7 +90,7 @@ ContentPart = Annotated[TextPart | ImageUrlPart | ImagePart, Field(discriminator
 
 
 class MessageBody(Settings):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         Annotated[str, Tag("text")] | Annotated[list[ContentPart], FAIL_FAST, Tag("parts")], _text_or("parts")
     ]
@@ -107,8 +110,9 @@ class FeaturesBody(Question):
     store: str | None = Field(
         None, pattern=_STORE_NAME, description="write the row to the store of this name; needs an id"
     )
-
-    tensors: Annotated[dict[str, GivenTensor], FAIL_FAST] = Field({}, description="those that the edits name")
+    tensors: Annotated[dict[str, GivenTensor], FAIL_FAST] = Field(
+        {}, description="those that the edits name, by name: numbers, rows of them, or {shape, dtype, data}"
+    )
 
     def _tensors(self) -> dict[str, Any]:
         return {
@@ -117,7 +121,8 @@ class FeaturesBody(Question):
         }
 
     def _conversation(self) -> object:
-        return self.model_dump(include={"messages"})["messages"]
+        turns = self.model_dump(include={"messages"})["messages"]
+        return [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -139,34 +144,92 @@ class MixedInput(Settings):
         return self
 
 
-TokenIds = Annotated[TokenList, Field(min_length=1)]
-Input = Annotated[
-    Annotated[str, Tag("text")] | Annotated[TokenIds, Tag("tokens")] | Annotated[MixedInput, Tag("object")],
-    Discriminator(lambda value: {str: "text", list: "tokens"}.get(type(value), "object")),
-]
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value
+
+
+def _input_kind(value: Any) -> str:
+    if isinstance(value, list):
+        return "messages" if value and _is_turn(value[0]) else "tokens"
+    return "text" if isinstance(value, str) else "object"
 
 
 def _as_inputs(value: Any) -> Any:
-    is_list_of_inputs = isinstance(value, list) and not (value and isinstance(value[0], int))
-    return value if is_list_of_inputs else [value]
+    is_one = not isinstance(value, list) or (value and (isinstance(value[0], int) or _is_turn(value[0])))
+    return [value] if is_one else value
+
+
+TokenIds = Annotated[TokenList, Field(min_length=1)]
+Conversation = Annotated[list[MessageBody], FAIL_FAST, Field(min_length=1)]
+Input = Annotated[
+    Annotated[str, Tag("text")]
+    | Annotated[TokenIds, Tag("tokens")]
+    | Annotated[Conversation, Tag("messages")]
+    | Annotated[MixedInput, Tag("object")],
+    Discriminator(_input_kind),
+]
+Inputs = Annotated[
+    list[Input],
+    FAIL_FAST,
+    Field(min_length=1),
+    BeforeValidator(_as_inputs, json_schema_input_type=Input | list[Input]),
+]
+Conversations = Annotated[
+    list[Conversation],
+    FAIL_FAST,
+    Field(min_length=1),
+    BeforeValidator(_as_inputs, json_schema_input_type=Conversation | list[Conversation]),
+]
 
 
 class EmbeddingsBody(Settings):
-    """OpenAI's request, with images and a choice of tap."""
+    """OpenAI's request and vLLM's, with images and a choice of tap. Give `input` or `messages`."""
 
-    input: Annotated[
-        list[Input],
-        FAIL_FAST,
-        Field(min_length=1),
-        BeforeValidator(_as_inputs, json_schema_input_type=Input | list[Input]),
-    ] = Field(description="a text, an image's data URL, token ids or {image, text}; or a list of those")
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": "a cat"}]})
+
+    input: Inputs | None = Field(
+        None, description="a text, an image's data URL, token ids, turns or {image, text}; or a list of those"
+    )
+    messages: Conversations | None = Field(None, description="a conversation, or a list of them")
     model: str | None = Field(None, description="the served model, if given")
     tap: TapText | None = Field(
         None, description="a tap that gives one row; the server's first default tap with +l2 if unset"
     )
-    encoding_format: Literal["float", "base64"] = "float"
+    encoding_format: Literal["float", "base64"] | None = Field(None, description="float if unset")
     dimensions: Size | None = Field(None, description="the tap's width, if given")
+    use_activation: bool | None = Field(None, description="false leaves +l2 off the default tap")
+    truncate_prompt_tokens: Size | Literal[-1] | None = Field(
+        None, description="cut each prompt to this many tokens, or with -1 to the most that fit"
+    )
+    truncation_side: Literal["left", "right"] | None = Field(
+        None, description="the end to cut; right if unset"
+    )
+    add_generation_prompt: bool | None = Field(
+        None, description="open the assistant's turn; if unset, unless the last turn is one"
+    )
+    continue_final_message: bool = Field(False, description="leave the last turn open")
+    add_special_tokens: bool | None = Field(
+        None, description="add the tokenizer's own tokens to the template's; as transformers does if unset"
+    )
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "little"
     user: str | None = Field(None, description="ignored")
+    request_id: str | None = Field(None, description="ignored")
+    priority: Literal[0] = 0
+
+    @property
+    def inputs(self) -> Sequence[Input]:
+        return self.input or self.messages or ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.input is None) == (self.messages is None):
+            raise ValueError("give either input or messages")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ValueError("give only one of add_generation_prompt and continue_final_message")
+        if self.tap is not None and self.use_activation is not None:
+            raise ValueError("a tap says itself whether it is scaled, with +l2; drop use_activation")
+        return self
 
 
 class DetokenizeBody(Settings):

@@ -14,6 +14,13 @@ from playwright.sync_api import sync_playwright
 ROOT = Path(__file__).parents[2]
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+_SLIDE = """(slider, point) => {
+    for (let stop = 0; stop <= slider.max && slider.ariaValueText !== point; stop++) {
+        slider.value = stop;
+        slider.dispatchEvent(new Event("input"));
+    }
+    slider.dispatchEvent(new Event("change"));
+}"""
 
 
 @contextmanager
@@ -35,8 +42,19 @@ def run(page, image, prompt):
     wait_until_idle(page)
 
 
-def pick_layer(page, index):
-    page.fill("#layer", str(index))
+def pick_view(page, name):
+    page.locator("#views").get_by_text(name).click()
+    wait_until_idle(page)
+
+
+def pick_layer(page, point):
+    """Moves the slider to the stop of this name, which may be at another place in each view."""
+    page.eval_on_selector("#layer", _SLIDE, point)
+    wait_until_idle(page)
+
+
+def pick_word(page, word):
+    page.locator("#answer").get_by_role("button", name=word, exact=True).last.click()
     wait_until_idle(page)
 
 
@@ -46,8 +64,9 @@ def wait_until_idle(page):
 
 def click_picture(page, x, y):
     """At these shares of its width and height."""
-    box = page.locator("#similarity").bounding_box()
-    page.click("#similarity", position={"x": x * box["width"], "y": y * box["height"]})
+    box = page.locator("#map").bounding_box()
+    page.click("#map", position={"x": x * box["width"], "y": y * box["height"]})
+    wait_until_idle(page)
 
 
 def main():
@@ -55,10 +74,10 @@ def main():
     parser.add_argument("url")
     parser.add_argument("--image", default=ROOT / "examples/photos/cat.jpg")
     parser.add_argument("--prompt", default="What animal is this, and what colour are its eyes?")
-    parser.add_argument("--layer", type=int, help="a decoder block")
-    pick = parser.add_mutually_exclusive_group()
-    pick.add_argument("--token", help="the text of the token to pick")
-    pick.add_argument("--patch", type=float, nargs=2, metavar=("X", "Y"), help="from 0 to 1")
+    parser.add_argument("--view", default="Attention")
+    parser.add_argument("--layer", help="such as layer.20")
+    parser.add_argument("--word", help="a word of the answer to pick")
+    parser.add_argument("--patch", type=float, nargs=2, metavar=("X", "Y"), help="from 0 to 1")
     parser.add_argument("--output", default=ROOT / "docs/images/page.png")
     args = parser.parse_args()
     with chromium() as browser:
@@ -68,12 +87,13 @@ def main():
         if key := os.environ.get("VLMTAP_API_KEY"):
             page.fill("#key", key)
         run(page, args.image, args.prompt)
-        if args.layer is not None:
-            pick_layer(page, args.layer + 1)  # The first stop is the embeddings.
         if page.is_visible("#error"):
             parser.exit(1, page.inner_text("#error") + "\n")
-        if args.token:
-            page.locator("#tokens").get_by_text(args.token, exact=True).last.click(timeout=5000)
+        pick_view(page, args.view)
+        if args.layer:
+            pick_layer(page, args.layer)
+        if args.word:
+            pick_word(page, args.word)
         if args.patch:
             click_picture(page, *args.patch)
         page.screenshot(path=args.output, full_page=True, animations="disabled")

@@ -10,13 +10,22 @@ import numpy as np
 import torch
 from PIL import Image
 
+from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.protocol import space_of
 from vlmtap.catalog import Catalog, Point
+from vlmtap.deployments.legend import Legend
+from vlmtap.deployments.tokenizing import Retokenizer
 from vlmtap.images import decode_image
 from vlmtap.record import Record
 from vlmtap.service import EngineInfo, ImageView
 from vlmtap.settings import EngineSettings
+from vlmtap.shapes import Readouts
+from vlmtap.taps import Slice
 
-POINTS = [Point("final", 8, True), *(Point(f"layer.{block}", 8, True) for block in range(4))]
+POINTS = [
+    Point(name, 8, True, editable=True) for name in ("final", *(f"layer.{block}" for block in range(4)))
+]
 CATALOG = Catalog("fake", None, "bfloat16", {point.name: point for point in POINTS}, {"layer": 4})
 INFO = EngineInfo(CATALOG, {}, ("layer.1:last",), max_tokens=100, can_generate=True, batch_size=2, replicas=1)
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
@@ -82,7 +91,7 @@ class FakeBackend:
         return self.ready
 
     async def detokenize(self, token_ids):
-        return [chr(token % 0xD800) for token in token_ids]
+        return [bytes([token % 256]).decode(errors="surrogateescape") for token in token_ids]
 
     async def image_view(self):
         return self.view
@@ -92,38 +101,122 @@ class FakeBackend:
 
 
 class ColorBackend(FakeBackend):
-    """Features follow the input. A token is a character, and the answer repeats the prompt.
+    """Features follow the input. A token is a byte, and the answer repeats the prompt and then ends.
 
     An image is a black tile and then a 4 x 4 overview. A patch's row is its colour, and the rows of the
-    letters r, g and b are those colours. `final` swaps red and blue in the letters' rows.
+    letters r, g and b are those colours. `final` swaps red and blue in the letters' rows. Before such a
+    letter, the first of two heads attends to the patches of its colour, and the second to the black tile.
+    The lens reads a patch's colour as its letter, and in `final` as a capital.
     """
+
+    END = 255
 
     def __init__(self, dtype="bfloat16"):
         super().__init__()
-        self.info = replace(INFO, catalog=replace(CATALOG, dtype=dtype), max_tokens=1000)
+        points = CATALOG.points | {
+            name: Point(name, 2, True) for name in (f"layer.{n}.attention" for n in range(4))
+        }
+        catalog = replace(CATALOG, dtype=dtype, points=points, readouts=Readouts(8, 256))
+        self.info = replace(INFO, catalog=catalog, max_tokens=1000)
+
+    async def detokenize(self, token_ids):
+        texts = await super().detokenize(token_ids)
+        return ["</s>" if token == self.END else text for token, text in zip(token_ids, texts, strict=True)]
+
+    async def tokenize(self, request, options):
+        return None
 
     async def extract(self, request, limits):
         self.requests.append(request)
         if self.errors:
             raise self.errors.pop(0)
-        turns = request.prompt if isinstance(request.prompt, tuple) else ()
-        text = "".join(part for turn in turns for part in turn.content if isinstance(part, str)) or "?"
-        answer = text[: request.sampling.max_new_tokens]
         colors, patches = [], []
         for file in (image for image in request.images if isinstance(image, bytes)):
             overview = Image.fromarray(decode_image(file)).resize((4, 4), Image.Resampling.BOX)
             colors += [[0, 0, 0]] * 16 + (np.array(overview).reshape(16, 3) / 255).tolist()
             patches += [[0, *cell] for cell in np.ndindex(2, 4, 4)]
-        letters = [[letter == one for one in "rgb"] for letter in text + answer[:-1]]
-        prompt_ids = [0] * len(colors) + [*map(ord, text)]
-        record = Record(request.id, {}, {}, {}, {}, prompt_ids, [*map(ord, answer)], answer)
+        turns = request.prompt if isinstance(request.prompt, tuple) else ()
+        text = "".join(part for turn in turns for part in turn.content if isinstance(part, str)) or "?"
+        given = request.prompt[len(colors) :] if isinstance(request.prompt, list) else [*text.encode()]
+        answer = [*given, self.END][: request.sampling.max_new_tokens]
+        letters = [[token == one for one in b"rgb"] for token in given + answer[:-1]]
+        said = bytes(token % 256 for token in answer if token != self.END).decode(errors="ignore")
+        record = Record(request.id, {}, {}, {}, {}, [0] * len(colors) + given, answer, said)
+        patches = torch.tensor(patches + [[-1] * 4] * len(letters), dtype=torch.int32)
         for bound in self.info.catalog.bind(request.taps):
-            name, step = bound.column.name, -1 if bound.point.name == "final" else 1
+            step = -1 if bound.point.name == "final" else 1
             rows = torch.tensor(colors + [letter[::step] for letter in letters], dtype=torch.float32)
-            rows = torch.nn.functional.pad(rows, (0, 5)).to(getattr(torch, bound.column.dtype))
-            record.columns[name] = bound.column
-            record.features[name] = rows.mean(0) if bound.column.one_row else rows
-            if not bound.column.one_row:
-                record.positions[name] = torch.arange(len(rows), dtype=torch.int32)
-                record.patches[name] = torch.tensor(patches + [[-1] * 4] * len(letters), dtype=torch.int32)
+            self._fill(record, bound, rows.view(-1, 3), patches)
         return record
+
+    def _fill(self, record, bound, rows, patches):
+        column, tap = bound.column, bound.tap
+        kept, (selection, *_) = torch.arange(len(rows)), tap.selections
+        if selection == "image" and not column.one_row:
+            kept = kept[patches[:, 0] >= 0]
+        elif isinstance(selection, Slice):
+            kept = kept[selection.start : selection.stop]
+        if bound.point.is_attention:
+            (queries,) = tap.queries
+            next_letters = rows[queries.start + 1 : queries.stop + 1].sum(0)
+            heads = [rows[kept] @ next_letters, (patches[kept, 1] == 0).float()]
+            rows = torch.nn.functional.normalize(torch.stack(heads, 1), p=1, dim=0) / 2
+        elif column.has_indices:
+            letters = torch.tensor(
+                [*(b"RGBXY" if bound.point.name == "final" else b"rgbxy")], dtype=torch.int32
+            )
+            rows, order = torch.nn.functional.pad(rows[kept], (0, 2)).sort(descending=True, stable=True)
+            record.indices[column.name] = letters[order]
+        else:
+            rows = torch.nn.functional.pad(rows[kept], (0, 5))[:, : column.width]
+        rows = rows.to(getattr(torch, column.dtype))
+        record.columns[column.name] = column
+        record.features[column.name] = rows.mean(0) if column.one_row else rows
+        if not column.one_row:
+            record.positions[column.name], record.patches[column.name] = kept.int(), patches[kept]
+
+
+class ReferenceBackend(FakeBackend):
+    """A checkpoint's real plan, tokens and patches, with transformers in the engine's place."""
+
+    def __init__(self, checkpoint, editing=None, **settings):
+        from vlmtap.verify import Reference
+
+        super().__init__()
+        settings = EngineSettings(model=str(checkpoint), dtype="float32", **settings)
+        plan = plan_engine(settings, None, generate=True, gpu=False, editing=editing)
+        self.info, self.prompter = plan.info, Prompter(plan)
+        self.reference = Reference(plan.checkpoint, "float32", settings.processor_args, heads=settings.heads)
+        self._legend, self._retokenizer = Legend(plan), Retokenizer(plan)
+
+    async def extract(self, request, limits):
+        self.requests.append(request)
+        catalog, layout = self.info.catalog, self.prompter.prepare(request).layout
+        if isinstance(request.prompt, list):  # The reference wants one placeholder an image.
+            request = replace(request, prompt=self._unexpanded(request, layout))
+        taps, edits = (
+            catalog.bind(request.taps),
+            catalog.bind_edits(request.editing.edits, request.editing.tensors),
+        )
+        record = self.reference.extract(request, taps, edits=edits)
+        for bound in (bound for bound in taps if not bound.column.one_row):
+            more = ((0, len(record.output_token_ids)), (0, 0))
+            patches = np.pad(layout.patches(space_of(bound.point.name)), more, constant_values=-1)
+            record.patches[bound.column.name] = torch.from_numpy(patches)[record.positions[bound.column.name]]
+        return record
+
+    def _unexpanded(self, request, layout):
+        text = "".join(map(chr, layout.token_ids))
+        for image in self.prompter.prepare(request).images:
+            filled = self.prompter.tokenizer.encode(image.text, add_special_tokens=False)
+            text = text.replace("".join(map(chr, filled)), chr(self.reference.processor.image_token_id), 1)
+        return [*map(ord, text)]
+
+    async def tokenize(self, request, options):
+        return self._retokenizer.token_ids(request, options)
+
+    async def detokenize(self, token_ids):
+        return self._legend.detokenize(token_ids)
+
+    async def image_view(self):
+        return self._legend.image_view()

@@ -1,17 +1,24 @@
 import base64
 import json
 import socket
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+from transformers import LlamaTokenizer, LlavaImageProcessor
 
 from tests.service.fakes import INFO, PIXELS, png, record_for
-from vlmtap import images
+from tests.tiny import FAMILIES, TEXT_ONLY
+from tests.tiny.tokenizer import byte_tokenizer
+from vlmtap import images, wire
 from vlmtap.deployments.ingress import guards
+from vlmtap.deployments.legend import token_texts, view_of
+from vlmtap.errors import BadRequestError
 from vlmtap.request import ImageSlot, Message
 from vlmtap.service import Limits
-from vlmtap.settings import DEFAULT_PROMPT, Sampling
+from vlmtap.settings import DEFAULT_PROMPT, Editing, Sampling
 
 IMAGE = base64.b64encode(png()).decode()
 DOT = base64.b64encode(png(PIXELS[:1, :1])).decode()
@@ -97,9 +104,17 @@ def test_a_form_asks_the_same_as_json(server):
         ({"prompt_token_ids": [-1]}, "prompt_token_ids.0"),
         ({"max_new_tokens": -1}, "max_new_tokens"),
         ({"taps": ["layer.9"]}, "has 4 blocks"),
-        ({"taps": ["x" * 201]}, "at most 200 characters"),
+        ({"taps": ["x" * 2001]}, "at most 2000 characters"),
         ({"stop": ["x"] * 4097}, "more than 4096 characters"),
         ({"taps": []}, "at least one tap"),
+        ({"taps": ["final+top9"]}, "gets only 8 columns"),
+        ({"edits": ["layer.0+add"]}, "write it as POINT"),
+        ({"edits": ["layer.0+add[T]"]}, "no tensor 'T' was given"),
+        ({"edits": ["layer.0+add[T]"], "tensors": {"T": [1, 2]}}, "with a width of 8"),
+        ({"edits": ["layer.0+set[T]"], "tensors": {"T": [[1] * 8, [1]]}}, "cannot read the tensor T"),
+        ({"edits": ["layer.0+add[T]"], "tensors": {"T": [1e300] * 8}}, "must be finite"),
+        ({"edits": ["layer.0+add[T]"], "tensors": {"T": []}}, "[width] or [rows, width]"),
+        ({"edits": ["layer.0+add[T]"], "tensors": {"T": embeddings(shape=[8])}}, "but data has 8"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": "x"}], "images": [IMAGE]}, "put one such part"),
         ({"images": [IMAGE, "AAAA"]}, "image 2: the file is damaged or not an image"),
@@ -134,6 +149,56 @@ def test_a_malformed_body_is_a_400(server, body, kind):
     assert refusal(server.http.post("/v1/features", content=body, headers={"content-type": kind}))[0] == 400
 
 
+def test_edits_are_the_same_in_json_and_in_a_form(server):
+    rows = torch.arange(16.0).reshape(2, 8)
+    edits, tensors = ["layer.0+add[T,2]", "layer.1:..2+set[R]"], {"T": rows[0], "R": rows.bfloat16()}
+    numbers = {name: tensor.tolist() for name, tensor in tensors.items()}
+    file = safetensors.torch.save(tensors | {"unused": torch.zeros(1, 1, 1, dtype=torch.int64)})
+    server.post(edits=edits, tensors=numbers)
+    server.post(edits=edits, tensors={name: wire.encode_tensor(tensor) for name, tensor in tensors.items()})
+    for part in ((None, json.dumps(numbers)), ("steer.safetensors", file)):
+        server.http.post("/v1/features", data={"edits": edits}, files={"tensors": part})
+    got = [request.editing for request in server.backend.requests]
+    assert [editing.edits for editing in got] == [tuple(edits)] * 4
+    for editing in got:
+        np.testing.assert_equal(editing.tensors, {"T": rows[:1].numpy(), "R": rows.numpy()})
+
+
+def test_a_tensor_is_never_a_path_or_a_pickle(server, tmp_path):
+    np.save(path := tmp_path / "T.npy", np.ones(8))
+    torch.save({"T": torch.ones(8)}, pickled := tmp_path / "T.pt")
+    edits = {"edits": ["layer.0+add[T]"]}
+    assert refusal(server.post(**edits, tensors={"T": str(path)}))[0] == 400
+    for file in (pickled.read_bytes(), b"x", (2).to_bytes(8, "little") + b"[]"):
+        reply = server.http.post("/v1/features", data=edits, files={"tensors": ("T", file)})
+        assert (refusal(reply)[0], "not safetensors" in reply.text) == (400, True)
+    assert server.backend.requests == []
+
+
+def test_the_services_edits_hold_unless_a_request_has_its_own(server):
+    editing = Editing(edits="layer.0+add[T]", tensors={"T": [1] * 8}).loaded()
+    server.backend.info = replace(INFO, default_editing=editing)
+    for fields in ({}, {"tensors": {"T": [2] * 8}}, {"edits": "final+ablate[T]"}, {"edits": []}):
+        server.post(**fields)
+    got = [request.editing for request in server.backend.requests]
+    assert [(*one.edits, *(rows[0, 0] for rows in one.tensors.values())) for one in got] == [
+        ("layer.0+add[T]", 1),
+        ("layer.0+add[T]", 2),
+        ("final+ablate[T]", 1),
+        (),
+    ]
+    assert server.http.get("/v1/taps").json()["default_edits"] == ["layer.0+add[T]"]
+
+
+def test_a_picture_is_shown_as_the_model_gets_it_within_the_limits(server):
+    server.configure(max_pixels=2000 * 10)
+    clear = np.zeros((10, 2000, 4), np.uint8)
+    shown = images.decode_image(server.http.post("/v1/picture", content=png(clear)).content)
+    assert (shown.shape, shown.min()) == ((6, 1280, 3), 255)
+    for file, status in ((png(np.vstack([clear, clear])), 413), (b"text", 400)):
+        assert refusal(server.http.post("/v1/picture", content=file))[0] == status
+
+
 def test_paths_are_never_opened(server, tmp_path):
     server.configure(image_hosts=["localhost"])
     (path := tmp_path / "a.png").write_bytes(png())
@@ -148,6 +213,7 @@ def test_paths_are_never_opened(server, tmp_path):
     [
         ("max_images", {"images": [IMAGE] * 2}, {"images": [IMAGE] * 3}),
         ("max_taps", {"taps": ["layer.0", "layer.1"]}, {"taps": ["layer.0..3"]}),
+        ("max_taps", {"edits": ["layer.0..2+scale[2]"]}, {"edits": ["layer.0..3+scale[2]"]}),
         ("max_tokens", {"prompt_token_ids": [1, 1]}, {"prompt_token_ids": [1, 1], "max_new_tokens": 1}),
         ("max_tokens", {"prompt": "x" * 63}, {"prompt": "x" * 64}),
         ("max_pixels", {"images": [DOT] * 2}, {"images": [DOT] * 3}),
@@ -249,5 +315,57 @@ def test_only_the_services_own_page_may_post_from_a_browser(server, site, status
 
 def test_detokenize_gives_a_text_for_each_token_up_to_the_limit(server):
     server.configure(max_tokens=2)
-    fits, too_many = (server.http.post("/v1/detokenize", json={"token_ids": [97] * n}) for n in (2, 3))
-    assert (fits.json(), too_many.status_code) == ({"tokens": ["a", "a"]}, 413)
+    fits, too_many = (
+        server.http.post("/v1/detokenize", json={"token_ids": [97, 0xE2, 97][:n]}) for n in (2, 3)
+    )
+    assert (fits.json(), too_many.status_code) == ({"tokens": ["a", "\ufffd"], "bytes": [[97], [0xE2]]}, 413)
+
+
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name not in (*TEXT_ONLY, "qwen2_5_vl")] + ["pad"]
+)
+def test_the_view_puts_a_mark_where_the_processor_does(family):
+    decoder = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    scaler = (
+        LlavaImageProcessor(do_pad=True)
+        if family == "pad"
+        else FAMILIES[family](decoder, {})[1].image_processor
+    )
+    picture = np.zeros((200, 400, 3), np.uint8)
+    picture[30:50, 250:270] = 255
+    view, batch = view_of(scaler, {}), scaler(images=[picture], return_tensors="pt")
+    if "image_grid_thw" in batch:  # Rows of patches, square of merged patches after square.
+        _, height, width = batch["image_grid_thw"][0].tolist()
+        tile = (
+            batch["pixel_values"]
+            .mean(-1)
+            .view(height // 2, width // 2, 2, 2)
+            .transpose(1, 2)
+            .reshape(height, width)
+        )
+    else:
+        tiles = batch["pixel_values"].flatten(0, -4)
+        tile = tiles[0 if view.tile == "first" else -1].mean(0)
+    bright = (tile > (tile.min() + 3 * tile.max()) / 4).nonzero() + 0.5
+    covered = np.array({"stretch": (200, 400), "crop": (200, 200), "pad": (400, 400)}[view.fit])
+    found = (bright.mean(0).numpy() / tile.shape - 0.5) * covered + (100, 200)
+    assert (abs(found - (40, 260)) <= np.maximum(covered / tile.shape, 3)).all()
+
+
+def test_a_view_that_cannot_be_told_is_refused():
+    with pytest.raises(BadRequestError, match="size and crop_size differ"):
+        view_of(LlavaImageProcessor(), {"size": {"shortest_edge": 448}})
+
+
+def sentencepiece_like():
+    pieces = ["<unk>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    return LlamaTokenizer(vocabulary, [("▁", "a")])
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_like])
+def test_the_tokens_bytes_join_to_their_text(make):
+    tokenizer, text = make(), " a é 猫😀 a"
+    tokens = tokenizer.encode("a" + text, add_special_tokens=False)[1:]
+    texts = token_texts(tokenizer, [*tokens, len(tokenizer)])
+    assert "".join(texts).encode(errors="surrogateescape") == text.encode()

@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import io
 import socket
 
@@ -7,13 +8,16 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.service.fakes import PIXELS, png, record_for
+import vlmtap
+from tests.service.fakes import PIXELS, ReferenceBackend, png, record_for
+from tests.tiny import build
 from vlmtap import client as client_module
 from vlmtap.client import AsyncClient, Client
 from vlmtap.errors import BadRequestError, CaptureError, TooLargeError, UnavailableError, UsageError
 from vlmtap.images import decode_image
 from vlmtap.request import Embeddings
 
+PARTS = ("features", "positions", "patches", "indices")
 TAPS = ["final", "final:all", "layer.0:all", "final:generated", "final:generated:mean"]
 
 
@@ -25,7 +29,7 @@ def client(server):
 
 def assert_same(record, expected):
     for name, value in vars(expected).items():
-        if name in ("features", "positions", "patches"):
+        if name in PARTS:
             torch.testing.assert_close(getattr(record, name), value, rtol=0, atol=0)
         else:
             assert getattr(record, name) == value
@@ -57,6 +61,52 @@ def test_embeddings_arrive_bit_for_bit(server, client):
     (sent,) = server.backend.requests[0].images
     torch.testing.assert_close(sent.values, values, rtol=0, atol=0)
     assert sent.grid == (2, 2)
+
+
+def test_every_form_of_a_tensor_arrives_and_only_if_an_edit_names_it(server, client, tmp_path):
+    values = np.linspace(-1, 1, 8, dtype=np.float32)
+    np.save(path := tmp_path / "T.npy", values)
+    for given in (
+        values,
+        values.tolist(),
+        torch.tensor(values, requires_grad=True).double(),
+        path,
+        str(path),
+    ):
+        client.extract(edits="layer.0+add[T]", tensors={"T": given, "unused": tmp_path / "missing.npy"})
+        np.testing.assert_equal(server.backend.requests.pop().editing.tensors, {"T": values[None]})
+
+
+def test_operations_and_edits_reach_a_model_and_come_back_in_every_form(server, client, tmp_path):
+    backend = ReferenceBackend(build("llava_siglip", tmp_path / "model", layers=2))
+    server.configure(backend, store_root=str(tmp_path / "stores"))
+    taps = ["lens=layer.1:image+norm+logits+top3", "next=final+logits+top2", "look=layer.1.attention:image"]
+    taps += ["none=final:generated+top2", "nothing=final:generated:mean+top2", "score=logprob:text"]
+    steer = {"edits": ["layer.0+add[T,3]"], "tensors": {"T": np.linspace(-1, 1, 256).tolist()}}
+    plain, record = client.extract(PIXELS, taps=taps), client.extract(PIXELS, taps=taps, id="a", **steer)
+    expected = asyncio.run(backend.extract(backend.requests[-1], None))
+    assert_same(record, expected)
+    assert not torch.equal(record.indices["lens"], plain.indices["lens"])
+    assert torch.equal(record.grid("look"), record.features["look"].T.reshape(4, 6, 6))
+
+    reply = server.post(images=[base64.b64encode(png()).decode()], taps=taps, **steer).json()
+    assert reply["indices"] == {name: indices.tolist() for name, indices in expected.indices.items()}
+    stored = vlmtap.open(client.store("steered", PIXELS, taps=taps, id="a", **steer).store)["a"]
+    for part in PARTS:
+        torch.testing.assert_close(getattr(stored, part), getattr(expected, part), rtol=0, atol=0)
+    assert torch.equal(stored.grid("lens"), record.grid("lens"))
+
+
+@pytest.mark.parametrize(
+    "other", [{"edits": []}, {"edits": "layer.0+add[T,2]"}, {"tensors": {"T": [2] * 8}}], ids=str
+)
+def test_a_store_takes_only_rows_with_its_own_edits(server, client, tmp_path, other):
+    server.configure(store_root=str(tmp_path))
+    own = {"edits": "layer.0+add[T]", "tensors": {"T": [1] * 8}}
+    assert [client.store("steered", id=name, **own).created for name in "aab"] == [True, False, True]
+    for name in "ac":
+        with pytest.raises(UsageError, match="other settings"):
+            client.store("steered", id=name, **own | other)
 
 
 @pytest.mark.parametrize("kind", [BadRequestError, TooLargeError, CaptureError, UnavailableError])

@@ -5,12 +5,18 @@ from dataclasses import replace
 import openai
 import pytest
 
-from tests.service.fakes import CATALOG, INFO, ColorBackend, FakeBackend, png
+from tests.service.fakes import CATALOG, INFO, ColorBackend, FakeBackend, ReferenceBackend, png
+from tests.tiny import build
 from vlmtap.catalog import Point
 from vlmtap.request import ImageSlot, Message
 from vlmtap.settings import DEFAULT_PROMPT
 
 DATA_URL = f"data:image/png;base64,{base64.b64encode(png()).decode()}"
+PHOTO = {"type": "image_url", "image_url": {"url": DATA_URL, "detail": "high"}}
+CHAT = [
+    {"role": "developer", "content": "Be brief."},
+    {"role": "user", "content": [PHOTO, {"type": "text", "text": "Who?"}]},
+]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +51,77 @@ def test_texts_and_images_become_the_users_turn(server, embed, given, content, i
     assert request.taps == ("final:image:mean",)
 
 
+@pytest.mark.parametrize("field", ["messages", "input"])
+@pytest.mark.parametrize(("given", "count"), [(CHAT, 1), ([CHAT, CHAT], 2)])
+def test_conversations_are_taken_as_vllm_takes_them(server, field, given, count):
+    nulls = dict.fromkeys(("encoding_format", "dimensions", "truncate_prompt_tokens", "user"))
+    reply = server.http.post("/v1/embeddings", json={field: given, "use_activation": False, **nulls})
+    assert [len(one["embedding"]) for one in reply.json()["data"]] == [8] * count
+    turns = (Message("system", ("Be brief.",)), Message("user", (ImageSlot(), "Who?")))
+    asked = [(request.prompt, request.images, request.taps) for request in server.backend.requests]
+    assert asked == [(turns, (png(),), ("layer.1:last",))] * count
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return ReferenceBackend(build("llava_siglip", tmp_path_factory.mktemp("model"), layers=1))
+
+
+IMAGE = "<image>" * 36
+WHOLE = f"<s>SYSTEM: Be brief.\nUSER: {IMAGE}\nWho?\nASSISTANT:"
+OPENED = [*CHAT, {"role": "assistant", "content": [{"type": "text", "text": ""}]}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({}, WHOLE),
+        ({"truncate_prompt_tokens": -1}, WHOLE),
+        ({"add_generation_prompt": True}, WHOLE),
+        ({"add_generation_prompt": False}, WHOLE.removesuffix("ASSISTANT:")),
+        ({"add_special_tokens": False, "continue_final_message": False}, WHOLE.removeprefix("<s>")),
+        ({"messages": OPENED, "continue_final_message": True, "add_special_tokens": True}, WHOLE + " "),
+        ({"truncate_prompt_tokens": 51, "truncation_side": "left"}, WHOLE.partition("USER: ")[2]),
+        ({"messages": None, "input": "0123456789" * 99, "truncate_prompt_tokens": 10}, "<s>USER: 012"),
+        ({"messages": None, "input": "0" * 9999, "truncate_prompt_tokens": -1}, "<s>USER: " + "0" * 92),
+        ({"messages": None, "input": "0" * 9999, "truncate_prompt_tokens": 100}, "<s>USER: " + "0" * 92),
+    ],
+    ids=range(10),
+)
+def test_vllms_options_shape_the_prompt(server, tiny, fields, text):
+    server.configure(tiny, max_tokens=100)
+    reply = server.http.post("/v1/embeddings", json={"messages": CHAT} | fields)
+    assert reply.status_code == 200, reply.text
+    tokens = tiny.prompter.prepare(tiny.requests[-1]).layout.token_ids
+    assert (tiny.prompter.tokenizer.decode(tokens), reply.json()["usage"]["prompt_tokens"]) == (
+        text,
+        len(tokens),
+    )
+
+
+@pytest.mark.parametrize(("side", "most"), [("left", 50), ("right", 30), ("right", 3)])
+def test_truncation_never_cuts_an_image(server, tiny, side, most):
+    server.configure(tiny)
+    fields = {"messages": CHAT, "truncate_prompt_tokens": most, "truncation_side": side}
+    reply = server.http.post("/v1/embeddings", json=fields)
+    assert (reply.status_code, "would cut into an image" in reply.text) == (400, True)
+
+
+def test_a_url_is_embedded_as_text_with_a_warning(server):
+    url = f"{server.url.replace('http', 'https')}/猫.png"
+    warned, meant = (
+        server.http.post("/v1/embeddings", json={"input": ["a", one]}) for one in (url, {"text": url})
+    )
+    assert warned.headers["x-vlmtap-warning"].startswith("input 1 is a URL, and was embedded as text")
+    assert ("x-vlmtap-warning" in meant.headers, warned.json()) == (False, meant.json())
+    assert {request.prompt[0].content for request in server.backend.requests} == {("a",), (url,)}
+
+
+def test_the_model_is_listed(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        assert [(model.id, model.max_model_len) for model in client.models.list()] == [("fake", 100)]
+
+
 def test_token_ids_are_one_input_or_several(server, embed):
     assert [len(embed(given).data) for given in ([1, 2], [[3], [4]])] == [1, 2]
     assert sorted(request.prompt for request in server.backend.requests) == [[1, 2], [3], [4]]
@@ -57,6 +134,12 @@ def test_token_ids_are_one_input_or_several(server, embed):
         ({"dimensions": 4}, "has 8 dimensions"),
         ({"extra_body": {"tap": "final:all"}}, "one vector"),
         ({"extra_body": {"tap": "layer.*"}}, "one vector"),
+        ({"extra_body": {"tap": "final+top2"}}, "has indices"),
+        ({"extra_body": {"messages": CHAT}}, "either input or messages"),
+        ({"extra_body": {"truncate_prompt_tokens": 0}}, "truncate_prompt_tokens"),
+        ({"extra_body": {"add_generation_prompt": True, "continue_final_message": True}}, "only one of"),
+        ({"extra_body": {"tap": "final+l2", "use_activation": False}}, "drop use_activation"),
+        ({"extra_body": {"embed_dtype": "float16"}}, "embed_dtype"),
         ({"extra_body": {"tap": "final:generated:mean"}}, "selects no row of input 0"),
     ],
 )

@@ -30,10 +30,14 @@ IMAGE = base64.b64encode(png()).decode()
 # Drawn text is seldom a tap or an image, so these make sure that whole replies are checked too.
 VALID = {
     "/v1/features": [
-        {"images": [IMAGE], "taps": ["final", "final:all"], "max_new_tokens": 2},
+        {"images": [IMAGE], "taps": ["final", "final:all", "final:image+logits+top5"], "max_new_tokens": 2},
         *([] if URL else [{"id": "a", "store": "kept"}]),
     ],
-    "/v1/embeddings": [{"input": ["a", {"image": IMAGE}]}, {"input": "a", "encoding_format": "base64"}],
+    "/v1/embeddings": [
+        {"input": ["a", {"image": IMAGE}]},
+        {"input": "a", "encoding_format": "base64"},
+        {"messages": [{"role": "user", "content": "a"}]},
+    ],
     "/v1/detokenize": [{"token_ids": [1, 2**31 - 1]}],
 }
 DOCUMENT = build_api(ColorBackend(), ServiceSettings(api_key=KEY)).openapi()
@@ -59,7 +63,10 @@ def test_the_document_is_valid_and_names_the_key(schema):
 
 def test_every_route_answers_as_documented(schema, ask):
     for path in DOCUMENT["paths"]:
-        if path not in VALID:
+        if path == "/v1/picture":
+            case = schema[path]["POST"].Case(body=png(), media_type="application/octet-stream")
+            assert ask(case).status_code == 200
+        elif path not in VALID:
             assert ask(schema[path]["GET"].Case()).status_code == 200
         for body in VALID.get(path, ()):
             assert ask(schema[path]["POST"].Case(body=body, media_type="application/json")).status_code < 300

@@ -1,81 +1,70 @@
-// One image and prompt, and the layers fetched for them so far.
+// One image and prompt, the answer to them, and where the image's tokens lie.
 
 import { overviewCells } from "./overlay.js";
-import { principalScores, unit } from "./vectors.js";
-
-const FETCH_BYTES = 96e6;
-const USUAL_ROWS = 1024;
+import { pieces, tokenText, words } from "./words.js";
 
 export class Run {
   #service;
-  #model;
-  #records = new Map();
-  #rows = USUAL_ROWS;
+  #stop = new AbortController();
+  #record;
 
   constructor(service, model, { image, prompt, newTokens }) {
     this.#service = service;
-    this.#model = model;
-    Object.assign(this, { image, prompt, newTokens });
+    Object.assign(this, { model, image, prompt, newTokens });
   }
 
-  // All that the page shows of one layer.
-  async layer(point) {
-    const { record, tokens, view } = await this.#reply(point);
-    const column = columnOf(point);
-    const patches = record.rows(`${column}.patches`), vectors = record.rows(column).map(unit);
-    const cells = overviewCells(patches, view);
-    if (!cells.length) throw new Error("this model does not say which patch each image token stands for");
-    return {
-      point, tokens, patches, vectors, cells, view,
-      picture: this.image.picture,
-      answer: record.output_text,
-      promptLength: record.prompt_token_ids.length,
-      components: principalScores(cells.map((cell) => vectors[cell.position]), 3),
-    };
+  async start() {
+    const { points } = this.model;
+    const point = Object.keys(points).find((name) => points[name].per_token && /^(embed|final|layer\.\d+)$/.test(name));
+    if (!point) throw new Error("The page needs the decoder's layers. Start the service with no --tap, or add --tap final.");
+    this.#record = await this.#ask(this.#question, [`layout=${point}:all+cols[..1]`]);
+    const { prompt_token_ids: given, output_token_ids: written, output_text: answer } = this.#record;
+    [this.tokens, this.view] = await Promise.all([
+      this.detokenize([...given, ...written]),
+      this.#service.json("v1/image-view"),
+    ]);
+    // The last token generated never goes through the model, so it has no row here.
+    this.patches = this.#record.rows("layout.patches");
+    this.cells = overviewCells(this.patches, this.view);
+    if (!this.cells.length) throw new Error("This model does not say which patch each image token stands for.");
+
+    this.promptLength = given.length;
+    const last = tokenText(this.tokens.at(-1));
+    const ended = written.length > 0 && /^<.+>$/.test(last) && !answer.endsWith(last);
+    this.isCut = written.length > 0 && written.length === this.newTokens && !ended;
+    this.words = words(pieces(this.tokens, given.length, this.tokens.length - ended));
   }
 
-  async #reply(point) {
-    if (!this.#records.has(point)) this.#fetchAround(point);
-    try {
-      return await this.#records.get(point);
-    } catch (error) {
-      if (error.status !== 413) throw error;
-      // The prompt may be far longer than usual, and one layer still fit.
-      this.#rows = Infinity;
-      this.#fetchAround(point);
-      return this.#records.get(point);
+  cancel() {
+    this.#stop.abort();
+  }
+
+  async detokenize(ids) {
+    const size = this.model.limits.max_tokens, bytes = [];
+    for (let at = 0; at < ids.length; at += size) {
+      const reply = await this.#service.json("v1/detokenize", { token_ids: ids.slice(at, at + size) });
+      reply.bytes.forEach((token) => bytes.push(token));
     }
+    return bytes;
   }
 
-  // A request costs a pass through the model, so it brings as many neighbouring layers as are cheap to hold.
-  #fetchAround(point) {
-    const { layers, points, dtype, limits } = this.#model;
-    const layerBytes = this.#rows * points[point].width * (dtype === "float32" ? 4 : 2);
-    const fitting = Math.floor(Math.min(FETCH_BYTES, limits.max_reply_mb * 1e6) / layerBytes);
-    const distance = (other) => Math.abs(layers.indexOf(other) - layers.indexOf(point));
-    const wanted = layers
-      .filter((other) => other === point || !this.#records.has(other))
-      .sort((a, b) => distance(a) - distance(b))
-      .slice(0, Math.max(Math.min(fitting, limits.max_taps), 1));
-    const fetching = this.#fetch(wanted).catch((error) => {
-      wanted.forEach((one) => this.#records.delete(one));
-      throw error;
-    });
-    wanted.forEach((one) => this.#records.set(one, fetching));
+  // More taps of the same tokens. Giving the answer as a prompt takes one step, and cannot change it.
+  async tap(taps) {
+    const { prompt_token_ids: given, output_token_ids: written } = this.#record;
+    if (!this.model.default_edits.length) {
+      return this.#ask({ prompt_token_ids: [...given, ...written.slice(0, -1)] }, taps);
+    }
+    // An edit may tell generated tokens from the prompt's, so these must be generated again.
+    const record = await this.#ask(this.#question, taps);
+    if (String(record.output_token_ids) !== String(written)) throw new Error("The model gave another answer this time. Run it again.");
+    return record;
   }
 
-  async #fetch(points) {
-    const record = await this.#service.features({
-      images: [this.image.dataUrl],
-      prompt: this.prompt,
-      max_new_tokens: this.newTokens,
-      taps: points.map((point) => `${columnOf(point)}=${point}:all`),
-    });
-    const ids = [...record.prompt_token_ids, ...record.output_token_ids];
-    this.#rows = ids.length;
-    const { tokens } = await this.#service.json("v1/detokenize", { token_ids: ids });
-    return { record, tokens, view: await this.#service.json("v1/image-view") };
+  get #question() {
+    return { prompt: this.prompt, max_new_tokens: this.newTokens };
+  }
+
+  #ask(fields, taps) {
+    return this.#service.features({ images: [this.image.dataUrl], ...fields, taps }, this.#stop.signal);
   }
 }
-
-const columnOf = (point) => point.replace(".", "_");

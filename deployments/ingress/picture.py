@@ -1,0 +1,18 @@
+"""A picture as the model gets it. Browsers differ from the image policy, on a WebP's rotation for one."""
+
+import io
+
+from PIL import Image
+
+from vlmtap.images import decode_image
+
+JPEG = "image/jpeg"
+
+_LONGEST_SIDE = 1280
+
+
+def preview(file: bytes) -> bytes:
+    picture, small = Image.fromarray(decode_image(file)), io.BytesIO()
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    picture.save(small, "JPEG", quality=92, subsampling=0)
+    return small.getvalue()
