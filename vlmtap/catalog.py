@@ -54,6 +54,10 @@ class BoundTap:
     shapes: tuple[Shape, ...] = ()
     """Before each of those, and after the last."""
 
+    @property
+    def reads_head(self) -> bool:
+        return self.point.name == LOGPROB or Op("logits") in self.ops
+
     @cached_property
     def kind(self) -> str:
         """The same for taps that differ only in their block."""

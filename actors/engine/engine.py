@@ -25,12 +25,11 @@ from vlmtap.actors.protocol import LateWork, RankReport, space_of
 from vlmtap.actors.shelf import Shelf
 from vlmtap.actors.vllm_glue.last_words import LastWords
 from vlmtap.actors.vllm_glue.launch import launch
-from vlmtap.catalog import LOGPROB, BoundEdit, BoundTap
+from vlmtap.catalog import BoundEdit, BoundTap
 from vlmtap.errors import BadRequestError, NotFiniteError, TooLargeError, UnavailableError
 from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import Limits
-from vlmtap.taps import Op
 from vlmtap.token_limit import check_token_limit
 
 if TYPE_CHECKING:
@@ -71,6 +70,7 @@ class Engine:
         self._naming_errors = partial(vllm.naming_errors, self.check_health)
         self._bind = lru_cache(self._bind_taps)
         self._has_logits = False
+        self._head_fault: str | None = None
         self._keys = itertools.count()
         # Urgent requests have queues of their own, so that they never wait behind a job's rows.
         self._budgets = {urgent: ByteBudget(_BUDGET_BYTES) for urgent in (False, True)}
@@ -89,21 +89,22 @@ class Engine:
         `host` is this node's address, for an engine whose ranks span nodes.
         """
 
-        def load() -> tuple[Intake, "VllmClient"]:
-            plan.source.materialise()
+        def load() -> tuple[str | None, Intake, "VllmClient"]:
+            head_fault = plan.source.materialise()
             intake = unless_started.enter_context(closing(Intake(plan, engines_on_node)))
-            return intake, launch(plan, host is not None, engines_on_node)
+            return head_fault, intake, launch(plan, host is not None, engines_on_node)
 
         with ExitStack() as unless_started:
             receiver = unless_started.enter_context(closing(Receiver(host)))
             last_words = unless_started.enter_context(closing(LastWords()))
             try:
-                intake, vllm = await asyncio.to_thread(load)
+                head_fault, intake, vllm = await asyncio.to_thread(load)
                 engine = cls(plan, intake, vllm, receiver, last_words)
                 unless_started.callback(engine.shutdown)
                 await asyncio.to_thread(plan.source.check_unchanged)  # They may have changed as they loaded.
                 await engine._connect()
                 await check_first_request(engine)
+                engine._head_fault = head_fault
             except Exception as error:
                 raise last_words.cause_of_failed_start(error) from error
             unless_started.pop_all()
@@ -208,7 +209,7 @@ class Engine:
     def _bind_taps(self, texts: tuple[str, ...]) -> tuple[BoundTap, ...]:
         taps = self.info.catalog.bind(texts)
         for tap in taps:
-            if not self._has_logits and (tap.point.name == LOGPROB or Op("logits") in tap.ops):
+            if not self._has_logits and tap.reads_head:
                 raise BadRequestError(
                     f"tap '{tap.tap}': this model's output head is quantised, or is not one linear layer; "
                     "tap final, and apply the head to its rows"
@@ -253,6 +254,8 @@ class Engine:
                 "this engine runs only the blocks that its taps need, so it cannot generate; "
                 "start it with --tap final too"
             )
+        if self._head_fault and (request.sampling.max_new_tokens or any(tap.reads_head for tap in taps)):
+            raise BadRequestError(self._head_fault)
         most = min(self.info.max_tokens, limits.max_tokens or self.info.max_tokens)
         check_token_limit(
             len(layout.token_ids), len(layout.image_positions), request.sampling.max_new_tokens, most

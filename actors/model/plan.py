@@ -14,7 +14,6 @@ from vlmtap.actors.model.hardware import runs_bfloat16
 from vlmtap.actors.model.modes import check_engine_args, check_engine_version, numeric_engine_args
 from vlmtap.actors.model.points import build_catalog, refuse_attention
 from vlmtap.actors.model.token_names import names_tokens, with_token_ids
-from vlmtap.catalog import LOGPROB, BoundTap
 from vlmtap.errors import UsageError
 from vlmtap.heads import read_head
 from vlmtap.service import EngineInfo
@@ -90,7 +89,9 @@ def plan_engine(
     bound = None if taps is None else catalog.bind(taps or [DEFAULT_TAP])
     if bound and names_tokens(bound):
         with_token_ids(bound, _load_tokenizer(source, settings), catalog.readouts.vocabulary)
-    source = replace(source, needs_head=bound is not None and (generate or any(map(_reads_head, bound))))
+    source = replace(
+        source, needs_head=bound is not None and (generate or any(tap.reads_head for tap in bound))
+    )
     edits = catalog.bind_edits(editing.edits, editing.tensors)
     extent = choose_extent(family, settings, bound, edits, generate, gpu)
     extent = with_edit_room(extent, catalog, edits, editing.tensors, open_to_edits)
@@ -116,10 +117,6 @@ def plan_engine(
         default_editing=editing,
     )
     return EnginePlan(settings, gpu, info, source, extent, _caveat(family, settings))
-
-
-def _reads_head(bound: BoundTap) -> bool:
-    return bound.point.name == LOGPROB or any(op.name == "logits" for op in bound.tap.ops)
 
 
 def _load(loader: Any, source: Checkpoint, settings: EngineSettings) -> Any:

@@ -91,6 +91,7 @@ class Handlers:
             model_files=self._info.model_files,
             default_taps=self._info.default_taps,
             default_edits=self._info.default_editing.edits,
+            head_digests={name: head.digest for name, head in catalog.readouts.heads.items()},
             heads={name: (head.inputs, head.outputs) for name, head in catalog.readouts.heads.items()},
             can_generate=self._info.can_generate,
             limits=limits | {"max_tokens": self._builder.max_tokens, "max_requests": self.admission.capacity},

@@ -82,6 +82,7 @@ class TapsReply(Settings):
     default_taps: tuple[str, ...]
     default_edits: tuple[str, ...]
     heads: dict[str, tuple[int, int]] = Field(description="the columns that each +head[NAME] takes and gives")
+    head_digests: dict[str, str] = Field(description="as a store records them")
     can_generate: bool
     limits: dict[str, int]
     points: dict[str, PointReply]

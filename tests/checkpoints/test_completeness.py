@@ -106,17 +106,16 @@ def test_a_tensor_with_no_place_is_named(model, weights, caplog):
     assert "o_proj.bias, have no place" in caplog.text
 
 
-def test_a_missing_head_stops_only_what_reads_it(model, weights, caplog):
+def test_a_missing_head_stops_only_what_reads_it(model, weights):
     save_file(without(weights, "lm_head.weight"), model / "model.safetensors")
 
     def start(tap, generate=False):
-        plan_engine(EngineSettings(model=str(model)), [tap], generate, gpu=False).source.materialise()
+        return plan_engine(EngineSettings(model=str(model)), [tap], generate, gpu=False).source.materialise()
 
     for tap, generate in (("final:last", True), ("layer.0:last+logits", False), ("logprob:last", False)):
         with pytest.raises(UsageError, match=r"lacks lm_head\.weight"):
             start(tap, generate)
-    start("final:last")
-    assert "would be WRONG" in caplog.text
+    assert "lacks lm_head.weight" in start("final:last")
 
 
 def test_tied_weights(model, weights):

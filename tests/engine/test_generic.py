@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.engine.harness import ask, assert_same, reference_for, running_engine
 from tests.tiny import build, picture
@@ -34,6 +35,16 @@ def test_a_vision_model_gets_decoder_taps(tmp_path):
 def test_a_decoder_that_adds_its_own_residual(tmp_path):
     with running_engine(build("granite", tmp_path)) as running:
         running.check(ask(TAPS, max_new_tokens=3))
+
+
+def test_a_checkpoint_with_no_output_head_gives_rows_and_refuses_to_generate(tmp_path):
+    weights = load_file(file := build("granite", tmp_path) / "model.safetensors")
+    save_file({name: weight for name, weight in weights.items() if name != "lm_head.weight"}, file)
+    with running_engine(tmp_path) as running:
+        running.check(ask(["final:all"]))
+        for request in (ask(["final"], max_new_tokens=1), ask(["logprob"])):
+            with pytest.raises(BadRequestError, match="head"):
+                running.extract(request)
 
 
 def test_blocks_whose_outputs_do_not_sum_to_the_stream_fail_rather_than_mislead(tmp_path):

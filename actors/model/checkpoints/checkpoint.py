@@ -26,7 +26,7 @@ class Checkpoint:
     """The local files as planning found them, by the setting that names them. A hub's commit needs none."""
     checks_weights: bool = True
     needs_head: bool = True
-    """Whether an output head that cannot be loaded stops the engine, or is only warned of."""
+    """Whether an output head that cannot be loaded stops the engine, or only the requests that read it."""
 
     @property
     def files(self) -> ModelFiles:
@@ -37,11 +37,12 @@ class Checkpoint:
         for files in self.sources.values():
             files.check_unchanged()
 
-    def materialise(self) -> None:
-        """Make `path` loadable, weights included, on this machine."""
+    def materialise(self) -> str | None:
+        """Make `path` loadable on this machine. Returns why its output head is of no use, if it is not."""
         self.check_unchanged()
         if self.conversion is not None:
             write_metadata(self.conversion, Path(self.path), self.check_unchanged)
             write_weights(self.conversion, Path(self.path), self.check_unchanged)
-        if self.checks_weights:
-            check_weights(Source(self.path, self.revision), self.needs_head)
+        return (
+            check_weights(Source(self.path, self.revision), self.needs_head) if self.checks_weights else None
+        )

@@ -36,12 +36,15 @@ def loads_plainly(engine_args: dict[str, Any]) -> bool:
     return plain and not any(map(engine_args.get, _OWN_LOADING))
 
 
-def check_weights(source: Source, needs_head: bool) -> None:
-    """Refuse a weight that is missing, misshapen or saved twice over, and name any that is not used."""
+def check_weights(source: Source, needs_head: bool) -> str | None:
+    """Refuse a weight that is missing, misshapen or saved twice over, and name any that is not used.
+
+    Returns why the output head must not be used, if it must not.
+    """
     try:
         paths = _weight_files(source)
         if not paths:
-            return
+            return None
         skeleton = Skeleton(
             AutoConfig.from_pretrained(source.name, revision=source.commit, trust_remote_code=False)
         )
@@ -49,7 +52,7 @@ def check_weights(source: Source, needs_head: bool) -> None:
         raise
     except (VlmtapError, ImportError) as error:  # vLLM may still find all that it needs.
         _warn(f"The weights of {source.name} are NOT checked for completeness: {error}")
-        return
+        return None
     places, rearranged = _place(source, skeleton, paths)
     for name, found in places.items():
         if _differ(found):
@@ -75,10 +78,11 @@ def check_weights(source: Source, needs_head: bool) -> None:
     elif tied and tied[0][0].suffix != ".safetensors" and _differ(tied):  # In safetensors, vLLM notices.
         fault = f"{source.name!r} has its own {head}, which vLLM would drop; set tie_word_embeddings to false"
     else:
-        return
+        return None
+    fault += ", or ask for no generation, logits or logprob"
     if needs_head:
-        raise UsageError(f"{fault}, or ask for no generation, logits or logprob")
-    _warn(f"WARNING: generation, logits and logprob would be WRONG, because {fault}")
+        raise UsageError(fault)
+    return fault
 
 
 def _weight_files(source: Source) -> list[Path]:
