@@ -20,6 +20,7 @@ from vlmtap.deployments.nodes import materialise_for_ranks
 from vlmtap.deployments.notes import activity_notes
 from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.deployments.serve_process import keep_to_loopback
+from vlmtap.deployments.tokenizing import Retokenizer, Tokenizing
 from vlmtap.deployments.watch import engine_notes
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.record import Record, Run
@@ -38,7 +39,7 @@ class EngineReplica:
         try:
             if spans_nodes:
                 materialise_for_ranks(plan.source)
-            self._metrics, self._legend = EngineMetrics(), Legend(plan)
+            self._metrics, self._legend, self._retokenizer = EngineMetrics(), Legend(plan), Retokenizer(plan)
             self._engine = await Engine.start(plan, host, engines_on_node(plan))
         except Exception as error:
             # Only the traceback's text leaves a constructor, so its last line must say it all.
@@ -66,6 +67,9 @@ class EngineReplica:
         if engine.last_capture is not None:
             self._metrics.upload_seconds.observe(time.monotonic() - engine.last_capture, {"source": "job"})
         return receipt
+
+    async def tokenize(self, request: Request, options: Tokenizing) -> list[int] | None:
+        return await asyncio.to_thread(self._retokenizer.token_ids, request, options)
 
     async def detokenize(self, token_ids: list[int]) -> list[str]:
         return await asyncio.to_thread(self._legend.detokenize, token_ids)

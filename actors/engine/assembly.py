@@ -101,7 +101,7 @@ class Assembly:
     def _bytes(self, bundle: Bundle) -> int:
         column = bundle.bound.column
         gathered = sum(math.prod(gather.shape) for gather in bundle.gathers)
-        result = len(bundle.taps) * self._most_rows(bundle) * column.width
+        result = len(bundle.taps) * self._most_rows(bundle) * column.width * (1 + column.has_indices)
         return max(gathered, result) * getattr(torch, column.dtype).itemsize
 
 

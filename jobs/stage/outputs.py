@@ -23,7 +23,7 @@ class _Part:
     type: pa.DataType
 
     def array(self, records: Sequence[Record | None]) -> pa.Array:
-        tensors = [record and getattr(record, self.attribute).get(self.tap) for record in records]
+        tensors = [None if one is None else getattr(one, self.attribute).get(self.tap) for one in records]
         present = np.array([tensor is not None for tensor in tensors])
         if not present.any():
             return pa.nulls(len(tensors), self.type)

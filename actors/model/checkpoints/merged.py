@@ -44,7 +44,8 @@ class Merged:
         )
         _, skeleton, changes = self._plan()
         twins = skeleton.twins if changes.names & skeleton.twins.keys() else {}
-        pending, tied = changes.names | twins.keys(), {}
+        pending = changes.names | twins.keys()
+        tied: dict[str, torch.Tensor] = {}
         for shard in read_shards(self.model):
             names = {key: skeleton.name(key) or key for key in shard.tensors}
             if pending.isdisjoint(names.values()):

@@ -47,7 +47,7 @@ class Skeleton:
     def rearranged_into(self, key: str) -> list[str]:
         """The weights that transformers makes of `key` by splitting, stacking or transposing it."""
         name, pattern = self._rename(key, self._renamings, self._converters)
-        targets = next(
+        targets: list[str] = next(
             (one.target_patterns for one in self._converters if pattern in one.source_patterns), []
         )
         return [name.replace(targets[0], target) for target in targets]
