@@ -13,6 +13,9 @@ from vlmtap.taps import Op
 Space = Literal["tokens", "vision", "projector", "image_embeds"]
 """What a point's positions count: decoder tokens, or one kind of row over the request's images."""
 
+Span = tuple[int, int]
+"""A first position, and the one after the last."""
+
 IMAGE_SPACES: tuple[Space, ...] = ("vision", "projector", "image_embeds")
 
 
@@ -61,6 +64,8 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
     """The prefix cache must not be trusted for this prompt."""
     changes: list[Change] = []
     blobs: list[bytes] = []
+    two_way: list[Span] = []
+    """Tokens that attend to each other both ways, and so must be computed in one step."""
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True):

@@ -56,7 +56,7 @@ def token_texts(tokenizer: Any, token_ids: list[int]) -> list[str]:
 
 def view_of(image_processor: Any, processor_args: dict[str, Any]) -> ImageView:
     options = image_processor.to_dict() | processor_args
-    if options.get("image_grid_pinpoints"):
+    if options.get("image_grid_pinpoints") or options.get("do_pan_and_scan"):
         return ImageView("first", "stretch")
     if options.get("do_center_crop") and _sizes_differ(options):
         raise BadRequestError(

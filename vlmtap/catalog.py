@@ -21,7 +21,7 @@ RESERVED_COLUMNS = ("id", "prompt_token_ids", "output_token_ids", "output_text",
 _BLOCKS = re.compile(
     r"(?P<stack>layer|vision|.+?\.(?:layers?|blocks))\.(?P<index>[-0-9.*,]+?)(?P<part>\.[A-Za-z_].*)?"
 )
-_OTHER_SPACES = re.compile(r"vision\..*|layer\.\d+\.[qkv]")
+_OTHER_SPACES = re.compile(r"vision\..*|layer\.\d+\.([qkv]|router)")
 """These may be as wide as the residual stream, but their columns are not its columns."""
 
 

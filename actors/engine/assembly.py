@@ -39,7 +39,7 @@ class Assembly:
         wants = [gather.want for gather in self._gathers]
         firsts = [int(one.positions[0]) for one in self._gathers if space_of(one.want.points[0]) == "tokens"]
         changes = changes_for(edits, request.editing.tensors, asking)
-        self.order = Order(key, wants, min(firsts, default=None), afresh, *changes)
+        self.order = Order(key, wants, min(firsts, default=None), afresh, *changes, two_way=layout.two_way)
         self.feature_bytes = sum(map(self._bytes, self._bundles))
         self.scores_output = any(isinstance(bundle, Logprobs) for bundle in self._bundles)
         self.needs_ranks = any(map(_needs_ranks, self._bundles))

@@ -4,12 +4,18 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from vlmtap.actors.families.base import Family, ImageInput, Paths, VisionFamily
+from vlmtap.actors.families.gemma3 import Gemma3, Gemma3Decoder
+from vlmtap.actors.families.gemma4 import Gemma4, Gemma4Decoder
+from vlmtap.actors.families.glm4v import Glm4, Glm4V
 from vlmtap.actors.families.idefics3 import Idefics3
 from vlmtap.actors.families.internvl import InternVL
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.llama import Llama
 from vlmtap.actors.families.llava import Llava
 from vlmtap.actors.families.llava_next import LlavaNext, LlavaOnevision
+from vlmtap.actors.families.mistral3 import Mistral3
+from vlmtap.actors.families.qwen3_5 import Qwen35, Qwen35Decoder, Qwen35MoeDecoder
+from vlmtap.actors.families.qwen_moe import Qwen3Moe, Qwen3VLMoe
 from vlmtap.actors.families.qwen_vl import Qwen2VL, Qwen3VL, Qwen25VL
 from vlmtap.actors.families.table import DecoderTable, Site
 from vlmtap.actors.families.tarsier import Tarsier
@@ -26,8 +32,11 @@ __all__ = [
     "tiled",
 ]
 
-_FAMILIES = (Llava, LlavaNext, LlavaOnevision, Tarsier, InternVL, Idefics3, Qwen2VL, Qwen25VL, Qwen3VL)
-_DECODERS = (Llama,)
+_FAMILIES = (
+    *(Llava, LlavaNext, LlavaOnevision, Tarsier, InternVL, Idefics3),
+    *(Qwen2VL, Qwen25VL, Qwen3VL, Qwen3VLMoe, Qwen35, Gemma3, Gemma4, Mistral3, Glm4V),
+)
+_DECODERS = (Llama, Qwen3Moe, Qwen35Decoder, Qwen35MoeDecoder, Gemma3Decoder, Gemma4Decoder, Glm4)
 
 
 def find_family(config: Any) -> Family:

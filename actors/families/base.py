@@ -1,6 +1,7 @@
 """What vlmtap needs to know of a model. A family overrides only what differs."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -65,6 +66,8 @@ class Family:
     """The module that holds `layers` and `norm`. It names modules; the engine finds it by its shape."""
     table: DecoderTable
     """`find_family` sets it, by the text config."""
+    engine_args: ClassVar[dict[str, Any]] = {}
+    """vLLM's arguments, where its defaults would not give transformers' model."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -83,6 +86,11 @@ class Family:
         """How many decoder blocks the first of several pipeline stages must hold."""
         return 1
 
+    @property
+    def two_way_blocks(self) -> Sequence[int]:
+        """The decoder's blocks in which an image's tokens also attend to its later ones."""
+        return ()
+
     def check(self, tensor_parallel: int) -> None:
         """Raise a UsageError if this checkpoint cannot be run exactly on so many ranks."""
 
@@ -93,6 +101,10 @@ class Family:
     def loading(self, vision_blocks: int) -> AbstractContextManager[object]:
         """A context around vLLM's loading of the model, with so many tower blocks."""
         return nullcontext()
+
+    def engine_weight(self, name: str, weight: torch.Tensor) -> tuple[str, torch.Tensor]:
+        """A checkpoint's tensor as vLLM expects it, whichever release of transformers saved it."""
+        return name, weight
 
 
 class VisionFamily(Family):
@@ -143,6 +155,17 @@ class VisionFamily(Family):
         )
         return sites | {"projector": projector, "image_embeds": Site(None, self.embeds_width)}
 
+    def engine_weight(self, name: str, weight: torch.Tensor) -> tuple[str, torch.Tensor]:
+        """transformers 5 saves CLIP and SigLIP towers without their `vision_model` level."""
+        level = "vision_tower.vision_model."
+        if self.tower_blocks.engine.startswith(level) and level not in name:
+            name = name.replace("vision_tower.", level, 1)
+        return name, weight
+
+    def filled_token(self, processor: Any) -> str:
+        """The token that each row of an image takes the place of."""
+        return processor.image_token
+
     def before_processor(self, picture: PIL.Image.Image) -> PIL.Image.Image:
         """Preprocessing that the checkpoint's processor does not do."""
         return picture
@@ -164,6 +187,12 @@ class VisionFamily(Family):
         patches = tiled(1, *image.grid) if image.grid else unplaced(rows)
         layout = ImageLayout({"image_embeds": patches})
         return ImageInput({EMBEDDINGS_INPUT: image.values}, processor.image_token * rows, layout)
+
+    def encode(
+        self, embed: Callable[..., Sequence[torch.Tensor]], inputs: dict[str, Any]
+    ) -> Sequence[torch.Tensor]:
+        """Each image's rows, from the model's `embed_multimodal`. The tower must see the images in order."""
+        return embed(**inputs)
 
     def project(self, model: torch.nn.Module, features: torch.Tensor) -> torch.Tensor:
         """The decoder's rows for one image's features from before the projector."""

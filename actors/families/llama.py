@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, ClassVar
 
+import torch
 from torch.nn.functional import silu
 
 from vlmtap.actors.families.table import DecoderTable, Site, Terms, first
@@ -14,44 +15,47 @@ class Llama(DecoderTable):
         *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
     )
     rowwise_mlp = True
+    norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
+
+    @staticmethod
+    def activate(gate: torch.Tensor) -> torch.Tensor:
+        return silu(gate)  # vLLM loads these decoders with no other.
+
+    def mlp_width(self, index: int) -> int:
+        return self.config.intermediate_size
 
     def block(self, index: int) -> dict[str, Site]:
-        width, inner = self.config.hidden_size, self.config.intermediate_size
-        queries = self.config.num_attention_heads
-        norms = ("input_layernorm", "post_attention_layernorm")
-        gate_up = partial(Site, "mlp.gate_up_proj", inner, units=inner)
+        width, inner = self.config.hidden_size, self.mlp_width(index)
+        queries, (kv_heads, head_size) = self.config.num_attention_heads, self.key_shape(index)
+        gate_up, activate = partial(Site, "mlp.gate_up_proj", inner, units=inner), self.activate
 
         def heads(count: int, place: int, path: str) -> Site:
-            return Site("self_attn.qkv_proj", count * self.head_size, fused=place, units=count, paths=(path,))
+            return Site("self_attn.qkv_proj", count * head_size, fused=place, units=count, paths=(path,))
+
+        def activated_gate(both: Any) -> Terms:
+            return [activate(first(both)[0].chunk(2, dim=-1)[0])]
+
+        def gated_up(both: Any) -> Terms:
+            return [activated_gate(both)[0].mul_(first(both)[0].chunk(2, dim=-1)[1])]
 
         return {
             "attn": Site("self_attn", width, paths=("self_attn", "self_attn.o_proj"), editable=True),
             "mid": Site("post_attention_layernorm", width, list, reads_input=True, editable=True),
             "mlp": Site("mlp", width, paths=("mlp", "mlp.down_proj"), editable=True),
-            **{norm: Site(norm, width, paths=(norm,), listed=False) for norm in norms},
+            **{norm: Site(norm, width, paths=(norm,), listed=False) for norm in self.norms},
             # vLLM fuses the activation with the product, and under static FP8 with the rounding too.
-            "mlp_act": gate_up(_gated_up, engine_paths=("mlp.act_fn",)),
+            "mlp_act": gate_up(gated_up, engine_paths=("mlp.act_fn",)),
             "gate": gate_up(fused=0, paths=("mlp.gate_proj",), listed=False),
             "up": gate_up(fused=1, paths=("mlp.up_proj",), listed=False),
-            "gate_act": gate_up(_activated_gate, paths=("mlp.act_fn",), listed=False),
+            "gate_act": gate_up(activated_gate, paths=("mlp.act_fn",), listed=False),
             "q": heads(queries, 0, "self_attn.q_proj"),
-            "k": heads(self.kv_heads, 1, "self_attn.k_proj"),
-            "v": heads(self.kv_heads, 2, "self_attn.v_proj"),
+            "k": heads(kv_heads, 1, "self_attn.k_proj"),
+            "v": heads(kv_heads, 2, "self_attn.v_proj"),
             "attention": Site(
-                "self_attn.attn", queries * self.head_size, _queries, True, units=queries, attends=True
+                "self_attn.attn", queries * head_size, _queries, True, units=queries, attends=True
             ),
         }
 
 
 def _queries(queries_keys_values: Terms) -> Terms:
     return queries_keys_values[:1]
-
-
-def _activated_gate(gate_up: Any) -> Terms:
-    gate, _ = first(gate_up)[0].chunk(2, dim=-1)
-    return [silu(gate)]  # vLLM loads these decoders with no other.
-
-
-def _gated_up(gate_up: Any) -> Terms:
-    _, up = first(gate_up)[0].chunk(2, dim=-1)
-    return [_activated_gate(gate_up)[0].mul_(up)]

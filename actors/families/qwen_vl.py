@@ -48,7 +48,9 @@ class Qwen2VL(VisionFamily):
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
         bare = super().from_embeddings(processor, image)
         if image.grid is None:
-            raise BadRequestError("Qwen-VL's positions follow the image's shape; give the embeddings' grid")
+            raise BadRequestError(
+                "this model's positions follow the image's shape; give the embeddings' grid"
+            )
         merge = self.config.vision_config.spatial_merge_size
         grid = torch.tensor([1, image.grid[0] * merge, image.grid[1] * merge])
         return replace(bare, inputs={**bare.inputs, "image_grid_thw": grid})

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from vlmtap.settings import DType
+
 Terms = Sequence[torch.Tensor]
 """Tensors whose sum is a point's rows."""
 
@@ -48,6 +50,8 @@ class Site:
     """What `read` gives are the model's own tensors, and all that follows is computed from them."""
     attends: bool = False
     """`module` is vLLM's attention layer, and `read` gives its queries. The point has a column a unit."""
+    skips_hooks: bool = False
+    """The model calls the module's `forward`, not the module."""
 
     def under(self, parent: str) -> "Site":
         def joined(paths: tuple[str, ...]) -> tuple[str, ...]:
@@ -77,6 +81,10 @@ class DecoderTable:
         return bool(self.model_types)
 
     @property
+    def splits_into_stages(self) -> bool:
+        return self.known
+
+    @property
     def kv_heads(self) -> int:
         return getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads
 
@@ -84,6 +92,14 @@ class DecoderTable:
     def head_size(self) -> int:
         config = self.config
         return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+    def dtypes(self, gpu: bool) -> tuple[DType, ...]:
+        """Those that vLLM has kernels for."""
+        return "float32", "bfloat16", "float16"
+
+    def key_shape(self, index: int) -> tuple[int, int]:
+        """One block's KV heads, and their size."""
+        return self.kv_heads, self.head_size
 
     def block(self, index: int) -> dict[str, Site]:
         """The points inside one block, by the last part of their name. Paths start at the block."""

@@ -1,15 +1,14 @@
 """Models whose tokens also attend to later ones, which vLLM follows only in part."""
 
-from typing import Any
-
+from vlmtap.actors.families.base import Family
 from vlmtap.errors import UsageError
 
 _OVER_THE_PROMPT = ("paligemma", "colpali")
 _WITHIN_AN_IMAGE = ("gemma3", "bagel", "molmo2", "moondream3")
 
 
-def check_attention(config: Any, gpu: bool) -> None:
-    kind = config.model_type
+def check_attention(family: Family, gpu: bool) -> None:
+    config, kind = family.config, family.config.model_type
     if kind in _OVER_THE_PROMPT:
         raise UsageError(
             f"{kind} attends both ways over its whole prompt, and vLLM only within an image, so its features "
@@ -19,7 +18,7 @@ def check_attention(config: Any, gpu: bool) -> None:
         getattr(config, "is_mm_prefix_lm", kind in _WITHIN_AN_IMAGE)
         or getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
     )
-    if two_way and not gpu:
+    if two_way and not (gpu or family.two_way_blocks):
         raise UsageError(
             f"{kind}'s image tokens attend to each other both ways, which vLLM's CPU attention ignores, so "
             "its features would differ from transformers'; run it on a GPU"

@@ -23,6 +23,7 @@ from vlmtap.taps import DEFAULT_TAP
 # Longer contexts cost KV-cache memory that few extraction jobs use. max_model_len overrides this.
 _DEFAULT_MAX_TOKENS = {"gpu": 16384, "cpu": 8192}
 _DEFAULT_BATCH_SIZE = {"gpu": 128, "cpu": 16}
+_STEP_TOKENS = {"gpu": 8192, "cpu": 2048}
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ class EnginePlan:
     @property
     def ranks(self) -> int:
         return self.settings.tensor_parallel * self.settings.pipeline_parallel
+
+    @property
+    def step_tokens(self) -> int:
+        """How many tokens of one prompt a step is sure to have room for."""
+        args = self.settings.engine_args
+        budget = args.get("max_num_batched_tokens") or _STEP_TOKENS["gpu" if self.gpu else "cpu"]
+        return min(budget, args.get("long_prefill_token_threshold") or budget)
 
     @property
     def checkpoint(self) -> str:
@@ -76,13 +84,13 @@ def plan_engine(
     check_engine_args(settings.engine_args)
     source = resolve_checkpoint(settings, recorded)
     family = _load_family(source, settings)
-    check_attention(family.config, gpu)
+    check_attention(family, gpu)
     _check_ranks(family, settings)
     family.check(settings.tensor_parallel)
     check_vocabulary(source.path, source.revision, settings.trust_remote_code)
     _check_processor_args(family, source, settings)
 
-    dtype = _choose_dtype(family.config, settings, gpu, bfloat16)
+    dtype = _choose_dtype(family, settings, gpu, bfloat16)
     catalog = build_catalog(family, settings.model, source.revision, dtype, heads)
     if settings.engine_args.get("kv_cache_dtype", "auto") not in ("auto", dtype):
         refuse_attention(catalog)
@@ -154,25 +162,26 @@ def _check_ranks(family: Family, settings: EngineSettings) -> None:
     text, ranks, stages = family.text_config, settings.tensor_parallel, settings.pipeline_parallel
     if not all(hasattr(text, size) for size in ("num_attention_heads", "num_hidden_layers", "hidden_size")):
         raise UsageError(f"{settings.model} is not a language model with a transformer decoder")
-    heads, shared = text.num_attention_heads, family.table.kv_heads
+    heads = text.num_attention_heads
+    shared = sorted({family.table.key_shape(index)[0] for index in range(text.num_hidden_layers)})
     tower = family.vision_heads if isinstance(family, VisionFamily) else None
     valid = [
         count
         for count in range(1, heads + 1)
         if heads % count == 0
-        and (shared % count == 0 or count % shared == 0)
+        and all(some % count == 0 or count % some == 0 for some in shared)
         and (tower or count) % count == 0
     ]
     if ranks not in valid:
         raise UsageError(
-            f"{settings.model} has {heads} query heads and {shared} KV heads"
+            f"{settings.model} has {heads} query heads and {' or '.join(map(str, shared))} KV heads"
             + (f", and {tower} in its tower" if tower else "")
             + f", which {ranks} tensor-parallel ranks cannot share; use {' or '.join(map(str, valid))}"
         )
     # vLLM gives the first stage a block that is left over only if every stage but the last gets one.
     if stages > text.num_hidden_layers or (text.num_hidden_layers + 1) // stages < family.first_stage_blocks:
         raise UsageError(f"{settings.model} has {text.num_hidden_layers} layers, too few for {stages} stages")
-    if stages > 1 and not family.table.known:
+    if stages > 1 and not family.table.splits_into_stages:
         raise UsageError(f"capture cannot follow a {text.model_type} decoder over pipeline stages; use one")
 
 
@@ -191,9 +200,20 @@ def _check_processor_args(family: Family, source: Checkpoint, settings: EngineSe
         )
 
 
-def _choose_dtype(config: Any, settings: EngineSettings, gpu: bool, bfloat16: bool | None) -> DType:
-    if settings.dtype != "auto":
-        return settings.dtype
+def _choose_dtype(family: Family, settings: EngineSettings, gpu: bool, bfloat16: bool | None) -> DType:
+    possible = family.table.dtypes(gpu)
+    if settings.dtype == "auto":
+        natural = _natural_dtype(family.config, gpu, bfloat16)
+        return natural if natural in possible else possible[0]
+    if settings.dtype not in possible:
+        raise UsageError(
+            f"on a {'GPU' if gpu else 'CPU'}, vLLM runs {family.text_config.model_type} only in "
+            f"{' or '.join(possible)}; drop --dtype {settings.dtype}"
+        )
+    return settings.dtype
+
+
+def _natural_dtype(config: Any, gpu: bool, bfloat16: bool | None) -> DType:
     saved = config.dtype or config.get_text_config().dtype
     if saved not in (torch.bfloat16, torch.float16):
         return "float32"

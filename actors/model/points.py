@@ -59,6 +59,8 @@ def _add_decoder(catalog: Catalog, family: Family) -> None:
         catalog.refusals[r"layer\.\d+\..+"] = (
             f"the inside of a {text.model_type} block is not mapped; tap embed, layer.N or final"
         )
+    else:
+        _refuse_missing_parts(catalog, family)
     for name, site in family.table.sites().items():
         catalog.points[name] = Point(
             name, site.units if site.attends else site.width, True, site.listed, site.editable
@@ -68,3 +70,15 @@ def _add_decoder(catalog: Catalog, family: Family) -> None:
                 catalog.aliases.setdefault(f"{root}.{path}".removesuffix("."), name)
             if root not in family.decoder.transformers:
                 catalog.aliases.update({f"{root}.{path}": name for path in site.engine_paths})
+
+
+def _refuse_missing_parts(catalog: Catalog, family: Family) -> None:
+    blocks = [family.table.block(index) for index in range(family.text_config.num_hidden_layers)]
+    for part in sorted({"router"}.union(*blocks)):
+        having = [str(index) for index, block in enumerate(blocks) if part in block]
+        if lacking := [str(index) for index, block in enumerate(blocks) if part not in block]:
+            catalog.refusals[rf"layer\.({'|'.join(lacking)})\.{part}"] = (
+                f"that block has no {part}; tap those that have it, layer.{','.join(having)}.{part}"
+                if having
+                else f"{catalog.model} is no mixture of experts, or its router is not mapped"
+            )

@@ -1,12 +1,12 @@
 """Where a request's tokens and image rows are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from vlmtap.actors.families.layout import NO_PATCH, ImageLayout
-from vlmtap.actors.protocol import Space
+from vlmtap.actors.protocol import Space, Span
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class PromptLayout:
     image_positions: np.ndarray
     """The tokens that image embeddings fill, image after image."""
     answer_positions: np.ndarray
+    two_way: list[Span] = field(default_factory=list)
 
     def patches(self, space: Space) -> np.ndarray:
         """`[rows, 4]` image, tile, patch row and patch column."""

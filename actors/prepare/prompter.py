@@ -13,11 +13,10 @@ from vlmtap.actors.prepare.files import fetched
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.prepare.pixels import PixelMaker
 from vlmtap.actors.prepare.recall import RecallingTokenizer
+from vlmtap.actors.protocol import Span
 from vlmtap.errors import BadRequestError, failing_at
 from vlmtap.images import check_thinness
 from vlmtap.request import Embeddings, ImageSlot, Message, Prefill, Request
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,11 @@ class Prompter:
             *self.tokenizer.all_special_ids,
             *(number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special),
         }
+        self._placeholder_id = self._filled_id = -1
+        self._step_tokens = plan.step_tokens
         if isinstance(self._family, VisionFamily):
+            tokens = [self._processor.image_token, self._family.filled_token(self._processor)]
+            self._placeholder_id, self._filled_id = self.tokenizer.convert_tokens_to_ids(tokens)
             self._pixels = PixelMaker(
                 self._family, self._processor, plan.settings.processor_args, self._dtype
             )
@@ -64,21 +67,29 @@ class Prompter:
             raise BadRequestError("the prompt is empty")
 
         layouts = tuple(image.layout for image in images)
-        positions = np.flatnonzero(np.array(token_ids) == self._image_token_id)
+        positions = np.flatnonzero(np.array(token_ids) == self._filled_id)
         if len(positions) != (rows := sum(layout.count("image_embeds") for layout in layouts)):
             raise BadRequestError(
                 f"the prompt has {len(positions)} image tokens, but its {len(images)} images fill {rows}; "
                 "give one placeholder for each image"
             )
-        return PreparedPrompt(
-            PromptLayout(token_ids, layouts, positions, np.array(answers, np.int64)), tuple(images)
+        layout = PromptLayout(
+            token_ids, layouts, positions, np.array(answers, np.int64), self._two_way(positions)
         )
+        return PreparedPrompt(layout, tuple(images))
 
-    @property
-    def _image_token_id(self) -> int:
-        if not isinstance(self._family, VisionFamily):
-            return -1
-        return self.tokenizer.convert_tokens_to_ids(self._processor.image_token)
+    def _two_way(self, positions: np.ndarray) -> list[Span]:
+        if not (self._family.two_way_blocks and len(positions)):
+            return []
+        runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
+        window = getattr(self._family.text_config, "sliding_window", None) or self._step_tokens
+        if (longest := max(map(len, runs))) > min(window, self._step_tokens):
+            raise BadRequestError(
+                f"an image's {longest} tokens attend to each other both ways, so they must fit the "
+                f"model's window of {window} and a step of {self._step_tokens}; "
+                "use fewer, or raise max_num_batched_tokens"
+            )
+        return [(int(run[0]), int(run[-1]) + 1) for run in runs]
 
     def _images(
         self, family: VisionFamily, images: list[np.ndarray | bytes | Embeddings]
@@ -116,12 +127,15 @@ class Prompter:
 
     def _expand_ids(self, token_ids: list[int], images: list[ImageInput]) -> list[int]:
         vocabulary = self._family.text_config.vocab_size
-        placeholder = self._image_token_id
+        placeholder, filled = self._placeholder_id, self._filled_id
         if wrong := [
-            token for token in token_ids if token < 0 or (token >= vocabulary and token != placeholder)
+            token
+            for token in token_ids
+            if token < 0 or (token >= vocabulary and token not in (placeholder, filled))
         ]:
             raise BadRequestError(f"token id {wrong[0]} is outside the model's vocabulary of {vocabulary}")
-        if token_ids.count(placeholder) != len(images):  # Already expanded, as a store holds them.
+        if token_ids.count(placeholder) != len(images) or (filled != placeholder and filled in token_ids):
+            # Already expanded, as a store holds them.
             return list(token_ids)
         fills = (self.tokenizer(image.text, add_special_tokens=False)["input_ids"] for image in images)
         return [token for old in token_ids for token in (next(fills) if old == placeholder else [old])]

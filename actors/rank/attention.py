@@ -33,6 +33,7 @@ class AttentionLayer:
     scale: float
     soft_cap: float | None
     window: int | None
+    two_way: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class _Batch:
 
     queries: torch.Tensor
     """`[requests, queries]` positions."""
+    reach: torch.Tensor
+    """The last key that each sees in a layer that attends both ways."""
     blocks: torch.Tensor
     wanted: torch.Tensor
     """`[requests, keys]` positions, or a mask over all positions if the keys are summed."""
@@ -59,8 +62,12 @@ def _batches(part: Part, tables: BlockTables, uploads: Uploads, device: torch.de
     for _, group in groupby(zip(part.debts, part.pieces, strict=True), lambda pair: pair[1].count):
         pairs = list(group)
         queries = np.stack([debt.positions[piece.first :][: piece.count] for debt, piece in pairs])
+        reach = queries.copy()
+        for row, (debt, _) in zip(reach, pairs, strict=True):
+            for start, stop in debt.two_way:
+                row[(start <= row) & (row < stop)] = stop - 1
         # One position to spare, which no query sees. It stands in for the keys that are still to come.
-        count = int(queries.max() + 1) // tables.size + 1
+        count = int(reach.max() + 1) // tables.size + 1
         blocks = np.zeros((len(pairs), count), np.int64)
         keys = []
         for row, (debt, _) in zip(blocks, pairs, strict=True):
@@ -71,7 +78,7 @@ def _batches(part: Part, tables: BlockTables, uploads: Uploads, device: torch.de
             wanted = np.stack([np.isin(np.arange(count * tables.size), own) for own in keys])
         else:
             wanted = np.stack(keys)
-        yield _Batch(*(uploads.of(array, device) for array in (queries, blocks, wanted)))
+        yield _Batch(*(uploads.of(array, device) for array in (queries, reach, blocks, wanted)))
 
 
 def _weights(layer: AttentionLayer, queries: torch.Tensor, batch: _Batch) -> torch.Tensor:
@@ -87,7 +94,8 @@ def _weights(layer: AttentionLayer, queries: torch.Tensor, batch: _Batch) -> tor
     asking, keys = batch.queries[:, None, :, None], torch.arange(scores.shape[-1], device=scores.device)
     if layer.window:
         scores.masked_fill_(keys <= asking - layer.window, -torch.inf)
-    shares = scores.masked_fill_(keys > asking, -torch.inf).softmax(-1)
+    last = batch.reach[:, None, :, None] if layer.two_way else asking
+    shares = scores.masked_fill_(keys > last, -torch.inf).softmax(-1)
     wanted = batch.wanted[:, None, None]
     if wanted.dtype == torch.bool:
         shares = shares.mul_(wanted).sum(-1, keepdim=True)

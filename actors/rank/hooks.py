@@ -29,6 +29,7 @@ class Probe:
     editable: bool = False
     attends: bool = False
     """Its rows are queries, which need the keys that the module is about to cache."""
+    skips_hooks: bool = False
 
 
 def attach(probe: Probe, recorder: Recorder) -> Callable[[], None]:
@@ -75,7 +76,8 @@ def _hook(probe: Probe, wants: Callable[[str], bool], observe: Callable[[Any], N
 
     if probe.before and not probe.attends:
         return module.register_forward_pre_hook(before, with_kwargs=True).remove
-    if type(module).__call__ is not nn.Module.__call__:  # One that vLLM can compile skips any hooks.
+    # A module that vLLM can compile has its own `__call__`, which skips any hooks too.
+    if probe.skips_hooks or type(module).__call__ is not nn.Module.__call__:
         module.forward = forward_and_observe
         return lambda: setattr(module, "forward", forward)
     return module.register_forward_hook(after, with_kwargs=True).remove

@@ -1,14 +1,15 @@
 """A rank's account of which rows of each flat batch belong to which request."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 import torch
 
-from vlmtap.actors.protocol import Fault, Order, Space, Want, space_of
+from vlmtap.actors.protocol import Fault, Order, Space, Span, Want, space_of
 from vlmtap.taps import POOLS, Op, split_at_pool
 
 
@@ -22,6 +23,16 @@ class Segment:
     position: int
     """The absolute position of its first row in the request."""
     count: int
+
+
+class Follower(Protocol):
+    """Hears of each request, and of where its rows are in each step."""
+
+    def open(self, order: Order) -> None: ...
+
+    def close(self, key: int) -> None: ...
+
+    def expect(self, segments: Sequence[Segment]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,7 @@ class Debt:
     want: Want
     form: Form
     positions: np.ndarray
+    two_way: Sequence[Span] = ()
     sent: int = 0
     pools: dict[str, tuple[torch.Tensor, int]] = field(default_factory=dict)
     """By point, a pool that is not yet complete, and how many rows it holds."""
@@ -95,7 +107,8 @@ class Ledger:
             keys = 0 if want.keys is None else 1 if want.sums_keys else len(want.keys) // 8
             form = self._form(want.points, want.ops, want.indexed, want.targets is not None, keys)
             if form.members:
-                account.append(Debt(order.key, number, want, form, np.frombuffer(want.rows, np.int64)))
+                positions = np.frombuffer(want.rows, np.int64)
+                account.append(Debt(order.key, number, want, form, positions, order.two_way))
 
     def close(self, key: int) -> None:
         self._accounts.pop(key, None)

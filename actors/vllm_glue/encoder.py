@@ -41,7 +41,7 @@ def wrap_encoder(
         elif FEATURES_INPUT in inputs:
             images = [family.project(model, features) for features in inputs[FEATURES_INPUT]]
         else:
-            images = encode(**inputs)
+            images = list(family.encode(encode, inputs))
         if recorder.wants("image_embeds"):
             for rows in images:
                 recorder.record("image_embeds", rows)

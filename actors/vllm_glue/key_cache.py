@@ -1,6 +1,6 @@
 """Reads keys back from vLLM's cache, for attention weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache, partial
 from typing import Any
 
@@ -15,9 +15,9 @@ _Layout = Callable[[torch.Tensor], torch.Tensor]
 
 
 class KeyCache:
-    def __init__(self, runner: Any, modules: dict[str, Any]) -> None:
+    def __init__(self, runner: Any, modules: dict[str, Any], two_way: Container[str] = ()) -> None:
         """`modules` has vLLM's attention layer for each point."""
-        self._runner, self._modules = runner, modules
+        self._runner, self._modules, self._two_way = runner, modules, two_way
         self._blocks: dict[int, list[list[int]]] = {}
         self.layer, self._tables = cache(self._layer), cache(self._make_tables)
 
@@ -54,7 +54,7 @@ class KeyCache:
         number = next(n for n, group in enumerate(groups) if module.layer_name in group.layer_names)
         tables = self._tables(number, groups[number].kv_cache_spec.block_size, blocks.shape[2])
         keys = partial(_read, _find_layout(module), module)
-        scoring = kernel.scale, kernel.logits_soft_cap, module.sliding_window
+        scoring = kernel.scale, kernel.logits_soft_cap, module.sliding_window, point in self._two_way
         return AttentionLayer(
             module.num_heads, module.num_kv_heads * module.head_size, keys, tables, *scoring
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -44,7 +45,12 @@ def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmCl
     if unknown := sorted(set(plan.settings.engine_args) - known):
         raise UsageError(f"vLLM has no engine argument {unknown[0]}; see vllm.AsyncEngineArgs")
     family = plan.load_family()
-    args = _defaults(plan, family, spans_nodes) | plan.settings.engine_args | _required(plan)
+    args = (
+        _defaults(plan, family, spans_nodes)
+        | family.engine_args
+        | plan.settings.engine_args
+        | _required(plan)
+    )
     with (
         # vLLM configures logging, which would close every handler of this process.
         replaced(logging, "shutdown", lambda handlers: None),
@@ -98,7 +104,8 @@ def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, 
     else:
         # vLLM would otherwise take most of the machine's memory.
         table, itemsize = family.table, getattr(torch, plan.info.catalog.dtype).itemsize
-        per_token = 2 * plan.extent.decoder_blocks * table.kv_heads * table.head_size * itemsize
+        keys = [math.prod(table.key_shape(index)) for index in range(plan.extent.decoder_blocks)]
+        per_token = 2 * sum(keys) * itemsize
         args["kv_cache_memory_bytes"] = max(2 * plan.info.max_tokens * per_token, _MIN_CPU_KV_BYTES)
         args["block_size"] = 32  # Prefixes are shared in whole blocks, and vLLM's 128 wastes much of one.
     return args

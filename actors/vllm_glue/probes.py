@@ -49,9 +49,8 @@ def find_probes(root: object, sites: dict[str, Site], rank: int, ranks: int) -> 
         if site.fused is not None:
             read = partial(_fused_part, list(module.output_partition_sizes), site.fused)
         share = Share(shard, shards, reports=not copy)
-        yield Probe(
-            point, module, site.width // shards, read, site.reads_input, share, site.editable, site.attends
-        )
+        manner = site.reads_input, share, site.editable, site.attends, site.skips_hooks
+        yield Probe(point, module, site.width // shards, read, *manner)
 
 
 def _is_absent(module: object) -> bool:

@@ -24,7 +24,7 @@ from vlmtap.actors.rank.buffers import Buffers
 from vlmtap.actors.rank.device import PEAK_BYTES, noting_syncs
 from vlmtap.actors.rank.editor import Editor, Slots
 from vlmtap.actors.rank.last_block import LastBlock
-from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.ledger import Follower, Segment, Share
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.actors.rank.sender import Sender
 from vlmtap.actors.vllm_glue import clean_blocks, early_exit, models, probes
@@ -73,6 +73,7 @@ class CaptureWorker(Worker):
         if current_platform.is_cpu():
             cpu.install(self.model_runner, self.use_v2_model_runner)
         self._trim_last_block(decoder, family)
+        self._followers: list[Follower] = [self._last_block]
         self._install(model, decoder, family)
         watch_steps(self.model_runner, self.use_v2_model_runner, self._announce)
         self._allocate_stage_input()
@@ -86,12 +87,14 @@ class CaptureWorker(Worker):
         for request_id in scheduler_output.finished_req_ids & self._keys.keys():
             self._recorder.close(key := self._keys.pop(request_id))
             self._key_cache.close(key)
-            self._last_block.close(key)
+            for follower in self._followers:
+                follower.close(key)
         for request in scheduler_output.scheduled_new_reqs:
             if order := read_order(request.sampling_params):
                 self._keys[request.req_id] = order.key
                 self._recorder.open(order)
-                self._last_block.open(order)
+                for follower in self._followers:
+                    follower.open(order)
                 if any(want.keys is not None for want in order.wants):
                     self._key_cache.open(order.key, request.block_ids)
         self._key_cache.follow(scheduler_output.scheduled_cached_reqs, self._keys)
@@ -195,9 +198,11 @@ class CaptureWorker(Worker):
         self._decoder, self._compiled_probes = decoder.module, compiled
         self._sender = Sender(self.device)
         self._operations = find_operations(model, decoder.norm, config.additional_config[HEADS], config)
-        self._key_cache = KeyCache(
-            runner, {probe.point: probe.module for probe in in_decoder if probe.attends}
-        )
+        attending = {probe.point: probe.module for probe in in_decoder if probe.attends}
+        two_way = {f"layer.{index}.attention" for index in family.two_way_blocks} & attending.keys()
+        self._key_cache = KeyCache(runner, attending, two_way)
+        if two_way and current_platform.is_cpu():
+            self._followers.append(cpu.TwoWayAttention(attending[point] for point in two_way))
         editor = Editor({probe.point: probe.width for probe in eager + in_decoder if probe.editable}, slots)
         self._recorder = Recorder(shares, self._sender.send, self._operations, editor, self._key_cache.layer)
         self._buffers = Buffers(runner.max_num_tokens, self.model_config.dtype, self.device)
@@ -243,7 +248,8 @@ class CaptureWorker(Worker):
         self._counts["steps"] += 1
         self._counts["shared_steps"] += len(segments) > 1
         self._recorder.expect("tokens", segments)
-        self._last_block.expect(segments)
+        for follower in self._followers:
+            follower.expect(segments)
 
     def _allocate_stage_input(self) -> None:
         # V1 allocates this in its warm-up, which the CPU worker skips in eager mode.

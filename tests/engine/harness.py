@@ -5,7 +5,7 @@ import os
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -46,10 +46,10 @@ def assert_same(record, expected):
 
 
 @cache
-def reference_for(checkpoint, heads=()):
+def reference_for(checkpoint, heads=(), dtype="float32"):
     from vlmtap.verify import Reference
 
-    return Reference(checkpoint, "float32", heads=dict(heads))
+    return Reference(checkpoint, dtype, heads=dict(heads))
 
 
 class RunningEngine:
@@ -89,9 +89,18 @@ class RunningEngine:
     def check(self, *requests):
         records = self.extract(*requests)
         for request, record in zip(requests, records, strict=True):
+            if self.plan.info.catalog.dtype != "float32":
+                self._check_rounded(request, record)
+                continue
             followed = record.output_token_ids if request.sampling.temperature else None
             assert_same(record, self.expected(request, followed))
         return records
+
+    def _check_rounded(self, request, record):
+        from vlmtap.verify.judge import judge
+
+        load = partial(reference_for, self.plan.checkpoint, ())
+        assert not [one for one in judge(record, request, self.plan.info.catalog, load) if not one.ok]
 
     def assert_feeds_back(self, request, grid=None):
         from vlmtap import Embeddings

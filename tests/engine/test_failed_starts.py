@@ -60,7 +60,7 @@ def test_the_model_overflows_on_any_prompt(tmp_path):
 
 def test_a_kernel_fails_in_the_first_step(tmp_path):
     tokenizer = byte_tokenizer()
-    config = hf.Qwen3_5TextConfig(
+    config = hf.Qwen3NextConfig(
         vocab_size=len(tokenizer),
         hidden_size=128,
         intermediate_size=128,
@@ -68,6 +68,7 @@ def test_a_kernel_fails_in_the_first_step(tmp_path):
         layer_types=["linear_attention", "full_attention"],
         num_attention_heads=2,
         num_key_value_heads=2,
+        mlp_only_layers=[0, 1],
         linear_num_key_heads=2,
         linear_num_value_heads=2,
         max_position_embeddings=1024,

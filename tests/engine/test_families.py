@@ -1,6 +1,7 @@
 """Each family against transformers, on square, wide and tall images in one batch."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -27,47 +28,71 @@ TOWER_TAPS = ["vision=vision.1", "vision.-1", "projector=projector", "embeds=ima
 IMAGES = [picture(120, 120, seed=1), picture(230, 70, seed=2), picture(70, 84 * 2, seed=3)]
 
 
-def case(name, ranks=1, *marks):
-    return pytest.param((name, ranks), id=f"{name}-{ranks}", marks=marks)
+OLDER = ("llava_siglip", "llava_next", "llava_onevision", "internvl_hf", "idefics3", "qwen2_vl", "qwen3_vl")
+NEWER = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_moe", "mistral3", "glm4v")
+IN_CI = [("llava_next", 1), ("internvl_hf", 2), ("qwen2_5_vl", 2), ("qwen3", 1), ("qwen3_vl_moe", 1)]
+IN_CI += [("qwen3_5_moe", 1), ("gemma3", 1), ("gemma4_moe", 1), ("mistral3", 1), ("glm4v", 1)]
+CASES = dict.fromkeys([*IN_CI, *product(OLDER, [1]), *product(NEWER, [1, 2])])
 
 
 @pytest.fixture(
     scope="module",
     params=[
-        case("llava_next"),
-        case("internvl_hf", 2),
-        case("idefics3", 1, pytest.mark.full),
-        case("qwen2_5_vl", 2),
-        case("qwen3"),
-        *(
-            case(name, 1, pytest.mark.full)
-            for name in ("llava_siglip", "llava_onevision", "qwen2_vl", "qwen3_vl")
-        ),
+        pytest.param(case, id="{}-{}".format(*case), marks=() if case in IN_CI else pytest.mark.full)
+        for case in CASES
     ],
 )
 def model(request, tmp_path_factory):
     name, ranks = request.param
     checkpoint = build(name, tmp_path_factory.mktemp(name))
     with running_engine(
-        checkpoint, tensor_parallel=ranks, engine_args={"max_num_batched_tokens": 256}
+        checkpoint,
+        tensor_parallel=ranks,
+        dtype="auto",
+        gpu_paths=name in NEWER,  # Their towers then take several images at once.
+        engine_args={"max_num_batched_tokens": 96 if name in NEWER else 256},
     ) as running:
         running.name = name
         yield running
 
 
+def offered(model, taps):
+    return [tap for tap in taps if tap.split(":")[0].split("[")[0] in model.plan.info.catalog.points]
+
+
 def test_matches_transformers(model):
-    requests = [ask([*DECODER_TAPS, "final:answer"], answer="Nothing."), ask(DECODER_TAPS, max_new_tokens=3)]
+    in_decoder = offered(model, DECODER_TAPS)
+    requests = [ask([*in_decoder, "final:answer"], answer="Nothing."), ask(in_decoder, max_new_tokens=3)]
     if model.name in TEXT_ONLY:
         with pytest.raises(BadRequestError, match="text model"):
             model.extract(ask(["final"], IMAGES[0]))
     else:
-        taps = DECODER_TAPS + TOWER_TAPS
+        taps = in_decoder + TOWER_TAPS
         requests += [ask(taps, image, max_new_tokens=3) for image in IMAGES]
         requests += [ask(taps, *IMAGES[1:]), ask(["final:image:mean", "vision.0:patches/sample9"], IMAGES[1])]
         requests += [ask(taps, *IMAGES[1:], **tower_edits(model))]
     model.check(*requests)
     if isinstance(family := model.plan.load_family(), VisionFamily):
         check_tracing_and_feedback(model, family)
+
+
+def test_every_point_and_every_edit(model):
+    catalog, images = model.plan.info.catalog, IMAGES[1 : 1 if model.name in TEXT_ONLY else 2]
+    paths = {name: path for path, name in catalog.aliases.items()}
+    names = {point: point.name if point.listed else paths[point.name] for point in catalog.points.values()}
+    taps = [f"{name}[all]" if point.is_attention else f"{name}:all" for point, name in names.items()]
+    edits = [f"{name}:2..5+scale[0.7]" for point, name in names.items() if point.editable]
+    model.check(ask(taps, *images), ask(["final:all"], *images, edits=edits))
+
+
+def test_cache_hits_that_end_before_inside_and_after_an_image(model):
+    images = () if model.name in TEXT_ONLY else IMAGES[:2]
+    prompt = "What is the content of this image? " * 40
+    (whole,) = model.check(ask(["final:all"], *images, prompt=prompt))
+    before = model.stats()["cached_tokens"]
+    for first in (20, 40, 70, 100, len(whole.prompt_token_ids) - 1):
+        model.check(ask([f"final:{first}..", f"layer.1.attention[{first}..]"], *images, prompt=prompt))
+    assert model.stats()["cached_tokens"] > before
 
 
 def tower_edits(model):
@@ -77,7 +102,7 @@ def tower_edits(model):
 
 
 def check_tracing_and_feedback(model, family):
-    request = ask(DECODER_TAPS, IMAGES[1], max_new_tokens=2)
+    request = ask(offered(model, DECODER_TAPS), IMAGES[1], max_new_tokens=2)
     (record,) = model.extract(replace(request, taps=tuple(TOWER_TAPS)))
     # A row of the decoder's input that claims a patch must be the projector's row of that patch.
     projected = dict(
@@ -93,7 +118,7 @@ def check_tracing_and_feedback(model, family):
         assert torch.equal(row[: family.text_config.hidden_size], projected[patch])
 
     grid = None
-    if model.name.startswith("qwen"):
+    if model.name.startswith(("qwen", "glm", "mistral")):
         grid = tuple((record.patches["embeds"][-1, 2:] + 1).tolist())
     elif model.name == "idefics3":
         text = model.reference.processor.decode(record.prompt_token_ids)
@@ -103,7 +128,7 @@ def check_tracing_and_feedback(model, family):
 
     for size in [(1, 1), (1000, 1), (500, 3), (26, 28)]:
         odd = ask(["final"], picture(*size))
-        if model.name.startswith("qwen") and size == (1000, 1):
+        if model.name.startswith(("qwen", "glm")) and size == (1000, 1):
             with pytest.raises(BadRequestError, match="aspect ratio"):
                 model.extract(odd)
         else:

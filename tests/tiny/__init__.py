@@ -10,6 +10,8 @@ from tests.tiny.families import FAMILIES, TEXT_ONLY
 
 __all__ = ["FAMILIES", "TEXT_ONLY", "build", "picture", "randomise"]
 
+_NORMS_THAT_ADD_ONE = ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
+
 
 def build(name, folder, *, seed=0, layers=4, heads=4, kv_heads=2, **config_overrides) -> Path:
     """Write a float32 checkpoint and its processor. Other overrides go to the model's config."""
@@ -34,14 +36,26 @@ def build(name, folder, *, seed=0, layers=4, heads=4, kv_heads=2, **config_overr
 def randomise(model, seed=0):
     """Draw every weight, keeping activations of order 1. Unit norms and zero biases hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
-    for module in model.modules():
+    for path, module in model.named_modules():
+        if hasattr(module, "layer_scalar"):
+            module.layer_scalar.fill_(0.8)
         for name, weight in module.named_parameters(recurse=False):
             noise = torch.randn(weight.shape, generator=generator)
             if name == "bias":
                 weight.copy_(0.2 * noise)
             elif isinstance(module, torch.nn.Linear | torch.nn.Conv2d | torch.nn.Conv3d):
                 weight.copy_(noise / weight[0].numel() ** 0.5)
-            elif "Norm" in type(module).__name__ or name.startswith("lambda"):
+            elif path.endswith(("experts", "mlp.gate")):
+                weight.copy_(noise / weight.shape[-1] ** 0.5)
+            elif name == "mm_input_projection_weight":
+                weight.copy_(noise / len(weight) ** 0.5)
+            elif hasattr(module, "embed_scale"):
+                weight.copy_(noise / module.embed_scale)
+            elif type(module).__name__ in _NORMS_THAT_ADD_ONE:
+                weight.copy_(0.2 * noise)
+            elif type(module).__name__ == "Gemma4RMSNorm" and path.endswith(("q_norm", "k_norm")):
+                weight.copy_(0.4 + 0.08 * noise)  # Its scores are not scaled by the head's size.
+            elif "Norm" in type(module).__name__ or name.startswith("lambda") or name.endswith("scale"):
                 weight.copy_(1 + 0.2 * noise)
             else:
                 weight.copy_(noise)

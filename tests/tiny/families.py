@@ -195,16 +195,147 @@ def qwen2_5_vl(decoder, overrides):
     return _qwen_vl(*classes, tower, {}, decoder, overrides)
 
 
-def qwen3_vl(decoder, overrides):
+def qwen3_vl(decoder, overrides, config_class=hf.Qwen3VLConfig, deepstack=(0, 2), **rope):
     tower = {
         "hidden_size": 128,
         "intermediate_size": 192,
         "out_hidden_size": decoder["hidden_size"],
         "num_position_embeddings": 64,
-        "deepstack_visual_indexes": [0, 2],
+        "deepstack_visual_indexes": list(deepstack),
     }
-    classes = hf.Qwen3VLConfig, hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor
-    return _qwen_vl(*classes, tower, {"mrope_interleaved": True}, decoder, overrides)
+    classes = config_class, hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor
+    return _qwen_vl(*classes, tower, {"mrope_interleaved": True} | rope, decoder, overrides)
+
+
+# Twice this width is the model's, so that an expert's first matrix is square.
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+
+
+def qwen3_vl_moe(decoder, overrides):
+    return qwen3_vl(decoder | _EXPERTS | {"mlp_only_layers": [1]}, overrides, hf.Qwen3VLMoeConfig)
+
+
+def qwen3_5(decoder, overrides, config_class=hf.Qwen3_5Config):
+    kinds = [("linear_attention", "full_attention")[n % 3 == 1] for n in range(decoder["num_hidden_layers"])]
+    linear = {"layer_types": kinds, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    linear |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    rope = {"partial_rotary_factor": 0.5, "mrope_section": [6, 5, 5]}
+    return qwen3_vl(decoder | linear, overrides, config_class, (), **rope)
+
+
+def qwen3_5_moe(decoder, overrides):
+    experts = _EXPERTS | {"num_experts_per_tok": 6, "shared_expert_intermediate_size": 64}
+    return qwen3_5(decoder | experts, overrides, hf.Qwen3_5MoeConfig)
+
+
+def glm4v(decoder, overrides):
+    marks = [f"<|{edge}_of_{kind}|>" for kind in ("image", "video") for edge in ("begin", "end")]
+    tokenizer = byte_tokenizer(*marks, bos=False, image_token="<|image|>", video_token="<|video|>")
+    names = [f"{kind}_{edge}_token_id" for kind in ("image", "video") for edge in ("start", "end")]
+    tower = {"depth": 4, "num_heads": 4, "hidden_size": 128, "intermediate_size": 192, "image_size": 112}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [4, 6, 6],
+    }
+    config = hf.Glm4vConfig(
+        vision_config=tower | {"out_hidden_size": decoder["hidden_size"]},
+        text_config=_text(decoder, tokenizer) | {"rope_parameters": rope},
+        image_token_id=tokenizer.image_token_id,
+        video_token_id=tokenizer.video_token_id,
+        **dict(zip(names, tokenizer.convert_tokens_to_ids(marks), strict=True)) | overrides,
+    )
+    size = {"shortest_edge": 8 * 28**2, "longest_edge": 128 * 28**2}
+    return config, hf.Glm4vProcessor(
+        hf.Glm4vImageProcessor(size=size),
+        tokenizer,
+        hf.Glm4vVideoProcessor(size=size),
+        chat_template=chat_template("<|begin_of_image|><|image|><|end_of_image|>"),
+    )
+
+
+def mistral3(decoder, overrides):
+    tokenizer = byte_tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+    config = hf.Mistral3Config(
+        vision_config=hf.PixtralVisionConfig(**_TOWER, image_size=168, patch_size=14, hidden_act="silu"),
+        text_config=hf.MistralConfig(**_text(decoder, tokenizer), head_dim=64, sliding_window=None),
+        image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
+        tie_word_embeddings=False,
+        **overrides,
+    )
+    return config, hf.PixtralProcessor(
+        hf.PixtralImageProcessor(size={"longest_edge": 168}, patch_size={"height": 14, "width": 14}),
+        tokenizer,
+        patch_size=14,
+        spatial_merge_size=2,
+        chat_template=chat_template("[IMG]"),
+    )
+
+
+def _gemma_text(decoder, tokenizer, window):
+    kinds = [("sliding_attention", "full_attention")[n % 2] for n in range(decoder["num_hidden_layers"])]
+    return _text(decoder, tokenizer) | {"head_dim": 64, "layer_types": kinds, "sliding_window": window}
+
+
+def gemma3(decoder, overrides):
+    tokenizer = byte_tokenizer(
+        boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>"
+    )
+    config = hf.Gemma3Config(
+        vision_config=hf.SiglipVisionConfig(**_TOWER, image_size=168, patch_size=14, vision_use_head=False),
+        text_config=_gemma_text(decoder, tokenizer, 48) | {"query_pre_attn_scalar": 96},
+        mm_tokens_per_image=36,
+        boi_token_index=tokenizer.boi_token_id,
+        eoi_token_index=tokenizer.eoi_token_id,
+        image_token_index=tokenizer.image_token_id,
+        **overrides,
+    )
+    return config, hf.Gemma3Processor(
+        hf.Gemma3ImageProcessor(size={"height": 168, "width": 168}),
+        tokenizer,
+        chat_template=chat_template("<start_of_image>"),
+        image_seq_length=36,
+    )
+
+
+def gemma4(decoder, overrides, **text):
+    """As the small ones are: an input for each block, and blocks that borrow keys."""
+    tokens = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    tokens |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    tokenizer = byte_tokenizer("<|video|>", **tokens)
+    text = text or {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    text |= {
+        "global_head_dim": 128,
+        "vocab_size_per_layer_input": len(tokenizer),
+        "final_logit_softcapping": 8.0,
+    }
+    config = hf.Gemma4Config(
+        vision_config=_TOWER
+        | {"num_key_value_heads": 4, "head_dim": 32, "patch_size": 4, "position_embedding_size": 256},
+        text_config=_gemma_text(decoder, tokenizer, 80) | text,
+        video_token_id=tokenizer.convert_tokens_to_ids("<|video|>"),
+        **{f"{name}_id": getattr(tokenizer, f"{name}_id") for name in tokens} | overrides,
+    )
+    sizes = {"patch_size": 4, "max_soft_tokens": 70}
+    return config, hf.Gemma4Processor(
+        hf.Gemma4AudioFeatureExtractor(),
+        hf.Gemma4ImageProcessor(**sizes),
+        tokenizer,
+        hf.Gemma4VideoProcessor(**sizes),
+        chat_template=chat_template("<|image|>"),
+    )
+
+
+def gemma4_moe(decoder, overrides):
+    """As the large ones are: two-way images, and values that are keys."""
+    experts = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
+    keys = {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "use_bidirectional_attention": "vision",
+    }
+    return gemma4(decoder, overrides, hidden_size_per_layer_input=0, **experts, **keys)
 
 
 def _text_only(config_class, decoder, overrides, *, bos):
@@ -230,5 +361,13 @@ FAMILIES = {
     "qwen2_vl": qwen2_vl,
     "qwen2_5_vl": qwen2_5_vl,
     "qwen3_vl": qwen3_vl,
+    "qwen3_vl_moe": qwen3_vl_moe,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
+    "glm4v": glm4v,
+    "mistral3": mistral3,
+    "gemma3": gemma3,
+    "gemma4": gemma4,
+    "gemma4_moe": gemma4_moe,
     **TEXT_ONLY,
 }

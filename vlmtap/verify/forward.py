@@ -30,6 +30,8 @@ class ForwardPass:
     has_images: bool
     grids: list[list[int]] | None
     """Qwen-VL: frames, patch rows and patch columns of each image."""
+    unpadded: list[int] | None = None
+    """Gemma 4: the tower's rows that are patches."""
 
     def rows(self, point: Point) -> PointRows:
         if point.is_attention:
@@ -54,6 +56,8 @@ class ForwardPass:
 
     def places(self, point: Point) -> list[int]:
         """Where each of `rows` is among those that the point's module gives, call after call."""
+        if self.unpadded is not None and point.name.startswith("vision."):
+            return self.unpadded
         if self.grids is None or point.per_token:
             return list(range(len(self.rows(point).values)))
         order = _packed_order(self.grids, self.model.config.vision_config, merged=point.name == "projector")
@@ -87,6 +91,8 @@ class ForwardPass:
         if self.grids is not None:
             order = _packed_order(self.grids, self.model.config.vision_config, merged=name == "projector")
             values = values[torch.tensor(order).argsort()]
+        elif self.unpadded is not None:
+            values = values if name == "projector" else values[self.unpadded]
         else:
             # Tiles are square, so a tile has a row too many exactly when it has a class token.
             tile_rows = self.calls["vision.0"][0].shape[-2]

@@ -15,13 +15,12 @@ DEEPSTACK = "deepstack"
 
 # Each part's module, under the names that different architectures give it.
 _DECODER_PARTS = {
-    "attn": ("self_attn",),
+    "attn": ("self_attn", "linear_attn"),
+    "router": ("mlp.gate", "router.proj"),
     "mlp": ("mlp",),
     "q": ("self_attn.q_proj",),
     "k": ("self_attn.k_proj",),
     "v": ("self_attn.v_proj",),
-    "input_layernorm": ("input_layernorm",),
-    "post_attention_layernorm": ("post_attention_layernorm",),
     "gate": ("mlp.gate_proj",),
     "up": ("mlp.up_proj",),
     "gate_act": ("mlp.act_fn",),
@@ -31,11 +30,13 @@ _DECODER_INPUTS = {
     "mlp_act": ("mlp.down_proj",),
 }
 _VISION_PARTS = {
-    "norm1": ("layer_norm1", "layernorm_before", "norm1"),
+    "norm1": ("layer_norm1", "layernorm_before", "norm1", "attention_norm", "input_layernorm"),
     "attn": ("self_attn", "attention", "attn"),
-    "norm2": ("layer_norm2", "layernorm_after", "norm2"),
-    "mlp": ("mlp",),
+    "norm2": ("layer_norm2", "layernorm_after", "norm2", "ffn_norm", "pre_feedforward_layernorm"),
+    "mlp": ("mlp", "feed_forward"),
 }
+_PROJECTORS = ("multi_modal_projector", "connector", "visual.merger", "embed_vision")
+_TOWER_BLOCKS = ("encoder.layers", "encoder.layer", "blocks", "transformer.layers")
 
 
 @contextmanager
@@ -105,11 +106,11 @@ def locate(model: Any, name: str) -> tuple[nn.Module, bool]:
         case ["layer", block, part] if part in _DECODER_INPUTS:
             return find(find(decoder, f"layers.{block}"), *_DECODER_INPUTS[part]), True
         case ["layer", block, part]:
-            return find(find(decoder, f"layers.{block}"), *_DECODER_PARTS.get(part, ())), False
+            return find(find(decoder, f"layers.{block}"), *_DECODER_PARTS.get(part, (part,))), False
         case ["projector"]:
-            return find(model.base_model, "multi_modal_projector", "connector", "visual.merger"), False
+            return find(model.base_model, *_PROJECTORS), False
         case ["vision", block, *parts]:
             tower = find(model.base_model, "vision_tower", "vision_model", "visual")
-            module = find(tower, f"encoder.layers.{block}", f"encoder.layer.{block}", f"blocks.{block}")
+            module = find(tower, *(f"{blocks}.{block}" for blocks in _TOWER_BLOCKS))
             return (find(module, *_VISION_PARTS.get(parts[0], ())) if parts else module), False
     return find(model), False

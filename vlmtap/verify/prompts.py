@@ -75,8 +75,8 @@ class PromptEncoder:
                 for expansion in self._expansions(text, images)
             )
             ids = [new for old in ids for new in (next(expanded) if old == placeholder else [old])]
-            if "mm_token_type_ids" in inputs:
-                inputs["mm_token_type_ids"] = (torch.tensor([ids]) == placeholder).long()
+            for name in {"mm_token_type_ids", "token_type_ids"} & inputs.keys():
+                inputs[name] = torch.tensor(self._processor.create_mm_token_type_ids([ids]))
         input_ids = torch.tensor([ids])
         return inputs | {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
 

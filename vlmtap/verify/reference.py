@@ -173,4 +173,6 @@ class Reference:
 
         output_ids = sequence[0, len(prompt_ids) :][:count].tolist()
         grids = inputs["image_grid_thw"].tolist() if "image_grid_thw" in inputs else None
-        return ForwardPass(self.model, calls, prompt_ids, output_ids, answer, bool(images), grids)
+        places = inputs.get("image_position_ids")
+        unpadded = None if places is None else (places[..., 0].flatten() >= 0).nonzero().flatten().tolist()
+        return ForwardPass(self.model, calls, prompt_ids, output_ids, answer, bool(images), grids, unpadded)

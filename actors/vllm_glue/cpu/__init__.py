@@ -5,6 +5,9 @@ from typing import Any
 import torch
 
 from vlmtap.actors.vllm_glue.cpu import all_reduce, compile_cache, heap, prefill, runner, tower
+from vlmtap.actors.vllm_glue.cpu.two_way import TwoWayAttention
+
+__all__ = ["TwoWayAttention", "install"]
 
 
 def install(model_runner: Any, v2: bool) -> None:

@@ -1,21 +1,38 @@
 """What vLLM lacks. It calls `register` in each of its processes, as a general plugin."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import starmap
+from typing import TYPE_CHECKING, Any
+
+from vlmtap.patching import replaced
 
 if TYPE_CHECKING:
     from vlmtap.actors.families import Family
 
 
-def mending(family: "Family", vision_blocks: int) -> AbstractContextManager[None]:
-    """A context in which vLLM builds the model that transformers builds."""
+@contextmanager
+def mending(family: "Family", vision_blocks: int) -> Iterator[None]:
+    """A context in which vLLM builds and loads the model that transformers does."""
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
     from vlmtap.actors.families import Llava
 
-    if not isinstance(family, Llava):
-        return nullcontext()
-    from vlmtap.actors.vllm_glue.models.llava import loading_llava
+    create = BaseModelLoader.create_model
 
-    return loading_llava(vision_blocks, family.feature_depths, family.dropped_rows)
+    def create_translating(*args: Any, **kwargs: Any) -> Any:
+        model = create(*args, **kwargs)
+        load = model.load_weights
+        model.load_weights = lambda weights: load(starmap(family.engine_weight, weights))
+        return model
+
+    with ExitStack() as mended:
+        mended.enter_context(replaced(BaseModelLoader, "create_model", create_translating))
+        if isinstance(family, Llava):
+            from vlmtap.actors.vllm_glue.models.llava import loading_llava
+
+            mended.enter_context(loading_llava(vision_blocks, family.feature_depths, family.dropped_rows))
+        yield
 
 
 def register() -> None:

@@ -1,6 +1,6 @@
 """Makes vLLM's LLaVA models build what transformers builds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,20 +12,16 @@ from vllm.model_executor.models import llava
 from vlmtap.actors.families.table import stream
 from vlmtap.patching import replaced
 
-Weights = Iterable[tuple[str, torch.Tensor]]
-
 
 @contextmanager
 def loading_llava(blocks: int, feature_depths: list[int], dropped_rows: int) -> Iterator[None]:
-    """vLLM stops the tower at the feature layer, reads one layer only, and knows one weight naming."""
+    """vLLM stops the tower at the feature layer, and reads one layer only."""
     create = BaseModelLoader.create_model
 
     def create_and_repair(*args: Any, **kwargs: Any) -> Any:
         model = create(*args, **kwargs)
         model._image_pixels_to_features = partial(_tower_features, feature_depths, dropped_rows)
         _widen_projector(model, model.config.vision_config.hidden_size * len(feature_depths))
-        load = model.load_weights
-        model.load_weights = lambda weights: load(_with_tower_prefix(weights))
         return model
 
     with (
@@ -63,12 +59,3 @@ def _widen_projector(model: Any, width: int) -> None:
             quant_config=old.quant_config,
             prefix=old.prefix,
         )
-
-
-def _with_tower_prefix(weights: Weights) -> Weights:
-    """transformers 5 saves the tower without the `vision_model` level that vLLM expects."""
-    for name, weight in weights:
-        head, tower, rest = name.partition("vision_tower.")
-        if tower and not rest.startswith("vision_model."):
-            name = f"{head}{tower}vision_model.{rest}"
-        yield name, weight

@@ -1,0 +1,102 @@
+"""Gemma 4: blocks that differ in their heads, MLPs and whose keys they read, and images of any shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
+from vlmtap.actors.families.gemma3 import Gemma3Decoder
+from vlmtap.actors.families.layout import ImageLayout, tiled
+from vlmtap.actors.families.table import Site
+from vlmtap.errors import UsageError
+from vlmtap.request import Embeddings
+
+
+class Gemma4Decoder(Gemma3Decoder):
+    model_types: ClassVar[tuple[str, ...]] = ("gemma4_text",)
+
+    @property
+    def splits_into_stages(self) -> bool:
+        """vLLM hands a later stage neither the inputs of each block nor shared keys."""
+        return not (self.config.hidden_size_per_layer_input or self.config.num_kv_shared_layers)
+
+    def key_shape(self, index: int) -> tuple[int, int]:
+        own = self.config.per_layer_config[index]
+        return own.num_key_value_heads, own.head_dim
+
+    def mlp_width(self, index: int) -> int:
+        return self.config.intermediate_size * (
+            1 + (self.config.use_double_wide_mlp and self._borrows_keys(index))
+        )
+
+    def block(self, index: int) -> dict[str, Site]:
+        config, sites = self.config, super().block(index)
+        if self._borrows_keys(index):
+            sites["q"] = replace(sites["q"], module="self_attn.q_proj", fused=None)
+            del sites["k"], sites["v"]
+        elif config.attention_k_eq_v and config.layer_types[index] == "full_attention":
+            del sites["v"]
+        if config.enable_moe_block:
+            sites["router"] = Site("router.proj", config.num_experts, paths=("router.proj",))
+        return sites
+
+    def _borrows_keys(self, index: int) -> bool:
+        return index >= self.config.num_hidden_layers - self.config.num_kv_shared_layers
+
+
+class Gemma4(VisionFamily):
+    architectures: ClassVar[tuple[str, ...]] = ("Gemma4ForConditionalGeneration",)
+    tower_blocks = Paths("vision_tower.encoder.layers", ("model.vision_tower.encoder.layers",))
+    projector = Paths("embed_vision", ("model.embed_vision",))
+    block_parts: ClassVar[dict[str, str]] = {
+        "norm1": "input_layernorm",
+        "attn": "self_attn",
+        "norm2": "pre_feedforward_layernorm",
+        "mlp": "mlp",
+    }
+    stacked_inputs = ("patches", "places")
+    engine_args: ClassVar[dict[str, Any]] = {"limit_mm_per_prompt": {"video": 0, "audio": 0}}
+
+    @property
+    def vision_heads(self) -> None:
+        """vLLM does not split this tower over ranks."""
+
+    @property
+    def two_way_blocks(self) -> Sequence[int]:
+        text = self.text_config
+        windowed = [index for index, kind in enumerate(text.layer_types) if kind == "sliding_attention"]
+        return windowed if text.use_bidirectional_attention == "vision" else ()
+
+    def check(self, tensor_parallel: int) -> None:
+        if self.config.vision_config is None or self.text_config.use_bidirectional_attention == "all":
+            raise UsageError("a Gemma 4 with no tower, or whose text attends both ways, is not mapped")
+
+    def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
+        pool, images = self.config.vision_config.pooling_kernel_size, []
+        for patches, places, text in zip(
+            batch["pixel_values"], batch["image_position_ids"], texts, strict=True
+        ):
+            width, height = (places.amax(0) + 1).tolist()
+            tokens = tiled(1, height // pool, width // pool)
+            layout = ImageLayout(
+                {"vision": tiled(1, height, width), "projector": tokens, "image_embeds": tokens}
+            )
+            # The rest is padding, which no patch attends to.
+            inputs = {"patches": patches[: height * width], "places": places[: height * width]}
+            images.append(ImageInput(inputs, text, layout))
+        return images
+
+    def encode(
+        self, embed: Callable[..., Sequence[torch.Tensor]], inputs: dict[str, Any]
+    ) -> Sequence[torch.Tensor]:
+        """One at a time: vLLM would sort a batch by size, and its rows would go to the wrong requests."""
+        pairs = zip(inputs["patches"], inputs["places"], strict=True)
+        return [
+            embed(pixel_values=patches[None], pixel_position_ids=places[None])[0] for patches, places in pairs
+        ]
+
+    def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
+        bare = super().from_embeddings(processor, image)
+        return replace(bare, text=processor.boi_token + bare.text + processor.eoi_token)
