@@ -57,7 +57,11 @@ class Gemma4(VisionFamily):
         "mlp": "mlp",
     }
     stacked_inputs = ("patches", "places")
-    engine_args: ClassVar[dict[str, Any]] = {"limit_mm_per_prompt": {"video": 0, "audio": 0}}
+    engine_args: ClassVar[dict[str, Any]] = {
+        "limit_mm_per_prompt": {"video": 0, "audio": 0},
+        # vLLM sizes its memory by this setting, which transformers no longer makes.
+        "hf_overrides": {"vision_config": {"default_output_length": 280}},
+    }
 
     @property
     def vision_heads(self) -> None:

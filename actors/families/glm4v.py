@@ -1,5 +1,6 @@
 """GLM-4V: a tower that packs patches as Qwen-VL's does, and two more norms a block."""
 
+from contextlib import AbstractContextManager
 from typing import ClassVar
 
 from vlmtap.actors.families.llama import Llama
@@ -23,3 +24,7 @@ class Glm4V(Qwen2VL):
     @property
     def vision_width(self) -> int:
         return self.config.vision_config.hidden_size
+
+    def loading(self, vision_blocks: int) -> AbstractContextManager[object]:
+        self.text_config.attention_bias = True  # transformers always has one, whatever the config says.
+        return super().loading(vision_blocks)

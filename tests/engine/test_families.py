@@ -131,5 +131,5 @@ def check_tracing_and_feedback(model, family):
         if model.name.startswith(("qwen", "glm")) and size == (1000, 1):
             with pytest.raises(BadRequestError, match="aspect ratio"):
                 model.extract(odd)
-        else:
+        elif model.name != "mistral3" or size[0] > 28:  # transformers fails on its images of one token.
             model.check(odd)

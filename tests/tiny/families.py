@@ -282,6 +282,7 @@ def gemma3(decoder, overrides):
     tokenizer = byte_tokenizer(
         boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>"
     )
+    tokenizer.add_tokens(["\n" * count for count in (1, 2, 3, 4)])  # vLLM looks these up.
     config = hf.Gemma3Config(
         vision_config=hf.SiglipVisionConfig(**_TOWER, image_size=168, patch_size=14, vision_use_head=False),
         text_config=_gemma_text(decoder, tokenizer, 48) | {"query_pre_attn_scalar": 96},

@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import starmap
-from typing import TYPE_CHECKING, Any
-
-from vlmtap.patching import replaced
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vlmtap.actors.families import Family
@@ -14,20 +11,11 @@ if TYPE_CHECKING:
 @contextmanager
 def mending(family: "Family", vision_blocks: int) -> Iterator[None]:
     """A context in which vLLM builds and loads the model that transformers does."""
-    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-
     from vlmtap.actors.families import Llava
-
-    create = BaseModelLoader.create_model
-
-    def create_translating(*args: Any, **kwargs: Any) -> Any:
-        model = create(*args, **kwargs)
-        load = model.load_weights
-        model.load_weights = lambda weights: load(starmap(family.engine_weight, weights))
-        return model
+    from vlmtap.actors.vllm_glue.models.weights import translating
 
     with ExitStack() as mended:
-        mended.enter_context(replaced(BaseModelLoader, "create_model", create_translating))
+        mended.enter_context(translating(family))
         if isinstance(family, Llava):
             from vlmtap.actors.vllm_glue.models.llava import loading_llava
 
