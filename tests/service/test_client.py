@@ -2,6 +2,7 @@ import asyncio
 import base64
 import io
 import socket
+from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def client(server):
 
 
 def assert_same(record, expected):
-    for name, value in vars(expected).items():
+    for name, value in ((field.name, getattr(expected, field.name)) for field in fields(record)):
         if name in PARTS:
             torch.testing.assert_close(getattr(record, name), value, rtol=0, atol=0)
         else:
