@@ -8,6 +8,7 @@ import jinja2
 
 from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.embedding import embedding_points
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Message, Request
 
@@ -37,13 +38,17 @@ class Retokenizer:
     def token_ids(self, request: Request, options: Tokenizing) -> list[int] | None:
         """None if the options leave the request as it is."""
         token_ids = None
+        if options.changes_template and (request.video or embedding_points(request.taps)):
+            raise BadRequestError(
+                "a video, and the tap embedding, have their own prompt; drop the template's flags"
+            )
         if options.changes_template and isinstance(request.prompt, tuple):
             token_ids = self._templated(request.prompt, options)
             request = replace(request, prompt=token_ids)
         if (most := options.most_tokens) is None:
             return token_ids
         layout = self._prompter.prepare(request).layout
-        if len(layout.images) != len(request.images):
+        if len(layout.images) < len(request.images):
             raise BadRequestError("only the engine counts this model's images; drop truncate_prompt_tokens")
         if (count := len(layout.token_ids)) <= most:
             return token_ids

@@ -24,7 +24,7 @@ from vlmtap.jobs.adding import summary_of_addition, write_session
 from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
 from vlmtap.jobs.execution import plain_errors, ray_logs
 from vlmtap.jobs.feeding import Feed, Tally
-from vlmtap.jobs.introduction import describe_corpus, describe_first_prompt
+from vlmtap.jobs.introduction import default_tap_note, describe_corpus, describe_first_prompt
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.progress import Progress
 from vlmtap.jobs.resume import Backlog, find_backlog, remove_added_taps, remove_changed
@@ -70,7 +70,7 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
     check_writable(job.output)
     job = job.continuing()
     with (
-        planned(job, verbose) as (plan, info),
+        planned(job, verbose) as (job, plan, info),
         write_session(job.output, job.manifest(info), job.settings.add_taps) as session,
     ):
         if log:
@@ -81,7 +81,13 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
         backlog = _backlog(job, session, console)
         if not backlog.rows:
             raise UsageError("the corpus has no rows")
-        print(describe_corpus(job, backlog.rows), file=console, flush=True)
+        print(
+            describe_corpus(job, backlog.rows),
+            *default_tap_note(job, info),
+            sep="\n",
+            file=console,
+            flush=True,
+        )
         tally = Tally(backlog.rows - backlog.outside - backlog.pending, job.settings.max_failed_share)
         seconds = 0.0
         if backlog.pending:
@@ -136,20 +142,21 @@ def _left_undone(job: Job, backlog: Backlog) -> str | None:
 
 
 @contextmanager
-def planned(job: Job, verbose: bool) -> "Iterator[tuple[EnginePlan | None, EngineInfo]]":
+def planned(job: Job, verbose: bool) -> "Iterator[tuple[Job, EnginePlan | None, EngineInfo]]":
     """Join the cluster and say what the job's engines are. A service has no plan: it runs already."""
     # Planning comes first so that a mistake is refused before Ray starts.
     plan = None if job.settings.service else job.plan(not vllm_is_cpu_build())
     with connect(verbose=verbose), plain_errors():
         if plan is None:
-            yield None, _check_service(job)
+            info = _check_service(job)
+            yield job.fitted(info), None, info
             return
         assert job.engine is not None
         gpu = cluster_has_gpus()
         bfloat16 = cluster_runs_bfloat16(job.engine, gpu)
         if gpu != plan.gpu or not bfloat16:
             plan = replace(job, bfloat16=bfloat16).plan(gpu)
-        yield plan, plan.info
+        yield job.fitted(plan.info), plan, plan.info
 
 
 def _check_service(job: Job) -> EngineInfo:

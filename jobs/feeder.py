@@ -220,7 +220,7 @@ def _shards(rows: pa.Table, load: Loader) -> Iterator[tuple[tuple[Request, ...],
 def _input_bytes(request: Request) -> int:
     images = [
         image.values if isinstance(image, Embeddings) else image
-        for image in request.images
+        for image in request.files
         if not isinstance(image, ImageFile)
     ]
     return sum(len(image) if isinstance(image, bytes) else image.nbytes for image in images)

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from vlmtap.corpus.description import column_parts, guesses
+from vlmtap.embedding import EMBEDDING
 from vlmtap.errors import RequestError
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.summary import count_rows
 from vlmtap.request import Request
+from vlmtap.service import EngineInfo
 from vlmtap.token_limit import check_token_limit
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ class TriedRow:
     @property
     def is_counted(self) -> bool:
         """For a model with no family file, only the engine knows how many tokens an image fills."""
-        return self.layout is not None and len(self.layout.images) == len(self.request.images)
+        return self.layout is not None and len(self.layout.images) >= len(self.request.images)
 
 
 class Trial:
@@ -91,6 +93,14 @@ def describe_corpus(job: Job, rows: int) -> str:
         elif skipped := job.corpus.count_skipped(rows):
             lines.append(f"Skipped {count_rows(skipped)} whose download failed in img2dataset")
     return "\n".join([*lines, *guesses(job.corpus, most_files=limit)])
+
+
+def default_tap_note(job: Job, info: EngineInfo) -> list[str]:
+    if job.named_taps or not info.catalog.embedding:
+        return []
+    if job.taps == (EMBEDDING,):
+        return [f"The tap is {EMBEDDING}, with the prompt that this checkpoint's authors define"]
+    return [f"The tap is {job.taps[0]}; for the checkpoint's own embedding, add --tap {EMBEDDING}"]
 
 
 def describe_first_prompt(job: Job, plan: "EnginePlan | None") -> str:

@@ -9,7 +9,7 @@ from vlmtap.actors.engine.assembly import Assembly
 from vlmtap.corpus.sampling import HEAD_ROWS
 from vlmtap.errors import UsageError
 from vlmtap.jobs.extraction import planned
-from vlmtap.jobs.introduction import Trial, describe_corpus
+from vlmtap.jobs.introduction import Trial, default_tap_note, describe_corpus
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.resume import find_backlog, first_rows
 from vlmtap.jobs.summary import count_rows
@@ -70,11 +70,11 @@ class Preview:
 def preview_job(job: Job, verbose: bool) -> Preview:
     if job.settings.service:
         raise UsageError("--dry-run reads the model's own processor; give --model in place of --service")
-    with planned(job, verbose) as (plan, info):
+    with planned(job, verbose) as (job, plan, info):
         rows = find_backlog(job.corpus.ids(), job.settings.limit, job.output, shards=[]).rows
         if not rows:
             raise UsageError("the corpus has no rows")
-        corpus = describe_corpus(job, rows)
+        corpus = "\n".join([describe_corpus(job, rows), *default_tap_note(job, info)])
         sampled = min(rows, HEAD_ROWS)
         head = first_rows(job.corpus.dataset(), sampled).take_batch(sampled, batch_format="pyarrow")
     trial, taps = Trial(job, plan), info.catalog.bind(job.taps)

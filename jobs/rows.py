@@ -15,8 +15,8 @@ from vlmtap.images import array_to_rgb
 from vlmtap.jobs.digests import row_digest
 from vlmtap.messages import build_prompt
 from vlmtap.record import Failure
-from vlmtap.request import Image, ImageFile, Prompt, Request
-from vlmtap.settings import Editing, Prompting, Sampling
+from vlmtap.request import Image, ImageFile, Prompt, Request, Video
+from vlmtap.settings import Editing, Framing, Prompting, Sampling
 
 _UNEDITED = Editing()
 _FETCH_THREADS = 32
@@ -29,10 +29,12 @@ def draft_rows(
     taps: tuple[str, ...],
     editing: Editing = _UNEDITED,
     refer: bool = False,
+    framing: Framing | None = None,
 ) -> tuple[list[Request], list[Failure]]:
     """Each row of `Corpus.dataset()` becomes either a request or a failure, in the batch's order.
 
     Files stay encoded. With `refer`, those whose size is known are left for the engine's preparers to fetch.
+    With `framing`, a row's one file is a video, and several are its frames.
     """
 
     def draft(row: dict[str, Any]) -> Request | Failure:
@@ -50,6 +52,8 @@ def draft_rows(
                     images += _unpacked(blob, data)
                     stage = "read"
                 sizes.append(size)
+            if framing:
+                images = [Video(images[0] if len(images) == 1 else tuple(images), **framing.model_dump())]
             prompt = _prompt(row, prompting, len(images))
         except (VlmtapError, ValueError, TypeError) as error:
             return Failure(row["id"], stage, unicode_text(str(error)))

@@ -15,7 +15,7 @@ from vlmtap.actors.engine.assembly import Assembly
 from vlmtap.actors.model import hardware
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.actors.prepare.prompter import Prompter
-from vlmtap.errors import UsageError
+from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.request import Request
 from vlmtap.settings import EngineSettings
 
@@ -109,18 +109,18 @@ def plan_for(config, folder, taps=None, gpu=False, bfloat16=None, **settings):
 @pytest.mark.parametrize(
     ("config", "gpu", "cause"),
     [
-        ("Gemma3Config", False, "CPU attention ignores.*run it on a GPU"),
+        ("AyaVisionConfig", False, "CPU attention ignores.*run it on a GPU"),
         ("PaliGemmaConfig", False, "on any device"),
         ("PaliGemmaConfig", True, "on any device"),
     ],
 )
 def test_attention_that_vllm_does_not_follow_is_refused(config, gpu, cause, tmp_path):
     with pytest.raises(UsageError, match=cause):
-        plan_for(getattr(hf, config)(), tmp_path, gpu=gpu)
+        plan_for(getattr(hf, config)(is_mm_prefix_lm=True), tmp_path, gpu=gpu)
 
 
 def test_only_a_model_without_a_family_file_is_announced_as_unchecked(plan, tmp_path):
-    caveat = plan_for(hf.Gemma3Config(), tmp_path / "gemma", gpu=True).caveat
+    caveat = plan_for(hf.AyaVisionConfig(), tmp_path / "aya", gpu=True).caveat
     assert "have NOT been checked against transformers" in caveat
     assert "vlmtap verify" in caveat
     assert plan_for(hf.GraniteConfig(), tmp_path / "granite").caveat
@@ -187,3 +187,36 @@ def test_a_package_can_add_a_family(monkeypatch):
         type(families.find_family(SimpleNamespace(architectures=["MyModel"], get_text_config=hf.LlamaConfig)))
         is Mine
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "tap", "cause"),
+    [
+        ("qwen3_5", "layer.*.attention", r"tap those that have it, layer\.1\.attention"),
+        ("qwen3_vl_moe", "layer.1.router", r"layer\.0,2,3\.router"),
+        ("gemma4", "layer.3.k", r"layer\.0,1\.k"),
+        ("gemma3", "layer.0.router", "no mixture of experts"),
+        ("gemma3", "embedding", r"not defined by its authors; for one vector, tap final:last\+l2"),
+    ],
+)
+def test_a_point_that_a_model_or_a_block_lacks(family, tap, cause, tmp_path):
+    with pytest.raises(BadRequestError, match=cause):
+        plan_engine(EngineSettings(model=str(build(family, tmp_path))), [tap], False, gpu=False)
+
+
+def test_linear_attention_gets_a_dtype_that_has_kernels(tmp_path):
+    config = hf.Qwen3_5TextConfig()
+    assert plan_for(config, tmp_path, bfloat16=False).info.catalog.dtype == "bfloat16"
+    with pytest.raises(UsageError, match="only in bfloat16; drop --dtype float32"):
+        plan_for(config, tmp_path, dtype="float32")
+
+
+def test_a_two_way_image_that_no_step_could_hold_is_refused(tmp_path):
+    settings = EngineSettings(
+        model=str(build("gemma3", tmp_path)), engine_args={"max_num_batched_tokens": 32}
+    )
+    with pytest.raises(BadRequestError, match=r"36 tokens attend .* a step of 32"):
+        measure(
+            plan_engine(settings, None, False, gpu=False),
+            Request("row", "<start_of_image>", (picture(9, 9),)),
+        )

@@ -9,11 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from vlmtap.edits import Edit, Tensors, named_tensors, parse_edit, tensor_digest
+from vlmtap.embedding import EMBEDDING_POINTS, Recipe
 from vlmtap.errors import BadRequestError
 from vlmtap.record import Column
 from vlmtap.settings import DType
 from vlmtap.shapes import Readouts, Shape, shape_after
-from vlmtap.taps import IMAGE_SELECTIONS, TOKEN_SELECTIONS, Op, Slice, Tap, parse_tap
+from vlmtap.taps import DEFAULT_TAP, IMAGE_SELECTIONS, TOKEN_SELECTIONS, Op, Slice, Tap, parse_tap
 
 LOGPROB = "logprob"
 RESERVED_COLUMNS = ("id", "prompt_token_ids", "output_token_ids", "output_text", "meta")
@@ -53,6 +54,8 @@ class BoundTap:
     """Its POOL, then its operations."""
     shapes: tuple[Shape, ...] = ()
     """Before each of those, and after the last."""
+    recipe: Recipe | None = None
+    """For an embedding, whose `tap` is the one that its authors define."""
 
     @property
     def reads_head(self) -> bool:
@@ -111,6 +114,8 @@ class Catalog:
     edit_room: EditRoom | None = None
     only_editable: dict[str, Point] = field(default_factory=dict)
     """Points that a compiled engine can edit, and not tap."""
+    embedding: Recipe | None = None
+    default_tap: str = DEFAULT_TAP
 
     def bind(self, taps: Iterable[str]) -> tuple[BoundTap, ...]:
         """One bound tap per column, with ranges of blocks expanded."""
@@ -140,7 +145,7 @@ class Catalog:
                 places = [whole._bind(_all_by_default(place)) for place in self._expand(edit.place)]
             except BadRequestError as error:
                 raise BadRequestError(f"edit '{edit}': {str(error).partition(': ')[2]}") from None
-            if not places[0].point.editable:
+            if not places[0].point.editable or places[0].recipe:
                 raise BadRequestError(
                     f"edit '{edit}': {edit.place.point} cannot be edited; edit embed, final, the tower, the "
                     "projector or, in a decoder with a table, layer.N and its attn, mid and mlp"
@@ -160,8 +165,10 @@ class Catalog:
 
     def recorded(self, taps: Iterable[str], edits: Sequence[str], tensors: Tensors) -> dict[str, Any]:
         """The heads and edits that these features depend on, as a store records them."""
-        used = {name for bound in self.bind(taps) for name in bound.tap.heads}
+        bound_taps = self.bind(taps)
+        used = {name for bound in bound_taps for name in bound.tap.heads}
         settings = {
+            "embedding": next((bound.recipe.digest for bound in bound_taps if bound.recipe), None),
             "heads": {name: self.readouts.heads[name].digest for name in sorted(used)},
             "edits": [str(bound.edit) for bound in self.bind_edits(edits, tensors)],
             "tensors": {
@@ -192,6 +199,10 @@ class Catalog:
         ]
 
     def _bind(self, tap: Tap) -> BoundTap:
+        if self.embedding and tap.point in EMBEDDING_POINTS:
+            bound = self._bind(self.embedding.expand(tap))
+            column = replace(bound.column, name=tap.column_name, tap=tap.unnamed)
+            return replace(bound, column=column, recipe=self.embedding)
         point = self._find(tap)
         if point.is_attention:
             tap = replace(_all_by_default(tap), queries=tap.queries or ("last",))

@@ -18,9 +18,9 @@ from vlmtap import wire
 from vlmtap.edits import named_tensors
 from vlmtap.errors import BadRequestError, UnavailableError, UsageError, VlmtapError
 from vlmtap.images import array_to_rgb, to_file
-from vlmtap.messages import image_in
+from vlmtap.messages import image_in, video_in
 from vlmtap.record import Record
-from vlmtap.request import Embeddings
+from vlmtap.request import Embeddings, Video
 
 GivenImage = str | os.PathLike[str] | bytes | PIL.Image.Image | np.ndarray | Embeddings
 
@@ -30,6 +30,9 @@ _OVERLOADED = (429, 503)
 class Fields(TypedDict, total=False):
     """The fields of `POST /v1/features`. None means the default."""
 
+    video: "GivenImage | Sequence[GivenImage] | None"
+    fps: float | None
+    frames: int | None
     prompt: str | None
     raw_prompt: bool | None
     system: str | None
@@ -170,6 +173,8 @@ def _body(image: GivenImage | None, images: Sequence[GivenImage], fields: Fields
         edits = body.get("edits")
         tensors = named_tensors([edits] if isinstance(edits, str) else edits, body["tensors"])
         body["tensors"] = {name: wire.encode_tensor(torch.from_numpy(rows)) for name, rows in tensors.items()}
+    if "video" in body:
+        body["video"] = Video(body["video"]).mapped(_encode_image).source
     if "messages" in body:
         body["messages"] = _with_images_encoded(body["messages"])
     return body | {"images": [_encode_image(one) for one in listed_images(image, images)]}
@@ -184,6 +189,8 @@ def _with_images_encoded(value: Any) -> Any:
             return {**value, "content": _with_images_encoded(content)}
         case {"type": "image"} if "image_url" not in value and (image := image_in(value)) is not None:
             return {"type": "image", "image": _encode_image(image)}
+        case {"type": "video"} if "video_url" not in value and (video := video_in(value)) is not None:
+            return {"type": "video", "video": Video(video).mapped(_encode_image).source}
     return value
 
 
@@ -202,9 +209,7 @@ def _file_bytes(image: object) -> bytes:
         try:
             return Path(image).read_bytes()
         except OSError as error:
-            raise BadRequestError(
-                f"cannot read the image file {str(image)[:200]!r}: {error.strerror}"
-            ) from None
+            raise BadRequestError(f"cannot read the file {str(image)[:200]!r}: {error.strerror}") from None
     if isinstance(image, np.ndarray):
         image = PIL.Image.fromarray(array_to_rgb(image))
     if not isinstance(image, PIL.Image.Image):

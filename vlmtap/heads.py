@@ -20,6 +20,7 @@ _SAE_LENS_KINDS = (
     *("transcoder", "skip_transcoder", "jumprelu_transcoder", "jumprelu_skip_transcoder"),
 )
 _SAE_LENS_SCALINGS = ("none", "layer_norm", "constant_norm_rescale")
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 _Weights = dict[str, torch.Tensor]
 
 
@@ -37,6 +38,8 @@ class Head:
     """How many latents of a row are kept."""
     grouped: bool = False
     """They are the largest of each of so many equal groups."""
+    activation: str | None = None
+    """A dense module's, by its name in `torch.nn`."""
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         if self.scaling == "layer_norm":
@@ -46,6 +49,8 @@ class Head:
         rows = torch.nn.functional.linear(
             rows if self.centre is None else rows - self.centre, self.weight, self.bias
         )
+        if self.activation:
+            rows = getattr(torch.nn, self.activation)()(rows)
         if self.threshold is not None:
             rows.mul_(rows > self.threshold.clamp(min=0)).abs_()  # A product, so that NaN stays NaN.
         if self.top is None:
@@ -62,7 +67,9 @@ class Head:
 
     def shape(self) -> HeadShape:
         """Stores keep the digest, so how it is made must never change."""
-        digest = hashlib.sha256(repr((self.scaling, self.top, self.grouped)).encode())
+        digest = hashlib.sha256(
+            repr((self.scaling, self.top, self.grouped)).encode() + (self.activation or "").encode()
+        )
         for tensor in (self.weight, self.bias, self.centre, self.threshold):
             digest.update(repr(None if tensor is None else list(tensor.shape)).encode())
             digest.update(b"" if tensor is None else tensor.contiguous().numpy().data)
@@ -149,7 +156,21 @@ def _recognise(weights: _Weights, path: Path) -> Head:
             "and bias, or an autoencoder of SAELens, sparsify or Gemma Scope"
         )
     weight = torch.atleast_2d(weights[f"{layer}weight"])
-    return Head(weight, torch.atleast_1d(weights.get(f"{layer}bias", torch.zeros(len(weight)))))
+    bias = torch.atleast_1d(weights.get(f"{layer}bias", torch.zeros(len(weight))))
+    return Head(weight, bias, activation=_dense_activation(path) if layer == "linear." else None)
+
+
+def _dense_activation(weights: Path) -> str | None:
+    """sentence-transformers keeps it beside a dense module's weights."""
+    file = weights.with_name("config.json")
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    if "in_features" not in config:
+        return None
+    name = config.get("activation_function", "torch.nn.Tanh")
+    activation = name.rpartition(".")[2] if name.startswith("torch.") else name
+    if activation not in _ACTIVATIONS or config.get("use_residual"):
+        raise ValueError(f"a dense module needs one of {', '.join(_ACTIVATIONS)}, and no residual")
+    return activation
 
 
 def _from_sae_lens(weights: _Weights, config: dict[str, Any]) -> Head:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlmtap.errors import BadRequestError
-from vlmtap.request import ImageSlot, Message, Prefill, Prompt
+from vlmtap.request import ImageSlot, Message, Prefill, Prompt, Video
 from vlmtap.settings import Prompting
 
 Turn = tuple[str, list[str | None]]
@@ -39,7 +39,12 @@ def build_prompt(
     return tuple(messages)
 
 
-def parse_turns(value: Any) -> tuple[list[Turn], list[Any]]:
+def with_video_place(text: str) -> str:
+    """Beside a video, `<video>` marks its place as `<image>` does. Elsewhere it is text."""
+    return text.replace("<video>", _IMAGE_TOKEN)
+
+
+def parse_turns(value: Any, has_video: bool = False) -> tuple[list[Turn], list[Any]]:
     """A LLaVA, OpenAI or transformers conversation's turns, and the image in each place, or None."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = json.loads(value)
@@ -54,7 +59,7 @@ def parse_turns(value: Any) -> tuple[list[Turn], list[Any]]:
             raise BadRequestError(f"unknown speaker {speaker!r}; use one of {', '.join(_ROLES)}")
         content = turn["value"] if turn.get("value") is not None else turn.get("content")
         parts = content if isinstance(content, list | tuple) else [content]
-        turns.append((role, [piece for part in parts for piece in _parse_part(part, images)]))
+        turns.append((role, [piece for part in parts for piece in _parse_part(part, images, has_video)]))
     return turns, images
 
 
@@ -69,6 +74,13 @@ def image_in(part: Mapping[str, Any]) -> Any:
         if value is not None and not (isinstance(value, str) and not value):
             return value
     return None
+
+
+def video_in(part: Mapping[str, Any]) -> Any:
+    """The video that is written into a part of a message, or None."""
+    found = (part.get(key) for key in ("video", "video_url", "url", "path"))
+    value = next((value for value in found if value is not None), None)
+    return value.get("url") if isinstance(value, Mapping) else value
 
 
 def _split_text(text: str) -> list[str | None]:
@@ -90,13 +102,16 @@ def _place_images(turns: list[Turn], count: int) -> list[Turn]:
     raise BadRequestError("the conversation has no user turn to hold the image")
 
 
-def _parse_part(part: Any, images: list[Any]) -> list[str | None]:
+def _parse_part(part: Any, images: list[Any], has_video: bool) -> list[str | None]:
     match part:
         case {"type": "image" | "image_url"}:
             images.append(image_in(part))
             return [None]
+        case {"type": "video" | "video_url"}:
+            images.append(None if (source := video_in(part)) is None else Video(source))
+            return [None]
         case (str() as text) | {"text": str() as text}:
-            pieces = _split_text(text)
+            pieces = _split_text(with_video_place(text) if has_video else text)
             images += [None] * pieces.count(None)
             return pieces
-    raise BadRequestError(f"a turn must hold text or images, not {part!r:.60}")
+    raise BadRequestError(f"a turn must hold text, images or a video, not {part!r:.60}")

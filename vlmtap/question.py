@@ -1,15 +1,16 @@
 """What a caller asks of one row, over HTTP or in Python, and the request that it means."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from vlmtap.errors import BadRequestError
-from vlmtap.messages import build_prompt, parse_turns
-from vlmtap.request import Request
+from vlmtap.messages import build_prompt, parse_turns, with_video_place
+from vlmtap.request import Request, Video
 from vlmtap.service import EngineInfo
-from vlmtap.settings import Editing, Prompting, Sampling, take_settings
+from vlmtap.settings import Editing, Framing, Prompting, Sampling, take_settings
 
 DEFAULT_ID = "request"
 """Fixed, because the id seeds sampling: the same question gets the same answer."""
@@ -24,9 +25,10 @@ _MOST_STOP_CHARACTERS = 4096
 _LONG_STOP = f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters together"
 
 
-class Question(Prompting, Sampling):
+class Question(Prompting, Sampling, Framing):
     id: str | None = Field(None, min_length=1, max_length=1024, description="names the row")
     images: tuple[Any, ...] = ()
+    video: Any = None
     messages: list[Any] | None = Field(None, min_length=1)
     prompt_token_ids: TokenList | None = Field(None, min_length=1, description="a tokenised prompt")
     taps: Annotated[tuple[TapText, ...], FAIL_FAST] | None = Field(
@@ -40,8 +42,13 @@ class Question(Prompting, Sampling):
     def draft(self, info: EngineInfo, more_images: Sequence[Any] = ()) -> tuple[Request, list[Any]]:
         """The request less its images, and those as they were given, in the order of the prompt."""
         turns, images = None, [*self.images, *more_images]
+        prompting: Prompting = self
+        if has_video := self.video is not None:
+            images.append(Video(self.video))
+            if not self.raw_prompt:
+                prompting = self.model_copy(update={"prompt": with_video_place(self.prompt)})
         if self.messages is not None:
-            turns, written = parse_turns(self._conversation())
+            turns, written = parse_turns(self._conversation(), has_video)
             places = sum(image is None for image in written)
             if places != len(images):
                 raise BadRequestError(
@@ -50,7 +57,11 @@ class Question(Prompting, Sampling):
                 )
             given = iter(images)
             images = [next(given) if image is None else image for image in written]
-        prompt = self.prompt_token_ids or build_prompt(self, len(images), turns=turns)
+        if any(isinstance(image, Video) for image in images):
+            if len(images) > 1:
+                raise BadRequestError("a request holds either images or one video; send the others apart")
+            images = [replace(images[0], fps=self.fps, frames=self.frames)]
+        prompt = self.prompt_token_ids or build_prompt(prompting, len(images), turns=turns)
         taps = info.default_taps if self.taps is None else self.taps
         edits = info.default_editing.edits if self.edits is None else self.edits
         editing = Editing(edits=edits, tensors=info.default_editing.tensors | self._tensors()).loaded()

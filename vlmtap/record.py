@@ -57,6 +57,17 @@ class Record:
     meta: dict[str, Any] = field(default_factory=dict)
     indices: "dict[str, torch.Tensor]" = field(default_factory=dict)
     """For each top-k tap that has a value, the column of each of its values, as int32."""
+    frame_times: list[float] = field(default_factory=list)
+    """For a video, the time in seconds of each tile: a frame, or the middle of frames that are paired."""
+
+    @property
+    def times(self) -> "dict[str, torch.Tensor]":
+        """For a video, float32 `[rows]` for each `[rows, width]` tap: seconds, or NaN outside the frames."""
+        import torch
+
+        by_tile = torch.tensor([*self.frame_times, torch.nan])
+        patches = self.patches if self.frame_times else {}
+        return {name: by_tile[rows[:, 1].long()] for name, rows in patches.items()}
 
     def __repr__(self) -> str:
         lines = [

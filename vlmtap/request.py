@@ -1,6 +1,7 @@
 """What an engine is asked, whichever route the question came by."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -54,8 +55,26 @@ class ImageFile:
     """A corpus's `Blob`."""
 
 
-Image = np.ndarray | bytes | ImageFile | Embeddings
-"""Decoded `[height, width, 3]` uint8 RGB pixels, an image file or its bytes, or embeddings."""
+@dataclass(frozen=True)
+class Video:
+    """It takes the place of a request's images."""
+
+    source: Any
+    """A file or its bytes, or a tuple of frames, each of them pixels or an image file."""
+    fps: float | None = None
+    frames: int | None = None
+
+    @property
+    def files(self) -> tuple[Any, ...]:
+        return self.source if isinstance(self.source, tuple) else (self.source,)
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Video":
+        listed = isinstance(self.source, list | tuple)
+        return replace(self, source=tuple(map(change, self.source)) if listed else change(self.source))
+
+
+Image = np.ndarray | bytes | ImageFile | Embeddings | Video
+"""Decoded `[height, width, 3]` uint8 RGB pixels, an image file or its bytes, embeddings, or a video."""
 
 Prompt = tuple[Message, ...] | str | list[int]
 """Turns for the chat template, raw text, or token ids."""
@@ -73,3 +92,12 @@ class Request:
     """Of the corpus's row, which a job stores to see later whether the row has changed."""
     editing: Editing = field(default_factory=Editing)
     """Its tensors are loaded."""
+
+    @property
+    def video(self) -> Video | None:
+        return next((image for image in self.images if isinstance(image, Video)), None)
+
+    @property
+    def files(self) -> tuple[Any, ...]:
+        """Its images, or what its video is made of."""
+        return self.video.files if self.video else self.images

@@ -76,6 +76,19 @@ class Prompting(Settings):
         return self
 
 
+class Framing(Settings):
+    """Which frames of a video the model sees. Its own processor chooses them."""
+
+    fps: float | None = Field(None, gt=0, le=1000, description="frames to sample for each second of a video")
+    frames: int | None = Field(None, ge=1, le=100_000, description="frames to sample from each video")
+
+    @model_validator(mode="after")
+    def _check_framing(self) -> Self:
+        if self.fps is not None and self.frames is not None:
+            raise ValueError("give either fps or frames")
+        return self
+
+
 class Editing(Settings):
     """What is changed in the forward pass."""
 

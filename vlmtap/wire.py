@@ -128,4 +128,4 @@ def _description(record: Record) -> dict[str, Any]:
         "output_token_ids": record.output_token_ids,
         "output_text": record.output_text,
         "columns": {name: dataclasses.asdict(column) for name, column in record.columns.items()},
-    }
+    } | ({"frame_times": record.frame_times} if record.frame_times else {})

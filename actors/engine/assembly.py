@@ -73,6 +73,7 @@ class Assembly:
         record = Record(
             self._id, self._columns, features, {}, {}, self._layout.token_ids, output_token_ids, output_text
         )
+        record.frame_times = self._layout.frame_times
         for bundle in self._bundles:
             column, new_tokens = bundle.bound.column, len(output_token_ids)
             positions = bundle.positions(new_tokens)

@@ -56,7 +56,7 @@ class Intake:
 
     def turn(self, request: Request, urgent: bool) -> asyncio.Semaphore:
         remote = any(
-            isinstance(image, ImageFile) and b"://" in image.blob["location"] for image in request.images
+            isinstance(image, ImageFile) and b"://" in image.blob["location"] for image in request.files
         )
         return self._turns[urgent, remote]
 

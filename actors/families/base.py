@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import PIL.Image
 import torch
 
@@ -123,6 +124,7 @@ class VisionFamily(Family):
     """Inputs that gain a batch dimension. The others are concatenated along their first."""
     host_inputs: ClassVar[tuple[str, ...]] = ()
     """Stacked inputs that stay off the GPU."""
+    takes_video: ClassVar[bool] = False
 
     @property
     def vision_blocks(self) -> int:
@@ -173,6 +175,14 @@ class VisionFamily(Family):
     def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
         """Share out the processor's output for one request's images, given the text it made for each."""
         raise NotImplementedError
+
+    def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
+        """The processor's output for one video, as an image of one tile for each frame."""
+        raise NotImplementedError
+
+    def video_offsets(self, batch: Any) -> np.ndarray | None:
+        """`[3, rows]` rotary positions from the video's start, or None for those of so many images."""
+        return None
 
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
         rows, width = image.values.shape

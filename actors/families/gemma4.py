@@ -76,6 +76,10 @@ class Gemma4(VisionFamily):
     def check(self, tensor_parallel: int) -> None:
         if self.config.vision_config is None or self.text_config.use_bidirectional_attention == "all":
             raise UsageError("a Gemma 4 with no tower, or whose text attends both ways, is not mapped")
+        if self.text_config.hidden_size_per_layer_input and self.text_config.pad_token_id:
+            raise UsageError(
+                "vLLM gives an image the block inputs of token 0, and this Gemma pads with another"
+            )
 
     def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
         pool, images = self.config.vision_config.pooling_kernel_size, []

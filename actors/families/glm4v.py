@@ -20,6 +20,7 @@ class Glm4(Llama):
 
 class Glm4V(Qwen2VL):
     architectures: ClassVar[tuple[str, ...]] = ("Glm4vForConditionalGeneration",)
+    takes_video = False
 
     @property
     def vision_width(self) -> int:

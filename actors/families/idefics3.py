@@ -21,6 +21,7 @@ class Idefics3(VisionFamily):
     tower_blocks = Paths("model.vision_model.encoder.layers", ("vision_model.encoder.layers",))
     projector = Paths("model.connector", ("connector",))
     stacked_inputs = host_inputs = ("num_patches",)
+    takes_video = True
 
     def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
         size = self.config.vision_config.image_size
@@ -43,6 +44,11 @@ class Idefics3(VisionFamily):
             layout = ImageLayout({"vision": vision, "projector": tokens, "image_embeds": tokens})
             images.append(ImageInput(inputs, text, layout))
         return images
+
+    def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
+        texts = [processor.image_token * self._token_side**2] * batch["pixel_values"].shape[1]
+        masks = batch["pixel_attention_mask"].flatten(2, -2)[:, :, : batch["pixel_values"].shape[-2]]
+        return self.split(processor, {**batch, "pixel_attention_mask": masks}, texts)
 
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
         side = self._token_side

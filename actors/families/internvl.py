@@ -20,6 +20,7 @@ class InternVL(VisionFamily):
         "mlp": "mlp",
     }
     stacked_inputs = host_inputs = ("image_num_patches", "image_token_id")
+    takes_video = True
 
     @property
     def vision_heads(self) -> None:
@@ -46,6 +47,10 @@ class InternVL(VisionFamily):
             layout = ImageLayout({"vision": patches, "projector": tokens, "image_embeds": tokens})
             images.append(ImageInput(inputs, text, layout))
         return images
+
+    def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
+        texts = [processor.image_token * processor.image_seq_length] * len(batch["pixel_values"])
+        return self.split(processor, batch, texts)
 
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
         bare = super().from_embeddings(processor, image)

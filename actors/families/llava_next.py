@@ -1,13 +1,14 @@
 """LLaVA-NeXT and OneVision: a thumbnail, then an unpadded grid of tiles with a newline after each row."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from vlmtap.actors.families.base import ImageInput, VisionFamily
-from vlmtap.actors.families.layout import NO_PATCH, ImageLayout, unplaced
+from vlmtap.actors.families.layout import NO_PATCH, ImageLayout, tiled, unplaced
 from vlmtap.actors.families.llava import Llava
 from vlmtap.errors import UsageError
 from vlmtap.request import Embeddings
@@ -18,7 +19,7 @@ _ONEVISION_MAX_TILES = 9
 class LlavaNext(Llava):
     architectures: ClassVar[tuple[str, ...]] = ("LlavaNextForConditionalGeneration",)
     stacked_inputs = ("pixel_values", "image_sizes")
-    host_inputs = ("image_sizes",)
+    host_inputs: ClassVar[tuple[str, ...]] = ("image_sizes",)
 
     def check(self, tensor_parallel: int) -> None:
         super().check(tensor_parallel)
@@ -65,11 +66,34 @@ class LlavaNext(Llava):
 
 class LlavaOnevision(LlavaNext):
     architectures: ClassVar[tuple[str, ...]] = ("LlavaOnevisionForConditionalGeneration",)
+    host_inputs = ("image_sizes", "frame_rows")
+    takes_video = True
 
     def check(self, tensor_parallel: int) -> None:
         super().check(tensor_parallel)
         if (ratio := self.config.vision_aspect_ratio) != f"anyres_max_{_ONEVISION_MAX_TILES}":
             raise UsageError(f"vLLM runs OneVision only with anyres_max_9, and this checkpoint has {ratio}")
+
+    def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
+        """Each frame is pooled to half its side, and one newline follows the last."""
+        (frames,), side = batch["pixel_values_videos"], math.ceil(self.side / 2)
+        self.check_tiles(frames)
+        images = []
+        for number, frame in enumerate(frames, 1):
+            rows = np.concatenate([tiled(1, side, side), unplaced(int(number == len(frames)))])
+            layout = ImageLayout({**self.tile_layout(1).patches, "image_embeds": rows})
+            images.append(
+                ImageInput({"frame": frame[None], "frame_rows": torch.tensor(len(rows))}, "", layout)
+            )
+        return images
+
+    def encode(
+        self, embed: Callable[..., Sequence[torch.Tensor]], inputs: dict[str, Any]
+    ) -> Sequence[torch.Tensor]:
+        if "frame" not in inputs:
+            return embed(**inputs)
+        videos = embed(pixel_values_videos=inputs["frame"][:, None])
+        return [rows[:count] for rows, count in zip(videos, inputs["frame_rows"].tolist(), strict=True)]
 
     def tiles_images(self, image_count: int) -> bool:
         return image_count == 1

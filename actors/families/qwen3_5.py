@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from vlmtap.actors.families.llama import Llama
 from vlmtap.actors.families.qwen_moe import routed
-from vlmtap.actors.families.qwen_vl import Qwen2VL
+from vlmtap.actors.families.qwen_vl import Qwen3VL
 from vlmtap.actors.families.table import Site
 from vlmtap.settings import DType
 
@@ -36,12 +36,8 @@ class Qwen35MoeDecoder(Qwen35Decoder):
         return routed(super().block(index), self.config.num_experts)
 
 
-class Qwen35(Qwen2VL):
+class Qwen35(Qwen3VL):
     architectures: ClassVar[tuple[str, ...]] = (
         "Qwen3_5ForConditionalGeneration",
         "Qwen3_5MoeForConditionalGeneration",
     )
-
-    @property
-    def vision_width(self) -> int:
-        return self.config.vision_config.hidden_size

@@ -18,6 +18,7 @@ class Qwen2VL(VisionFamily):
     projector = Paths("visual.merger", ("model.visual.merger",))
     block_parts: ClassVar[dict[str, str]] = {part: part for part in ("norm1", "attn", "norm2", "mlp")}
     stacked_inputs = host_inputs = ("image_grid_thw",)
+    takes_video = True
 
     @property
     def vision_blocks(self) -> int:
@@ -44,6 +45,19 @@ class Qwen2VL(VisionFamily):
             )
             for patches, grid, text in zip(pixels, grids, texts, strict=True)
         ]
+
+    def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
+        """The tower attends within a pair of frames, as it does within an image."""
+        pairs, height, width = batch["video_grid_thw"][0].tolist()
+        grids = torch.tensor([[1, height, width]] * pairs)
+        return self.split(
+            processor, {"pixel_values": batch["pixel_values_videos"], "image_grid_thw": grids}, [""] * pairs
+        )
+
+    def video_offsets(self, batch: Any) -> np.ndarray | None:
+        pairs, height, width = batch["video_grid_thw"][0].tolist()
+        merge = self.config.vision_config.spatial_merge_size
+        return np.indices((pairs, height // merge, width // merge)).reshape(3, -1)
 
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
         bare = super().from_embeddings(processor, image)
@@ -74,6 +88,13 @@ class Qwen25VL(Qwen2VL):
     def vision_width(self) -> int:
         return self.config.vision_config.hidden_size
 
+    def video_offsets(self, batch: Any) -> np.ndarray | None:
+        offsets = torch.as_tensor(super().video_offsets(batch))
+        offsets[0] = offsets[0] * (
+            self.config.vision_config.tokens_per_second * batch["second_per_grid_ts"][0]
+        )
+        return offsets.numpy()
+
     def token_places(self, height: int, width: int) -> np.ndarray:
         vision = self.config.vision_config
         window = vision.window_size // vision.spatial_merge_size // vision.patch_size
@@ -92,9 +113,16 @@ class Qwen3VL(Qwen2VL):
     @property
     def embeds_width(self) -> int:
         """The deepstack features travel beside the main ones."""
-        return super().embeds_width * (1 + len(self.config.vision_config.deepstack_visual_indexes))
+        return super().embeds_width * (1 + self._deepstack_levels)
 
     @property
     def first_stage_blocks(self) -> int:
         """Deepstack features are added to the first blocks' outputs, and never reach another stage."""
-        return max(len(self.config.vision_config.deepstack_visual_indexes), 1)
+        return max(self._deepstack_levels, 1)
+
+    def video_offsets(self, batch: Any) -> None:
+        """Time is written into the prompt, before each pair of frames."""
+
+    @property
+    def _deepstack_levels(self) -> int:
+        return len(getattr(self.config.vision_config, "deepstack_visual_indexes", ()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,13 +13,12 @@ from vlmtap.actors.model.checkpoints import Checkpoint, check_vocabulary, resolv
 from vlmtap.actors.model.extent import Extent, choose_extent, restricted, with_edit_room
 from vlmtap.actors.model.hardware import runs_bfloat16
 from vlmtap.actors.model.modes import check_engine_args, check_engine_version, numeric_engine_args
-from vlmtap.actors.model.points import build_catalog, refuse_attention
+from vlmtap.actors.model.points import build_catalog, refuse_attention, with_embedding
 from vlmtap.actors.model.token_names import names_tokens, with_token_ids
 from vlmtap.errors import UsageError
 from vlmtap.heads import read_head
 from vlmtap.service import EngineInfo
 from vlmtap.settings import DType, Editing, EngineSettings
-from vlmtap.taps import DEFAULT_TAP
 
 # Longer contexts cost KV-cache memory that few extraction jobs use. max_model_len overrides this.
 _DEFAULT_MAX_TOKENS = {"gpu": 16384, "cpu": 8192}
@@ -78,11 +78,13 @@ def plan_engine(
     """
     editing = (editing or Editing()).loaded()
     paths = {name: path.expanduser().absolute() for name, path in settings.heads.items()}
-    settings = settings.model_copy(update={"heads": paths})
     heads = {name: read_head(name, str(path)).shape() for name, path in paths.items()}
     check_engine_version()
     check_engine_args(settings.engine_args)
     source = resolve_checkpoint(settings, recorded)
+    for name, path in source.embedder.heads.items():
+        paths[name], heads[name] = Path(path), read_head(name, path).shape()
+    settings = settings.model_copy(update={"heads": paths})
     family = _load_family(source, settings)
     check_attention(family, gpu)
     _check_ranks(family, settings)
@@ -92,9 +94,11 @@ def plan_engine(
 
     dtype = _choose_dtype(family, settings, gpu, bfloat16)
     catalog = build_catalog(family, settings.model, source.revision, dtype, heads)
+    # Version 0.1 ran a sentence-transformers checkpoint only if it was told which runner to use.
+    catalog = with_embedding(catalog, source.embedder, family, "runner" not in settings.engine_args)
     if settings.engine_args.get("kv_cache_dtype", "auto") not in ("auto", dtype):
         refuse_attention(catalog)
-    bound = None if taps is None else catalog.bind(taps or [DEFAULT_TAP])
+    bound = None if taps is None else catalog.bind(taps or [catalog.default_tap])
     if bound and names_tokens(bound):
         with_token_ids(bound, _load_tokenizer(source, settings), catalog.readouts.vocabulary)
     source = replace(
@@ -116,7 +120,7 @@ def plan_engine(
     info = EngineInfo(
         catalog,
         identity,
-        default_taps=tuple(taps or [DEFAULT_TAP]),
+        default_taps=tuple(taps or [catalog.default_tap]),
         max_tokens=settings.engine_args.get("max_model_len", longest),
         can_generate=extent.decoder_blocks == catalog.block_counts["layer"],
         batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),

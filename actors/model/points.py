@@ -1,7 +1,11 @@
 """A model's catalog, worked out from its point table."""
 
+from dataclasses import replace
+
 from vlmtap.actors.families import Family, VisionFamily
+from vlmtap.actors.model.checkpoints.checkpoint import Embedder
 from vlmtap.catalog import LOGPROB, Catalog, Point
+from vlmtap.embedding import EMBEDDING
 from vlmtap.settings import DType
 from vlmtap.shapes import HeadShape, Readouts
 
@@ -31,6 +35,19 @@ def build_catalog(
     _add_decoder(catalog, family)
     catalog.points[LOGPROB] = Point(LOGPROB, 1, per_token=True)
     return catalog
+
+
+def with_embedding(catalog: Catalog, embedder: Embedder, family: Family, may_be_default: bool) -> Catalog:
+    if embedder.recipe is None:
+        cause = f"cannot be made: {embedder.refusal}" if embedder.refusal else "is not defined by its authors"
+        catalog.refusals[rf"{EMBEDDING}(\..*)?"] = (
+            f"the embedding of {catalog.model} {cause}; "
+            "for one vector, tap final:last+l2 or final:image:mean+l2"
+        )
+        return catalog
+    default = EMBEDDING if embedder.is_default and may_be_default else catalog.default_tap
+    recipe = replace(embedder.recipe, takes_images=family.takes_images)
+    return replace(catalog, embedding=recipe, default_tap=default)
 
 
 def refuse_attention(catalog: Catalog) -> None:

@@ -6,10 +6,12 @@ import PIL.Image
 from vlmtap.corpus.fetch import fetch
 from vlmtap.errors import BadRequestError, VlmtapError, failing_at
 from vlmtap.images import decode_picture
-from vlmtap.request import Embeddings, Image, ImageFile
+from vlmtap.request import Embeddings, Image, ImageFile, Video
 
 
-def fetched(image: Image) -> np.ndarray | bytes | Embeddings:
+def fetched(image: Image) -> np.ndarray | bytes | Embeddings | Video:
+    if isinstance(image, Video):
+        return image.mapped(fetched)
     if not isinstance(image, ImageFile):
         return image
     with failing_at("read"):

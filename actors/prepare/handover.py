@@ -9,7 +9,7 @@ from vlmtap.actors import shelf
 from vlmtap.actors.prepare.files import fetched, to_picture
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.prepare.prompter import Prompter
-from vlmtap.request import Embeddings, Request
+from vlmtap.request import Embeddings, Request, Video
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,10 @@ def make_ready(prompter: Prompter, request: Request, address: shelf.Address | No
     files = tuple(map(fetched, request.images))
     prompt = prompter.prepare(replace(request, images=files))
     if not prompt.images:
-        pictures = tuple(one if isinstance(one, Embeddings) else np.asarray(to_picture(one)) for one in files)
+        stills = [one for one in files if not isinstance(one, Video)]
+        pictures = tuple(
+            one if isinstance(one, Embeddings) else np.asarray(to_picture(one)) for one in stills
+        )
         return ReadyPrompt(prompt.layout, (), sum(getattr(one, "nbytes", 0) for one in pictures), pictures)
     large = [
         {name: tensor for name, tensor in image.inputs.items() if address and tensor.ndim > 1}

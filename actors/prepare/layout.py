@@ -17,12 +17,19 @@ class PromptLayout:
     """The tokens that image embeddings fill, image after image."""
     answer_positions: np.ndarray
     two_way: list[Span] = field(default_factory=list)
+    frame_times: list[float] = field(default_factory=list)
+    """If there are any, `images` are the tiles of one video."""
+    rotary: np.ndarray | None = None
+    """`[3, tokens]` positions, where the model's own for these images are not the right ones."""
 
     def patches(self, space: Space) -> np.ndarray:
         """`[rows, 4]` image, tile, patch row and patch column."""
         if space == "tokens":
             return self._token_patches
-        numbered = [np.insert(image.patches[space], 0, n, axis=1) for n, image in enumerate(self.images)]
+        numbered = [
+            np.insert(image.patches[space], 0, 0 if self.frame_times else n, axis=1)
+            for n, image in enumerate(self.images)
+        ]
         return np.concatenate([np.empty((0, 4)), *numbered]).astype(np.int32)
 
     def in_engine(self, space: Space, positions: np.ndarray) -> np.ndarray:

@@ -78,7 +78,7 @@ class PixelMaker:
         more = {} if self._scaling is None else {SCALING_INPUT: self._scaling}
         # Within one engine, only an image's company can change its pixels: OneVision tiles only a lone one.
         return [
-            replace(image, inputs=image.inputs | more, source=f"{name} {len(images) > 1}")
+            replace(image, inputs=image.inputs | more, source=f"{name} {len(images) > 1} {self._arguments}")
             for name, image in zip(names, self._process(pictures, _UNSCALED if more else {}), strict=True)
         ]
 

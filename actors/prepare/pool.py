@@ -18,7 +18,7 @@ from vlmtap.actors.prepare import preparer
 from vlmtap.actors.prepare.handover import ReadyPrompt
 from vlmtap.actors.shelf import Address
 from vlmtap.errors import BadRequestError, UnavailableError, failing_at
-from vlmtap.request import Image, ImageFile, Request
+from vlmtap.request import Image, ImageFile, Request, Video
 
 _PATIENCE_S = 900
 _DEATHS_TO_BLAME = 2
@@ -167,6 +167,8 @@ class Pool:
 
 def _likeness(image: Image) -> Hashable:
     """Equal for equal images, and seldom for others. It takes no longer for a large one."""
+    if isinstance(image, Video):
+        return tuple(map(_likeness, image.files[:1]))
     if isinstance(image, ImageFile):
         return image.blob["location"], image.blob.get("offset")
     return (len(image), image[-64:]) if isinstance(image, bytes) else id(image)

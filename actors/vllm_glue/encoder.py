@@ -11,7 +11,7 @@ from vlmtap.actors.families.base import EMBEDDINGS_INPUT, FEATURES_INPUT
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.actors.scaling import SCALING_INPUT, normalised
 from vlmtap.actors.vllm_glue.inputs import element
-from vlmtap.actors.vllm_glue.tickets import SHELVED, TICKET_INPUT, read_tickets
+from vlmtap.actors.vllm_glue.tickets import ROTARY_INPUT, SHELVED, TICKET_INPUT, read_tickets
 
 
 def wrap_encoder(
@@ -23,6 +23,7 @@ def wrap_encoder(
     def embed_multimodal(**inputs: Any) -> Any:
         if TICKET_INPUT not in inputs:  # vLLM is measuring memory.
             return encode(**inputs)
+        inputs.pop(ROTARY_INPUT, None)
         for space, segments in read_tickets(inputs.pop(TICKET_INPUT)).items():
             recorder.expect(space, segments)
         for name in [name.removeprefix(SHELVED) for name in inputs if name.startswith(SHELVED)]:
@@ -49,3 +50,15 @@ def wrap_encoder(
         return images
 
     model.embed_multimodal = embed_multimodal
+    if hasattr(model, "get_mrope_input_positions"):
+        model.get_mrope_input_positions = partial(_rotary_positions, model.get_mrope_input_positions)
+
+
+def _rotary_positions(own: Any, input_tokens: list[int], mm_features: list[Any]) -> tuple[torch.Tensor, int]:
+    """Also gives how far the positions of generated tokens are from their places."""
+    if not mm_features or ROTARY_INPUT not in mm_features[0].data:
+        return own(input_tokens, mm_features)
+    given = mm_features[0].data[ROTARY_INPUT].data.view(3, -1)
+    shift = int(given[:, -1].max()) + 1 - given.shape[1]
+    later = torch.arange(given.shape[1], len(input_tokens)) + shift  # A request that was preempted has more.
+    return torch.cat([given, later.expand(3, -1)], dim=1), shift

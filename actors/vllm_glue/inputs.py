@@ -1,5 +1,6 @@
 """A prepared prompt in the form that vLLM's engine takes."""
 
+import hashlib
 import secrets
 from dataclasses import replace
 from typing import Any
@@ -23,7 +24,7 @@ from vlmtap.actors.prepare.files import to_picture
 from vlmtap.actors.prepare.handover import ReadyPrompt
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.scaling import SCALING_INPUT
-from vlmtap.actors.vllm_glue.tickets import SHELVED, TICKET_INPUT, image_tickets
+from vlmtap.actors.vllm_glue.tickets import ROTARY_INPUT, SHELVED, TICKET_INPUT, image_tickets
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings
 
@@ -38,14 +39,18 @@ def engine_input(prompt: ReadyPrompt, family: object, key: int, run_tower: bool)
     ):
         places = {SHELVED + name: place for name, place in image.places.items()}
         inputs = {**image.inputs, **places, TICKET_INPUT: ticket}
+        stop, name = start + rows.count("image_embeds"), image.digest
+        if layout.rotary is not None:
+            inputs |= {} if start else {ROTARY_INPUT: layout.rotary.ravel()}
+            # The prefix cache knows a block by its tokens and its images' names.
+            name += hashlib.sha256(layout.rotary[:, layout.image_positions[start:stop]].tobytes()).hexdigest()
         items.append(
             MultiModalKwargsItem(
                 {name: element(name, torch.as_tensor(data), family) for name, data in inputs.items()}
             )
         )
         # Under a name that no cache has seen, the image must go through the tower.
-        hashes.append(secrets.token_hex(32) if run_tower else image.digest)
-        stop = start + rows.count("image_embeds")
+        hashes.append(secrets.token_hex(32) if run_tower else name)
         ranges.append(_placeholder(layout.image_positions[start:stop]))
         start = stop
     return mm_input(
@@ -75,7 +80,7 @@ async def render_with_vllm(renderer: Any, prompt: ReadyPrompt) -> tuple[Any, Pro
 
 
 def element(name: str, data: torch.Tensor, family: VisionFamily) -> MultiModalFieldElem:
-    on_host = name in (*family.host_inputs, TICKET_INPUT) or name.startswith(SHELVED)
+    on_host = name in (*family.host_inputs, TICKET_INPUT, ROTARY_INPUT) or name.startswith(SHELVED)
     if on_host or name in (*family.stacked_inputs, EMBEDDINGS_INPUT, FEATURES_INPUT, SCALING_INPUT):
         field = MultiModalBatchedField(keep_on_cpu=on_host)
     else:

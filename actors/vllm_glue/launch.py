@@ -123,6 +123,7 @@ def _required(plan: EnginePlan) -> dict[str, Any]:
         "pipeline_parallel_size": settings.pipeline_parallel,
         "mm_processor_kwargs": settings.processor_args or None,
         "model_impl": "vllm",
+        "runner": "generate",
         "logprobs_mode": "raw_logprobs",
         "enforce_eager": plan.extent.compiled_points is None,
         # A tapped rank cannot fuse these two, and would wait for ever in another collective than the rest.

@@ -13,6 +13,8 @@ from vlmtap.actors.rank.ledger import Segment
 KEY = "vlmtap"
 HEADS = "vlmtap_heads"
 TICKET_INPUT = "vlmtap_ticket"
+ROTARY_INPUT = "vlmtap_rotary"
+"""Of a prompt's first image: the rotary positions of all its tokens, in one row."""
 SHELVED = "vlmtap_place_of_"
 """Starts the name of an input that only says where on a shelf the real one is."""
 NAN_LOGITS = "vlmtap_nan_logits"

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
@@ -13,7 +13,7 @@ from vlmtap.deployments.ingress.schema import FeaturesBody, ImageEmbeddings, Mes
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.images import check_thinness, pixel_count
-from vlmtap.request import Embeddings, Image, Prompt, Request
+from vlmtap.request import Embeddings, Image, Prompt, Request, Video
 from vlmtap.service import EngineInfo, Limits
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -24,7 +24,7 @@ _MOST_TOKENS_TO_CUT = 50_000
 _MOST_MESSAGES, _MOST_PARTS = 1024, 4096
 """Finding each answer renders the whole conversation again, so the work grows with the square of these."""
 
-_Source = str | bytes | ImageEmbeddings
+_Source = str | bytes | ImageEmbeddings | Video
 
 
 class RequestBuilder:
@@ -44,9 +44,14 @@ class RequestBuilder:
         sources = [source for _, own in drafts for source in own]
         if len(sources) > (most := self._settings.max_images):
             raise TooLargeError(f"the request has {len(sources)} images, more than {most} (max_images)")
-        urls = [source for source in sources if isinstance(source, str) and is_web_url(source)]
+        named = [
+            one for source in sources for one in (source.files if isinstance(source, Video) else [source])
+        ]
+        urls = [source for source in named if isinstance(source, str) and is_web_url(source)]
+        if len(urls) > most:
+            raise TooLargeError(f"the request has {len(urls)} URLs, more than {most} (max_images)")
         files = await self._downloader.fetch(urls)
-        sources = [files.get(source, source) if isinstance(source, str) else source for source in sources]
+        sources = [_downloaded(source, files) for source in sources]
         images = iter(await asyncio.to_thread(self._images, sources))
         return [replace(request, images=tuple(islice(images, len(own)))) for request, own in drafts]
 
@@ -62,6 +67,9 @@ class RequestBuilder:
         if _fewest_tokens(request.prompt) + body.max_new_tokens > longest:
             limit = "max_tokens" if longest == self.max_tokens else "the most that can be truncated"
             raise TooLargeError(f"the prompt and max_new_tokens come to more than {longest} tokens ({limit})")
+        sources = [
+            one.mapped(str) if isinstance(one, Video) else one for one in sources
+        ]  # Frames become a tuple.
         return request, [ImageEmbeddings(**one) if isinstance(one, dict) else one for one in sources]
 
     def _images(self, sources: Sequence[_Source]) -> list[Image]:
@@ -70,9 +78,13 @@ class RequestBuilder:
         for number, source in enumerate(sources, 1):
             try:
                 images.append(image := _image(source))
-                pixels += pixel_count(image) if isinstance(image, bytes) else 0
+                stills = (
+                    image.source if isinstance(image, Video) and isinstance(image.source, tuple) else [image]
+                )
+                pixels += sum(pixel_count(one) for one in stills if isinstance(one, bytes))
             except BadRequestError as error:
-                raise type(error)(f"image {number}: {error}") from None
+                name = "the video" if isinstance(source, Video) else f"image {number}"
+                raise type(error)(f"{name}: {error}") from None
         if pixels > (most := self._settings.max_pixels):
             raise TooLargeError(
                 f"the images have {pixels:,} pixels, more than {most:,} (max_pixels); scale them down"
@@ -99,7 +111,15 @@ def _check_length(messages: Sequence[MessageBody]) -> None:
         )
 
 
+def _downloaded(source: _Source, files: Mapping[str, bytes]) -> _Source:
+    if isinstance(source, Video):
+        return source.mapped(lambda one: _downloaded(one, files))
+    return files.get(source, source) if isinstance(source, str) else source
+
+
 def _image(source: _Source) -> Image:
+    if isinstance(source, Video):
+        return source.mapped(_image)
     if isinstance(source, bytes):
         return source
     if isinstance(source, ImageEmbeddings):

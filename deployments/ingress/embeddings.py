@@ -17,6 +17,9 @@ from vlmtap.settings import validate
 
 WARNING_HEADER = "X-Vlmtap-Warning"
 
+_TOKEN_VECTORS = 1024
+"""About what a page has, for the limit on a reply's size."""
+_VIDEO_DATA_URL = re.compile(r"data:video/[\w.+-]{1,200};base64,", re.IGNORECASE)
 _IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]{1,200};base64,", re.IGNORECASE)
 
 
@@ -28,7 +31,10 @@ def as_features(body: EmbeddingsBody, info: EngineInfo, settings: ServiceSetting
         raise TooLargeError(f"the request has {count} inputs, more than {settings.max_inputs} (max_inputs)")
     tap = body.tap or info.default_taps[0].removesuffix("+l2") + "+l2" * (body.use_activation is not False)
     bound, *others = info.catalog.bind([tap])
-    if others or not bound.column.one_row:
+    if bound.recipe and body.dimensions and body.dimensions < bound.column.width:
+        tap += f"+cols[..{body.dimensions}]" + "+l2" * (body.use_activation is not False)
+        (bound,) = info.catalog.bind([tap])
+    if others or not (bound.column.one_row or bound.recipe):
         raise BadRequestError(f"tap {tap!r} does not give one vector; set tap to one such as final:last+l2")
     if bound.column.has_indices:
         raise BadRequestError(f"tap {tap!r} has indices, which an embedding cannot hold; use /v1/features")
@@ -38,7 +44,8 @@ def as_features(body: EmbeddingsBody, info: EngineInfo, settings: ServiceSetting
             f"tap {tap!r} has {width} dimensions; drop dimensions, or cut it with "
             f"+cols[..{body.dimensions}]+l2 if the model was trained for that"
         )
-    if count * width * 4 > settings.max_reply_mb * MEGABYTE:
+    rows = 1 if bound.column.one_row else _TOKEN_VECTORS
+    if count * rows * width * 4 > settings.max_reply_mb * MEGABYTE:
         raise TooLargeError(f"the vectors come to more than {settings.max_reply_mb} MB (max_reply_mb)")
     return [validate(FeaturesBody, _fields(one) | {"taps": [tap]}) for one in body.inputs]
 
@@ -76,6 +83,8 @@ def reply(records: Sequence[Record], body: EmbeddingsBody, info: EngineInfo) -> 
 def _fields(one: str | list[int] | list[MessageBody] | MixedInput) -> dict[str, Any]:
     if isinstance(one, list):
         return {"messages" if isinstance(one[0], MessageBody) else "prompt_token_ids": one}
+    if isinstance(one, str) and _VIDEO_DATA_URL.match(one):
+        return {"video": one}
     if isinstance(one, str):
         return {"images": [one]} if _IMAGE_DATA_URL.match(one) else {"prompt": one}
     images = [] if one.image is None else [one.image]

@@ -18,6 +18,7 @@ from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, Fe
 from vlmtap.deployments.ingress.stores import Stores
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.deployments.tokenizing import Tokenizing
+from vlmtap.embedding import EMBEDDING
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.images import pixel_count
 from vlmtap.record import Record
@@ -83,6 +84,13 @@ class Handlers:
     def describe(self) -> TapsReply:
         catalog = self._info.catalog
         limits = {name: value for name, value in self._settings if name.startswith("max_")}
+        points = {
+            point.name: PointReply(width=point.width, per_token=point.per_token)
+            for point in catalog.points.values()
+            if point.listed
+        }
+        if catalog.embedding and "final" in points:
+            points[EMBEDDING] = PointReply(width=catalog.bind([EMBEDDING])[0].column.width, per_token=True)
         return TapsReply(
             model=catalog.model,
             revision=catalog.revision,
@@ -95,11 +103,7 @@ class Handlers:
             heads={name: (head.inputs, head.outputs) for name, head in catalog.readouts.heads.items()},
             can_generate=self._info.can_generate,
             limits=limits | {"max_tokens": self._builder.max_tokens, "max_requests": self.admission.capacity},
-            points={
-                point.name: PointReply(width=point.width, per_token=point.per_token)
-                for point in catalog.points.values()
-                if point.listed
-            },
+            points=points,
         )
 
     async def _store(self, name: str, request: Request) -> Response:

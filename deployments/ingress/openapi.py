@@ -75,6 +75,8 @@ def _as_form(schema: dict[str, Any]) -> dict[str, Any]:
         about = {"description": field["description"]}
         if name == "images":
             fields[name] = {"type": "array", "items": _FILE, "description": "image files"}
+        elif name == "video":
+            fields[name] = _FILE | {"description": "a video file"}
         elif name in JSON_FIELDS:
             fields[name] = about | {"type": "string", "contentMediaType": wire.JSON}
         else:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 
+import pybase64
 import pydantic_core
 import safetensors.torch
 from starlette.datastructures import Headers
@@ -49,7 +50,7 @@ async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], lis
         for name, value in form.multi_items():
             if value == "" and name != "prompt":
                 continue  # A browser's form also sends the fields that were left empty.
-            if name != "tensors" and isinstance(value, str) == (name == "images"):
+            if name not in ("tensors", "video") and isinstance(value, str) == (name == "images"):
                 raise BadRequestError(
                     f"form field {name!r}: send files, and only files, as `-F images=@FILE`"
                 )
@@ -59,6 +60,8 @@ async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], lis
                 raise BadRequestError(f"form field {name!r} is given twice")
             elif not isinstance(value, str) and name == "tensors":
                 fields[name] = await asyncio.to_thread(_load_tensors, await value.read())
+            elif not isinstance(value, str) and name == "video":
+                fields[name] = pybase64.b64encode_as_string(await value.read())
             elif not isinstance(value, str):
                 uploads.append(await value.read())
             elif name in JSON_FIELDS:

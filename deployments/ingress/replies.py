@@ -26,12 +26,15 @@ class FeaturesReply(Settings):
     prompt_token_ids: list[int]
     output_token_ids: list[int]
     output_text: str
+    frame_times: list[float] = Field([], description="for a video, the time in seconds of each tile")
 
 
 class Embedding(Settings):
     object: Literal["embedding"]
     index: int
-    embedding: list[float] | str = Field(description="numbers, or base64 of little-endian float32")
+    embedding: list[float] | list[list[float]] | str = Field(
+        description="numbers, a row of them for each token, or base64 of little-endian float32"
+    )
 
 
 class Usage(Settings):

@@ -86,7 +86,33 @@ class ImagePart(Settings):
     base64: str | None = None
 
 
-ContentPart = Annotated[TextPart | ImageUrlPart | ImagePart, Field(discriminator="type")]
+VideoBody = Annotated[
+    Annotated[str, Tag("text")]
+    | Annotated[list[str], FAIL_FAST, Field(min_length=1, max_length=4096), Tag("frames")],
+    _text_or("frames"),
+]
+
+
+class VideoUrl(Settings):
+    url: str
+
+
+class VideoUrlPart(Settings):
+    type: Literal["video_url"]
+    video_url: VideoUrl
+
+
+class VideoPart(Settings):
+    """With no video of its own, it stands for the request's `video`."""
+
+    type: Literal["video"]
+    video: VideoBody | None = None
+    url: str | None = None
+
+
+ContentPart = Annotated[
+    TextPart | ImageUrlPart | ImagePart | VideoUrlPart | VideoPart, Field(discriminator="type")
+]
 
 
 class MessageBody(Settings):
@@ -104,6 +130,7 @@ class FeaturesBody(Question):
     images: Annotated[tuple[ImageBody, ...], FAIL_FAST] = Field(
         (), description="base64 files, data URLs, URLs on allowed hosts, or embeddings"
     )
+    video: VideoBody | None = Field(None, description="a file, given as an image is, or a list of frames")
     messages: Annotated[list[MessageBody], FAIL_FAST] | None = Field(
         None, min_length=1, description="turns as OpenAI or transformers write them"
     )
@@ -193,10 +220,10 @@ class EmbeddingsBody(Settings):
     messages: Conversations | None = Field(None, description="a conversation, or a list of them")
     model: str | None = Field(None, description="the served model, if given")
     tap: TapText | None = Field(
-        None, description="a tap that gives one row; the server's first default tap with +l2 if unset"
+        None, description="embedding, or a tap of one row; the server's first default tap with +l2 if unset"
     )
     encoding_format: Literal["float", "base64"] | None = Field(None, description="float if unset")
-    dimensions: Size | None = Field(None, description="the tap's width, if given")
+    dimensions: Size | None = Field(None, description="the tap's width, or the first columns of embedding")
     use_activation: bool | None = Field(None, description="false leaves +l2 off the default tap")
     truncate_prompt_tokens: Size | Literal[-1] | None = Field(
         None, description="cut each prompt to this many tokens, or with -1 to the most that fit"

@@ -19,7 +19,7 @@ from vlmtap.record import Record
 from vlmtap.request import Embeddings, ImageFile, Prefill, Request
 from vlmtap.service import EngineInfo
 from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_location
-from vlmtap.store.manifest import read_manifest
+from vlmtap.store.manifest import VIDEO, read_manifest
 from vlmtap.store.shards import read_row
 from vlmtap.store.urls import HASTY_SECONDS
 
@@ -68,14 +68,14 @@ class Stores:
         return wire.Stored(record.id, target.url, f"{target.url}/{writer.name}", created)
 
     def _manifest(self, request: Request, record: Record) -> Manifest:
-        settings = {
+        settings: dict[str, object] = {
             **self._info.identity,
             "taps": {name: column.tap for name, column in record.columns.items()},
             **self._info.catalog.recorded(request.taps, request.editing.edits, request.editing.tensors),
             "image_policy": IMAGE_POLICY,
             # A job's shards hold many ids each, so the two kinds of writer must not share a store.
             "written_by": "service",
-        }
+        } | ({VIDEO: {}} if request.video else {})
         meta_type = pa.struct({_DIGEST: pa.string()})
         return Manifest(
             settings, tuple(record.columns.values()), meta_type, model_files=self._info.model_files
@@ -147,7 +147,9 @@ def _digest(request: Request) -> str:
         ]
     sampling = request.sampling.model_dump(exclude_defaults=True)
     digest = hashlib.sha256(json.dumps([prompt, sampling], sort_keys=True).encode())
-    for image in request.images:
+    if video := request.video:
+        digest.update(json.dumps([video.fps, video.frames]).encode())
+    for image in request.files:
         if isinstance(image, Embeddings):
             fields = [wire.encode_tensor(image.values), image.stage, image.grid]
             image = json.dumps(fields, sort_keys=True).encode()

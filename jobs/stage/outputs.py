@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from vlmtap.errors import UsageError
 from vlmtap.record import Column, Failure, Record
-from vlmtap.store.rows import PLAIN_FIELDS
+from vlmtap.store.rows import FRAME_TIMES, PLAIN_FIELDS
 
 ERROR = "error"
 
@@ -43,10 +43,11 @@ class _Part:
 class Outputs:
     """They are named as in a store. A failed row has nulls in all but `error`."""
 
-    def __init__(self, columns: Sequence[Column], generates: bool) -> None:
+    def __init__(self, columns: Sequence[Column], generates: bool, has_video: bool = False) -> None:
         self._parts = {name: part for column in columns for name, part in _parts(column).items()}
         has_tokens = any(column.per_token and not column.one_row for column in columns)
         self._plain = ["prompt_token_ids"] * has_tokens + ["output_token_ids", "output_text"] * generates
+        self._plain += [FRAME_TIMES.name] * has_video
         if ERROR in self._parts:
             raise UsageError(f"transform keeps the column {ERROR!r} for failed rows; name the tap otherwise")
 
@@ -62,7 +63,9 @@ class Outputs:
         records = [result if isinstance(result, Record) else None for result in results]
         arrays = {name: part.array(records) for name, part in self._parts.items()}
         for name in self._plain:
-            arrays[name] = pa.array([x and getattr(x, name) for x in records], PLAIN_FIELDS[name])
+            arrays[name] = pa.array(
+                [x and getattr(x, name) for x in records], PLAIN_FIELDS.get(name, FRAME_TIMES.type)
+            )
         causes = [f"{x.stage}: {x.cause}" if isinstance(x, Failure) else None for x in results]
         for name, array in (arrays | {ERROR: pa.array(causes, pa.string())}).items():
             batch = batch.append_column(name, array)

@@ -18,7 +18,7 @@ from vlmtap.deployments.placement import Node, cluster_nodes, place
 from vlmtap.errors import UsageError
 from vlmtap.jobs.execution import configured, ray_logs
 from vlmtap.jobs.extraction import planned
-from vlmtap.jobs.introduction import Trial, TriedRow
+from vlmtap.jobs.introduction import Trial, TriedRow, default_tap_note
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.stage.outputs import Outputs
 from vlmtap.jobs.stage.worker import Transform, start_engine
@@ -64,10 +64,12 @@ def transform(
     with ray_logs(verbose):
         head = configured(dataset, ordered=True).limit(SAMPLE_ROWS).materialize()
         job = Job.check(head, os.devnull, taps, values)
-        with planned(job, verbose) as (plan, info):
+        with planned(job, verbose) as (job, plan, info):
             assert plan is not None
             options = actor_options(plan, cluster_nodes())
-    outputs = Outputs(job.columns(info), generates=job.sampling.max_new_tokens > 0)
+    outputs = Outputs(
+        job.columns(info), generates=job.sampling.max_new_tokens > 0, has_video=bool(job.framing)
+    )
     outputs.check_free(head.columns())
     first = _introduce(job, plan)
 
@@ -118,7 +120,15 @@ def _introduce(job: Job, plan: "EnginePlan") -> TriedRow | None:
     trial = Trial(job, plan)
     first = next(trial.run(job.corpus.head), None)
     prompt = trial.describe(first) if first else f"The first rows will fail, such as {trial.failures[0]}"
-    print(*lines, *guesses(job.corpus), prompt, sep="\n", file=sys.stderr, flush=True)
+    print(
+        *lines,
+        *guesses(job.corpus),
+        *default_tap_note(job, plan.info),
+        prompt,
+        sep="\n",
+        file=sys.stderr,
+        flush=True,
+    )
     return first
 
 

@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
@@ -92,3 +93,11 @@ def test_the_weights_change_around_the_load(when, tmp_path, monkeypatch):
     owner, name = (Checkpoint, "materialise") if when == "before" else (engine, "launch")
     monkeypatch.setattr(owner, name, change_then(getattr(owner, name)))
     assert "model.safetensors differs" in failed_start(build("llama", tmp_path, layers=1), UsageError)
+
+
+@pytest.mark.full
+def test_a_bias_that_vllm_would_drop(tmp_path):
+    bias = {"model.layers.0.self_attn.q_proj.bias": torch.ones(256)}
+    assert "which vLLM would drop" in failed_start(
+        with_weights(tmp_path, lambda weights: weights.update(bias))
+    )

@@ -5,11 +5,13 @@ from itertools import product
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.engine.harness import ask, running_engine
 from tests.tiny import TEXT_ONLY, build, picture
 from vlmtap.actors.families import VisionFamily
 from vlmtap.errors import BadRequestError
+from vlmtap.settings import Editing
 
 pytestmark = pytest.mark.engine
 
@@ -27,6 +29,10 @@ DECODER_TAPS = [
 TOWER_TAPS = ["vision=vision.1", "vision.-1", "projector=projector", "embeds=image_embeds"]
 IMAGES = [picture(120, 120, seed=1), picture(230, 70, seed=2), picture(70, 84 * 2, seed=3)]
 
+ODD_SIZES_LEFT_OUT = {
+    "mistral3": [(1, 1), (26, 28), (1000, 1)],  # transformers fails on one token, and on no height.
+    "glm4v": [(500, 3)],  # It has more tokens than these engines' steps.
+}
 
 OLDER = ("llava_siglip", "llava_next", "llava_onevision", "internvl_hf", "idefics3", "qwen2_vl", "qwen3_vl")
 NEWER = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_moe", "mistral3", "glm4v")
@@ -131,5 +137,35 @@ def check_tracing_and_feedback(model, family):
         if model.name.startswith(("qwen", "glm")) and size == (1000, 1):
             with pytest.raises(BadRequestError, match="aspect ratio"):
                 model.extract(odd)
-        elif model.name != "mistral3" or size[0] > 28:  # transformers fails on its images of one token.
+        elif size not in ODD_SIZES_LEFT_OUT.get(model.name, ()):
             model.check(odd)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "new_names"),
+    [("qwen3_vl_moe", False), ("qwen3_5_moe", True), ("gemma3", True), ("gemma4_moe", True)],
+)
+def test_weights_in_the_other_layout_compiled_and_cut_short(name, new_names, tmp_path):
+    """`build` saves Qwen3-VL's experts as transformers holds them, and the rest as the hub has it."""
+    checkpoint = build(
+        "qwen3_vl_moe_oblong" if name == "qwen3_vl_moe" else name, tmp_path, new_names=new_names
+    )
+    if name == "qwen3_vl_moe":
+        weights = load_file(checkpoint / "model.safetensors")
+        weights |= {key: one.mT.contiguous() for key, one in weights.items() if ".experts." in key}
+        save_file(weights, checkpoint / "model.safetensors")
+    taps = ["layer.2:all", "layer.1.attention[image]", "vision.1", *["layer.2.router:all"] * ("moe" in name)]
+    edit = {"edits": ["layer.0.attn:image+scale[2]"]}
+    settings = {"dtype": "auto", "engine_args": {"enforce_eager": False}, "editing": Editing(**edit)}
+    with running_engine(checkpoint, taps=taps, **settings) as model:
+        assert model.plan.extent.decoder_blocks == 3
+        model.check(ask(taps, *IMAGES[:2]), ask(taps, IMAGES[2], **edit))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tap", ["layer.0:all", "vision.1"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "mistral3"])
+def test_the_earliest_exits(name, tap, tmp_path):
+    with running_engine(build(name, tmp_path), taps=[tap], dtype="auto") as model:
+        model.check(*(ask([tap], image) for image in IMAGES))

@@ -108,13 +108,13 @@ def test_a_row_with_video_or_audio_fails(tmp_path, row):
     assert "reads only images and text" in failures["r"].cause
 
 
-def test_a_video_column_in_parquet_fails_its_rows(tmp_path):
+def test_an_audio_column_in_parquet_fails_its_rows(tmp_path):
     rows = [
-        {"id": "r", "question": "Why?", "video_path": "c"},
-        {"id": "t", "question": "Why?", "video_path": None},
+        {"id": "r", "question": "Why?", "audio_path": "c"},
+        {"id": "t", "question": "Why?", "audio_path": None},
     ]
     requests, failures = read(parquet(tmp_path / "t.parquet", rows))
-    assert (list(requests), "'video_path'" in failures["r"].cause) == (["t"], True)
+    assert (list(requests), "'audio_path'" in failures["r"].cause) == (["t"], True)
 
 
 def test_several_image_columns(tmp_path):

@@ -16,7 +16,7 @@ from vlmtap import client as client_module
 from vlmtap.client import AsyncClient, Client
 from vlmtap.errors import BadRequestError, CaptureError, TooLargeError, UnavailableError, UsageError
 from vlmtap.images import decode_image
-from vlmtap.request import Embeddings
+from vlmtap.request import Embeddings, Video
 
 PARTS = ("features", "positions", "patches", "indices")
 TAPS = ["final", "final:all", "layer.0:all", "final:generated", "final:generated:mean"]
@@ -157,3 +157,20 @@ def test_mistakes_get_one_line(client, tmp_path):
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(UnavailableError, match="no answer from"):
             Client(f"http://127.0.0.1:{silent.getsockname()[1]}").extract()
+
+
+def test_a_video_reaches_the_engine_in_every_form(server, client):
+    written = [
+        {"role": "user", "content": [{"type": "video", "video": b"film"}, {"type": "text", "text": "Why?"}]}
+    ]
+    client.extract(video=b"film", prompt="<video>\nWhy?", fps=2)
+    client.extract(messages=written, fps=2)
+    server.http.post(
+        "/v1/features", data={"prompt": "Why?", "fps": "2"}, files={"video": b"film"}
+    ).raise_for_status()
+    client.extract(video=[png(), png()], prompt="Why?")
+    *files, frames = server.backend.requests
+    assert [(one.prompt, one.images) for one in files] == [(frames.prompt, (Video(b"film", fps=2),))] * 3
+    assert frames.images == (Video((png(), png())),)
+    with pytest.raises(BadRequestError, match="either images or one video"):
+        client.extract(PIXELS, video=b"film")

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import math
 from dataclasses import replace
 
 import openai
@@ -173,3 +174,17 @@ def test_a_long_list_takes_free_places_up_to_a_batch(server, embed, max_requests
 
     server.configure(Counting(), max_requests=max_requests)
     assert (len(embed(["a"] * 6).data), server.backend.most) == (6, at_once)
+
+
+def test_a_checkpoint_s_own_embedding_can_be_cut_short(server, tmp_path):
+    backend = ReferenceBackend(build("qwen3_vl", tmp_path / "Qwen3-VL-Embedding-2B", layers=1))
+    server.configure(backend)
+    whole, short = (
+        server.http.post(
+            "/v1/embeddings", json={"input": ["a cat", DATA_URL], "tap": "embedding", **more}
+        ).json()["data"]
+        for more in ({}, {"dimensions": 8})
+    )
+    for long, cut in zip(whole, short, strict=True):
+        start = long["embedding"][:8]
+        assert cut["embedding"] == pytest.approx([value / math.hypot(*start) for value in start], abs=1e-6)

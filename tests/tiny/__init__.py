@@ -13,7 +13,9 @@ __all__ = ["FAMILIES", "TEXT_ONLY", "build", "picture", "randomise"]
 _NORMS_THAT_ADD_ONE = ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 
 
-def build(name, folder, *, seed=0, layers=4, heads=4, kv_heads=2, **config_overrides) -> Path:
+def build(
+    name, folder, *, seed=0, layers=4, heads=4, kv_heads=2, new_names=False, **config_overrides
+) -> Path:
     """Write a float32 checkpoint and its processor. Other overrides go to the model's config."""
     decoder = {
         "hidden_size": 256,
@@ -27,7 +29,7 @@ def build(name, folder, *, seed=0, layers=4, heads=4, kv_heads=2, **config_overr
     auto_class = AutoModelForCausalLM if name in TEXT_ONLY else AutoModelForImageTextToText
     model = auto_class.from_config(config, dtype=torch.float32)
     randomise(model, seed)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=not new_names)
     processor.save_pretrained(folder)
     return Path(folder)
 

@@ -96,7 +96,7 @@ def llava_onevision(decoder, overrides):
         num_image_tokens=16,
         vision_feature_select_strategy=config.vision_feature_select_strategy,
         vision_aspect_ratio=config.vision_aspect_ratio,
-        chat_template=chat_template(),
+        chat_template=chat_template(video="<video>"),
     )
 
 
@@ -121,7 +121,7 @@ def internvl_hf(decoder, overrides):
         tokenizer,
         hf.InternVLVideoProcessor(size=_SQUARE),
         image_seq_length=4,
-        chat_template=chat_template("<IMG_CONTEXT>"),
+        chat_template=chat_template("<IMG_CONTEXT>", "<video>"),
     )
 
 
@@ -173,7 +173,9 @@ def _qwen_vl(config_class, processor_class, video_class, tower, rope, decoder, o
         hf.Qwen2VLImageProcessor(patch_size=patch, **sizes),
         tokenizer,
         video_class(patch_size=patch, **sizes),
-        chat_template=chat_template("<|vision_start|><|image_pad|><|vision_end|>"),
+        chat_template=chat_template(
+            *(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
+        ),
     )
 
 
@@ -211,8 +213,8 @@ def qwen3_vl(decoder, overrides, config_class=hf.Qwen3VLConfig, deepstack=(0, 2)
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 
 
-def qwen3_vl_moe(decoder, overrides):
-    return qwen3_vl(decoder | _EXPERTS | {"mlp_only_layers": [1]}, overrides, hf.Qwen3VLMoeConfig)
+def qwen3_vl_moe(decoder, overrides, **experts):
+    return qwen3_vl(decoder | _EXPERTS | experts | {"mlp_only_layers": [1]}, overrides, hf.Qwen3VLMoeConfig)
 
 
 def qwen3_5(decoder, overrides, config_class=hf.Qwen3_5Config):
@@ -307,6 +309,7 @@ def gemma4(decoder, overrides, **text):
     tokenizer = byte_tokenizer("<|video|>", **tokens)
     text = text or {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
     text |= {
+        "pad_token_id": 0,
         "global_head_dim": 128,
         "vocab_size_per_layer_input": len(tokenizer),
         "final_logit_softcapping": 8.0,
@@ -363,6 +366,7 @@ FAMILIES = {
     "qwen2_5_vl": qwen2_5_vl,
     "qwen3_vl": qwen3_vl,
     "qwen3_vl_moe": qwen3_vl_moe,
+    "qwen3_vl_moe_oblong": partial(qwen3_vl_moe, moe_intermediate_size=96),
     "qwen3_5": qwen3_5,
     "qwen3_5_moe": qwen3_5_moe,
     "glm4v": glm4v,

@@ -13,7 +13,7 @@ _TEMPLATE = (
     "{{ message['role'] | upper }}: "
     "{% if message['content'] is string %}{{ message['content'] }}"
     "{% else %}{% for part in message['content'] %}"
-    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}{{ 'IMAGE\\n' }}{% endif %}"
+    "{% if part['type'] == 'text' %}{{ part['text'] }}VIDEO{% else %}{{ 'IMAGE\\n' }}{% endif %}"
     "{% endfor %}{% endif %}"
     "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}"
     "{% endfor %}"
@@ -21,8 +21,9 @@ _TEMPLATE = (
 )
 
 
-def chat_template(image="<image>"):
-    return _TEMPLATE.replace("IMAGE", image)
+def chat_template(image="<image>", video=None):
+    branch = "{% elif part['type'] == 'video' %}{{ 'MARK\\n' }}".replace("MARK", video) if video else ""
+    return _TEMPLATE.replace("IMAGE", image).replace("VIDEO", branch)
 
 
 def byte_tokenizer(*special, bos=True, **named_special):

@@ -11,7 +11,7 @@ from vlmtap.cli.output import logs_to_file, print_table
 from vlmtap.corpus import CorpusSettings
 from vlmtap.jobs.job import SETTING_NAMES, Job
 from vlmtap.jobs.settings import JobSettings
-from vlmtap.settings import Editing, EngineSettings, Prompting, Sampling
+from vlmtap.settings import Editing, EngineSettings, Framing, Prompting, Sampling
 from vlmtap.taps import DEFAULT_TAP
 
 
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_verbose_flag(parser)
     add_settings_flags(parser, EngineSettings, "model", required=False)
     add_settings_flags(parser, Prompting, "prompt")
+    add_settings_flags(parser, Framing, "video")
     add_settings_flags(parser, Sampling, "generation")
     add_settings_flags(parser, Editing, "edits")
     add_settings_flags(parser, CorpusSettings, "corpus")

@@ -11,11 +11,12 @@ from pydantic import create_model
 from vlmtap.cli.checking import engine_logs
 from vlmtap.cli.flags import add_settings_flags, add_verbose_flag
 from vlmtap.cli.output import print_table
+from vlmtap.embedding import is_embedding
 from vlmtap.errors import UsageError
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.search.image_files import image_files
-from vlmtap.search.neighbours import nearest
+from vlmtap.search.neighbours import best_by_maxsim, nearest
 from vlmtap.search.query import query_request
 from vlmtap.search.sheet import check_sheet, draw_sheet
 from vlmtap.settings import Editing, EngineSettings
@@ -51,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
     store = open_store(args.store)
     if args.sheet:
         check_sheet(args.sheet, args.image_root, has_meta=bool(store.meta_columns))
-    scan = scan_column(store, args.column, one_row=True)
+    embeddings = [name for name, column in store.columns.items() if is_embedding(column.tap)]
+    name = args.column or (embeddings[0] if len(embeddings) == 1 else None)
+    scan = scan_column(store, name, one_row=None if name in embeddings else True)
     if not len(store):
         raise UsageError(f"{store.url} has no rows yet; `vlmtap inspect` shows its state")
     request = query_request(
@@ -62,13 +65,18 @@ def run(args: argparse.Namespace) -> int:
     if query is None:
         raise UsageError(f"{scan.column.tap} selects no row of this query; search another column")
 
-    hits = nearest(scan, query.numpy(), args.top, None if indices is None else indices.numpy())
+    if scan.column.one_row:
+        hits = nearest(scan, query.numpy(), args.top, None if indices is None else indices.numpy())
+    elif indices is None:
+        hits = best_by_maxsim(scan, query.numpy(), args.top)
+    else:
+        raise UsageError(f"the token vectors of {scan.column.tap} are sparse; search another column")
     # Ids may hold line breaks and terminal escapes.
     rows = [
         (rank, f"{hit.cosine:.4f}", hit.id if hit.id.isprintable() else json.dumps(hit.id))
         for rank, hit in enumerate(hits, 1)
     ]
-    print_table([("rank", "cosine", "id"), *rows])
+    print_table([("rank", "cosine" if scan.column.one_row else "maxsim", "id"), *rows])
     if args.sheet:
         root = args.image_root or Path.cwd()
         files = image_files(store, [hit.id for hit in hits], root)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from vlmtap.catalog import Catalog
 from vlmtap.cli.flags import add_settings_flags
 from vlmtap.cli.output import print_table
+from vlmtap.embedding import EMBEDDING
 from vlmtap.settings import EngineSettings, ModelSettings, take_settings
 from vlmtap.taps import TAP_FORM
 
@@ -43,6 +44,9 @@ def point_table(catalog: Catalog) -> list[tuple[str, ...]]:
         (name, _span(numbers), str(width), "token" if per_token else "patch", module)
         for (name, width, per_token, module), numbers in blocks.items()
     ]
+    if catalog.embedding:
+        (column,) = (bound.column for bound in catalog.bind([EMBEDDING]))
+        rows.append((EMBEDDING, "", str(column.width), "request" if column.one_row else "token", ""))
     return [("point", "N", "width", "one row per", "module"), *rows]
 
 

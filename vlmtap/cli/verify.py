@@ -10,16 +10,20 @@ import numpy as np
 from vlmtap.cli.checking import add_engine_flags, engine_logs, plan_to_check
 from vlmtap.cli.flags import add_settings_flags
 from vlmtap.cli.output import print_table
+from vlmtap.corpus.files import is_video
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image
 from vlmtap.messages import build_prompt
-from vlmtap.request import Request
-from vlmtap.settings import Prompting, Sampling, take_settings
+from vlmtap.request import Image, Request, Video
+from vlmtap.settings import Framing, Prompting, Sampling, take_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model MODEL IMAGE [--tap TAP]... [options]"
-    parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="the prompt's image files")
+    parser.add_argument(
+        "images", nargs="*", type=Path, metavar="IMAGE", help="the prompt's images, or its video"
+    )
+    add_settings_flags(parser, Framing, "video")
     add_settings_flags(parser, Prompting, "prompt")
     add_engine_flags(parser)
 
@@ -27,7 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     sampling = take_settings(Sampling, vars(args))
     prompt = build_prompt(take_settings(Prompting, vars(args)), len(args.images))
-    request = Request("verify", prompt, tuple(map(_read_image, args.images)), sampling=sampling)
+    framing = take_settings(Framing, vars(args)).model_dump()
+    if len(args.images) == 1 and is_video(args.images[0].name) and args.images[0].is_file():
+        images: tuple[Image, ...] = (Video(args.images[0].read_bytes(), **framing),)
+    else:
+        images = tuple(map(_read_image, args.images))
+    request = Request("verify", prompt, images, sampling=sampling)
     plan = plan_to_check(args)
 
     import transformers

@@ -14,10 +14,10 @@ from typing import Any
 
 from vlmtap.corpus import s3
 from vlmtap.corpus.columns import KEY
-from vlmtap.corpus.files import is_hidden, is_image, is_s3, open_corpus_file, read_range
+from vlmtap.corpus.files import is_hidden, is_image, is_s3, is_video, open_corpus_file, read_range
 from vlmtap.corpus.remote_tar import open_without_images
 from vlmtap.corpus.schema import Blob, DamagedFileError, Entry, Located
-from vlmtap.corpus.settings import CorpusSettings
+from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
 from vlmtap.errors import UsageError
 
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, BadGzipFile, lzma.LZMAError, zlib.error, EOFError)
@@ -64,7 +64,9 @@ class _TarIndex:
 
     def __init__(self, tar: tarfile.TarFile, location: str | None, settings: CorpusSettings) -> None:
         self._tar, self._location = tar, location
-        self._chosen = settings.image_column or tuple(filter(None, [settings.embeddings_column]))
+        video = None if settings.video_column in (NO_COLUMN, "video") else settings.video_column
+        self._prefers_video = settings.video_column == "video"
+        self._chosen = settings.image_column or tuple(filter(None, [settings.embeddings_column or video]))
         self._media: dict[str, list[tuple[str, tarfile.TarInfo]]] = defaultdict(list)
         self._sidecars: dict[str, dict[str, bytes]] = defaultdict(dict)
         self._whole = False
@@ -79,7 +81,7 @@ class _TarIndex:
             folder, slash, base = name.rpartition("/")
             stem, _, field = base.partition(".")
             key, field = folder + slash + stem, field.lower()
-            if is_image(name) or name.lower().endswith(_ARRAYS):
+            if is_image(name) or is_video(name) or name.lower().endswith(_ARRAYS):
                 self._media[key].append((field, member))
             elif _is_sidecar(member):
                 self._sidecars[key][field] = self._read(member)
@@ -149,6 +151,9 @@ class _TarIndex:
             }
         else:
             wanted = {"image": [member for _, member in media if is_image(member.name)]}
+            videos = [member for _, member in media if is_video(member.name)]
+            if videos and (self._prefers_video or not wanted["image"]):
+                wanted = {"video": videos}
         if max(map(len, wanted.values())) != 1:
             fields = ", ".join(field for field, _ in media)
             advice = (

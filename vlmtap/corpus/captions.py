@@ -43,4 +43,5 @@ def _add_caption(image: Entry, encoding: str, needed: bool) -> Entry:
 
 
 def _beside(image: Entry) -> str:
-    return os.fsdecode(image.values["image"].blob["location"]).rpartition(".")[0] + ".txt"
+    file = image.values.get("image") or image.values["video"]
+    return os.fsdecode(file.blob["location"]).rpartition(".")[0] + ".txt"

@@ -20,6 +20,8 @@ FirstRows = Mapping[str, Sequence[Any]]
 class Columns:
     id: str | None = None
     images: tuple[str, ...] = ()
+    are_videos: bool = False
+    """Each row's `images` are one video, or its frames."""
     embeddings: str | None = None
     prompt: str | None = None
     messages: str | None = None
@@ -28,7 +30,7 @@ class Columns:
     image_template: Template | None = None
     prompt_template: Template | None = None
     clips: tuple[str, ...] = ()
-    """Those of video or audio, which is not read."""
+    """Those of audio, or of video beside images, which are not read."""
     own: tuple[str, ...] = ()
     """Those carried into the store."""
     by_path: bool = False

@@ -2,16 +2,17 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from vlmtap.corpus.blobs import embedding_blobs, image_blobs
 from vlmtap.corpus.columns import Columns, quoted
 from vlmtap.corpus.conversations import check_marks, lift_image_tags, read_conversation, unread
-from vlmtap.corpus.files import without_caption_number
-from vlmtap.corpus.schema import Blob, unicode_text
+from vlmtap.corpus.files import is_video, without_caption_number
+from vlmtap.corpus.schema import Blob, Located, unicode_text
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
-from vlmtap.messages import Turn, parse_turns
+from vlmtap.messages import Turn, parse_turns, with_video_place
 
 _USUAL_CLIPS = ("video", "videos", "audio", "audios")
 
@@ -28,6 +29,8 @@ class RowReader:
         images = self._blobs(values, root)
         prompt, turns, written = self._question(values)
         images = images or image_blobs(written, root)
+        if columns.are_videos:
+            _check_one_video(images)
         self._check_nothing_is_missing(values, [("user", [prompt])] if turns is None else turns, len(images))
         if not (images or prompt or turns):
             raise ValueError("the row has neither an image nor a prompt")
@@ -50,12 +53,14 @@ class RowReader:
     def _question(self, values: dict[str, Any]) -> tuple[str | None, list[Turn] | None, list[Any]]:
         """The row's prompt or its turns, and the images that are written into them."""
         if conversation := values.get(self.columns.messages or ""):
-            return None, *read_conversation(conversation)
+            return None, *read_conversation(conversation, self.columns.are_videos)
         prompt = _text(values, self.columns.prompt)
         if template := self.columns.prompt_template:
             if template.empty_columns(values) == template.columns:
                 raise ValueError(f"the row has nothing in {quoted(template.columns)}, for --prompt-template")
             prompt = unicode_text(template.fill(values))
+        if self.columns.are_videos:
+            return prompt and with_video_place(prompt), None, []
         paths: list[Any] = []
         return prompt and lift_image_tags(prompt, paths), None, paths
 
@@ -64,7 +69,7 @@ class RowReader:
         clips = [
             name
             for name in (*self.columns.clips, *_USUAL_CLIPS)
-            if name in values and _is_filled(values[name])
+            if name in values and _is_filled(values[name]) and name not in self.columns.images
         ]
         asked = [part for role, parts in turns if role == "user" for part in parts if part]
         text_alone = self.settings.image_column == (NO_COLUMN,)
@@ -88,8 +93,15 @@ class RowReader:
         return image_blobs(value, root)
 
 
+def _check_one_video(files: list[Blob]) -> None:
+    if not files:
+        raise ValueError("the row has no video")
+    if len(files) > 1 and any(is_video(os.fsdecode(file.get("location", b""))) for file in files):
+        raise ValueError("the row has several videos, and a request holds one")
+
+
 def _is_filled(value: Any) -> bool:
-    return isinstance(value, str | bytes | list | dict) and bool(value)
+    return isinstance(value, str | bytes | list | dict | Located) and bool(value)
 
 
 def _text(values: dict[str, Any], column: str | None) -> str | None:

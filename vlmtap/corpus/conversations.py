@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from vlmtap.corpus.files import is_reference
-from vlmtap.messages import Turn, image_in, parse_turns
+from vlmtap.messages import Turn, image_in, parse_turns, video_in, with_video_place
 
 _IMAGE_TAG = re.compile(r"<img>([^<>\n]+)</img>")
 _NUMBERED_IMAGE = re.compile(r"<image[ _](\d{1,2})>")
+_VIDEO_PART = re.compile(r'"type":\s*"video(_url)?"')
 _ANY_CLIP = re.compile(r"<(video|audio)>")
 # In the middle of a sentence, and with no file to go with it, `<video>` is the HTML element.
 _PLAIN_CLIP = re.compile(
@@ -18,7 +19,16 @@ _PLAIN_CLIP = re.compile(
 
 
 def unread(kind: str, where: str) -> ValueError:
-    return ValueError(f"the row has {kind} {where}, and vlmtap reads only images and text")
+    return ValueError(
+        f"the row has {kind} {where}, and this job reads only images and text; "
+        "videos need a corpus of their own, or --video-column, and audio is never read"
+    )
+
+
+def has_video_part(conversation: Any) -> bool:
+    """Whether a video file is written into a conversation."""
+    text = conversation if isinstance(conversation, str) else json.dumps(conversation, default=repr)
+    return _VIDEO_PART.search(text) is not None
 
 
 def lift_image_tags(text: str, paths: list[Any]) -> str:
@@ -33,8 +43,8 @@ def lift_image_tags(text: str, paths: list[Any]) -> str:
     return _IMAGE_TAG.sub(lift, text) if "<img>" in text else text
 
 
-def read_conversation(value: Any) -> tuple[list[Turn], list[Any]]:
-    """The turns, and the images that are written into them."""
+def read_conversation(value: Any, of_video: bool = False) -> tuple[list[Turn], list[Any]]:
+    """The turns, and the images that are written into them. With `of_video`, the videos."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = json.loads(value)
     tagged: list[Any] = []
@@ -42,9 +52,13 @@ def read_conversation(value: Any) -> tuple[list[Turn], list[Any]]:
     def plain(part: Any) -> Any:
         match part:
             case str():
-                return lift_image_tags(part, tagged)
+                return with_video_place(part) if of_video else lift_image_tags(part, tagged)
             case list():
                 return [plain(item) for item in part]
+            case {"type": "video" | "video_url"} if of_video:
+                return {"type": "image", "image": video_in(part) or part.get("value")}
+            case {"type": "image" | "image_url"} if of_video:
+                raise ValueError("the row has an image in its conversation, and this job reads videos")
             case {"type": str() as kind} if clip := re.search("video|audio", kind):
                 raise unread(clip[0], "in its conversation")
             case {"type": "image" | "image_url", "value": image} if image_in(part) is None:

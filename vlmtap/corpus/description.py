@@ -15,10 +15,12 @@ _SCAN_THREADS = 16
 def column_parts(corpus: Corpus) -> dict[str, str]:
     """Where each part of a request comes from, and the columns that play none."""
     columns, settings = corpus.layout.columns, corpus.layout.settings
-    in_files = columns.id == KEY and columns.images == ("image",)
+    in_files = columns.id == KEY and columns.images in (("image",), ("video",))
     parts = {
         "id": _id_source(corpus),
-        "image": "each file" if in_files else _named(*columns.images) or _template(settings.image_template),
+        "video" if columns.are_videos else "image": (
+            "each file" if in_files else _named(*columns.images) or _template(settings.image_template)
+        ),
         "embeddings": _named(columns.embeddings),
         "system": _named(columns.system),
         "prompt": _named(columns.prompt) or _template(settings.prompt_template),

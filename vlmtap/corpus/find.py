@@ -17,7 +17,7 @@ from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.locate import locate
 from vlmtap.corpus.looks import holding_images
 from vlmtap.corpus.memory import hold
-from vlmtap.corpus.parts import FilePart, Part, captioned_for
+from vlmtap.corpus.parts import LOOSE, FilePart, Part, captioned_for
 from vlmtap.corpus.roots import coco_root, missing_file
 from vlmtap.corpus.sampling import HEAD_ROWS, CorpusSample, sample_files, sample_tables
 from vlmtap.corpus.settings import CorpusSettings
@@ -55,7 +55,7 @@ def _find_files(path: str, settings: CorpusSettings, prompting: Prompting) -> Co
     if not path:
         raise UsageError("the corpus's path is empty")
     parts, ignored = locate(path)
-    file_parts = [part for part in parts if isinstance(part, FilePart) and part.kind != "images"]
+    file_parts = [part for part in parts if isinstance(part, FilePart) and part.kind not in LOOSE]
     if not file_parts:
         return _find_folder(path, parts, ignored, settings, prompting)
     if settings.image_template and file_parts[0].kind in ("tar", "zip"):
@@ -84,9 +84,13 @@ def _find_folder(
         if value != CorpusSettings.model_fields[name].default and not (
             captioned and name in _CAPTION_SETTINGS
         ):
-            raise UsageError(f"--{name.replace('_', '-')} applies to a manifest, but {path} is plain images")
+            raise UsageError(
+                f"--{name.replace('_', '-')} applies to a manifest, but {path} is plain {parts[0].kind}"
+            )
     # No values, so that a caption is never guessed to be anything.
-    names: FirstRows = {KEY: [], "image": [b""]} | ({CAPTION: []} if captioned else {})
+    names: FirstRows = {KEY: [], "video" if parts[0].kind == "videos" else "image": [b""]} | (
+        {CAPTION: []} if captioned else {}
+    )
     meta_type = pa.struct({CAPTION: pa.string()}) if captioned else None
     columns = choose_columns(names, settings, prompting)
     layout = Layout(replace(columns, own=(CAPTION,) * captioned), meta_type, settings, captioned=captioned)

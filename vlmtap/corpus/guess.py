@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from vlmtap.corpus import looks
 from vlmtap.corpus.columns import KEY, Columns, FirstRows, plain_name, quoted
-from vlmtap.corpus.files import is_image, is_reference, without_caption_number
+from vlmtap.corpus.conversations import has_video_part
+from vlmtap.corpus.files import is_image, is_reference, is_video, without_caption_number
+from vlmtap.corpus.schema import Located
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
 from vlmtap.corpus.templates import Template
 from vlmtap.errors import UsageError
@@ -29,6 +31,7 @@ KNOWN_NAMES = _IMAGE_FILE.union(_EMBEDDINGS, *_ID, _IMAGE, *_PROMPT, _MESSAGES, 
 _MAYBE_PROMPT = {"problem", "query", "input", "questiontext", "userprompt", "prompts", "instructions"}
 _SYSTEM = {"system", "systemprompt", "systemmessage"}
 _NUMBERED_IMAGE = re.compile(r"(image|img)\d*")
+_VIDEO_NAME = re.compile(r"videos?(path|file|url)?s?")
 _CLIP_NAME = re.compile(r"(video|audio)s?(path|file|url)?s?")
 _CLIP_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
 
@@ -43,9 +46,11 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Promp
         [] if asks else guess.named({"imageid"}),
     ]
     id_column = None if settings.number_rows else guess.choose("id", *ids)
-    if not columns.media:
+    if not columns.media and columns.messages and not settings.image_column and not settings.video_column:
+        columns = replace(columns, are_videos=any(map(has_video_part, sample[columns.messages])))
+    if not (columns.media or columns.are_videos):
         _check_text_only(sample, asks, settings)
-    elif asks and columns.images and not settings.image_column:
+    elif asks and columns.images and not (settings.image_column or columns.are_videos):
         guess.check_no_more_images(columns.images[0])
 
     cells = [] if columns.image_template else columns.media
@@ -53,6 +58,7 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Promp
     # An answer doubles as a label, and a path says which image a row was, unless it is the id.
     keep_path = by_path and bool(id_column or columns.texts or settings.number_rows or len(cells) > 1)
     used = {id_column, columns.prompt, columns.messages, columns.system, *([] if keep_path else cells)}
+    used |= {name for name in sample if any(isinstance(value, Located) for value in sample[name][:1])}
     own = tuple(name for name in sample if name not in used)
     clips = () if settings.image_column == (NO_COLUMN,) else guess.clips()
     return replace(columns, id=id_column, clips=clips, own=own, by_path=by_path)
@@ -63,7 +69,7 @@ def unseen_names(
 ) -> frozenset[str]:
     """Names that would have changed the requests, had the sample held such a column."""
     guessed = [
-        (_IMAGE, settings.image_column or settings.image_template),
+        (_IMAGE, settings.image_column or settings.image_template or settings.video_column),
         (set.union(*_PROMPT), settings.prompt_column or settings.prompt_template),
         (_MESSAGES, settings.messages_column or settings.prompt_template),
         ({"answer"}, settings.answer_column),
@@ -93,14 +99,21 @@ class _Guess:
 
     def media(self) -> Columns:
         if template := self._template("image"):
-            return Columns(image_template=template)
+            return Columns(image_template=template, are_videos=is_video(self._settings.image_template or ""))
+        if video := self.choose("video"):
+            return Columns(images=(video,), are_videos=True)
         if embeddings := self.choose("embeddings"):
             return Columns(embeddings=embeddings)
         names = self._settings.image_column or self._image_candidates()
         if len(names) > 1 and not self._settings.image_column:
             raise _several_images(names, self._sample)
         if not (images := tuple(filter(None, (self._take("image", name) for name in names)))):
-            return Columns(embeddings=self.choose("embeddings", self.named(_EMBEDDINGS)))
+            if embeddings := self.choose("embeddings", self.named(_EMBEDDINGS)):
+                return Columns(embeddings=embeddings)
+            video = None if self._settings.image_column else self.choose("video", *self._video_candidates())
+            return Columns(images=(video,), are_videos=True) if video else Columns()
+        if len(images) == 1 and _are_videos(looks.first_items({"": self._sample[images[0]]})[""]):
+            return Columns(images=images, are_videos=True)  # as under `path` or `url`
         for name in images:
             if self._sample[name] and all(type(value) is int for value in self._sample[name]):
                 raise UsageError(f"the image column {name!r} holds numbers; {_template_advice(name)}")
@@ -189,6 +202,11 @@ class _Guess:
         ]
         return next(filter(None, guesses), [])
 
+    def _video_candidates(self) -> list[list[str]]:
+        named = [name for name in self.free if _VIDEO_NAME.fullmatch(plain_name(name))]
+        files = [name for name, values in looks.first_items(self.free).items() if _are_videos(values)]
+        return [[name for name in named if name in files], files, named]
+
     def _prompt(self, media: Columns) -> str | None:
         # Beside a question's id, `text` is the question. Elsewhere it is a caption.
         text = self.named({"text"}) if "questionid" in map(plain_name, self._sample) else []
@@ -224,6 +242,11 @@ class _Guess:
 
     def _strings(self, name: str) -> list[str]:
         return [value for value in self.free[name][: looks.VALUES_JUDGED] if isinstance(value, str) and value]
+
+
+def _are_videos(values: Sequence[object]) -> bool:
+    names = [value.strip() for value in values if isinstance(value, str) and value.strip()]
+    return bool(names) and all(is_video(name.partition("?")[0]) for name in names)
 
 
 def _several_images(names: Sequence[str], sample: FirstRows) -> UsageError:

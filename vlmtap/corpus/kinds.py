@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
@@ -11,13 +11,13 @@ from vlmtap.corpus.archives import read_tar, read_zip
 from vlmtap.corpus.columns import KEY
 from vlmtap.corpus.layout import Origin
 from vlmtap.corpus.looks import holding_images
-from vlmtap.corpus.parts import FolderPart, kind_of
+from vlmtap.corpus.parts import LOOSE, FolderPart, kind_of
 from vlmtap.corpus.sampling import sample_tables
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.tables import sample_parquet
 from vlmtap.errors import UsageError
 
-EXPECTED = "images, tar or zip archives, or Parquet, JSON, JSONL, CSV, TSV or text files"
+EXPECTED = "images, videos, tar or zip archives, or Parquet, JSON, JSONL, CSV, TSV or text files"
 
 _PEEK = 2000
 _CONTAINERS = ("tar", "zip", "parquet")
@@ -29,7 +29,7 @@ _BOOKKEEPING = "_stats.json"
 def corpus_kind(name: str) -> str | None:
     """`_errors/` and `_metadata.json` describe a corpus, but `_DSC0001.jpg` is a photo."""
     kind = kind_of(name)
-    return kind if kind == "images" or not re.search("(^|/)_", name) else None
+    return kind if kind in LOOSE or not re.search("(^|/)_", name) else None
 
 
 def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
@@ -42,9 +42,7 @@ def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
 
 def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
     """The kind, and for loose images the manifests and archives among them."""
-    names = list(
-        islice((name for name in folder.names() if corpus_kind(name) or _SAVED_DATASET.search(name)), _PEEK)
-    )
+    names = list(islice(_telling_names(folder), _PEEK))
     found = _without_companions(
         [(kind, name) for name in names if (kind := corpus_kind(name))], len(names) == _PEEK
     )
@@ -69,7 +67,8 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
         return "images", [name for _, name in containers] + [
             name for name in others if not name.endswith(_BOOKKEEPING)
         ]
-    for tier in (("images", *_CONTAINERS), ("json", "csv")):
+    # A manifest beside videos is the corpus, since it may hold a question for each.
+    for tier in (("images", *_CONTAINERS), ("json", "csv"), ("videos",)):
         kinds = [kind for kind in tier if counts[kind]]
         if len(kinds) > 1:
             raise _several_kinds(
@@ -80,6 +79,15 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
     if not folder.pattern:
         raise UsageError(f"{source} holds no images; if {found[0][1]} lists them, pass that file")
     return "txt", []
+
+
+def _telling_names(folder: FolderPart) -> Iterator[str]:
+    """Only the first video: any number of them must not hide the images or the manifest that come after."""
+    videos = 0
+    for name in folder.names():
+        videos += (kind := corpus_kind(name)) == "videos"
+        if (kind and (kind != "videos" or videos == 1)) or _SAVED_DATASET.search(name):
+            yield name
 
 
 def _without_companions(found: list[tuple[str, str]], cut_off: bool) -> list[tuple[str, str]]:

@@ -68,6 +68,8 @@ class Layout:
         choices = self.settings.model_dump(include=named, exclude_defaults=True)
         if images := self.settings.image_column:
             choices["image_column"] = images[0] if len(images) == 1 else list(images)
+        if self.columns.are_videos and self.columns.images:
+            choices["video_column"] = plain_name(self.columns.images[0])
         for role in ("embeddings", "prompt", "messages", "system", "answer"):
             if name := getattr(self.columns, role):
                 choices[f"{role}_column"] = plain_name(name)

@@ -10,7 +10,7 @@ from fsspec.utils import glob_translate
 from vlmtap.corpus import files
 from vlmtap.corpus.kinds import EXPECTED, corpus_kind, folder_kind, refuse_saved_dataset
 from vlmtap.corpus.layout import Origin
-from vlmtap.corpus.parts import FilePart, FolderPart, Part, kind_of
+from vlmtap.corpus.parts import LOOSE, FilePart, FolderPart, Part, kind_of
 from vlmtap.errors import UsageError
 
 _GLOB = r"[*?\[]"
@@ -33,8 +33,8 @@ def locate(source: str) -> tuple[list[Part], list[str]]:
 
     folder = _as_folder(source, location)
     kind, ignored = folder_kind(source, folder)
-    if kind == "images":
-        return _split(folder), ignored
+    if kind in LOOSE:
+        return _split(replace(folder, kind=kind)), ignored
     names = sorted(name for name in folder.names() if corpus_kind(name) == kind)
     return [FilePart(kind, Origin(name, f"{folder.root}/{name}")) for name in names], []
 
@@ -83,7 +83,7 @@ def _split(folder: FolderPart) -> list[Part]:
     """A part for each subfolder, so that they are listed in parallel."""
     subfolders, images = [], 0
     for name in files.children(folder.root) if folder.recursive else ():
-        images += files.is_image(name)
+        images += kind_of(name) == folder.kind
         if images == _MOSTLY_FLAT:
             return [folder]
         if name.endswith("/"):

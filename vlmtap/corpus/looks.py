@@ -16,7 +16,11 @@ VALUES_JUDGED = 20
 
 def holding_images(sample: FirstRows) -> list[str]:
     """The columns that hold images, rather than name them."""
-    return [name for name, values in first_items(sample).items() if any(map(holds_image, values))]
+    return [
+        name
+        for name, values in first_items(sample).items()
+        if name != "video" and any(map(holds_image, values))
+    ]
 
 
 def asks(text: str) -> bool:

@@ -21,6 +21,7 @@ from vlmtap.corpus.tables import read_parquet
 
 _SUFFIXES = {
     "images": files.IMAGE_SUFFIXES,
+    "videos": files.VIDEO_SUFFIXES,
     "tar": (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz"),
     "zip": (".zip",),
     "parquet": (".parquet", ".pq"),
@@ -28,6 +29,9 @@ _SUFFIXES = {
     "csv": (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
     "txt": (".txt", ".txt.gz", ".token"),
 }
+
+LOOSE = ("images", "videos")
+"""The kinds of which each file is a row."""
 
 READERS: dict[str, Callable[[str, CorpusSettings], Iterator[Entry]]] = {
     "tar": read_tar,
@@ -53,6 +57,8 @@ class FolderPart:
     """A regular expression for the paths, relative to `root`, that belong to the corpus."""
     named: frozenset[str] = frozenset()
     """Paths that belong to it besides."""
+    kind: str = "images"
+    """Or videos."""
 
     def names(self) -> Iterator[str]:
         return (name for name, _ in self._listing())
@@ -64,7 +70,7 @@ class FolderPart:
         return ((path, size) for path, size in paths if path in self.named or matches(path))
 
     def entries(self, settings: CorpusSettings) -> Iterator[Entry]:
-        return (_image_entry(self.root, *item) for item in self._listing() if files.is_image(item[0]))
+        return (_image_entry(self.root, *item) for item in self._listing() if kind_of(item[0]) == self.kind)
 
     def tables(self, layout: Layout, ids_only: bool) -> Iterator[pa.Table]:
         images = self.entries(layout.settings)
@@ -81,7 +87,7 @@ class FilePart:
     origin: Origin
 
     def entries(self, settings: CorpusSettings) -> Iterator[Entry]:
-        if self.kind == "images":
+        if self.kind in LOOSE:
             return iter(
                 [_image_entry(self.origin.location.removesuffix(f"/{self.origin.name}"), self.origin.name)]
             )
@@ -128,7 +134,7 @@ def _image_entry(root: str, name: str, size: int | None = None) -> Entry:
     blob: Blob = {"location": os.fsencode(f"{root}/{name}")}
     if size is not None:
         blob["file_size"] = size
-    return Entry(0, {KEY: name, "image": Located(blob)})
+    return Entry(0, {KEY: name, "video" if files.is_video(name) else "image": Located(blob)})
 
 
 def _convert(entries: Iterator[Entry], layout: Layout, origin: Origin, ids_only: bool) -> Iterator[pa.Table]:

@@ -12,6 +12,8 @@ NO_COLUMN = "none"
 
 _RIVALS = (
     ("image_column", "embeddings_column", "image_template"),
+    ("image_column", "embeddings_column", "video_column"),
+    ("video_column", "image_template"),
     ("prompt_column", "prompt_template"),
     ("messages_column", "prompt_template"),
 )
@@ -25,6 +27,7 @@ class CorpusSettings(Settings):
     image_template: str | None = Field(
         None, description="each image's path, with columns in braces, such as val/{image_id:012}.jpg"
     )
+    video_column: str | None = Field(None, description="a column of video paths, URLs or bytes, or none")
     prompt_column: str | None = Field(None, description="the column of prompts, or none to use --prompt")
     prompt_template: str | None = Field(
         None, description="each row's prompt, with columns in braces, such as '{question} A: {A} B: {B}'"

@@ -14,13 +14,13 @@ from vlmtap.corpus.blobs import image_blobs
 from vlmtap.errors import BadRequestError, RequestError, UsageError, VlmtapError
 from vlmtap.images import array_to_rgb, picture_to_rgb
 from vlmtap.question import Question
-from vlmtap.request import Embeddings, Image, ImageFile, Request
+from vlmtap.request import Embeddings, Image, ImageFile, Request, Video
 from vlmtap.service import EngineInfo
 from vlmtap.settings import validate
 
 _KEYWORDS = {"image", *Question.model_fields}
 _TEXTS = {"prompt", "messages", "prompt_token_ids"}
-_IMAGES = {"image", "images"}
+_IMAGES = {"image", "images", "video"}
 
 
 def row_fields(row: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,6 +38,8 @@ def row_fields(row: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(own.get("id"), int | np.integer):
         own["id"] = str(own["id"])
     replaced = {name for group in (_TEXTS, _IMAGES) if group & own.keys() for name in group}
+    if own.keys() & {"fps", "frames"}:
+        replaced |= {"fps", "frames"}
     if "messages" in own:
         replaced.add("raw_prompt")
     return {name: value for name, value in defaults.items() if name not in replaced} | own
@@ -66,6 +68,8 @@ def _copy(image: object) -> Image:
             return picture_to_rgb(image)
         case np.ndarray():
             return array_to_rgb(image)
+        case Video():
+            return image.mapped(_copy)
         case Embeddings():
             return replace(image, values=torch.as_tensor(image.values).detach().clone())
     kind = type(image).__name__

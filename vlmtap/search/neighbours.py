@@ -1,6 +1,8 @@
-"""An exact search by cosine, holding one row group at a time."""
+"""An exact search by cosine or by MaxSim, holding one row group at a time."""
 
 import heapq
+from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from vlmtap.store.scan import Scan
 class Hit(NamedTuple):
     id: str
     cosine: float
+    """Or, of token vectors, their MaxSim."""
 
 
 def nearest(scan: Scan, query: np.ndarray, count: int, indices: np.ndarray | None = None) -> list[Hit]:
@@ -36,3 +39,23 @@ def nearest(scan: Scan, query: np.ndarray, count: int, indices: np.ndarray | Non
         best += map(Hit, rows["ids"][good], cosines[good].tolist())
         best = heapq.nsmallest(count, best, key=lambda hit: (-hit.cosine, hit.id))
     return best
+
+
+def best_by_maxsim(scan: Scan, query: np.ndarray, count: int) -> list[Hit]:
+    """For each of the query's rows its largest product with a row of the id, summed."""
+    return heapq.nsmallest(count, _maxsims(scan, query), key=lambda hit: (-hit.cosine, hit.id))
+
+
+def _maxsims(scan: Scan, query: np.ndarray) -> Iterator[Hit]:
+    def pieces() -> Iterator[tuple[str, np.ndarray]]:
+        for rows in scan:
+            ids = rows["ids"]
+            if len(ids):
+                starts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
+                yield from zip(
+                    ids[starts], np.maximum.reduceat(rows["features"] @ query.T, starts), strict=True
+                )
+
+    # An id's rows lie together, but may come in several pieces.
+    for name, own in groupby(pieces(), lambda piece: piece[0]):
+        yield Hit(name, float(np.max([largest for _, largest in own], axis=0).sum(dtype=np.float64)))

@@ -27,6 +27,11 @@ def plan_for(store: Manifest, flags: dict[str, Any], request: Request) -> Engine
     found = difference(store.settings, plan.info.identity, store.model_files, plan.info.model_files)
     if found := found or head_difference(store.settings, request.taps[0], heads):
         raise UsageError(f"the query would be embedded with {found}; use the files and flags that made it")
+    if store.settings.get("embedding") not in (
+        None,
+        (recipe := plan.info.catalog.embedding) and recipe.digest,
+    ):
+        raise UsageError("the model now defines another embedding than the store's; restore its files")
     if plan.caveat:
         logging.getLogger(__name__).warning("%s", plan.caveat)
     return plan

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
+from vlmtap.embedding import as_query, is_embedding
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image
 from vlmtap.jobs.rows import draft_rows
@@ -34,7 +35,7 @@ def query_request(
             f"{column.tap} pools an image's rows, which a text lacks; give --image, "
             "or search a tap such as final:last"
         )
-    if text is None and column.per_token and _had_own_prompts(settings):
+    if text is None and column.per_token and not is_embedding(column.tap) and _had_own_prompts(settings):
         raise UsageError("the store's rows had their own prompts; give the one for this image with --text")
     row = {
         "id": "query",
@@ -45,7 +46,7 @@ def query_request(
         pa.Table.from_pylist([row], ROW_SCHEMA),
         take_settings(Prompting, settings),
         take_settings(Sampling, settings),
-        (f"{column.name}={column.tap}",),
+        (f"{column.name}={as_query(column.tap)}",),
         store_editing(settings, tensors or {}),
     )
     if failures:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from vlmtap.errors import BadRequestError, CaptureError, TooLargeError
 from vlmtap.record import Column, Record
 from vlmtap.store.manifest import Manifest
-from vlmtap.store.rows import PLAIN_FIELDS, shard_schema
+from vlmtap.store.rows import plain_fields, shard_schema
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +31,7 @@ class PendingRows:
         self._columns = manifest.columns
         self._schema = shard_schema(manifest)
         self._meta_names = set(manifest.meta_columns)
-        self._plain_type = pa.struct([f for f in self._schema if f.name in (*PLAIN_FIELDS, "meta")])
+        self._plain_type = pa.struct([f for f in self._schema if f.name in (*plain_fields(manifest), "meta")])
         self._tap_fields = [f for f in self._schema if f.name not in self._plain_type.names]
         self._rows: list[_Row] = []
 

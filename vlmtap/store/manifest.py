@@ -16,6 +16,8 @@ from vlmtap.store.location import Location
 
 MANIFEST = "_vlmtap.json"
 FORMAT_VERSION = 1
+VIDEO = "video"
+"""The setting that a store of videos has. Its shards then hold each frame's time."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Manifest:
     def __post_init__(self) -> None:
         if self.meta_type is not None and not self.meta_type.num_fields:
             object.__setattr__(self, "meta_type", None)  # Parquet has no empty struct
-        taken = set(RESERVED_COLUMNS)
+        taken = {*RESERVED_COLUMNS, *["frame_times"] * (VIDEO in self.settings)}
         for column in self.columns:
             if column.name.lower() in taken:  # SQL readers ignore case
                 raise UsageError(f"the store has another column called {column.name!r}; rename that tap")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from vlmtap.record import Column, Record
-from vlmtap.store.manifest import Manifest
+from vlmtap.store.manifest import VIDEO, Manifest
 
 if TYPE_CHECKING:
     import torch
@@ -18,10 +18,19 @@ PLAIN_FIELDS = {
     "output_token_ids": _INTEGERS,
     "output_text": pa.string(),
 }
+FRAME_TIMES = pa.field("frame_times", pa.list_(pa.float64()))
+
+
+def plain_fields(manifest: Manifest) -> dict[str, pa.DataType]:
+    """Those that a record has under the same name."""
+    return PLAIN_FIELDS | ({FRAME_TIMES.name: FRAME_TIMES.type} if VIDEO in manifest.settings else {})
 
 
 def shard_schema(manifest: Manifest) -> pa.Schema:
-    fields = [*PLAIN_FIELDS.items(), *(field for column in manifest.columns for field in tap_fields(column))]
+    fields = [
+        *plain_fields(manifest).items(),
+        *(field for column in manifest.columns for field in tap_fields(column)),
+    ]
     if manifest.meta_type is not None:
         fields.append(pa.field("meta", manifest.meta_type))
     return pa.schema(fields)
@@ -49,7 +58,7 @@ def decode(table: pa.Table, manifest: Manifest) -> Iterator[Record]:
     """Records that own their memory."""
     for row in range(len(table)):
         record = Record(
-            **{name: table[name][row].as_py() for name in PLAIN_FIELDS},
+            **{name: table[name][row].as_py() for name in plain_fields(manifest)},
             columns={},
             features={},
             positions={},

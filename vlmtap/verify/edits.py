@@ -24,10 +24,12 @@ class RowChange:
     seen: int = 0
 
     def apply(self, values: torch.Tensor) -> None:
-        for row in values.view(-1, values.shape[-1]):
+        rows = values.reshape(-1, values.shape[-1]).clone()
+        for row in rows:
             if (vector := self.vectors.get(self.seen)) is not None:
                 row.copy_(self._changed(row.float(), vector))
             self.seen += 1
+        values.copy_(rows.view_as(values))
 
     def _changed(self, row: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
         match self.edit.change:

@@ -77,7 +77,8 @@ class ForwardPass:
     def _image_positions(self) -> list[int]:
         if not self.has_images:
             return []
-        return [at for at, token in enumerate(self.prompt_ids) if token == self.model.config.image_token_id]
+        filled = self.model.config.image_token_id, getattr(self.model.config, "video_token_id", None)
+        return [at for at, token in enumerate(self.prompt_ids) if token in filled]
 
     def token_rows(self, values: torch.Tensor) -> PointRows:
         prompt, image = set(range(len(self.prompt_ids))), set(self._image_positions())

@@ -6,14 +6,19 @@ from typing import Any
 import PIL.Image
 import torch
 
+from vlmtap.embedding import Recipe, Role
 from vlmtap.errors import BadRequestError
 from vlmtap.images import decode_image
-from vlmtap.request import Embeddings, Image, ImageFile, Message, Prefill, Prompt
+from vlmtap.request import Embeddings, Image, ImageFile, Message, Prefill, Prompt, Video
+from vlmtap.verify.video import open_video, with_sampling
 
 _MARK = "\ue000"  # a private-use character, which no template writes
 
 
-def open_image(image: Image) -> PIL.Image.Image:
+def open_image(image: Image) -> Any:
+    """A PIL image, or a video as the processor's arguments."""
+    if isinstance(image, Video):
+        return open_video(image)
     if isinstance(image, Embeddings | ImageFile):
         raise BadRequestError("the transformers reference takes pixels, not embeddings")
     # Given an array, a processor guesses which axis holds the colours, wrongly for thin images.
@@ -26,9 +31,17 @@ class PromptEncoder:
         self._processor_args = processor_args
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self._text_only = self.tokenizer is processor
+        self._slot = "image"
+        self.follow(None, None)
 
-    def encode(self, prompt: Prompt, images: list[PIL.Image.Image]) -> tuple[dict[str, Any], set[int]]:
+    def follow(self, recipe: Recipe | None, role: Role | None) -> None:
+        """Encode the next prompts as for this embedding, or as any other."""
+        self.recipe = recipe
+        self._template_args = recipe.template_args(role) if recipe and role else {}
+
+    def encode(self, prompt: Prompt, images: list[Any]) -> tuple[dict[str, Any], set[int]]:
         """The model's inputs, and the positions of the supplied answers."""
+        self._slot = "video" if images and isinstance(images[0], dict) else "image"
         if images and self._text_only:
             raise BadRequestError("this model takes no images")
         if isinstance(prompt, list):
@@ -50,10 +63,16 @@ class PromptEncoder:
             answer |= {at for at, (first, last) in enumerate(offsets) if first < end and last > start}
         return inputs, answer
 
-    def _process(self, text: str, images: list[PIL.Image.Image], **options: Any) -> dict[str, Any]:
+    def _process(self, text: str, images: list[Any], **options: Any) -> dict[str, Any]:
         if images:
-            options |= {"images": [images], **self._processor_args}
-        return dict(self._processor(text=[text], return_tensors="pt", **options))
+            options |= (self.recipe.processor_args if self.recipe else {}) | self._processor_args
+            options |= (
+                {"images": [images]} if self._slot == "image" else with_sampling(images[0], self._processor)
+            )
+        inputs = dict(self._processor(text=[text], return_tensors="pt", **options))
+        if self.recipe and self.recipe.flat_positions and "mm_token_type_ids" in inputs:
+            inputs["mm_token_type_ids"].zero_()
+        return inputs
 
     def _expansions(self, text: str, images: list[PIL.Image.Image]) -> list[dict[str, Any]]:
         """Where each placeholder is in `text`, and what the processor writes in its place."""
@@ -84,15 +103,19 @@ class PromptEncoder:
         turns = [{"role": message.role, "content": self._content(message)} for message in messages]
         if isinstance(messages[-1], Prefill):
             return self._processor.apply_chat_template(turns, tokenize=False, continue_final_message=True)
-        return self._processor.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=messages[-1].role != "assistant"
-        )
+        options = {"add_generation_prompt": messages[-1].role != "assistant"}
+        options |= {
+            name: value
+            for name, value in self._template_args.items()
+            if name in str(self._processor.chat_template)
+        }
+        return self._processor.apply_chat_template(turns, tokenize=False, **options)
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         if self._text_only:
             return "".join(part for part in message.content if isinstance(part, str))
         return [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": self._slot}
             for part in message.content
         ]
 

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import PIL.Image
 import torch
 import transformers
 
@@ -88,6 +88,10 @@ class Reference:
 
         `engine` is the record to be judged. Heads start from its rows, and its top-k columns are looked up.
         """
+        recipe = next((bound.recipe for bound in taps if bound.recipe), None)
+        self._encoder.follow(recipe, role := recipe.role(request) if recipe else None)
+        if recipe and role:
+            request = replace(request, prompt=recipe.prompt(request, role))
         hooks = {name for bound in taps for name in hooks_for(bound.point)}
         seed, changes = f"{request.sampling.seed}:{request.id}", []
         if edits:
@@ -132,7 +136,7 @@ class Reference:
         self, request: Request, hooks: set[str], forced: list[int] | None, changes: Sequence[RowChange] = ()
     ) -> ForwardPass:
         images = [open_image(image) for image in request.images]
-        if changes:
+        if changes or request.video or self._encoder.recipe:
             return self._run(request, images, hooks, forced, changes)
         digests = [(image.size, hashlib.sha256(image.tobytes()).digest()) for image in images]
         key = repr((request.prompt, digests, request.sampling if forced is None else forced))
@@ -148,14 +152,14 @@ class Reference:
     def _run(
         self,
         request: Request,
-        images: list[PIL.Image.Image],
+        images: list[Any],
         hooks: set[str],
         forced: list[int] | None,
         changes: Sequence[RowChange] = (),
     ) -> ForwardPass:
         inputs, answer = self._encoder.encode(request.prompt, images)
-        if images:
-            inputs["pixel_values"] = inputs["pixel_values"].to(self.model.dtype)
+        for name in {"pixel_values", "pixel_values_videos"} & inputs.keys():
+            inputs[name] = inputs[name].to(self.model.dtype)
         prompt_ids = inputs["input_ids"][0].tolist()
         count = request.sampling.max_new_tokens if forced is None else len(forced)
 
@@ -173,6 +177,8 @@ class Reference:
 
         output_ids = sequence[0, len(prompt_ids) :][:count].tolist()
         grids = inputs["image_grid_thw"].tolist() if "image_grid_thw" in inputs else None
+        for pairs, *sides in inputs["video_grid_thw"].tolist() if "video_grid_thw" in inputs else ():
+            grids = [[1, *sides]] * pairs
         places = inputs.get("image_position_ids")
         unpadded = None if places is None else (places[..., 0].flatten() >= 0).nonzero().flatten().tolist()
         return ForwardPass(self.model, calls, prompt_ids, output_ids, answer, bool(images), grids, unpadded)

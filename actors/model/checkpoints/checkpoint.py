@@ -8,7 +8,22 @@ from vlmtap.actors.model.checkpoints.cache import Conversion, write_metadata, wr
 from vlmtap.actors.model.checkpoints.completeness import check_weights
 from vlmtap.actors.model.checkpoints.files import Files
 from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.embedding import Recipe
 from vlmtap.identity import ModelFiles
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """The checkpoint's own embedding, if it defines one."""
+
+    recipe: Recipe | None = None
+    heads: dict[str, str] = field(default_factory=dict)
+    """The path of each head that the recipe's tap names."""
+    files: tuple[tuple[Source, str], ...] = ()
+    """Those heads' files, which each node downloads for itself."""
+    is_default: bool = False
+    """Where version 0.1 could run the checkpoint, its default tap stays."""
+    refusal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,7 @@ class Checkpoint:
     checks_weights: bool = True
     needs_head: bool = True
     """Whether an output head that cannot be loaded stops the engine, or only the requests that read it."""
+    embedder: Embedder = field(default_factory=Embedder)
 
     @property
     def files(self) -> ModelFiles:
@@ -40,6 +56,8 @@ class Checkpoint:
     def materialise(self) -> str | None:
         """Make `path` loadable on this machine. Returns why its output head is of no use, if it is not."""
         self.check_unchanged()
+        for source, name in self.embedder.files:
+            source.file(name)
         if self.conversion is not None:
             write_metadata(self.conversion, Path(self.path), self.check_unchanged)
             write_weights(self.conversion, Path(self.path), self.check_unchanged)

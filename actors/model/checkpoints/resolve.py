@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from transformers import CONFIG_MAPPING
@@ -16,6 +17,7 @@ from vlmtap.actors.model.checkpoints.adapter import (
 from vlmtap.actors.model.checkpoints.cache import Conversion, cache_folder, write_metadata
 from vlmtap.actors.model.checkpoints.checkpoint import Checkpoint
 from vlmtap.actors.model.checkpoints.completeness import loads_plainly
+from vlmtap.actors.model.checkpoints.embedders import find_embedder
 from vlmtap.actors.model.checkpoints.files import (
     Files,
     adapter_files,
@@ -32,6 +34,7 @@ from vlmtap.actors.model.checkpoints.original_llava import DECODERS, OriginalLla
 from vlmtap.actors.model.checkpoints.projector import ProjectorFile
 from vlmtap.actors.model.checkpoints.source import Source
 from vlmtap.actors.model.checkpoints.tarsier import TarsierCheckpoint
+from vlmtap.actors.model.checkpoints.unwrapped import Unwrapped, is_wrapped
 from vlmtap.errors import UsageError
 from vlmtap.settings import EngineSettings, ModelSettings
 
@@ -68,17 +71,31 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
         version = adapter.source.commit or _digest(sources["adapter"])
         identity |= {"adapter": adapter.source.name, "adapter_revision": version}
     plain = loads_plainly(_engine_args(settings))
+    embedder_in = partial(find_embedder, model, adapter.source if adapter else None, config)
     if conversion is None:
         needs_code = "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
         if needs_code and not settings.trust_remote_code:
             raise UsageError(f"{model.name!r} runs its own Python code; allow that with --trust-remote-code")
-        return Checkpoint(model.name, model.commit, identity, sources=sources, checks_weights=plain)
+        return Checkpoint(
+            model.name,
+            model.commit,
+            identity,
+            sources=sources,
+            checks_weights=plain,
+            embedder=embedder_in(model.name),
+        )
 
     folder = cache_folder(
         identity, _stamp(model, sources.get("model")), _stamp(tower, sources.get("vision_tower"))
     )
     checkpoint = Checkpoint(
-        str(folder), None, identity, conversion=conversion, sources=sources, checks_weights=plain
+        str(folder),
+        None,
+        identity,
+        conversion=conversion,
+        sources=sources,
+        checks_weights=plain,
+        embedder=embedder_in(str(folder)),
     )
     write_metadata(conversion, folder, checkpoint.check_unchanged)
     if adapter is not None:  # It samples as its base does.
@@ -175,6 +192,8 @@ def _conversion(
         return TarsierCheckpoint(model, projector)
     if "mm_vision_tower" in config and "vision_config" not in config and "auto_map" not in config:
         raise UsageError(f"{architecture} cannot be converted; the LLaVAs that can are {', '.join(DECODERS)}")
+    if projector is None and is_wrapped(config):
+        return Unwrapped(model)
     if projector is None:
         return OriginalInternVL(model) if architecture == "InternVLChatModel" else None
     if config.get("model_type") not in MODEL_TYPES:

@@ -21,6 +21,7 @@ def loading_llava(blocks: int, feature_depths: list[int], dropped_rows: int) -> 
     def create_and_repair(*args: Any, **kwargs: Any) -> Any:
         model = create(*args, **kwargs)
         model._image_pixels_to_features = partial(_tower_features, feature_depths, dropped_rows)
+        model._video_pixels_to_features = partial(_frame_features, model)
         _widen_projector(model, model.config.vision_config.hidden_size * len(feature_depths))
         return model
 
@@ -42,6 +43,10 @@ def _tower_features(depths: list[int], dropped_rows: int, tower: Any, pixels: to
         if depth in depths:
             kept[depth] = hidden
     return torch.cat([kept[depth][:, dropped_rows:] for depth in depths], dim=-1)
+
+
+def _frame_features(model: Any, tower: Any, frames: torch.Tensor) -> torch.Tensor:
+    return model.apply_pooling(model.multi_modal_projector(model._image_pixels_to_features(tower, frames)))
 
 
 def _widen_projector(model: Any, width: int) -> None:

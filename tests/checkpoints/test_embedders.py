@@ -1,0 +1,151 @@
+"""How an embedding checkpoint is recognised, and the prompt that it then gets."""
+
+import json
+import shutil
+
+import pytest
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+from tests.engine.harness import ask
+from tests.tiny import build, picture
+from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.errors import BadRequestError
+from vlmtap.settings import DEFAULT_PROMPT, EngineSettings
+
+IMAGE = picture(56, 56)
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+GME = (
+    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+    "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<|endoftext|>"
+)
+E5 = (
+    "<s><|start_header_id|>user<|end_header_id|>\n\n{} in one word: "
+    "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n \n"
+)
+QWEN3 = "SYSTEM: Represent the user's input.\nUSER: {}\nASSISTANT:"
+
+
+def planned(folder):
+    return plan_engine(EngineSettings(model=str(folder)), None, False, gpu=False)
+
+
+def seen(plan, *images, tap="embedding", **asked):
+    """The prompt, with one placeholder for an image."""
+    prompter = Prompter(plan)
+    layout = prompter.prepare(ask([tap], *images, **asked)).layout
+    kept = [token for at, token in enumerate(layout.token_ids) if at not in layout.image_positions[1:]]
+    return prompter.tokenizer.decode(kept)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "of_text", "of_image"),
+    [
+        ("qwen3_vl", "Qwen3-VL-Embedding-2B", QWEN3.format("a {cat}"), QWEN3.format(f"{QWEN_IMAGE}\n")),
+        ("qwen2_vl", "gme-Qwen2-VL-2B-Instruct", GME.format("a {cat}"), GME.format(QWEN_IMAGE)),
+        (
+            "llava_next",
+            "e5-v",
+            E5.format("a {cat}\nSummary above sentence"),
+            E5.format("<image>\nSummary above image"),
+        ),
+        (
+            "qwen2_vl",
+            "VLM2Vec-V2.0",
+            "Find me an everyday image that matches the given caption: a {cat}",
+            "<|image_pad|> Represent the given image.",
+        ),
+    ],
+    ids=["qwen3", "gme", "e5", "vlm2vec"],
+)
+def test_known_by_name(family, name, of_text, of_image, tmp_path):
+    plan = planned(build(family, tmp_path / name, layers=1))
+    assert plan.info.default_taps == ("final:last",)
+    assert (seen(plan, prompt="a {cat}"), seen(plan, IMAGE, prompt=DEFAULT_PROMPT)) == (of_text, of_image)
+    assert seen(plan, prompt="a cat", tap="final:last").endswith("USER: a cat\nASSISTANT:")
+    assert "embedding" in plan.info.catalog.recorded(["embedding"], (), {})
+    assert not plan.info.catalog.recorded(["final:last"], (), {})
+    with pytest.raises(BadRequestError, match="one user turn"):
+        seen(plan, answer="Yes")
+    with pytest.raises(BadRequestError, match="is one vector"):
+        plan.info.catalog.bind(["embedding:image"])
+
+
+@pytest.fixture(scope="module")
+def text_model(tmp_path_factory):
+    return build("qwen3", tmp_path_factory.mktemp("model"), layers=1)
+
+
+def with_modules(model, folder, files):
+    """As sentence-transformers saved them before its version 5."""
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    defaults = {
+        "modules.json": [
+            {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()
+        ],
+        "1_Pooling/config.json": {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True},
+        "config_sentence_transformers.json": {"prompts": {"query": "Query: ", "document": ""}},
+        "sentence_bert_config.json": {"max_seq_length": 20, "do_lower_case": False},
+    }
+    (shutil.copytree(model, folder) / "1_Pooling").mkdir()
+    for name, content in (defaults | files).items():
+        (folder / name).write_text(json.dumps(content))
+    return planned(folder)
+
+
+def test_an_older_module_list(text_model, tmp_path):
+    plan = with_modules(text_model, tmp_path / "model", {})
+    assert (plan.info.default_taps, plan.info.catalog.embedding.tap) == (("embedding",), "final:last")
+    assert [seen(plan, prompt="a cat", tap=tap) for tap in ("embedding", "embedding.query")] == [
+        "a cat",
+        "Query: a cat",
+    ]
+    with pytest.raises(BadRequestError, match="at most 20 tokens"):
+        seen(plan, prompt="x" * 21)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"1_Pooling/config.json": {"pooling_mode": "weightedmean"}}, "pools by weightedmean"),
+        ({"1_Pooling/config.json": {"pooling_mode": "mean", "include_prompt": False}}, "include_prompt"),
+        ({"sentence_bert_config.json": {"do_lower_case": True}}, "do_lower_case"),
+        ({"modules.json": [{"path": "", "type": "own.Transformer"}]}, "its modules are own.Transformer"),
+        ({"modules.json": {"a": 1}}, "damaged"),
+    ],
+)
+def test_what_is_not_followed_refuses_only_the_embedding(text_model, tmp_path, files, cause):
+    plan = with_modules(text_model, tmp_path / "model", files)
+    assert plan.info.default_taps == ("final:last",)
+    with pytest.raises(BadRequestError, match=cause):
+        plan.info.catalog.bind(["embedding"])
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "head", "padding"),
+    [
+        ("qwen2_5_vl", "ColQwen2_5", "custom_text_proj", "<|endoftext|>"),
+        ("idefics3", "ColIdefics3", "linear", "<end_of_utterance>"),
+    ],
+)
+def test_colpali_engine_s_checkpoints(family, architecture, head, padding, tmp_path):
+    folder = build(family, tmp_path, layers=1)
+    weights = {
+        key: one for key, one in load_file(folder / "model.safetensors").items() if "lm_head" not in key
+    }
+    save_file(
+        weights | {f"{head}.weight": next(iter(weights.values())).new_ones(16, 256)},
+        folder / "model.safetensors",
+    )
+    config = hf.AutoConfig.from_pretrained(folder)
+    config.architectures = [architecture]
+    config.save_pretrained(folder)
+    plan = planned(folder)
+    assert "lacks lm_head" in plan.source.materialise()
+    (bound,) = plan.info.catalog.bind(plan.info.default_taps)
+    assert (bound.column.name, bound.column.width, bound.column.one_row) == ("embedding", 16, False)
+    assert seen(plan, prompt="a cat") == "a cat" + 10 * padding
+    assert "Describe the image." in seen(plan, IMAGE, prompt=DEFAULT_PROMPT)
+    with pytest.raises(BadRequestError, match="no document that is a text alone"):
+        seen(plan, tap="embedding.document")

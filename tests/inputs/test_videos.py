@@ -1,0 +1,98 @@
+"""Corpora of videos. What a file holds does not matter until a preparer opens it."""
+
+import json
+
+import pytest
+
+from tests.inputs.corpora import SLOT, parquet, png, tar_of, user, write
+from vlmtap.actors.prepare.files import fetched
+from vlmtap.errors import UsageError
+from vlmtap.jobs.job import Job
+from vlmtap.request import Video
+
+FILES = {"a.mp4": b"first", "b.MOV": b"second"}
+
+
+def read(source, **flags):
+    job = Job.check(source, "store", None, {"model": "m", **flags})
+    loaded = [job.loader()(table) for table in job.corpus.tables()]
+    requests = {one.id: (one.prompt, *map(fetched, one.images)) for some, _ in loaded for one in some}
+    return requests, {one.id: one.cause for _, some in loaded for one in some}
+
+
+def lines(*rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+def said(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("m.csv", "id,video,question\nr,a.mp4,Why?\n", {}),
+        ("m.csv", "ID;Video Path;Question\nr;a.mp4;Why?\n", {}),
+        ("m.csv", "id,path,question\nr,a.mp4,Why?\n", {}),
+        ("m.csv", "id,image,clip,question\nr,x.png,a.mp4,Why?\n", {"video_column": "clip"}),
+        ("m.csv", "id,name,question\nr,a,Why?\n", {"image_template": "{name}.mp4"}),
+        ("m.jsonl", lines({"id": "r", "videos": ["a.mp4"], "messages": said("<video>\nWhy?")}), {}),
+        ("m.jsonl", lines({"id": "r", "video": "a.mp4", "messages": said({"type": "video"}, "Why?")}), {}),
+        ("m.jsonl", lines({"id": "r", "messages": said({"type": "video", "video": "a.mp4"}, "Why?")}), {}),
+        (
+            "m.jsonl",
+            lines(
+                {"id": "r", "messages": said({"type": "video_url", "video_url": {"url": "a.mp4"}}, "Why?")}
+            ),
+            {},
+        ),
+        ("m.tar", tar_of({"r.mp4": b"first", "r.question": b"Why?"}), {}),
+        (
+            "m.tar",
+            tar_of({"r.jpg": png(1), "r.mp4": b"first", "r.question": b"Why?"}),
+            {"video_column": "mp4"},
+        ),
+    ],
+    ids=range(11),
+)
+def test_every_way_to_name_a_video(tmp_path, name, content, flags):
+    source = write(tmp_path, FILES | {name: content})
+    assert read(source, fps=2, **flags) == ({"r": ((user(SLOT, "Why?"),), Video(b"first", fps=2))}, {})
+
+
+def test_a_folder_and_bytes_in_parquet(tmp_path):
+    write(tmp_path / "loose", {f"sub/{name}": data for name, data in FILES.items()})
+    rows = [{"id": f"sub/{name}", "video": {"bytes": data, "path": name}} for name, data in FILES.items()]
+    for source in (tmp_path / "loose", parquet(tmp_path / "t.parquet", rows)):
+        requests, _ = read(source)
+        assert {name: video.source for name, (_, video) in requests.items()} == {
+            f"sub/{name}": data for name, data in FILES.items()
+        }
+
+
+def test_videos_among_photos_or_in_their_tar_change_nothing(tmp_path):
+    write(tmp_path / "loose", FILES | {"z.png": png(1)})
+    write(tmp_path, {"m.tar": tar_of({"z.png": png(1), "z.mp4": b"first"})})
+    for source in (tmp_path / "loose", tmp_path / "m.tar"):
+        assert [image for _, image in read(source)[0].values()] == [png(1)]
+        with pytest.raises(UsageError, match="apply to videos"):
+            read(source, fps=2)
+
+
+def test_a_row_needs_one_video_or_its_frames(tmp_path):
+    cells = {"fine": ["a.mp4"], "none": [], "two": list(FILES), "frames": ["1.png", "2.png"]}
+    rows = [{"id": name, "video": cell, "prompt": "Why?"} for name, cell in cells.items()]
+    requests, failures = read(
+        write(tmp_path, FILES | {"1.png": png(1), "2.png": png(2), "m.jsonl": lines(*rows)})
+    )
+    assert requests["frames"][1] == Video((png(1), png(2)))
+    assert failures == {
+        "none": "the row has no video",
+        "two": "the row has several videos, and a request holds one",
+    }
+
+
+def test_a_tar_of_photos_fails_a_sample_that_has_only_a_video(tmp_path):
+    source = write(tmp_path, {"m.tar": tar_of({"a.png": png(1), "b.mp4": b"first"})})
+    requests, failures = read(source)
+    assert (list(requests), "--video-column" in failures["b"]) == (["a"], True)

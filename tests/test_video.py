@@ -1,0 +1,111 @@
+"""Which frames are read from a file, and what becomes of a bad one."""
+
+import io
+
+import av
+import numpy as np
+import pytest
+import transformers as hf
+
+from tests.tiny import picture
+from tests.tiny.videos import film, pan
+from vlmtap.actors.prepare import video as reading
+from vlmtap.actors.prepare.video import read_clip
+from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.request import Video
+
+TWO_A_SECOND = hf.Qwen3VLVideoProcessor()
+EVERY_FRAME = hf.Qwen2VLVideoProcessor()
+
+
+def decoded_whole(file):
+    with av.open(io.BytesIO(file)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [
+        ("mp4", "libx264"),
+        ("mov", "libx265"),
+        ("matroska", "libx264"),
+        ("webm", "libvpx"),
+        ("avi", "mpeg4"),
+        ("mpegts", "libx264"),
+    ],
+)
+def test_sampled_frames_are_those_of_decoding_it_whole(container, codec):
+    file = pan(frames=60, container=container, codec=codec)
+    clip = read_clip(Video(file, frames=7), TWO_A_SECOND, 100)
+    chosen = [0, 10, 20, 30, 39, 49, 59]
+    assert (clip.metadata.frames_indices, clip.times) == (chosen, pytest.approx([n / 10 for n in chosen]))
+    assert np.array_equal(clip.frames, decoded_whole(file)[chosen])
+
+
+def test_the_processor_chooses_unless_it_is_told():
+    file = pan(frames=40)
+    counts = [
+        len(read_clip(Video(file, **asked), sampler, 100).frames)
+        for sampler, asked in [
+            (TWO_A_SECOND, {}),
+            (TWO_A_SECOND, {"fps": 3}),
+            (EVERY_FRAME, {}),
+            (EVERY_FRAME, {"fps": 1}),
+        ]
+    ]
+    assert counts == [8, 12, 40, 4]
+
+
+def test_a_long_file_is_not_decoded_whole(monkeypatch):
+    decoded, decode = [], reading._decode
+
+    class Counting:
+        def __init__(self, container):
+            self.seek, self._container = container.seek, container
+
+        def decode(self, stream):
+            return (decoded.append(frame.pts) or frame for frame in self._container.decode(stream))
+
+    monkeypatch.setattr(reading, "_decode", lambda container, *rest: decode(Counting(container), *rest))
+    read_clip(Video(pan(frames=600, width=32, height=32), frames=4), TWO_A_SECOND, 100)
+    assert 4 <= len(decoded) <= 4 * 12
+
+
+@pytest.mark.parametrize(
+    ("rotation", "corner"), [(0, (0, 0)), (90, (-1, 0)), (180, (-1, -1)), (-90, (0, -1))]
+)
+def test_a_phone_s_rotation(rotation, corner):
+    pixels = np.zeros((32, 64, 3), np.uint8)
+    pixels[:16, :16] = 255
+    (frame,) = read_clip(Video(film([pixels], rotation=rotation)), EVERY_FRAME, 100).frames
+    assert frame.shape == ((64, 32, 3) if rotation % 180 else (32, 64, 3))
+    assert frame[corner].min() > 200
+
+
+def scrambled(file):
+    middle = len(file) // 2
+    return file[:middle] + bytes(range(256)) * 2 + file[middle + 512 :]
+
+
+@pytest.mark.parametrize(
+    "file",
+    [b"", b"not a video", pan()[:2000], scrambled(pan()), b"ffconcat version 1.0\nfile a.mp4\n"],
+    ids=["empty", "text", "cut short", "scrambled", "playlist"],
+)
+def test_a_damaged_file_is_refused(file):
+    with pytest.raises(BadRequestError, match=r"damaged|cut short"):
+        read_clip(Video(file), EVERY_FRAME, 100)
+
+
+def test_too_many_frames_are_refused_before_any_is_decoded(monkeypatch):
+    monkeypatch.delattr(reading, "_decode")
+    with pytest.raises(TooLargeError, match=r"30 frames of 96x64, and at most 20 fit; .* --fps"):
+        read_clip(Video(pan()), EVERY_FRAME, 20)
+
+
+def test_a_list_of_frames_is_used_as_given():
+    frames = tuple(picture(20, 10, seed) for seed in range(3))
+    clip = read_clip(Video(frames, fps=4), TWO_A_SECOND, 100)
+    assert (clip.times, np.array_equal(clip.frames, frames)) == ([0, 0.25, 0.5], True)
+    with pytest.raises(BadRequestError, match="one size"):
+        read_clip(Video((*frames, picture(9, 9))), TWO_A_SECOND, 100)
