@@ -14,6 +14,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_worker_niceness="0",  # Or the engines of a test that runs beside them would starve Ray's.
     VLLM_NO_USAGE_STATS="1",
 )
 

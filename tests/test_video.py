@@ -1,6 +1,8 @@
 """Which frames are read from a file, and what becomes of a bad one."""
 
 import io
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -109,3 +111,12 @@ def test_a_list_of_frames_is_used_as_given():
     assert (clip.times, np.array_equal(clip.frames, frames)) == ([0, 0.25, 0.5], True)
     with pytest.raises(BadRequestError, match="one size"):
         read_clip(Video((*frames, picture(9, 9))), TWO_A_SECOND, 100)
+
+
+def test_a_process_can_fork_after_a_thread_has_decoded():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(read_clip, Video(pan(frames=2, width=320, height=240)), EVERY_FRAME, 100).result()
+        (child := multiprocessing.get_context("fork").Process(target=int)).start()
+        child.join(20)
+    child.kill()
+    assert child.exitcode == 0

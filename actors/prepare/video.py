@@ -124,7 +124,8 @@ def _decode(
         else:
             raise BadRequestError(f"the video is damaged at {float(stamp * stream.time_base):.1f} s")
         reached = stamp
-        yield stamp, np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+        # PyAV would keep a pool of threads, on which a later fork of this process hangs.
+        yield stamp, np.rot90(frame.to_ndarray(format="rgb24", threads=1), round(frame.rotation / 90))
 
 
 def _stacked(frames: Sequence[np.ndarray]) -> np.ndarray:

@@ -46,26 +46,22 @@ def without(weights, name):
 
 @pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name not in ("llava", "granite")])
 def test_both_namings_of_every_family(family, tmp_path, caplog):
-    model = tiny.build(family, tmp_path / "model", layers=1)
+    model = tiny.build(family, tmp_path / "model", layers=4 if family == "gemma4" else 2)
     check(model)
     loaded = adapters.load(model)
     # The check cannot see a square matrix that is transposed, so saving must rearrange nothing.
     starts = [tensor.flatten()[:9].tolist() for tensor in loaded.state_dict().values()]
-    assert all(
-        one.flatten()[:9].tolist() in starts for one in load_file(model / "model.safetensors").values()
-    )
+    weights = load_file(model / "model.safetensors")
+    stacked = [
+        key for key in weights if family == "qwen3_5_moe" and ".experts." in key
+    ]  # Engine tests load these.
+    assert all(weights[key].flatten()[:9].tolist() in starts for key in weights.keys() - stacked)
     loaded.save_pretrained(tmp_path / "new", save_original_format=False, max_shard_size="1MB")
     check(tmp_path / "new")
     assert not [record for record in caplog.records if record.name.startswith("vlmtap")]
-    weights = load_file(model / "model.safetensors")
-    with pytest.raises(UsageError, match=r"lacks .*layers\.0\.self_attn\.v_proj\.weight;"):
-        check(
-            model,
-            without(
-                weights,
-                next(key for key in weights if key.endswith("model.layers.0.self_attn.v_proj.weight")),
-            ),
-        )
+    key = next(key for key in weights if key.endswith("model.layers.1.self_attn.k_proj.weight"))
+    with pytest.raises(UsageError, match=r"lacks .*layers\.1\.self_attn\.k_proj\.weight;"):
+        check(model, without(weights, key))
 
 
 def test_experts_that_transformers_stacks(tmp_path):

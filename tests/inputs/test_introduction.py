@@ -109,7 +109,7 @@ def dry_run(monkeypatch, tmp_path):
         path = write(tmp_path, {"a.png": encode(Image.new("RGB", size)), "m.csv": "image,prompt\na.png,Why?"})
         job = job_for(path, ["final:last", "final:all"], model=str(model), **values)
         plan = job.plan(gpu=False)
-        monkeypatch.setattr(preview, "planned", lambda *_: nullcontext((plan, plan.info)))
+        monkeypatch.setattr(preview, "planned", lambda *_: nullcontext((job, plan, plan.info)))
         monkeypatch.setattr(preview, "find_backlog", lambda *_, **__: SimpleNamespace(rows=1))
         monkeypatch.setattr(type(job.corpus), "ids", lambda _: None)
         monkeypatch.setattr(type(job.corpus), "dataset", lambda _: None)

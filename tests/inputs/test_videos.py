@@ -83,7 +83,8 @@ def test_a_row_needs_one_video_or_its_frames(tmp_path):
     cells = {"fine": ["a.mp4"], "none": [], "two": list(FILES), "frames": ["1.png", "2.png"]}
     rows = [{"id": name, "video": cell, "prompt": "Why?"} for name, cell in cells.items()]
     requests, failures = read(
-        write(tmp_path, FILES | {"1.png": png(1), "2.png": png(2), "m.jsonl": lines(*rows)})
+        write(tmp_path, FILES | {"1.png": png(1), "2.png": png(2), "m.jsonl": lines(*rows)}),
+        video_column="video",
     )
     assert requests["frames"][1] == Video((png(1), png(2)))
     assert failures == {

@@ -343,6 +343,9 @@ def test_the_view_puts_a_mark_where_the_processor_does(family):
             .transpose(1, 2)
             .reshape(height, width)
         )
+    elif "image_position_ids" in batch:
+        width, height = (batch["image_position_ids"][0].amax(0) + 1).tolist()
+        tile = batch["pixel_values"][0, : height * width].mean(-1).view(height, width)
     else:
         tiles = batch["pixel_values"].flatten(0, -4)
         tile = tiles[0 if view.tile == "first" else -1].mean(0)

@@ -88,7 +88,7 @@ def test_image_points(reference_of, family):
     record = ask(reference_of(family), *taps, *parts, "e=embed:image", images=[WIDE, TALL])
     got = record.features
     assert_close(got["i"][:, :256], got["e"])
-    assert got["i"].shape[1] == (768 if family == "qwen3_vl" else 256)
+    assert got["i"].shape[1] == (768 if family.startswith("qwen3_vl") else 256)
     assert {got[part].shape for part in ("norm1", "attn", "norm2", "mlp")} == {got["v"].shape}
     if family in ("llava_next", "llava_onevision"):
         assert 0 < len(got["ip"]) < len(got["i"])

@@ -204,8 +204,10 @@ class _Guess:
 
     def _video_candidates(self) -> list[list[str]]:
         named = [name for name in self.free if _VIDEO_NAME.fullmatch(plain_name(name))]
-        files = [name for name, values in looks.first_items(self.free).items() if _are_videos(values)]
-        return [[name for name in named if name in files], files, named]
+        firsts = looks.first_items(self.free)
+        held = [name for name, values in firsts.items() if any(map(looks.holds_video, values))]
+        files = [name for name, values in firsts.items() if _are_videos(values)]
+        return [held, [name for name in named if name in files], files, named]
 
     def _prompt(self, media: Columns) -> str | None:
         # Beside a question's id, `text` is the question. Elsewhere it is a caption.

@@ -8,10 +8,12 @@ import PIL.Image
 
 from vlmtap.corpus.blobs import is_inline, unlisted
 from vlmtap.corpus.columns import KEY, FirstRows
-from vlmtap.corpus.files import is_reference
+from vlmtap.corpus.files import is_reference, is_video
 from vlmtap.corpus.schema import Located
 
 VALUES_JUDGED = 20
+
+_VIDEO_START = re.compile(rb"....ftyp(iso|mp4|qt|avc|M4V)|\x1a\x45\xdf\xa3", re.S)
 
 
 def holding_images(sample: FirstRows) -> list[str]:
@@ -19,7 +21,10 @@ def holding_images(sample: FirstRows) -> list[str]:
     return [
         name
         for name, values in first_items(sample).items()
-        if name != "video" and any(map(holds_image, values))
+        # An archive's reader says by the column's name which of the two it found.
+        if any(
+            holds_image(value) and not (name == "video" and isinstance(value, Located)) for value in values
+        )
     ]
 
 
@@ -55,11 +60,17 @@ def is_path(value: Any) -> bool:
     return isinstance(first := _first(value), str) and not is_inline(first)
 
 
+def holds_video(value: Any) -> bool:
+    if isinstance(value, dict):
+        return is_video(str(value.get("path"))) or holds_video(value.get("bytes"))
+    return isinstance(value, bytes) and _VIDEO_START.match(value) is not None
+
+
 def holds_image(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype == np.uint8 and value.ndim > 1
     if isinstance(value, dict):
-        return "bytes" in value and "path" in value
+        return "bytes" in value and "path" in value and not holds_video(value)
     if isinstance(value, bytes):
         return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*"))
     return isinstance(value, Located | PIL.Image.Image) or (isinstance(value, str) and is_inline(value))
