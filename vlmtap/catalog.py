@@ -37,6 +37,8 @@ class Point:
     listed: bool = True
     """False for a point that is reached only through its module path."""
     editable: bool = False
+    units: int = 1
+    """Ranks share out its columns in so many units. Two points of one width may differ in this."""
 
     @property
     def is_attention(self) -> bool:
@@ -64,7 +66,8 @@ class BoundTap:
     @cached_property
     def kind(self) -> str:
         """The same for taps that differ only in their block."""
-        return f"{self.point.width} {replace(self.tap, point=re.sub(r'[0-9]+', '', self.point.name)).unnamed}"
+        tap = replace(self.tap, point=re.sub(r"[0-9]+", "", self.point.name))
+        return f"{self.point.width} {self.point.units} {tap.unnamed}"
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def _add_decoder(catalog: Catalog, family: Family) -> None:
         _refuse_missing_parts(catalog, family)
     for name, site in family.table.sites().items():
         catalog.points[name] = Point(
-            name, site.units if site.attends else site.width, True, site.listed, site.editable
+            name, site.units if site.attends else site.width, True, site.listed, site.editable, site.units
         )
         for root in roots:
             for path in site.paths:

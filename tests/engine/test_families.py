@@ -37,7 +37,7 @@ ODD_SIZES_LEFT_OUT = {
 OLDER = ("llava_siglip", "llava_next", "llava_onevision", "internvl_hf", "idefics3", "qwen2_vl", "qwen3_vl")
 NEWER = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_moe", "mistral3", "glm4v")
 IN_CI = [("llava_next", 1), ("internvl_hf", 2), ("qwen2_5_vl", 2), ("qwen3", 1), ("qwen3_vl_moe", 1)]
-IN_CI += [("qwen3_5_moe", 1), ("gemma3", 1), ("gemma4_moe", 1), ("mistral3", 1), ("glm4v", 1)]
+IN_CI += [("qwen3_5_moe", 1), ("gemma3", 1), ("gemma4_moe", 2), ("mistral3", 1), ("glm4v", 1)]
 CASES = dict.fromkeys([*IN_CI, *product(OLDER, [1]), *product(NEWER, [1, 2])])
 
 

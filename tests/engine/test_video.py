@@ -68,6 +68,7 @@ def test_each_family(family, ranks, tmp_path):
     assert set(slow.patches["rows"][in_frames, 0].tolist()) == {0}
 
 
+@pytest.mark.full
 def test_pretrained_smolvlm2_through_a_job_and_over_http(tmp_path):
     photo = np.asarray(
         PIL.Image.open(Path(__file__).parents[2] / "examples/photos/cat.jpg").resize((440, 240))
