@@ -38,9 +38,10 @@ class Retokenizer:
     def token_ids(self, request: Request, options: Tokenizing) -> list[int] | None:
         """None if the options leave the request as it is."""
         token_ids = None
-        if options.changes_template and (request.video or embedding_points(request.taps)):
+        if request.video or embedding_points(request.taps):
             raise BadRequestError(
-                "a video, and the tap embedding, have their own prompt; drop the template's flags"
+                "a video, and the tap embedding, have their own prompt; "
+                "drop truncate_prompt_tokens and the template's flags"
             )
         if options.changes_template and isinstance(request.prompt, tuple):
             token_ids = self._templated(request.prompt, options)

@@ -1,6 +1,7 @@
 """From a corpus's rows to requests: put each row's text around its images, or around references to them."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -9,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from vlmtap.corpus.fetch import fetch, known_size, needs_request
+from vlmtap.corpus.files import is_image
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import VlmtapError
 from vlmtap.images import array_to_rgb
 from vlmtap.jobs.digests import row_digest
-from vlmtap.messages import build_prompt
+from vlmtap.messages import build_prompt, for_video
 from vlmtap.record import Failure
 from vlmtap.request import Image, ImageFile, Prompt, Request, Video
 from vlmtap.settings import Editing, Framing, Prompting, Sampling
@@ -52,9 +54,9 @@ def draft_rows(
                     images += _unpacked(blob, data)
                     stage = "read"
                 sizes.append(size)
-            if framing:
-                images = [Video(images[0] if len(images) == 1 else tuple(images), **framing.model_dump())]
-            prompt = _prompt(row, prompting, len(images))
+            if is_video := bool(framing and images):
+                images = [_video(images, row["images"][0], framing or Framing())]
+            prompt = _prompt(row, prompting, len(images), is_video)
         except (VlmtapError, ValueError, TypeError) as error:
             return Failure(row["id"], stage, unicode_text(str(error)))
         meta = row.get("meta") or {}
@@ -88,9 +90,17 @@ def _unpacked(blob: Any, data: bytes) -> list[Image]:
     return [data]
 
 
-def _prompt(row: dict[str, Any], prompting: Prompting, image_count: int) -> Prompt:
+def _video(files: list[Image], first: dict[str, Any], framing: Framing) -> Video:
+    name = os.fsdecode(first["location"] or b"").lower()
+    is_frame = first["dtype"] is not None or (is_image(name) and not name.endswith(".gif"))
+    return Video(tuple(files) if is_frame or len(files) > 1 else files[0], framing.fps, framing.frames)
+
+
+def _prompt(row: dict[str, Any], prompting: Prompting, image_count: int, is_video: bool) -> Prompt:
     if row["prompt"] is not None:
         prompting = prompting.model_copy(update={"prompt": row["prompt"]})
+    if is_video:
+        prompting = for_video(prompting)
     return build_prompt(
         prompting, image_count, row["answer"], row["messages"] and json.loads(row["messages"])
     )

@@ -220,3 +220,8 @@ def test_a_two_way_image_that_no_step_could_hold_is_refused(tmp_path):
             plan_engine(settings, None, False, gpu=False),
             Request("row", "<start_of_image>", (picture(9, 9),)),
         )
+
+
+def test_a_text_model_that_attends_both_ways_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="both ways over its whole prompt"):
+        plan_for(hf.Gemma3TextConfig(use_bidirectional_attention=True), tmp_path, gpu=True)

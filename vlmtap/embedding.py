@@ -109,7 +109,12 @@ def is_embedding(tap: str) -> bool:
 
 
 def as_query(tap: str) -> str:
-    return str(replace(parse_tap(tap), point=f"{EMBEDDING}.query")) if is_embedding(tap) else tap
+    """A selection, such as the image's tokens, is the documents' own."""
+    if not is_embedding(tap):
+        return tap
+    parsed = parse_tap(tap)
+    kept = ("last",) * ("last" in parsed.selections) or ("all",) * bool(parsed.selections)
+    return str(replace(parsed, point=f"{EMBEDDING}.query", selections=kept))
 
 
 def _steps(tap: Tap) -> tuple[Op, ...]:

@@ -13,6 +13,7 @@ Turn = tuple[str, list[str | None]]
 """A role and its content, in which None stands for an image. Stores keep digests of this form."""
 
 _IMAGE_TOKEN = "<image>"
+_VIDEO_OPTIONS = ("video_start", "video_end", "fps", "nframes", "num_frames", "max_frames", "max_pixels")
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 
 
@@ -42,6 +43,11 @@ def build_prompt(
 def with_video_place(text: str) -> str:
     """Beside a video, `<video>` marks its place as `<image>` does. Elsewhere it is text."""
     return text.replace("<video>", _IMAGE_TOKEN)
+
+
+def for_video(prompting: Prompting) -> Prompting:
+    text = prompting.prompt if prompting.raw_prompt else with_video_place(prompting.prompt)
+    return prompting.model_copy(update={"prompt": text})
 
 
 def parse_turns(value: Any, has_video: bool = False) -> tuple[list[Turn], list[Any]]:
@@ -78,6 +84,10 @@ def image_in(part: Mapping[str, Any]) -> Any:
 
 def video_in(part: Mapping[str, Any]) -> Any:
     """The video that is written into a part of a message, or None."""
+    if options := [key for key in _VIDEO_OPTIONS if part.get(key) is not None]:
+        raise BadRequestError(
+            f"a video part's {options[0]} is not read; drop it, and give fps or frames beside the prompt"
+        )
     found = (part.get(key) for key in ("video", "video_url", "url", "path"))
     value = next((value for value in found if value is not None), None)
     return value.get("url") if isinstance(value, Mapping) else value

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from vlmtap.errors import BadRequestError
-from vlmtap.messages import build_prompt, parse_turns, with_video_place
+from vlmtap.messages import build_prompt, for_video, parse_turns
 from vlmtap.request import Request, Video
 from vlmtap.service import EngineInfo
 from vlmtap.settings import Editing, Framing, Prompting, Sampling, take_settings
@@ -45,8 +45,7 @@ class Question(Prompting, Sampling, Framing):
         prompting: Prompting = self
         if has_video := self.video is not None:
             images.append(Video(self.video))
-            if not self.raw_prompt:
-                prompting = self.model_copy(update={"prompt": with_video_place(self.prompt)})
+            prompting = for_video(self)
         if self.messages is not None:
             turns, written = parse_turns(self._conversation(), has_video)
             places = sum(image is None for image in written)

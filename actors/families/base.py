@@ -125,6 +125,8 @@ class VisionFamily(Family):
     host_inputs: ClassVar[tuple[str, ...]] = ()
     """Stacked inputs that stay off the GPU."""
     takes_video: ClassVar[bool] = False
+    shrinks_long_videos: ClassVar[bool] = False
+    """Its processor has a budget of pixels for the whole video."""
 
     @property
     def vision_blocks(self) -> int:

@@ -105,6 +105,7 @@ class Qwen25VL(Qwen2VL):
 
 class Qwen3VL(Qwen2VL):
     architectures: ClassVar[tuple[str, ...]] = ("Qwen3VLForConditionalGeneration",)
+    shrinks_long_videos = True
 
     @property
     def vision_width(self) -> int:

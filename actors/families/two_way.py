@@ -14,7 +14,8 @@ def check_attention(family: Family, gpu: bool) -> None:
             f"{kind} attends both ways over its whole prompt, and vLLM only within an image, so its features "
             "would differ from transformers' on any device; use transformers for this model"
         )
-    if getattr(family.text_config, "is_causal", True) is False:
+    both_ways = getattr(family.text_config, "use_bidirectional_attention", None) is True
+    if both_ways or getattr(family.text_config, "is_causal", True) is False:
         raise UsageError(f"this {kind} attends both ways over its whole prompt; use transformers for it")
     two_way = (
         getattr(config, "is_mm_prefix_lm", kind in _WITHIN_AN_IMAGE)

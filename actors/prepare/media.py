@@ -9,7 +9,7 @@ import torch
 
 from vlmtap.actors.families import Family, ImageInput, VisionFamily
 from vlmtap.actors.families.layout import NO_PATCH
-from vlmtap.actors.prepare.video import read_clip
+from vlmtap.actors.prepare.video import Clip, listed_clip, read_clip
 from vlmtap.errors import BadRequestError, failing_at
 from vlmtap.request import Video
 
@@ -38,21 +38,18 @@ def video_media(
             "vlmtap reads video for Qwen-VL, Qwen3.5, LLaVA-OneVision, InternVL and SmolVLM2 only; "
             "send this model the frames as images"
         )
+
+    def most_frames(width: int, height: int) -> int:
+        """Tried on a blank pair, since processing all frames of a video that is too long takes gigabytes."""
+        if family.shrinks_long_videos:
+            return tokens
+        pair = _process(listed_clip(np.zeros((2, height, width, 3), np.uint8), None), processor, arguments)
+        tiles = family.split_video(processor, pair)
+        return tokens // tiles[0].layout.count("image_embeds") * 2 // len(tiles)
+
     with failing_at("decode"):
-        clip = read_clip(video, sampler, most_frames=tokens)
-    try:
-        batch = processor(
-            text=[processor.video_token],
-            videos=[[clip.frames]],
-            video_metadata=[[clip.metadata]],
-            do_sample_frames=False,
-            input_data_format="channels_last",
-            return_tensors="pt",
-            return_text_replacement_offsets=True,
-            **arguments,
-        )
-    except (ValueError, RuntimeError, ArithmeticError) as error:
-        raise BadRequestError(f"the model's processor cannot take this video: {error}") from error
+        clip = read_clip(video, sampler, most_frames)
+    batch = _process(clip, processor, arguments)
     frames = family.split_video(processor, batch)
     name = (
         blake3.blake3(f"{clip.frames.shape} {arguments}".encode())
@@ -70,6 +67,22 @@ def video_media(
         times.tolist(),
         family.video_offsets(batch),
     )
+
+
+def _process(clip: Clip, processor: Any, arguments: dict[str, Any]) -> Any:
+    try:
+        return processor(
+            text=[processor.video_token],
+            videos=[[clip.frames]],
+            video_metadata=[[clip.metadata]],
+            do_sample_frames=False,
+            input_data_format="channels_last",
+            return_tensors="pt",
+            return_text_replacement_offsets=True,
+            **arguments,
+        )
+    except (ValueError, RuntimeError, ArithmeticError) as error:
+        raise BadRequestError(f"the model's processor cannot take this video: {error}") from error
 
 
 def _as_tile(frame: ImageInput, number: int, video: str, dtype: torch.dtype) -> ImageInput:

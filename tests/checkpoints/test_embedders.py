@@ -11,6 +11,7 @@ from tests.engine.harness import ask
 from tests.tiny import build, picture
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.embedding import as_query
 from vlmtap.errors import BadRequestError
 from vlmtap.settings import DEFAULT_PROMPT, EngineSettings
 
@@ -149,3 +150,20 @@ def test_colpali_engine_s_checkpoints(family, architecture, head, padding, tmp_p
     assert "Describe the image." in seen(plan, IMAGE, prompt=DEFAULT_PROMPT)
     with pytest.raises(BadRequestError, match="no document that is a text alone"):
         seen(plan, tap="embedding.document")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "expected"),
+    [({"query": "Q: ", "document": ""}, ["Q: a", "a"]), ({"all": "A: "}, ["A: a", "A: a"])],
+)
+def test_the_default_prompt_serves_only_where_no_role_has_one(text_model, tmp_path, prompts, expected):
+    settings = {"prompts": prompts, "default_prompt_name": next(iter(prompts))}
+    plan = with_modules(text_model, tmp_path / "model", {"config_sentence_transformers.json": settings})
+    assert [seen(plan, prompt="a", tap=f"embedding.{role}") for role in ("query", "document")] == expected
+
+
+def test_a_query_keeps_all_its_token_vectors():
+    assert [as_query(tap) for tap in ("embedding:image", "final:image")] == [
+        "embedding.query:all",
+        "final:image",
+    ]

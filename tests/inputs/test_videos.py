@@ -80,13 +80,20 @@ def test_videos_among_photos_or_in_their_tar_change_nothing(tmp_path):
 
 
 def test_a_row_needs_one_video_or_its_frames(tmp_path):
-    cells = {"fine": ["a.mp4"], "none": [], "two": list(FILES), "frames": ["1.png", "2.png"]}
+    cells = {
+        "fine": ["a.mp4"],
+        "none": [],
+        "two": list(FILES),
+        "frames": ["1.png", "2.png"],
+        "one": ["1.png"],
+    }
     rows = [{"id": name, "video": cell, "prompt": "Why?"} for name, cell in cells.items()]
     requests, failures = read(
         write(tmp_path, FILES | {"1.png": png(1), "2.png": png(2), "m.jsonl": lines(*rows)}),
         video_column="video",
     )
     assert requests["frames"][1] == Video((png(1), png(2)))
+    assert requests["one"][1] == Video((png(1),))
     assert failures == {
         "none": "the row has no video",
         "two": "the row has several videos, and a request holds one",
@@ -94,6 +101,33 @@ def test_a_row_needs_one_video_or_its_frames(tmp_path):
 
 
 def test_a_tar_of_photos_fails_a_sample_that_has_only_a_video(tmp_path):
-    source = write(tmp_path, {"m.tar": tar_of({"a.png": png(1), "b.mp4": b"first"})})
+    source = write(
+        tmp_path, {"m.tar": tar_of({"a.png": png(1), "b.mp4": b"first", "b.txt": b"x", "demo.mp4": b""})}
+    )
     requests, failures = read(source)
-    assert (list(requests), "--video-column" in failures["b"]) == (["a"], True)
+    assert (list(requests), list(failures), "--video-column" in failures["b"]) == (["a"], ["b"], True)
+
+
+def test_the_video_s_mark_in_the_job_s_prompt_and_in_a_raw_one(tmp_path):
+    source = write(tmp_path, FILES | {"m.csv": "id,video,text\nr,a.mp4,<video>Why?\n"})
+    assert read(source, prompt="See <video> here")[0]["r"][0] == (user("See ", SLOT, " here"),)
+    assert read(source, prompt_column="text", raw_prompt=True)[0]["r"][0] == "<video>Why?"
+
+
+def test_a_part_that_asks_for_a_stretch_of_its_video_fails(tmp_path):
+    row = {"id": "r", "messages": said({"type": "video", "video": "a.mp4", "video_start": 10}, "Why?")}
+    assert "video_start is not read" in read(write(tmp_path, FILES | {"m.jsonl": lines(row)}))[1]["r"]
+
+
+def test_corpora_that_only_mention_video_read_as_images_and_text(tmp_path):
+    parts = {"i": {"type": "image", "image": "z.png"}, "v": {"type": "video", "video": "a.mp4"}}
+    mixed = lines(*({"id": name, "messages": said(part, "Why?")} for name, part in parts.items()))
+    requests, failures = read(write(tmp_path, {"z.png": png(1), "m.jsonl": mixed}))
+    assert (requests["i"][1], list(failures)) == (png(1), ["v"])
+    empty = write(tmp_path, {"m.jsonl": lines({"id": "t", "prompt": "Why?", "video": None})})
+    assert read(empty) == ({"t": ((user("Why?"),),)}, {})
+
+
+def test_videos_that_each_have_a_json_file(tmp_path):
+    write(tmp_path, {"a.mp4": b"first", "a.info.json": "{}", "b.mp4": b"second", "b.info.json": "{}"})
+    assert list(read(tmp_path)[0]) == ["a.mp4", "b.mp4"]

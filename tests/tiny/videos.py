@@ -8,10 +8,10 @@ import av
 from tests.tiny import picture
 
 
-def film(pictures, rate=10, container="mp4", codec="libx264", rotation=0, key_every=12):
+def film(pictures, rate=10, container="mp4", codec="libx264", rotation=0, key_every=12, options=None):
     file = io.BytesIO()
     with av.open(file, "w", container) as output:
-        stream = output.add_stream(codec, Fraction(rate))
+        stream = output.add_stream(codec, Fraction(rate), options)
         stream.height, stream.width, _ = pictures[0].shape
         stream.gop_size = key_every
         if rotation:

@@ -13,7 +13,7 @@ from vlmtap.cli.output import print_table
 from vlmtap.corpus.files import is_video
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image
-from vlmtap.messages import build_prompt
+from vlmtap.messages import build_prompt, for_video
 from vlmtap.request import Image, Request, Video
 from vlmtap.settings import Framing, Prompting, Sampling, take_settings
 
@@ -30,13 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sampling = take_settings(Sampling, vars(args))
-    prompt = build_prompt(take_settings(Prompting, vars(args)), len(args.images))
+    prompting = take_settings(Prompting, vars(args))
     framing = take_settings(Framing, vars(args)).model_dump()
     if len(args.images) == 1 and is_video(args.images[0].name) and args.images[0].is_file():
         images: tuple[Image, ...] = (Video(args.images[0].read_bytes(), **framing),)
+        prompting = for_video(prompting)
     else:
         images = tuple(map(_read_image, args.images))
-    request = Request("verify", prompt, images, sampling=sampling)
+    request = Request("verify", build_prompt(prompting, len(images)), images, sampling=sampling)
     plan = plan_to_check(args)
 
     import transformers

@@ -93,6 +93,8 @@ class _TarIndex:
         self._whole = True
 
     def entries(self) -> Iterator[Entry]:
+        if not self._chosen and not self._prefers_video:
+            self._drop_spare_videos()
         self._part_dotted_names()
         for number, (key, media, sidecars) in enumerate(self._samples(), 1):
             values: dict[str, Any] = {}
@@ -104,6 +106,15 @@ class _TarIndex:
             except ValueError as cause:
                 error = str(cause)
             yield Entry(number, {**values, KEY: key}, error)
+
+    def _drop_spare_videos(self) -> None:
+        """Among images, a video counts only as the one file of a sample that has sidecars."""
+        if any(is_image(member.name) for media in self._media.values() for _, member in media):
+            for key, media in list(self._media.items()):
+                if others := [item for item in media if not is_video(item[1].name)]:
+                    self._media[key] = others
+                elif key not in self._sidecars:
+                    del self._media[key]
 
     def _part_dotted_names(self) -> None:
         """WebDataset ends a name at its first dot, but `1.5.jpg` and `1.5.txt` are the sample `1.5`."""

@@ -30,15 +30,18 @@ class RowReader:
         prompt, turns, written = self._question(values)
         images = images or image_blobs(written, root)
         if columns.are_videos:
-            _check_one_video(images)
-        self._check_nothing_is_missing(values, [("user", [prompt])] if turns is None else turns, len(images))
+            _check_one_video(images, needed=bool(self.settings.video_column))
+        placed = prompt and with_video_place(prompt) if columns.are_videos and images else prompt
+        self._check_nothing_is_missing(values, [("user", [placed])] if turns is None else turns, len(images))
         if not (images or prompt or turns):
             raise ValueError("the row has neither an image nor a prompt")
         if system := _text(values, columns.system):
             if turns is None:
                 prompt, (turns, _) = (
                     None,
-                    parse_turns([{"role": "user", "content": prompt or self.default_prompt}]),
+                    parse_turns(
+                        [{"role": "user", "content": prompt or self.default_prompt}], columns.are_videos
+                    ),
                 )
             if all(role != "system" for role, _ in turns):
                 turns.insert(0, ("system", [system]))
@@ -60,7 +63,7 @@ class RowReader:
                 raise ValueError(f"the row has nothing in {quoted(template.columns)}, for --prompt-template")
             prompt = unicode_text(template.fill(values))
         if self.columns.are_videos:
-            return prompt and with_video_place(prompt), None, []
+            return prompt, None, []
         paths: list[Any] = []
         return prompt and lift_image_tags(prompt, paths), None, paths
 
@@ -93,8 +96,9 @@ class RowReader:
         return image_blobs(value, root)
 
 
-def _check_one_video(files: list[Blob]) -> None:
-    if not files:
+def _check_one_video(files: list[Blob], needed: bool) -> None:
+    """Where the column was named, the corpus may have images too, without which a row must not run."""
+    if needed and not files:
         raise ValueError("the row has no video")
     if len(files) > 1 and any(is_video(os.fsdecode(file.get("location", b""))) for file in files):
         raise ValueError("the row has several videos, and a request holds one")

@@ -10,7 +10,7 @@ from vlmtap.messages import Turn, image_in, parse_turns, video_in, with_video_pl
 
 _IMAGE_TAG = re.compile(r"<img>([^<>\n]+)</img>")
 _NUMBERED_IMAGE = re.compile(r"<image[ _](\d{1,2})>")
-_VIDEO_PART = re.compile(r'"type":\s*"video(_url)?"')
+_WRITTEN_PART = re.compile(r'"type":\s*"(video|image)(_url)?"|<img>')
 _ANY_CLIP = re.compile(r"<(video|audio)>")
 # In the middle of a sentence, and with no file to go with it, `<video>` is the HTML element.
 _PLAIN_CLIP = re.compile(
@@ -25,10 +25,10 @@ def unread(kind: str, where: str) -> ValueError:
     )
 
 
-def has_video_part(conversation: Any) -> bool:
-    """Whether a video file is written into a conversation."""
-    text = conversation if isinstance(conversation, str) else json.dumps(conversation, default=repr)
-    return _VIDEO_PART.search(text) is not None
+def hold_only_videos(conversations: Iterable[Any]) -> bool:
+    """Whether video files are written into them, and no images."""
+    texts = (one if isinstance(one, str) else json.dumps(one, default=repr) for one in conversations)
+    return {found[1] for text in texts for found in _WRITTEN_PART.finditer(text)} == {"video"}
 
 
 def lift_image_tags(text: str, paths: list[Any]) -> str:

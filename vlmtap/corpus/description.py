@@ -44,6 +44,8 @@ def guesses(corpus: Corpus, most_files: int | None = None) -> list[str]:
     if columns.prompt and choices:
         example = " ".join(f"{{{name}}}" for name in (columns.prompt, *choices))
         notes.append(f"The prompt leaves out {quoted(choices)}; --prompt-template {example!r} joins columns")
+    if columns.clips and columns.images and not (columns.are_videos or settings.image_column):
+        notes.append(f"The images are read, and not {quoted(columns.clips)}; for videos, add --video-column")
     if "\\n" in (settings.prompt_template or ""):
         notes.append(r"The template's \n is two characters, not a line break; in a shell, write $'a\nb'")
     if isinstance(corpus, FileCorpus):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from vlmtap.corpus import looks
 from vlmtap.corpus.columns import KEY, Columns, FirstRows, plain_name, quoted
-from vlmtap.corpus.conversations import has_video_part
+from vlmtap.corpus.conversations import hold_only_videos
 from vlmtap.corpus.files import is_image, is_reference, is_video, without_caption_number
 from vlmtap.corpus.schema import Located
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
@@ -47,7 +47,7 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Promp
     ]
     id_column = None if settings.number_rows else guess.choose("id", *ids)
     if not columns.media and columns.messages and not settings.image_column and not settings.video_column:
-        columns = replace(columns, are_videos=any(map(has_video_part, sample[columns.messages])))
+        columns = replace(columns, are_videos=hold_only_videos(sample[columns.messages]))
     if not (columns.media or columns.are_videos):
         _check_text_only(sample, asks, settings)
     elif asks and columns.images and not (settings.image_column or columns.are_videos):
@@ -198,7 +198,11 @@ class _Guess:
             self.named(_IMAGE),
             looks.holding_images(self.free),
             [name for name in firsts if name in files or name in named],
-            [name for name, values in firsts.items() if any(map(is_reference, values))],
+            [
+                name
+                for name, values in firsts.items()
+                if any(map(is_reference, values)) and not _VIDEO_NAME.fullmatch(plain_name(name))
+            ],
         ]
         return next(filter(None, guesses), [])
 
@@ -207,7 +211,17 @@ class _Guess:
         firsts = looks.first_items(self.free)
         held = [name for name, values in firsts.items() if any(map(looks.holds_video, values))]
         files = [name for name, values in firsts.items() if _are_videos(values)]
-        return [held, [name for name in named if name in files], files, named]
+        filled = [
+            name
+            for name in named
+            if any(isinstance(one, str | bytes | dict | Located) and one != "" for one in firsts[name])
+        ]
+        return [
+            held,
+            [name for name in named if name in files],
+            files,
+            filled or [name for name in named if KEY in self._sample],
+        ]
 
     def _prompt(self, media: Columns) -> str | None:
         # Beside a question's id, `text` is the question. Elsewhere it is a caption.

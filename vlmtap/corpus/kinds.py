@@ -64,9 +64,13 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
                 raise _several_kinds(source, [images[0], name])
         stems = {_stem(name) for name in images}
         others = [name for kind, name in found if kind in ("csv", "json") and _stem(name) not in stems]
+        others += [name for kind, name in found if kind == "videos"]
         return "images", [name for _, name in containers] + [
             name for name in others if not name.endswith(_BOOKKEEPING)
         ]
+    stem = next((_stem(name) for kind, name in found if kind == "videos"), None)
+    if stem and not (containers or counts["csv"]) and {f"{stem}.json", f"{stem}.info.json"} & set(names):
+        return "videos", []  # Each has a file of its own beside it.
     # A manifest beside videos is the corpus, since it may hold a question for each.
     for tier in (("images", *_CONTAINERS), ("json", "csv"), ("videos",)):
         kinds = [kind for kind in tier if counts[kind]]

@@ -13,7 +13,7 @@ from vlmtap.corpus.schema import Located
 
 VALUES_JUDGED = 20
 
-_VIDEO_START = re.compile(rb"....ftyp(iso|mp4|qt|avc|M4V)|\x1a\x45\xdf\xa3", re.S)
+_VIDEO_START = re.compile(rb"....ftyp(iso|mp4|qt|avc|M4V)|RIFF....AVI |\x1a\x45\xdf\xa3", re.S)
 
 
 def holding_images(sample: FirstRows) -> list[str]:
@@ -63,14 +63,18 @@ def is_path(value: Any) -> bool:
 def holds_video(value: Any) -> bool:
     if isinstance(value, dict):
         return is_video(str(value.get("path"))) or holds_video(value.get("bytes"))
+    if isinstance(value, str):
+        return value.startswith("data:video/")
     return isinstance(value, bytes) and _VIDEO_START.match(value) is not None
 
 
 def holds_image(value: Any) -> bool:
+    if holds_video(value):
+        return False
     if isinstance(value, np.ndarray):
         return value.dtype == np.uint8 and value.ndim > 1
     if isinstance(value, dict):
-        return "bytes" in value and "path" in value and not holds_video(value)
+        return "bytes" in value and "path" in value
     if isinstance(value, bytes):
         return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*"))
     return isinstance(value, Located | PIL.Image.Image) or (isinstance(value, str) and is_inline(value))

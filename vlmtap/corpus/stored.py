@@ -46,6 +46,8 @@ def choose_store_columns(
     schema: pa.Schema, sample: FirstRows, settings: CorpusSettings, prompting: Prompting
 ) -> Columns:
     taps = [field for field in schema if holds_features(field)]
+    if "frame_times" in schema.names and "frame_times" not in (field.name for field in taps):
+        raise UsageError("the embeddings of videos cannot be fed back; give the videos themselves")
     name = settings.embeddings_column
     if name is None:
         candidates = [field.name for field in taps if _point(field) == "image_embeds"]

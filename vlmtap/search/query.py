@@ -26,7 +26,7 @@ def query_request(
     tensors: Mapping[str, Any] | None = None,
 ) -> Request:
     """`settings` are the store's. A text takes the place of the store's prompt."""
-    tap = parse_tap(column.tap)
+    tap = parse_tap(as_query(column.tap))
     selections = (*tap.selections, *tap.queries)
     if "answer" in selections:
         raise UsageError(f"{column.tap} pools a supplied answer, which a query lacks; search another column")

@@ -59,8 +59,9 @@ class Reference:
         self.model, loading = model_class(checkpoint, revision).from_pretrained(
             base, dtype=dtype, revision=commit, output_loading_info=True
         )
-        # transformers fills missing weights with noise. A tower's pooling head feeds no point.
-        if missing := sorted(key for key in loading["missing_keys"] if ".head." not in key):
+        # transformers fills missing weights with noise. A tower's pooling head feeds no point, and the
+        # engine refuses what reads an output head that is missing.
+        if missing := sorted(key for key in loading["missing_keys"] if "head." not in key):
             raise UsageError(f"transformers finds no {missing[0]} in {checkpoint}, so it cannot be the judge")
         if "adapter" in identity:
             attach_adapter(self.model, identity, checkpoint)

@@ -78,6 +78,7 @@ def _prompts(source: Source, pooling: dict[str, Any]) -> Recipe:
         if (how.get("method"), how.get("method_output_name")) != ("forward", "last_hidden_state")
     ]
     unfollowed += ["truncate_dim"] * bool(whole.get("truncate_dim"))
+    unfollowed += ["auto_map.AutoModel"] * ("AutoModel" in source.json("config.json").get("auto_map", {}))
     prompts, chats = whole.get("prompts") or {}, "message" in modalities
     if any(prompts.values()) and not (
         chats or pooling.get("include_prompt", True) or _pool(pooling) == "last"
@@ -87,8 +88,14 @@ def _prompts(source: Source, pooling: dict[str, Any]) -> Recipe:
         raise UsageError(f"it sets {unfollowed[0]}, which vlmtap does not follow")
 
     def wording(*names: str) -> Wording:
-        found = (prompts.get(name) for name in (*names, whole.get("default_prompt_name")))
-        return Wording("{instruction}{text}", instruction=next(filter(None, found), ""))
+        """With no prompt for either role, it is meant for plain `encode`, which takes the default."""
+        has_roles = any(map(prompts.get, ("query", *_DOCUMENT_PROMPTS)))
+        found = (
+            prompts[name]
+            for name in (names if has_roles else [whole.get("default_prompt_name")])
+            if name in prompts
+        )
+        return Wording("{instruction}{text}", instruction=next(found, None) or "")
 
     return Recipe(
         "",
