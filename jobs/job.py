@@ -152,7 +152,7 @@ class Job:
         info.catalog.bind_edits(self.editing.edits, self.editing.tensors, self.sampling.max_new_tokens)
 
     def compiled_if_repaid(self, plan: "EnginePlan", rows: int) -> "EnginePlan":
-        """On a CPU, compiling takes minutes. It gains a third in bfloat16, and next to nothing in float32."""
+        """On a CPU, compiling takes minutes. It gains a third in bfloat16, and far less in float32."""
         args = plan.settings.engine_args
         repaid = rows >= _ROWS_THAT_REPAY_COMPILING and plan.info.catalog.dtype == "bfloat16"
         if plan.gpu or "enforce_eager" in args or not repaid:
