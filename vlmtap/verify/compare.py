@@ -80,11 +80,12 @@ def _compare_tap(
     problem = None if errors.within(limits) else "values differ"
     if name in reference.indices and not _same_picks(name, record, reference, yardstick, precision, least):
         problem = problem or "indices differ"
+    cosines = torch.cosine_similarity(got.double(), expected.double(), dim=-1)
     return replace(
         verdict,
         problem=problem,
         largest_error=(got.double() - expected.double()).abs().max().item(),
-        cosine=torch.cosine_similarity(got.double(), expected.double(), dim=-1).min().item(),
+        cosine=cosines.masked_fill((got == expected).all(-1), 1).min().item(),  # Rows of zeros have none.
         errors=errors,
         limits=limits,
     )
