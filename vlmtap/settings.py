@@ -12,6 +12,8 @@ from vlmtap.errors import BadRequestError, UsageError
 
 DEFAULT_PROMPT = "What is the content of this image?"
 
+MOST_PREPARERS = 64
+
 DType = Literal["float32", "bfloat16", "float16"]
 
 
@@ -42,10 +44,14 @@ class EngineSettings(ModelSettings):
     replicas: int = Field(1, ge=1, description="engines to run")
     max_replicas: int | None = Field(None, ge=1, description="add engines under load, up to this many")
     preparers: int | None = Field(
-        None, ge=0, description="processes that decode for each engine (default: by its cores; 0: threads)"
+        None,
+        ge=0,
+        le=MOST_PREPARERS,
+        description="processes that decode for each engine (default: by its cores; 0: threads)",
     )
     engine_args: dict[str, Any] = Field({}, description="an argument of vLLM's engine")
     heads: dict[str, Path] = Field({}, description="a linear layer or sparse autoencoder, for +head[KEY]")
+    unverified: bool = Field(False, description="run a model with no family file that cannot be checked")
 
     @model_validator(mode="after")
     def _check_replicas(self) -> Self:
