@@ -8,6 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from vlmtap.errors import UsageError
+from vlmtap.io.credentials import redact
 from vlmtap.settings import DType
 from vlmtap.taps import parse_tap
 
@@ -37,6 +38,24 @@ class Column:
         return parse_tap(self.tap).has_indices
 
 
+@dataclass(frozen=True)
+class InputHashes:
+    """Hashes of a request's images, which a job stores so that it can check them when it resumes."""
+
+    content: str
+    """Of the files as they were fetched."""
+    pixels: str
+    """Of what the model's processor made of them."""
+
+
+@dataclass(frozen=True)
+class PreparedInput:
+    """What an engine makes of a request before the model runs."""
+
+    token_ids: list[int]
+    hashes: InputHashes | None
+
+
 @dataclass(repr=False)
 class Record:
     id: str
@@ -59,6 +78,8 @@ class Record:
     """For each top-k tap that has a value, the column of each of its values, as int32."""
     frame_times: list[float] = field(default_factory=list)
     """For a video, the time in seconds of each tile: a frame, or the middle of frames that are paired."""
+    hashes: InputHashes | None = field(default=None, compare=False)
+    """Set only on the way from an engine to a job's store."""
 
     @property
     def times(self) -> "dict[str, torch.Tensor]":
@@ -115,6 +136,10 @@ class Failure:
     stage: str
     """`read`, `decode`, `request`, `capture` or `engine`."""
     cause: str
+
+    def __post_init__(self) -> None:
+        # Causes quote URLs, and stores get published.
+        object.__setattr__(self, "cause", redact(self.cause))
 
 
 Run = Callable[[], Awaitable[Record]]

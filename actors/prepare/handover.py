@@ -1,5 +1,6 @@
 """A prepared request in the form in which it reaches the replica."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,8 +8,10 @@ import torch
 
 from vlmtap.actors import shelf
 from vlmtap.actors.prepare.files import fetched, to_picture
+from vlmtap.actors.prepare.hashes import content_hash, pixel_hash
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.record import InputHashes
 from vlmtap.request import Embeddings, Request, Video
 
 
@@ -27,18 +30,26 @@ class ReadyPrompt:
     nbytes: int
     pictures: tuple[np.ndarray | Embeddings, ...] = ()
     """For a model with no family file, whose images vLLM's processor takes."""
+    hashes: InputHashes | None = None
+    """Only for a job's row, which is a request that has a digest."""
 
 
 def make_ready(prompter: Prompter, request: Request, address: shelf.Address | None) -> ReadyPrompt:
     """With no shelf, the pixels travel with the rest."""
     files = tuple(map(fetched, request.images))
     prompt = prompter.prepare(replace(request, images=files))
+
+    def hashes(pixels: Sequence[np.ndarray | torch.Tensor]) -> InputHashes | None:
+        return InputHashes(content_hash(files), pixel_hash(pixels)) if request.digest else None
+
     if not prompt.images:
         stills = [one for one in files if not isinstance(one, Video)]
         pictures = tuple(
             one if isinstance(one, Embeddings) else np.asarray(to_picture(one)) for one in stills
         )
-        return ReadyPrompt(prompt.layout, (), sum(getattr(one, "nbytes", 0) for one in pictures), pictures)
+        nbytes = sum(getattr(one, "nbytes", 0) for one in pictures)
+        arrays = [one for one in pictures if isinstance(one, np.ndarray)]
+        return ReadyPrompt(prompt.layout, (), nbytes, pictures, hashes(arrays))
     large = [
         {name: tensor for name, tensor in image.inputs.items() if address and tensor.ndim > 1}
         for image in prompt.images
@@ -59,4 +70,5 @@ def make_ready(prompter: Prompter, request: Request, address: shelf.Address | No
         )
         for image, shelved in zip(prompt.images, large, strict=True)
     )
-    return ReadyPrompt(prompt.layout, images, sum(image.nbytes for image in prompt.images))
+    tensors = [image.inputs[name] for image in prompt.images for name in sorted(image.inputs)]
+    return ReadyPrompt(prompt.layout, images, sum(one.nbytes for one in prompt.images), (), hashes(tensors))

@@ -59,8 +59,8 @@ def _checksum(ranges: list[_Range]) -> bytes:
 
 def fingerprint(shards: Sequence[StoredFile]) -> str:
     digest = hashlib.blake2b(digest_size=16)
-    for name, size in shards:
-        digest.update(f"{name} {size}\n".encode())
+    for shard in shards:
+        digest.update(f"{shard.name} {shard.size}\n".encode())
     return digest.hexdigest()
 
 

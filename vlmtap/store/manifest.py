@@ -35,6 +35,8 @@ class Manifest:
     """The revision that the first job asked for, which may have moved since."""
     added: tuple[str, ...] = ()
     """The folders in `_added/`, which hold taps that were added later."""
+    architecture: dict[str, int] | None = None
+    """The model's `decoder_blocks` and `deepstack_blocks`. None in a store that version 0.1 made."""
 
     def __post_init__(self) -> None:
         if self.meta_type is not None and not self.meta_type.num_fields:
@@ -60,6 +62,7 @@ class Manifest:
             "model_files": self.model_files,
             "branch": self.branch,
             "added": self.added,
+            "architecture": self.architecture,
         }
         return json.dumps(content, indent=2).encode() + b"\n"
 
@@ -71,10 +74,13 @@ class Manifest:
         return [*files, *(text for setting in settings for text in _differences(*setting))]
 
     def completed_by(self, job: "Manifest") -> "Manifest":
-        """A store that lists no model files takes those of the job that resumes it."""
-        if self.model_files is not None or job.model_files is None:
-            return self
-        return replace(self, settings=job.settings, model_files=job.model_files, branch=job.branch)
+        """A store that records no model files or architecture takes those of the job that resumes it."""
+        completed = self
+        if self.model_files is None and job.model_files is not None:
+            completed = replace(self, settings=job.settings, model_files=job.model_files, branch=job.branch)
+        if self.architecture is None and job.architecture is not None:
+            completed = replace(completed, architecture=job.architecture)
+        return completed
 
     def _comparable(self) -> dict[str, Any]:
         columns = {column.name: f"{column.tap} ({column.width} x {column.dtype})" for column in self.columns}
@@ -109,6 +115,7 @@ def read_manifest(location: Location) -> Manifest | None:
             content.get("model_files"),
             content.get("branch"),
             tuple(content.get("added", ())),
+            content.get("architecture"),
         )
     except FileNotFoundError:
         return None

@@ -13,10 +13,9 @@ from vlmtap.errors import StoreError
 from vlmtap.store.footer import noted_ids, other_setting
 from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
-from vlmtap.store.pages import MISFIT
 from vlmtap.store.parquet import CheckedFile, open_parquet
 from vlmtap.store.rows import shard_schema
-from vlmtap.store.token_group import CARRIERS
+from vlmtap.store.token_group import CARRIERS, MISFIT
 from vlmtap.store.urls import open_location
 
 SHARDS = "part-"
