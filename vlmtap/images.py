@@ -27,6 +27,9 @@ IMAGE_POLICY: dict[str, Any] = {
     "max_pixels": MAX_PIXELS,
 }
 
+VIDEO_POLICY: dict[str, Any] = {"frames_chosen": "by timestamp"}
+"""A store of videos records it, so that frames which were chosen in another way are never added to it."""
+
 # Pillow takes a PNG for damaged if its colour profile, or one of its notes, unpacks to over 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 

@@ -63,6 +63,11 @@ class Video:
     """A file or its bytes, or a tuple of frames, each of them pixels or an image file."""
     fps: float | None = None
     frames: int | None = None
+    start: float | None = None
+    """With `end`, the part of a file to read, in seconds from its first frame. Both ends are included."""
+    end: float | None = None
+    max_pixels: int | None = None
+    """A service's limit on each frame as it is decoded, and on all chosen frames once they are scaled."""
 
     @property
     def files(self) -> tuple[Any, ...]:

@@ -30,6 +30,9 @@ class ModelSettings(Settings):
         "auto", description="auto is the checkpoint's, or float32 on a CPU without fast bfloat16"
     )
     processor_args: dict[str, Any] = Field({}, description="an argument of the image processor")
+    white_level: int | None = Field(
+        None, ge=1, description="the value of white in deep grey images that declare no depth, such as 4095"
+    )
     adapter: str | None = Field(None, min_length=1, description="a LoRA adapter to merge into the model")
     projector: str | None = Field(None, description="a file of projector weights to use")
     vision_tower: str | None = Field(None, description="a CLIP or SigLIP tower to join to the model")
@@ -92,6 +95,19 @@ class Framing(Settings):
     def _check_framing(self) -> Self:
         if self.fps is not None and self.frames is not None:
             raise ValueError("give either fps or frames")
+        return self
+
+
+class ClipBounds(Settings):
+    """The part of one video that the model sees."""
+
+    start: float | None = Field(None, ge=0, allow_inf_nan=False, description="the clip's start, in seconds")
+    end: float | None = Field(None, ge=0, allow_inf_nan=False, description="the clip's end, in seconds")
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.end is not None and self.end <= (self.start or 0):
+            raise ValueError(f"a clip's end must come after its start, and {self.end:g} does not")
         return self
 
 
