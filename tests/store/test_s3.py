@@ -10,6 +10,8 @@ from botocore.exceptions import ClientError, NoCredentialsError, ReadTimeoutErro
 from tests.store.records import MANIFEST, assert_same, make_record, write_shard
 from vlmtap.corpus import files
 from vlmtap.errors import StoreError, UsageError
+from vlmtap.io.s3 import client as s3_client
+from vlmtap.io.s3.client import S3Client
 from vlmtap.store import (
     WriteSession,
     check_writable,
@@ -17,12 +19,10 @@ from vlmtap.store import (
     open_store,
     read_shard_ids,
     s3,
-    s3_client,
     s3_upload,
 )
 from vlmtap.store import writer as writer_module
 from vlmtap.store.index import find_contents
-from vlmtap.store.s3_client import S3Client
 
 
 class Clock:

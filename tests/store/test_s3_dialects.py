@@ -9,8 +9,8 @@ from tests.store.test_s3 import refusal
 from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.corpus.fetch import fetch
 from vlmtap.errors import StoreError, UnavailableError, UsageError
+from vlmtap.io.s3.client import S3Client
 from vlmtap.store import WriteSession, check_writable, open_location, open_store, s3_upload
-from vlmtap.store.s3_client import S3Client
 
 
 def named(identity, url):

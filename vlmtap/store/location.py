@@ -7,13 +7,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from vlmtap.errors import StoreError
+from vlmtap.io.s3.errors import RefusedError  # noqa: F401
 
 UPLOADS = "_tmp/"
-
-
-class RefusedError(StoreError):
-    """The credentials are missing or wrong, or do not allow this."""
 
 
 class StoredFile(NamedTuple):

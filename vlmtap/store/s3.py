@@ -1,6 +1,5 @@
 """A store under a prefix of an S3 bucket."""
 
-import io
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +10,10 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from vlmtap.errors import StoreError
+from vlmtap.io.s3.client import S3Client, write_condition
+from vlmtap.io.s3.errors import PreconditionFailedError, UploadGoneError
+from vlmtap.io.s3.filesystem import Info, S3FileSystem
 from vlmtap.store.location import UPLOADS, Location, StoredFile, Upload
-from vlmtap.store.s3_client import PreconditionFailedError, S3Client, UploadGoneError, write_condition
 from vlmtap.store.s3_upload import S3Upload
 
 _PAGE_KEYS = 1000
@@ -21,62 +22,22 @@ _lists_uploads: dict[str, bool] = {}
 """By store. MinIO lists no uploads under a prefix, so there each leaves a marker for `clean` to find."""
 
 
-class S3File(io.RawIOBase):
-    """Ranged reads of one version of an object. Opening fetches its tail, where Parquet's footer is."""
-
-    def __init__(self, client: S3Client, key: str, tail_bytes: int = Location.tail_bytes) -> None:
-        self._client = client
-        self._key = key
-        self._position = 0
-        try:
-            answer = client.call("get_object", Key=key, Range=f"bytes=-{tail_bytes}")
-        except StoreError as error:
-            if ": InvalidRange:" not in str(error):  # an empty object has no tail
-                raise
-            answer = client.call("get_object", Key=key)
-        self._tail, self._etag = answer["Body"], answer["ETag"]
-        self._size = int(answer.get("ContentRange", "").rpartition("/")[2] or len(self._tail))
-        self._tail_start = self._size - len(self._tail)
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        if start >= stop:
-            return b""
-        span = f"bytes={start}-{stop - 1}"
-        return self._client.call("get_object", Key=self._key, Range=span, IfMatch=self._etag)["Body"]
-
-    def read(self, size: int | None = -1) -> bytes:
-        start = min(self._position, self._size)
-        stop = self._size if size is None or size < 0 else min(start + size, self._size)
-        self._position = stop
-        if start >= self._tail_start:
-            return self._tail[start - self._tail_start : stop - self._tail_start]
-        return self._fetch(start, stop)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
+def S3File(client: S3Client, key: str) -> Any:
+    return S3FileSystem(client._patience).open(f"{client.bucket}/{key}", cache_type="none")
 
 
 class S3Prefix(Location):
     def __init__(self, bucket: str, prefix: str, patience: float) -> None:
-        self._client = S3Client(bucket, patience)
+        self._client, self._files = S3Client(bucket, patience), S3FileSystem(patience)
         self._prefix = f"{prefix}/" if prefix else ""
-        self.url = f"s3://{bucket}/{prefix}".rstrip("/")
+        self._root = f"{bucket}/{self._prefix}"
+        self.url = f"s3://{self._root}".rstrip("/")
 
     def list(self, prefix: str = "") -> Iterator[StoredFile]:
-        for key, size in self._client.list_keys(self._prefix + prefix):
-            yield StoredFile(key.removeprefix(self._prefix), size)
+        return map(self._stored_file, self._files.iter_prefix(self._root + prefix))
+
+    def _stored_file(self, info: Info) -> StoredFile:
+        return StoredFile(info["name"].removeprefix(self._root), info["size"])
 
     def list_digests(self, prefix: str) -> Iterator[StoredFile]:
         listing = self.list(prefix)
@@ -88,18 +49,17 @@ class S3Prefix(Location):
                 yield from chain.from_iterable(threads.map(span, [page[-1].name, *splits], [*splits, None]))
 
     def _list_span(self, prefix: str, after: str, last: str | None) -> Sequence[StoredFile]:
-        keys = self._client.list_keys(self._prefix + prefix, after=self._prefix + after)
-        files = (StoredFile(key.removeprefix(self._prefix), size) for key, size in keys)
+        files = map(self._stored_file, self._files.iter_prefix(self._root + prefix, after=self._root + after))
         return list(takewhile(lambda file: last is None or file.name <= last, files))
 
     def exists(self, name: str) -> bool:
-        return self._client.exists(self._prefix + name)
+        return self._files.isfile(self._root + name)
 
     def read(self, name: str) -> bytes:
-        return self._client.call("get_object", Key=self._prefix + name)["Body"]
+        return self._files.cat_file(self._root + name)
 
-    def open(self, name: str) -> S3File:
-        return S3File(self._client, self._prefix + name, self.tail_bytes)
+    def open(self, name: str) -> Any:
+        return self._files.open(self._root + name, cache_type="none", tail_bytes=self.tail_bytes)
 
     def put(self, name: str, data: bytes, *, replace: bool) -> bool:
         try:

@@ -8,14 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from vlmtap.errors import StoreError
+from vlmtap.io.s3.client import S3Client, write_condition
+from vlmtap.io.s3.errors import ConflictError, PreconditionFailedError, UploadGoneError
 from vlmtap.store.location import Upload
-from vlmtap.store.s3_client import (
-    ConflictError,
-    PreconditionFailedError,
-    S3Client,
-    UploadGoneError,
-    write_condition,
-)
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 8

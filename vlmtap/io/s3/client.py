@@ -1,0 +1,171 @@
+"""Calls to S3, with retries and one-line errors."""
+
+import math
+import random
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from botocore import exceptions
+
+from vlmtap.errors import StoreError
+from vlmtap.io.s3.access import LAPSE_SECONDS, Access, is_refusal
+from vlmtap.io.s3.connection import connect, reload_credentials
+from vlmtap.io.s3.errors import (
+    ConflictError,
+    InvalidRangeError,
+    PreconditionFailedError,
+    RefusedError,
+    UploadGoneError,
+)
+from vlmtap.io.s3.identity import split_bucket
+
+_NETWORK_ERRORS = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    exceptions.FlexibleChecksumError,
+)
+_PASSING_CODES = {"RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "BadDigest"}
+_FIXES = {
+    "NoSuchBucket": "create the bucket, or correct its name",
+    "NoSuchUpload": "another job may have taken over this store",
+    "NotImplemented": "a store needs a server with conditional writes and multipart uploads",
+    "507": "free some space, then run the same command again",
+}
+_READS = ("get_object", "head_object")
+
+_access: defaultdict[str, Access] = defaultdict(Access)
+
+
+def write_condition(replace: bool) -> dict[str, str]:
+    return {} if replace else {"IfNoneMatch": "*"}
+
+
+class S3Client:
+    """Retries by the clock rather than by count, as boto3 would, and covers a body that breaks off."""
+
+    def __init__(self, bucket: str, patience: float) -> None:
+        """`bucket` may start with `NAME@`."""
+        self.bucket = bucket
+        self._identity, self._bare_bucket = split_bucket(bucket)
+        self._patience = patience
+
+    def hasty(self) -> "S3Client":
+        return S3Client(self.bucket, patience=0)
+
+    def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
+        where = f"s3://{self.bucket}/{arguments.get('Key', arguments.get('Prefix', ''))}"
+        access, is_read = _access[self.bucket], operation in _READS
+        deadline = time.monotonic() + self._patience
+        lapse_ends, credentials_work = math.inf, False
+        pause = 0.1
+        while True:
+            try:
+                answer = self._call_once(operation, arguments)
+            except (exceptions.ClientError, exceptions.BotoCoreError, ValueError, RuntimeError) as error:
+                if is_refusal(error):
+                    fault: StoreError = RefusedError(f"{where}: {_cause(error)}; {self._credentials_fix()}")
+                else:
+                    fault = _passing_fault(error, operation, where, self._identity.profile)
+            else:
+                access.refused_since = None
+                if is_read:
+                    access.readable = arguments["Key"]
+                return answer
+            if isinstance(fault, RefusedError):
+                if credentials_work:
+                    raise fault
+                # One more try even then, since the lapse may have ended just now.
+                if credentials_work := is_read and self._can_read(access.readable):
+                    access.refused_since = None
+                    continue
+                if (since := access.refused_since) is None:
+                    since = access.refused_since = time.monotonic()
+                lapse_ends = min(lapse_ends, since + LAPSE_SECONDS)
+                reload_credentials()
+                if time.monotonic() > lapse_ends:
+                    raise fault
+            if time.monotonic() + pause > deadline:
+                raise fault
+            time.sleep(random.uniform(pause / 2, pause))
+            pause = min(pause * 2, 5)
+
+    def exists(self, key: str) -> bool:
+        try:
+            self.call("head_object", Key=key)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def list_keys(self, prefix: str, recursive: bool = True, after: str = "") -> Iterator[tuple[str, int]]:
+        """Keys and sizes. Unless `recursive`, a subfolder stands for its keys, and ends in a slash."""
+        arguments = {"Prefix": prefix} if recursive else {"Prefix": prefix, "Delimiter": "/"}
+        start = {"StartAfter": after} if after else {}
+        while True:
+            page = self.call("list_objects_v2", **arguments, **start)
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):  # a marker that consoles write for a folder
+                    yield item["Key"], item["Size"]
+            yield from ((item["Prefix"], 0) for item in page.get("CommonPrefixes", ()))
+            if not page.get("IsTruncated"):
+                return
+            start = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def _credentials_fix(self) -> str:
+        if profile := self._identity.profile:
+            return (
+                f"check the credentials of the profile {profile} and what they allow; "
+                "its requests go to AWS unless it sets endpoint_url"
+            )
+        return "check the AWS credentials and what they allow, or name others as in s3://PROFILE@bucket"
+
+    def _can_read(self, key: str | None) -> bool:
+        if key is None:
+            return False
+        try:
+            self._call_once("head_object", {"Key": key})
+        except (exceptions.ClientError, exceptions.BotoCoreError, RuntimeError):
+            return False
+        return True
+
+    def _call_once(self, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        client = connect(self._identity, read_timeout=min(max(self._patience, 5), 60))
+        payer = {"RequestPayer": "requester"} if self._identity.requester_pays else {}
+        answer = getattr(client, operation)(Bucket=self._bare_bucket, **payer, **arguments)
+        if "Body" in answer:
+            answer["Body"] = answer["Body"].read()
+        return answer
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, exceptions.ClientError):
+        about = error.response.get("Error", {})
+        return " ".join(f"{about.get('Code')}: {about.get('Message')}".split())
+    return " ".join(str(error).split())
+
+
+def _passing_fault(error: Exception, operation: str, where: str, profile: str | None) -> StoreError:
+    """The error to give if retries do not help. Raises at once where they cannot."""
+    message = f"{where}: {_cause(error)}"
+    if isinstance(error, _NETWORK_ERRORS):
+        endpoint = f"the endpoint_url of the profile {profile}" if profile else "AWS_ENDPOINT_URL"
+        return StoreError(f"{message}; check the network and {endpoint}")
+    if isinstance(error, exceptions.ProfileNotFound):
+        raise StoreError(f"{message}; add it to ~/.aws/config on every node") from None
+    if not isinstance(error, exceptions.ClientError):
+        raise StoreError(message) from error
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code = error.response.get("Error", {}).get("Code", str(status))
+    if code in ("NoSuchKey", "404"):
+        raise FileNotFoundError(where) from None
+    if status == 412:
+        raise PreconditionFailedError(f"{where} changed while in use; open it again") from None
+    if (status, operation) == (409, "complete_multipart_upload"):
+        raise ConflictError(message) from None
+    if code in _PASSING_CODES or status in (408, 429, 500, 502, 503, 504):
+        return StoreError(message)
+    fix = _FIXES.get(code) or _FIXES.get(str(status))
+    kind = {"NoSuchUpload": UploadGoneError, "InvalidRange": InvalidRangeError}.get(code, StoreError)
+    raise kind(message + (f"; {fix}" if fix else "")) from error
