@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ import safetensors.torch
 import torch
 
 from vlmtap.errors import UsageError
+from vlmtap.head_points import ANY_POINT
 from vlmtap.shapes import HeadShape
 
 _WEIGHT_FILES = ("sae_weights.safetensors", "sae.safetensors", "params.safetensors", "params.npz")
@@ -21,6 +23,8 @@ _SAE_LENS_KINDS = (
 )
 _SAE_LENS_SCALINGS = ("none", "layer_norm", "constant_norm_rescale")
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
+_SAE_LENS_HOOK_KEYS = ("hf_hook_name", "hook_name", "hook_point")
+_GEMMA_SCOPE_HOOKS = {"res": "hook_resid_post", "mlp": "hook_mlp_out", "att": "attn.hook_z"}
 _Weights = dict[str, torch.Tensor]
 
 
@@ -40,6 +44,8 @@ class Head:
     """They are the largest of each of so many equal groups."""
     activation: str | None = None
     """A dense module's, by its name in `torch.nn`."""
+    trained_on: str | None = None
+    """The hook or module path whose rows an autoencoder was trained on, if its files say."""
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         if self.scaling == "layer_norm":
@@ -73,16 +79,17 @@ class Head:
         for tensor in (self.weight, self.bias, self.centre, self.threshold):
             digest.update(repr(None if tensor is None else list(tensor.shape)).encode())
             digest.update(b"" if tensor is None else tensor.contiguous().numpy().data)
-        return HeadShape(self.weight.shape[1], len(self.weight), digest.hexdigest()[:32])
+        return HeadShape(self.weight.shape[1], len(self.weight), digest.hexdigest()[:32], self.trained_on)
 
 
 def read_head(name: str, location: str) -> Head:
-    """`location` is a file of weights, or the folder that holds it."""
+    """`location` is a file of weights, or the folder that holds it. It may end in `@any`."""
     try:
-        path = _weight_file(Path(location))
+        any_point = location.endswith(ANY_POINT) and not Path(location).exists()
+        path = _weight_file(Path(location.removesuffix(ANY_POINT) if any_point else location).absolute())
         head = _recognise(_read_weights(path), path)
         _check(head)
-        return head
+        return replace(head, trained_on=None) if any_point else head
     except (safetensors.SafetensorError, zipfile.BadZipFile):
         problem = "it is damaged or no safetensors file, and a pickle is never read; save it with safetensors"
     except KeyError as error:
@@ -144,11 +151,14 @@ def _check(head: Head) -> None:
 
 def _recognise(weights: _Weights, path: Path) -> Head:
     if "w_enc" in weights:  # Gemma Scope
-        return Head(weights["w_enc"].t().contiguous(), weights["b_enc"], threshold=weights["threshold"])
+        head = Head(weights["w_enc"].t().contiguous(), weights["b_enc"], threshold=weights["threshold"])
+        return replace(head, trained_on=_gemma_scope_hook(path))
     if "W_enc" in weights or path.name == "sae_weights.safetensors":
-        return _from_sae_lens(weights, _read_config(path))
+        config = _read_config(path)
+        return replace(_from_sae_lens(weights, config), trained_on=_sae_lens_hook(config))
     if "encoder.weight" in weights and "b_dec" in weights:
-        return _from_sparsify(weights, _read_config(path))
+        config = _read_config(path)
+        return replace(_from_sparsify(weights, config), trained_on=_sparsify_hook(path, config))
     layer = next((key.removesuffix("weight") for key in weights if key.rpartition(".")[2] == "weight"), None)
     if layer is None or weights.keys() - {f"{layer}weight", f"{layer}bias"}:
         raise ValueError(
@@ -160,10 +170,42 @@ def _recognise(weights: _Weights, path: Path) -> Head:
     return Head(weight, bias, activation=_dense_activation(path) if layer == "linear." else None)
 
 
-def _dense_activation(weights: Path) -> str | None:
-    """sentence-transformers keeps it beside a dense module's weights."""
+def _optional_config(weights: Path) -> dict[str, Any]:
     file = weights.with_name("config.json")
     config = json.loads(file.read_bytes()) if file.exists() else {}
+    if not isinstance(config, dict):
+        raise ValueError("its config.json is not a JSON object")
+    return config
+
+
+def _sae_lens_hook(config: dict[str, Any]) -> str | None:
+    """Since its version 6, SAELens keeps the hook under `metadata`."""
+    metadata = config.get("metadata")
+    settings = config | metadata if isinstance(metadata, dict) else config
+    return next((str(settings[key]) for key in _SAE_LENS_HOOK_KEYS if settings.get(key)), None)
+
+
+def _sparsify_hook(weights: Path, config: dict[str, Any]) -> str | None:
+    """sparsify names the folder after the module. A folder that was renamed says nothing."""
+    folder = weights.parent.parent if re.fullmatch(r"seed\d+", weights.parent.name) else weights.parent
+    if not re.fullmatch(r"(\w+\.)*((layers?|blocks|h)\.\d+(\.\w+)*|embed_tokens)", folder.name):
+        return None
+    return f"{folder.name}.input" if config.get("transcode") else folder.name
+
+
+def _gemma_scope_hook(weights: Path) -> str | None:
+    """The first Gemma Scope has no config: its folders give the block, and its repository's name the hook."""
+    if hook := _optional_config(weights).get("hf_hook_point_in"):
+        return str(hook)
+    if not (blocks := re.findall(r"/layer_(\d+)[/_]width_", str(weights))):
+        return "hook_embed" if "/embedding/width_" in str(weights) else None
+    site = re.search(r"gemma-scope-\w+-(?:pt|it)-(res|mlp|att)\b", str(weights))
+    return f"blocks.{blocks[-1]}.{_GEMMA_SCOPE_HOOKS[site[1]]}" if site else f"layer_{blocks[-1]}"
+
+
+def _dense_activation(weights: Path) -> str | None:
+    """sentence-transformers keeps it beside a dense module's weights."""
+    config = _optional_config(weights)
     if "in_features" not in config:
         return None
     name = config.get("activation_function", "torch.nn.Tanh")

@@ -14,6 +14,8 @@ class HeadShape:
     outputs: int
     digest: str
     """Of its weights and of all else that changes its result."""
+    trained_on: str | None = None
+    """The only place in the model that it may be applied to, as its files name it."""
 
 
 @dataclass(frozen=True)
