@@ -2,20 +2,54 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import math
+import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from vlmtap.errors import BadRequestError
 from vlmtap.request import ImageSlot, Message, Prompt, Request
 from vlmtap.settings import DEFAULT_PROMPT
 from vlmtap.taps import Op, Tap, parse_tap
 
+if TYPE_CHECKING:
+    import PIL.Image
+
 EMBEDDING = "embedding"
 EMBEDDING_POINTS = (EMBEDDING, f"{EMBEDDING}.query", f"{EMBEDDING}.document")
 
 Role = Literal["query", "document"]
+
+_SIZE_ARGS = ("size", "min_pixels", "max_pixels", "do_resize")
+
+
+@dataclass(frozen=True)
+class Resizing:
+    """Qwen-VL's rule for an image's size: sides that are multiples of `factor`, and an area within bounds."""
+
+    factor: int
+    min_tokens: int
+    max_tokens: int
+    """A token is a square of `factor` pixels a side."""
+
+    @property
+    def processor_args(self) -> dict[str, Any]:
+        area = self.factor**2
+        return {"size": {"shortest_edge": self.min_tokens * area, "longest_edge": self.max_tokens * area}}
+
+    def size_for(self, width: int, height: int) -> tuple[int, int]:
+        """transformers' `smart_resize` differs from the authors' where a side is below half a token."""
+        factor, sides = self.factor, (width, height)
+        tokens = [max(1, round(side / factor)) for side in sides]
+        if math.prod(tokens) > self.max_tokens:
+            shrink = math.sqrt(width * height / (self.max_tokens * factor**2))
+            tokens = [max(1, math.floor(side / shrink / factor)) for side in sides]
+        elif math.prod(tokens) < self.min_tokens:
+            grow = math.sqrt(self.min_tokens * factor**2 / (width * height))
+            tokens = [math.ceil(side * grow / factor) for side in sides]
+        return tokens[0] * factor, tokens[1] * factor
 
 
 @dataclass(frozen=True)
@@ -44,6 +78,12 @@ class Recipe:
     most_tokens: int | None = None
     """The authors' code would cut a longer prompt short."""
     takes_images: bool = True
+    resizing: Resizing | None = None
+    """The authors' code resizes each image with Pillow, before the processor sees it."""
+    tidies_turns: bool = False
+    """The authors' code puts the images before the text, and ends the instruction with a full stop."""
+    video_sampling: str | None = None
+    """The frames that the authors' code takes, in words, where the processor would take others."""
 
     @property
     def digest(self) -> str:
@@ -68,6 +108,12 @@ class Recipe:
             raise BadRequestError("a query and a document have different prompts; send a request for each")
         return next(iter(roles), None)
 
+    def resized(self, picture: "PIL.Image.Image", processor_args: Mapping[str, Any]) -> "PIL.Image.Image":
+        """The picture as the processor gets it. A size among the user's `processor_args` wins."""
+        if self.resizing is None or any(name in processor_args for name in _SIZE_ARGS):
+            return picture
+        return picture.resize(self.resizing.size_for(*picture.size))
+
     def template_args(self, role: Role) -> dict[str, Any]:
         return {"add_generation_prompt": False, "task": role, **(self.chat or {})}
 
@@ -85,9 +131,18 @@ class Recipe:
         instruction = _text_of(system[0]) if system else wording.instruction
         if request.images and _text_of(turn) in (DEFAULT_PROMPT, ""):
             turn = Message("user", (ImageSlot(),) * len(request.images))
+        video = request.video
+        chosen = video is None or video.fps or video.frames or isinstance(video.source, tuple)
+        if self.video_sampling and not chosen:
+            raise BadRequestError(
+                f"this model's authors embed a video from {self.video_sampling}; give fps or frames"
+            )
+        if self.tidies_turns:
+            turn = Message("user", tuple(sorted(turn.content, key=lambda part: isinstance(part, str))))
+            instruction = _with_full_stop(instruction.strip() or wording.instruction)
         if self.chat is not None:
             return (Message("system", (instruction,)), turn) if instruction else (turn,)
-        if request.video:
+        if video:
             raise BadRequestError("this model's authors define no prompt for a video; send a raw prompt")
         text, count = _text_of(turn), len(request.images)
         kind = "both" if text and count else "image" if count else "text"
@@ -120,6 +175,10 @@ def as_query(tap: str) -> str:
 def _steps(tap: Tap) -> tuple[Op, ...]:
     names: Iterable[str] = filter(None, (tap.pool, "l2" * tap.l2))
     return (*map(Op, names), *tap.ops)
+
+
+def _with_full_stop(text: str) -> str:
+    return text if not text or unicodedata.category(text[-1]).startswith("P") else f"{text}."
 
 
 def _text_of(turn: Message) -> str:

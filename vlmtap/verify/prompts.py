@@ -44,6 +44,8 @@ class PromptEncoder:
         self._slot = "video" if images and isinstance(images[0], dict) else "image"
         if images and self._text_only:
             raise BadRequestError("this model takes no images")
+        if self.recipe and self._slot == "image":
+            images = [self.recipe.resized(image, self._processor_args) for image in images]
         if isinstance(prompt, list):
             return self._from_ids(prompt, images), set()
         if isinstance(prompt, str):
