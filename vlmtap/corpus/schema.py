@@ -31,6 +31,8 @@ class Blob(TypedDict, total=False):
     """With `offset`, the range of an archive's member."""
     file_size: int
     """The length of what a fetch would give, if the listing says."""
+    version: str
+    """The modification time or ETag of the file at `location`, if the listing says."""
     zip_crc: int
     """Present if `offset` is that of a zip member's header."""
 
@@ -68,6 +70,7 @@ _BLOB = pa.struct(
         "offset": pa.int64(),
         "size": pa.int64(),
         "file_size": pa.int64(),
+        "version": pa.string(),
         "zip_crc": pa.int64(),
     }
 )
@@ -79,6 +82,8 @@ ROW_SCHEMA = pa.schema(
         "prompt": pa.large_string(),
         "messages": pa.large_string(),  # JSON: [[role, [text, or null for an image]]]
         "answer": pa.large_string(),
+        "start": pa.float64(),  # A clip's bounds, in seconds.
+        "end": pa.float64(),
         "error": pa.string(),
     }
 )
