@@ -14,6 +14,7 @@ from vlmtap.corpus.files import is_image
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import VlmtapError
 from vlmtap.images import array_to_rgb
+from vlmtap.io.credentials import redact
 from vlmtap.jobs.digests import row_digest
 from vlmtap.messages import build_prompt, for_video
 from vlmtap.record import Failure
@@ -35,7 +36,7 @@ def draft_rows(
 ) -> tuple[list[Request], list[Failure]]:
     """Each row of `Corpus.dataset()` becomes either a request or a failure, in the batch's order.
 
-    Files stay encoded. With `refer`, those whose size is known are left for the engine's preparers to fetch.
+    Files stay encoded. With `refer`, image and video files are left for the engine's preparers to fetch.
     With `framing`, a row's one file is a video, and several are its frames.
     """
 
@@ -47,7 +48,8 @@ def draft_rows(
         try:
             for fields in row["images"]:
                 blob: Any = {name: value for name, value in fields.items() if value is not None}
-                if refer and _is_plain_file(fields) and (size := known_size(fields)) is not None:
+                if refer and _is_plain_file(fields):
+                    size = known_size(fields)
                     images.append(ImageFile(blob))
                 else:
                     size, stage = len(data := fetch(blob)), "decode"
@@ -58,14 +60,14 @@ def draft_rows(
                 images = [_video(images, row["images"][0], framing or Framing())]
             prompt = _prompt(row, prompting, len(images), is_video)
         except (VlmtapError, ValueError, TypeError) as error:
-            return Failure(row["id"], stage, unicode_text(str(error)))
+            return Failure(row["id"], stage, unicode_text(redact(str(error))))
         meta = row.get("meta") or {}
         return Request(
             row["id"], prompt, tuple(images), taps, sampling, meta, row_digest(row, sizes), editing
         )
 
     def waits(fields: dict[str, Any]) -> bool:
-        return fields["data"] is None and not (refer and fields["file_size"] is not None)
+        return needs_request(fields) if refer and _is_plain_file(fields) else fields["data"] is None
 
     with ThreadPoolExecutor(_FETCH_THREADS) as threads:
         drafts = [
@@ -77,7 +79,7 @@ def draft_rows(
 
 
 def _is_plain_file(fields: dict[str, Any]) -> bool:
-    return not needs_request(fields) and all(fields[name] is None for name in ("data", "embeddings", "dtype"))
+    return all(fields[name] is None for name in ("data", "embeddings", "dtype"))
 
 
 def _unpacked(blob: Any, data: bytes) -> list[Image]:

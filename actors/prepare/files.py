@@ -6,6 +6,7 @@ import PIL.Image
 from vlmtap.corpus.fetch import fetch
 from vlmtap.errors import BadRequestError, VlmtapError, failing_at
 from vlmtap.images import decode_picture
+from vlmtap.io.credentials import redact
 from vlmtap.request import Embeddings, Image, ImageFile, Video
 
 
@@ -20,7 +21,7 @@ def fetched(image: Image) -> np.ndarray | bytes | Embeddings | Video:
         except BadRequestError:
             raise
         except (VlmtapError, ValueError) as error:
-            raise BadRequestError(str(error)) from None
+            raise BadRequestError(redact(str(error))) from None
 
 
 def to_picture(image: np.ndarray | bytes) -> PIL.Image.Image:

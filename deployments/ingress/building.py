@@ -9,6 +9,7 @@ from itertools import islice
 
 from vlmtap import wire
 from vlmtap.deployments.ingress.downloads import Downloader, is_web_url
+from vlmtap.deployments.ingress.guards import request_capacity
 from vlmtap.deployments.ingress.schema import FeaturesBody, ImageEmbeddings, MessageBody
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.errors import BadRequestError, TooLargeError
@@ -31,7 +32,7 @@ class RequestBuilder:
     def __init__(self, info: EngineInfo, settings: ServiceSettings) -> None:
         self._info, self._settings = info, settings
         self._bind = lru_cache(info.catalog.bind)
-        self._downloader = Downloader(settings.image_hosts, settings.max_body_mb)
+        self._downloader = Downloader(settings, request_capacity(info, settings))
         self.max_tokens = min(info.max_tokens, settings.max_tokens or info.max_tokens)
         self.engine_limits = Limits(self.max_tokens, settings.max_reply_mb * MEGABYTE)
 

@@ -27,6 +27,13 @@ class Server:
     def post(self, **fields):
         return self.http.post("/v1/features", json=fields)
 
+    def unfinished(self, path, body):
+        """A connection that has posted the body. Closing it hangs up."""
+        connection = socket.create_connection(self.address)
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
     async def __call__(self, scope, receive, send):
         self._api = self._api or build_api(self.backend, self._settings)
         await self._api(scope, receive, send)

@@ -1,15 +1,18 @@
+import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
-import httpx
 import pytest
+from urllib3.util import parse_url
 
 from tests.service.fakes import png
 from vlmtap.client import Client
 from vlmtap.deployments.ingress import downloads
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.errors import BadRequestError, TooLargeError, UsageError
+from vlmtap.io.addresses import is_allowed_host
 from vlmtap.settings import take_settings
 
 
@@ -79,12 +82,35 @@ def test_downloads_share_the_body_limit(server, client, hosts):
 
 
 def test_a_failed_download_says_why(client, hosts, monkeypatch):
-    for path, words in (("/gone", "answered 404"), ("/loop", "more than 5 times"), ("x/", "cannot fetch")):
+    for path, words in (
+        ("/gone", "answered 404"),
+        ("/loop", "more than 5 times"),
+        ("x/", "cannot be downloaded"),
+    ):
         with pytest.raises(BadRequestError, match=words):
             client.extract(hosts[0].url + path)
     monkeypatch.setattr(downloads, "DOWNLOAD_SECONDS", 0)
     with pytest.raises(BadRequestError, match="within 0 s"):
         client.extract(f"{hosts[0].url}/size/0")
+
+
+def test_an_error_does_not_repeat_the_url_s_credentials(client, hosts):
+    for host in hosts:
+        with pytest.raises(BadRequestError, match="/gone") as refused:
+            client.extract(host.url.replace("//", "//me:hush@") + "/gone?X-Amz-Signature=hush")
+        assert "hush" not in str(refused.value)
+
+
+def test_a_hang_up_ends_the_download(server):
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        address = f"127.0.0.1:{host.getsockname()[1]}"
+        server.configure(image_hosts=[address])
+        with server.unfinished("/v1/features", json.dumps({"images": [f"http://{address}/a"]}).encode()):
+            download, _ = host.accept()
+            assert download.recv(4096).startswith(b"GET /a ")
+        with download:
+            download.settimeout(20)  # The download's own limit is longer.
+            assert download.recv(1) == b""
 
 
 def test_hosts_match_by_whole_name_and_port():
@@ -98,7 +124,7 @@ def test_hosts_match_by_whole_name_and_port():
     ]
     refused = ["http://a.test:81", "http://a.test.x", "http://xa.test", "ftp://a.test", "http://c.test"]
     refused += ["http://b.test", "http://xb.test", "http://x.b.test:81", "http://1:81"]
-    assert [url for url in allowed + refused if downloads.is_allowed(httpx.URL(url), hosts)] == allowed
+    assert [url for url in allowed + refused if is_allowed_host(parse_url(url), hosts)] == allowed
 
 
 @pytest.mark.parametrize("host", ["*", "https://a.test", "a.test/images", ""])
