@@ -1,8 +1,12 @@
 """What is refused before an engine starts."""
 
+import asyncio
+import json
+import os
 from importlib import metadata
 from types import SimpleNamespace
 
+import joblib
 import pytest
 import torch
 import transformers as hf
@@ -11,13 +15,18 @@ from tests.checkpoints import cases
 from tests.tiny import build, picture
 from tests.tiny.tokenizer import byte_tokenizer
 from vlmtap.actors import families
+from vlmtap.actors.engine import Engine
 from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.first_use import refuse_unverifiable
+from vlmtap.actors.engine.rehearsal import Rehearsal
 from vlmtap.actors.model import hardware
 from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.prepare.pool import preparer_count
 from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.cli import main
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.request import Request
-from vlmtap.settings import EngineSettings
+from vlmtap.settings import EngineSettings, take_settings
 
 
 @pytest.fixture(scope="module")
@@ -119,12 +128,115 @@ def test_attention_that_vllm_does_not_follow_is_refused(config, gpu, cause, tmp_
         plan_for(getattr(hf, config)(is_mm_prefix_lm=True), tmp_path, gpu=gpu)
 
 
-def test_only_a_model_without_a_family_file_is_announced_as_unchecked(plan, tmp_path):
-    caveat = plan_for(hf.AyaVisionConfig(), tmp_path / "aya", gpu=True).caveat
-    assert "have NOT been checked against transformers" in caveat
-    assert "vlmtap verify" in caveat
-    assert plan_for(hf.GraniteConfig(), tmp_path / "granite").caveat
-    assert plan_for(hf.Qwen3Config(), tmp_path / "qwen").caveat is plan().caveat is None
+def test_only_a_model_without_a_family_file_is_verified_on_first_use(plan, tmp_path):
+    assert plan_for(hf.AyaVisionConfig(), tmp_path / "aya", gpu=True).needs_verification
+    assert plan_for(hf.GraniteConfig(), tmp_path / "granite").needs_verification
+    assert not plan_for(hf.Qwen3Config(), tmp_path / "qwen").needs_verification
+    assert not plan().needs_verification and plan(unverified=True).info.identity == plan().info.identity
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["AcmeForCausalLM"]}, "transformers does not implement it"),
+        (
+            {"architectures": ["GraniteForCausalLM"], "quantization_config": {"quant_method": "awq"}},
+            "quantised",
+        ),
+    ],
+)
+def test_a_model_that_cannot_be_verified_needs_the_flag_which_a_store_records(changes, cause, tmp_path):
+    with pytest.raises(UsageError, match=f"{cause}.*add --unverified"):
+        asyncio.run(Engine.start(plan_for(hf.GraniteConfig(**changes), tmp_path)))
+    allowed = plan_for(hf.GraniteConfig(**changes), tmp_path, unverified=True)
+    refuse_unverifiable(allowed)
+    assert allowed.info.identity["unverified"] is True
+
+
+@pytest.mark.parametrize("method", ["awq", "fp8"])
+def test_verify_refuses_a_quantised_checkpoint_before_its_engine_starts(method, tmp_path, capsys):
+    config = hf.LlamaConfig(architectures=["LlamaForCausalLM"], quantization_config={"quant_method": method})
+    assert main(["verify", "--model", plan_for(config, tmp_path).checkpoint]) == 2
+    assert f"quantised with {method}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "median"),
+    [
+        ({"engine_args": {"kv_cache_dtype": "auto", "disable_sliding_window": True}}, 3.5e-4),
+        ({"engine_args": {"generation_config": "vllm"}}, 3.5e-4),
+        ({"engine_args": {"kv_cache_dtype": "fp8"}}, 0.15),
+        ({"engine_args": {"quantization": "fp8"}}, 0.15),
+        ({"dtype": "bfloat16"}, 0.15),
+    ],
+)
+def test_only_rounding_loosens_the_compiled_self_check(plan, settings, median):
+    planned = plan(**settings)
+    assert Rehearsal(SimpleNamespace(plan=planned, info=planned.info), [1])._limits.median == median
+
+
+def test_gemma_3_never_runs_in_float16(tmp_path):
+    config = hf.Gemma3TextConfig(dtype="bfloat16")
+    assert plan_for(config, tmp_path, gpu=True, bfloat16=False).info.catalog.dtype == "float32"
+    with pytest.raises(UsageError, match="only in float32 or bfloat16"):
+        plan_for(config, tmp_path, gpu=True, dtype="float16")
+
+
+def test_longrope_keeps_to_the_factors_that_transformers_gives_a_short_prompt(tmp_path):
+    factors = {
+        "short_factor": [1.0] * 64,
+        "long_factor": [4.0] * 64,
+        "original_max_position_embeddings": 4096,
+    }
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 32, **factors}
+    config = hf.LlamaConfig(max_position_embeddings=131072, rope_parameters=rope)
+    short, shorter, long = (
+        plan_for(config, tmp_path, engine_args=args).info
+        for args in ({}, {"max_model_len": 512}, {"max_model_len": 8192})
+    )
+    assert short.max_tokens == 4096
+    assert short.identity == shorter.identity != long.identity
+
+
+def test_dynamic_rope_is_refused_past_the_length_where_it_starts_to_scale(tmp_path):
+    config = hf.LlamaConfig(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
+    assert plan_for(config, tmp_path).info.max_tokens == 2048
+    with pytest.raises(UsageError, match="set max_model_len to 2048 or less"):
+        plan_for(config, tmp_path, engine_args={"max_model_len": 4096})
+
+
+def test_a_max_model_len_of_minus_one_starts_from_the_whole_context(tmp_path):
+    config = hf.LlamaConfig(max_position_embeddings=50_000)
+    assert plan_for(config, tmp_path, engine_args={"max_model_len": -1}).info.max_tokens == 50_000
+
+
+def test_the_generation_config_counts_only_where_it_changes_tokens(tmp_path):
+    def generation(config, **engine_args):
+        (tmp_path / "generation_config.json").write_text(json.dumps(config))
+        return plan_for(hf.LlamaConfig(), tmp_path, engine_args=engine_args).info.generation
+
+    qwen = {"repetition_penalty": 1.05, "top_p": 0.8, "temperature": 0.7, "do_sample": True}
+    assert generation(qwen).in_effect(0, 1.0) == generation({"do_sample": True}).in_effect(4, 0.0) == {}
+    assert generation(qwen).in_effect(4, 0.0) == {"repetition_penalty": 1.05}
+    assert generation(qwen).in_effect(4, 1.0) == {"repetition_penalty": 1.05, "top_k": 50, "top_p": 0.8}
+    assert generation(qwen, generation_config="vllm").in_effect(4, 1.0) == {}
+
+    odd = {"no_repeat_ngram_size": 3, "typical_p": 0.9}
+    generation(odd).check(0, 0.0)
+    with pytest.raises(BadRequestError, match="sets no_repeat_ngram_size"):
+        generation(odd).check(4, 0.0)
+    overridden = generation(odd, override_generation_config={"no_repeat_ngram_size": None})
+    overridden.check(4, 0.0)
+    with pytest.raises(BadRequestError, match="sets typical_p"):
+        overridden.check(4, 1.0)
+
+
+def test_preparers_keep_within_the_cpu_quota_and_a_bound(plan, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(128))
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 8)
+    assert preparer_count(plan(gpu=True), engines_on_node=1) == 6
+    with pytest.raises(UsageError, match=r"preparers: .* 64"):
+        take_settings(EngineSettings, {"model": "any", "preparers": 10_000})
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,16 @@ class Catalog:
     """Points that a compiled engine can edit, and not tap."""
     embedding: Recipe | None = None
     default_tap: str = DEFAULT_TAP
+    deepstack_blocks: int = 0
+    """How many of the first decoder blocks have image features added to their output, as in Qwen3-VL."""
+
+    @property
+    def architecture(self) -> dict[str, int]:
+        """What a store records of the model's shape, for exports that have no access to the model."""
+        return {
+            "decoder_blocks": self.block_counts.get("layer", 0),
+            "deepstack_blocks": self.deepstack_blocks,
+        }
 
     def bind(self, taps: Iterable[str]) -> tuple[BoundTap, ...]:
         """One bound tap per column, with ranges of blocks expanded."""

@@ -42,7 +42,7 @@ class Edit:
             if one in PROMPT_SELECTIONS:
                 return False
             from_the_end = isinstance(one, Slice) and min(one.start or 0, one.stop or 0) < 0
-            if from_the_end or isinstance(one, Sample) or one == "last_step":
+            if from_the_end or isinstance(one, Sample) or one in ("last_step", "before"):
                 return True
         return False
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vlmtap.catalog import Catalog
+from vlmtap.generation import GenerationConfig
 from vlmtap.identity import ModelFiles
 from vlmtap.settings import Editing
 
@@ -24,6 +25,7 @@ class EngineInfo:
     """How many replicas there can be."""
     model_files: ModelFiles | None = None
     default_editing: Editing = field(default_factory=Editing)
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Limits:
 
     max_tokens: int | None = None
     max_feature_bytes: int | None = None
+    max_tap_cost: float | None = None
+    """The work of its taps' operations, as a multiple of running the longest prompt that is allowed."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from vlmtap.errors import BadRequestError
 
 DEFAULT_TAP = "final:last"
 TAP_FORM = "[NAME=]POINT[:TOKENS[:POOL]][+OP]..."
-TOKEN_SELECTIONS = ("last", "last_step", "prompt", "image", "text", "generated", "answer")
+TOKEN_SELECTIONS = ("last", "last_step", "prompt", "image", "text", "generated", "answer", "before")
 PROMPT_SELECTIONS = ("last", "prompt", "image", "text", "answer")
 """These keep no generated token."""
 IMAGE_SELECTIONS = ("cls", "patches")
@@ -184,6 +184,8 @@ def _parse_op(name: str, argument: str | None, refuse: _Refuse) -> Op:
         return Op("top", (int(top[1]),))
     if name == "head" and argument and _NAME.fullmatch(argument):
         return Op(name, (argument,))
+    if name == "head":
+        raise refuse("+head takes a name, not a file; write +head[NAME], and give --head NAME=PATH")
     if name != "cols":
         known = ", ".join(f"+{op}" for op in (*_PLAIN_OPS, "topK", "cols[...]"))
         raise refuse(f"unknown operation +{name}; use {known} or +head[NAME]")

@@ -8,6 +8,7 @@ import torch
 
 from vlmtap.actors.engine.bundles import LAST_STAGE_OPS, Asking, Bundle, Logprobs, bundled
 from vlmtap.actors.engine.changes import changes_for
+from vlmtap.actors.engine.cost import taps_cost
 from vlmtap.actors.families.layout import NO_PATCH
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.protocol import Block, LateWork, Order, Piece, space_of
@@ -16,6 +17,7 @@ from vlmtap.catalog import BoundEdit, BoundTap
 from vlmtap.errors import NotFiniteError
 from vlmtap.record import Record
 from vlmtap.request import Request
+from vlmtap.shapes import Readouts
 
 OnRanks = Callable[[LateWork], bytes]
 
@@ -30,6 +32,7 @@ class Assembly:
         afresh: bool = False,
         edits: Sequence[BoundEdit] = (),
         stages: int = 1,
+        default_edits: bool = False,
     ) -> None:
         self._id, self._layout, self._new_tokens = request.id, layout, request.sampling.max_new_tokens
         self._columns = {tap.column.name: tap.column for tap in taps}
@@ -38,9 +41,11 @@ class Assembly:
         self._gathers = [gather for bundle in self._bundles for gather in bundle.gathers]
         wants = [gather.want for gather in self._gathers]
         firsts = [int(one.positions[0]) for one in self._gathers if space_of(one.want.points[0]) == "tokens"]
-        changes = changes_for(edits, request.editing.tensors, asking)
+        changes = changes_for(edits, request.editing.tensors, asking, default_edits)
         self.order = Order(key, wants, min(firsts, default=None), afresh, *changes, two_way=layout.two_way)
-        self.feature_bytes = sum(map(self._bytes, self._bundles))
+        self.record_bytes = sum(map(self._record_bytes, self._bundles))
+        self.feature_bytes = sum(max(_gathered_bytes(one), self._record_bytes(one)) for one in self._bundles)
+        """What the replica holds until the record is made. Rows that it pools itself count in full."""
         self.scores_output = any(isinstance(bundle, Logprobs) for bundle in self._bundles)
         self.needs_ranks = any(map(_needs_ranks, self._bundles))
         """Some operation is left that only the ranks have the weights for."""
@@ -92,6 +97,10 @@ class Assembly:
                 record.patches |= dict.fromkeys(names, torch.from_numpy(patches[positions]))
         return record
 
+    def cost(self, readouts: Readouts) -> int:
+        """Of the taps' operations, in multiply-adds."""
+        return taps_cost(self._bundles, readouts, len(self._layout.token_ids) + self._new_tokens)
+
     def most_rows(self) -> dict[str, int]:
         """The rows that each column has if the request generates all that it may."""
         return {tap.column.name: self._most_rows(bundle) for bundle in self._bundles for tap in bundle.taps}
@@ -99,11 +108,15 @@ class Assembly:
     def _most_rows(self, bundle: Bundle) -> int:
         return 1 if bundle.bound.column.one_row else len(bundle.positions(self._new_tokens))
 
-    def _bytes(self, bundle: Bundle) -> int:
+    def _record_bytes(self, bundle: Bundle) -> int:
         column = bundle.bound.column
-        gathered = sum(math.prod(gather.shape) for gather in bundle.gathers)
-        result = len(bundle.taps) * self._most_rows(bundle) * column.width * (1 + column.has_indices)
-        return max(gathered, result) * getattr(torch, column.dtype).itemsize
+        values = len(bundle.taps) * self._most_rows(bundle) * column.width * (1 + column.has_indices)
+        return values * getattr(torch, column.dtype).itemsize
+
+
+def _gathered_bytes(bundle: Bundle) -> int:
+    values = sum(math.prod(gather.shape) for gather in bundle.gathers)
+    return values * getattr(torch, bundle.bound.column.dtype).itemsize
 
 
 def _needs_ranks(bundle: Bundle) -> bool:

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+BUDGET_BYTES = 1 << 30
+
 
 class ByteBudget:
     """First come, first served. A request larger than the whole budget runs alone."""

@@ -66,6 +66,11 @@ class Bundle:
         most = self.generated(self._asking.max_new_tokens)
         positions, certain = candidates(self.bound.tap.selections, self._groups, most)
         positions = np.sort(self._asking.layout.in_engine(self.space, positions))
+        before, pool, _ = split_at_pool(ops[:early])
+        # Rows that the ranks cannot pool travel one by one, so they are not widened to logits until later.
+        unpooled = len(positions) - self._poolable(positions, certain)
+        if pool and unpooled * widths[len(before)] > len(positions) * widths[0]:
+            early = 0
         indexed = self.bound.tap.has_indices and early == len(ops)
         self._order(Want(self.points, b"", ops[:early], indexed), widths[: early + 1], positions, certain)
         self.late += ops[early:]
@@ -73,8 +78,7 @@ class Bundle:
     def _order(self, want: Want, widths: Sequence[int], positions: np.ndarray, certain: bool) -> None:
         """`widths` are those before each of the want's operations, and after the last."""
         before, pool, after = split_at_pool(want.ops)
-        # A rank cannot tell a surplus step from a real one, so it never pools generated rows.
-        split = int(positions.searchsorted(self._groups.count)) if pool and certain else 0
+        split = self._poolable(positions, certain)
         width = widths[-1] * (2 if want.indexed else 1)
         if pool is None:
             self._single = self._gather(want, positions, width)
@@ -86,6 +90,10 @@ class Bundle:
             partial = msgspec.structs.replace(want, ops=(*before, Op("max" if pool == "max" else "sum")))
             self._pooled = self._gather(partial, positions[:split], width)
             self._single = self._gather(want, positions[split:], width)
+
+    def _poolable(self, positions: np.ndarray, certain: bool) -> int:
+        """A rank cannot tell a surplus step from a real one, so it never pools generated rows."""
+        return int(positions.searchsorted(self._groups.count)) if certain else 0
 
     def _gather(self, want: Want, positions: np.ndarray, width: int) -> Gather | None:
         if not len(positions):

@@ -13,7 +13,7 @@ from vlmtap.errors import BadRequestError
 
 
 def changes_for(
-    edits: Sequence[BoundEdit], tensors: Tensors, asking: Asking
+    edits: Sequence[BoundEdit], tensors: Tensors, asking: Asking, are_defaults: bool
 ) -> tuple[list[Change], list[bytes]]:
     """With the blobs that they point to, which the edits of a range of blocks share."""
     changes: list[Change] = []
@@ -25,6 +25,9 @@ def changes_for(
             edit.place.selections, RowGroups.of(asking.layout, space, asking.sample_key), generated
         )
         positions, vectors = asking.layout.in_engine(space, selected), edit.values(tensors, bound.point.width)
+        if not len(positions):
+            _check_may_be_empty(bound, bool(asking.layout.images), are_defaults)
+            continue
         if len(vectors) not in (1, len(positions)):
             raise BadRequestError(
                 f"edit '{edit}': {edit.tensor} has {len(vectors)} rows for {len(positions)} tokens"
@@ -44,3 +47,18 @@ def changes_for(
         }
         changes.append(Change(bound.point.name, rows, values, *factors[edit.change]))
     return changes, list(blobs)
+
+
+def _check_may_be_empty(bound: BoundEdit, has_images: bool, is_default: bool) -> None:
+    """A mistyped edit that changed nothing would read as having no causal effect."""
+    selections = bound.edit.place.selections
+    if "generated" in selections:
+        return
+    needs_image = "image" in selections or not bound.point.per_token
+    if needs_image and not has_images:
+        if is_default:  # An engine's own edits also meet requests that are only text.
+            return
+        raise BadRequestError(f"edit '{bound.edit}' selects no row, since the request has no image; drop it")
+    raise BadRequestError(
+        f"edit '{bound.edit}' selects no row of this request; tap {bound.point.name}:all to see its rows"
+    )

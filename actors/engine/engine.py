@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from vlmtap.actors.engine.assembly import Assembly
-from vlmtap.actors.engine.budget import ByteBudget
+from vlmtap.actors.engine.budget import BUDGET_BYTES, ByteBudget
+from vlmtap.actors.engine.first_use import refuse_unverifiable, verify_on_first_use
 from vlmtap.actors.engine.inbox import Inbox
 from vlmtap.actors.engine.intake import Intake, Stay
+from vlmtap.actors.engine.limits import check_limits, most_tokens
 from vlmtap.actors.engine.receiver import Receiver
 from vlmtap.actors.engine.rehearsal import check_first_request
 from vlmtap.actors.model.plan import EnginePlan
@@ -26,7 +28,7 @@ from vlmtap.actors.shelf import Shelf
 from vlmtap.actors.vllm_glue.last_words import LastWords
 from vlmtap.actors.vllm_glue.launch import launch
 from vlmtap.catalog import BoundEdit, BoundTap
-from vlmtap.errors import BadRequestError, NotFiniteError, TooLargeError, UnavailableError
+from vlmtap.errors import BadRequestError, NotFiniteError, UnavailableError
 from vlmtap.record import Record, Run
 from vlmtap.request import Request
 from vlmtap.service import Limits
@@ -35,7 +37,6 @@ from vlmtap.token_limit import check_token_limit
 if TYPE_CHECKING:
     from vlmtap.actors.vllm_glue.client import VllmClient
 
-_BUDGET_BYTES = 1 << 30
 _BATCHES_ADMITTED = 3
 _SMALL_RECORD_BYTES = 1 << 20
 """Handing a smaller one to a thread costs more than finishing it."""
@@ -65,15 +66,16 @@ class Engine:
     def __init__(
         self, plan: EnginePlan, intake: Intake, vllm: "VllmClient", receiver: Receiver, words: LastWords
     ) -> None:
-        self.plan, self.info, self._intake = plan, plan.info, intake
+        self.plan, self._intake = plan, intake
+        self.info = replace(plan.info, max_tokens=vllm.max_tokens)
         self._vllm, self._llm, self._receiver, self._last_words = vllm, vllm.llm, receiver, words
         self._naming_errors = partial(vllm.naming_errors, self.check_health)
         self._bind = lru_cache(self._bind_taps)
-        self._has_logits = False
+        self._has_logits = self._has_weights_of_head = False
         self._head_fault: str | None = None
         self._keys = itertools.count()
         # Urgent requests have queues of their own, so that they never wait behind a job's rows.
-        self._budgets = {urgent: ByteBudget(_BUDGET_BYTES) for urgent in (False, True)}
+        self._budgets = {urgent: ByteBudget(BUDGET_BYTES) for urgent in (False, True)}
         self._places = {
             urgent: asyncio.Semaphore(_BATCHES_ADMITTED * self.info.batch_size) for urgent in (False, True)
         }
@@ -94,6 +96,7 @@ class Engine:
             intake = unless_started.enter_context(closing(Intake(plan, engines_on_node)))
             return head_fault, intake, launch(plan, host is not None, engines_on_node)
 
+        await asyncio.to_thread(refuse_unverifiable, plan)
         with ExitStack() as unless_started:
             receiver = unless_started.enter_context(closing(Receiver(host)))
             last_words = unless_started.enter_context(closing(LastWords()))
@@ -104,11 +107,18 @@ class Engine:
                 await asyncio.to_thread(plan.source.check_unchanged)  # They may have changed as they loaded.
                 await engine._connect()
                 await check_first_request(engine)
+                engine._has_weights_of_head = head_fault is None
+                await verify_on_first_use(engine)
                 engine._head_fault = head_fault
             except Exception as error:
                 raise last_words.cause_of_failed_start(error) from error
             unless_started.pop_all()
         return engine
+
+    @property
+    def has_output_head(self) -> bool:
+        """Whether taps can read logits."""
+        return self._has_logits and self._has_weights_of_head
 
     async def extract(self, request: Request, limits: Limits = _NO_LIMITS) -> Record:
         async with self.admit(request, limits) as run:
@@ -119,6 +129,7 @@ class Engine:
         self, request: Request, limits: Limits = _NO_LIMITS, *, urgent: bool = False
     ) -> AsyncIterator[Run]:
         """Wait for room for the request's pixels and features, and hold it until the block ends."""
+        self.info.generation.check(request.sampling.max_new_tokens, request.sampling.temperature)
         async with AsyncExitStack() as held:
             await held.enter_async_context(self._places[urgent])
             # The turn is kept while waiting for room, so that prepared pixels cannot pile up.
@@ -152,7 +163,12 @@ class Engine:
         return [run.result() for run in runs]
 
     async def token_ids(self, text: str) -> list[int]:
-        return (await self._intake.prepare(Request("text", text), Stay(None))).layout.token_ids
+        return (await self.layout(Request("text", text))).token_ids
+
+    async def layout(self, request: Request) -> PromptLayout:
+        """The request's tokens and where its images lie, worked out by a preparer."""
+        async with self._intake.turn(request, urgent=True):
+            return (await self._intake.prepare(request, Stay(None))).layout
 
     def waits_for(self) -> str:
         """What keeps this engine from finishing more rows now."""
@@ -230,14 +246,11 @@ class Engine:
 
     def _attempt(self, prepared: _Prepared, limits: Limits, afresh: bool = False) -> _Attempt:
         key, prompt, stages = next(self._keys), prepared.prompt, self.plan.settings.pipeline_parallel
+        default_edits = prepared.request.editing.edits == self.info.default_editing.edits
         assembly = Assembly(
-            key, prepared.request, prepared.taps, prompt.layout, afresh, prepared.edits, stages
+            key, prepared.request, prepared.taps, prompt.layout, afresh, prepared.edits, stages, default_edits
         )
-        if limits.max_feature_bytes is not None and assembly.feature_bytes > limits.max_feature_bytes:
-            raise TooLargeError(
-                f"these taps make {assembly.feature_bytes} bytes, past the limit of "
-                f"{limits.max_feature_bytes} on a reply's size; tap fewer rows or layers, or pool them"
-            )
+        check_limits(assembly, limits, self.info)
         engine_input = prepared.rendered or self._vllm.engine_input(prompt, key, assembly.needs_tower)
         return _Attempt(prepared.request, assembly, engine_input, prepared.stay)
 
@@ -256,7 +269,7 @@ class Engine:
             )
         if self._head_fault and (request.sampling.max_new_tokens or any(tap.reads_head for tap in taps)):
             raise BadRequestError(self._head_fault)
-        most = min(self.info.max_tokens, limits.max_tokens or self.info.max_tokens)
+        most = most_tokens(limits, self.info)
         check_token_limit(
             len(layout.token_ids), len(layout.image_positions), request.sampling.max_new_tokens, most
         )

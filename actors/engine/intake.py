@@ -3,6 +3,7 @@
 import asyncio
 import resource
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -14,8 +15,9 @@ from vlmtap.actors.shelf import Shelf
 from vlmtap.request import ImageFile, Request
 
 _THREADS = 2
-_TURNS_WHILE_FETCHING = 4
+_TURNS_WHILE_FETCHING = 16
 """A preparer spends most of a remote row's time waiting."""
+_MOST_TURNS_WHILE_FETCHING = 128
 _SWEEP_EVERY_S = 1
 
 
@@ -33,11 +35,15 @@ class Intake:
         count = preparer_count(plan, engines_on_node)
         self.prompter = Prompter(plan, for_engine=not count)
         self._pool = Pool(plan) if count else None
+        local = count or _THREADS
+        turns = {
+            False: local,
+            True: max(local, min(local * _TURNS_WHILE_FETCHING, _MOST_TURNS_WHILE_FETCHING)),
+        }
+        self._threads = ThreadPoolExecutor(2 * sum(turns.values()), "vlmtap-prepare")
         # Urgent requests have turns of their own, so that they never wait behind a job's rows.
         self._turns = {
-            (urgent, remote): asyncio.Semaphore(
-                (count or _THREADS) * (_TURNS_WHILE_FETCHING if remote else 1)
-            )
+            (urgent, remote): asyncio.Semaphore(turns[remote])
             for urgent in (False, True)
             for remote in (False, True)
         }
@@ -76,10 +82,12 @@ class Intake:
     async def prepare(self, request: Request, stay: Stay) -> ReadyPrompt:
         address = stay.shelf.address if stay.shelf else None
         if self._pool is None:
-            return await asyncio.to_thread(make_ready, self.prompter, request, address)
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads, make_ready, self.prompter, request, address)
         return await self._pool.prepare(request, address)
 
     def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
         if self._pool is not None:
             self._pool.close()
         if self._sweeping is not None:

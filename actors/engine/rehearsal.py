@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from vlmtap.catalog import LOGPROB
 from vlmtap.distance import Errors, row_errors
 from vlmtap.errors import CaptureError, NotFiniteError
+from vlmtap.messages import build_prompt
 from vlmtap.record import Record
 from vlmtap.request import Image, Prompt, Request
-from vlmtap.settings import Editing, Sampling
+from vlmtap.settings import Editing, Prompting, Sampling
 from vlmtap.taps import Slice, Tap, parse_tap
 
 if TYPE_CHECKING:
@@ -54,7 +57,7 @@ class Rehearsal:
         )
         self._text = text
         self._token = self._text[len(self._text) // 2]
-        rounds = info.catalog.dtype != "float32" or info.identity["engine_args"]
+        rounds = info.catalog.dtype != "float32" or engine.plan.quantised
         self._limits = _ROUNDED_LIMITS if rounds else _FLOAT32_LIMITS
 
     @classmethod
@@ -79,6 +82,27 @@ class Rehearsal:
         sampling = Sampling(max_new_tokens=new_tokens)
         return Request("rehearsal", prompt, images, taps, sampling, editing=self._editing)
 
+    def image_prompt(self) -> Prompt | None:
+        """A prompt with a place for one image, or None for a text model."""
+        plan, question = self._engine.plan, Prompting()
+        if not (family := plan.load_family()).takes_images:
+            return None
+        processor = plan.load_processor(family)
+        return (
+            build_prompt(question, 1) if processor.chat_template else processor.image_token + question.prompt
+        )
+
+    def example(self, taps: Sequence[str], new_tokens: int) -> Request:
+        """A request such as a user would send, with a picture if the model takes one."""
+        prompt = self.image_prompt()
+        images = () if prompt is None else (example_picture(0),)
+        named = tuple(f"t{n}={tap}" for n, tap in enumerate(taps))
+        return Request("example", prompt or _TEXT, images, named, Sampling(max_new_tokens=new_tokens))
+
+    async def alone(self, request: Request) -> Record:
+        """On the fast path, with no cache and no other request."""
+        return (await self._engine.rehearse([request], self._token, uncompiled=False))[0]
+
     async def uncompiled(self, request: Request) -> Record:
         try:
             return (await self._engine.rehearse([request], self._token, uncompiled=True))[0]
@@ -99,6 +123,11 @@ class Rehearsal:
             if rows is not None and len(rows) and (expected := reference.features[name]) is not None
             for tap in [record.columns[name].tap]
         ]
+
+
+def example_picture(seed: int) -> np.ndarray:
+    """Blocks of colour. Pictures of one size can share a batch in any tower."""
+    return np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8).repeat(40, 0).repeat(40, 1)
 
 
 def _least_length(text: str) -> float:

@@ -8,9 +8,7 @@ import numpy as np
 
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.protocol import Space
-from vlmtap.taps import Sample, Selection, Slice
-
-_PROMPT_ONLY = ("last", "prompt", "image", "text", "answer")
+from vlmtap.taps import PROMPT_SELECTIONS, Sample, Selection, Slice
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,9 @@ def candidates(chain: Sequence[Selection], rows: RowGroups, most_generated: int)
             kept = _narrow(kept, selection, rows)
         else:
             certain = False
-        open_ended = open_ended and selection not in _PROMPT_ONLY
+        if selection == "before" and open_ended:
+            certain = False  # The prompt's last row is kept only if a generated token follows it.
+        open_ended = open_ended and selection not in PROMPT_SELECTIONS
     return kept, certain
 
 
@@ -77,6 +77,8 @@ def _narrow(kept: np.ndarray, selection: Selection, rows: RowGroups) -> np.ndarr
             return kept[np.sort(np.argsort(keys, kind="stable")[:count])]
         case "all":
             return kept
+        case "before":
+            return np.intersect1d(kept - 1, rows.every(int(kept.max(initial=rows.count)) - rows.count))
         case "prompt":
             return kept[kept < rows.count]
         case "generated":

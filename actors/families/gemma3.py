@@ -13,6 +13,7 @@ from vlmtap.actors.families.llama import Llama
 from vlmtap.actors.families.table import Site
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.request import Embeddings
+from vlmtap.settings import DType
 
 
 class Gemma3Decoder(Llama):
@@ -22,6 +23,10 @@ class Gemma3Decoder(Llama):
     @staticmethod
     def activate(gate: torch.Tensor) -> torch.Tensor:
         return gelu(gate, approximate="tanh")
+
+    def dtypes(self, gpu: bool) -> tuple[DType, ...]:
+        """Its residual stream passes float16's largest value."""
+        return "float32", "bfloat16"
 
     def block(self, index: int) -> dict[str, Site]:
         sites = super().block(index)

@@ -9,12 +9,13 @@ import torch
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.gemma3 import Gemma3Decoder
 from vlmtap.actors.families.layout import ImageLayout, tiled
-from vlmtap.actors.families.table import Site
+from vlmtap.actors.families.table import DecoderTable, Site
 from vlmtap.errors import UsageError
 from vlmtap.request import Embeddings
 
 
 class Gemma4Decoder(Gemma3Decoder):
+    dtypes = DecoderTable.dtypes
     model_types: ClassVar[tuple[str, ...]] = ("gemma4_text",)
 
     @property

@@ -25,6 +25,8 @@ class Extent:
     edit_slots: dict[str, int] = field(default_factory=dict)
     patches: int = 0
     """With `edit_slots`, the graph's `EditRoom`."""
+    whole_logits: bool = True
+    """Whether a tap may need the logits of the whole vocabulary."""
 
     def reaches(self, point: str) -> bool:
         """Whether the engine runs as far as a point before the decoder."""
@@ -70,6 +72,7 @@ def choose_extent(
         tower_depth if len(in_tower) == len(points) and not blocks else None,
         blocks,
         [point for point in in_decoder if point in tapped] if compiled and blocks else None,
+        whole_logits=any(map(_needs_whole_logits, taps)),
     )
 
 
@@ -113,6 +116,12 @@ def restricted(whole: Catalog, extent: Extent) -> Catalog:
     )
     editable = {name: whole.points[name] for name in extent.edit_slots}
     return replace(catalog, edit_room=EditRoom(extent.edit_slots, extent.patches), only_editable=editable)
+
+
+def _needs_whole_logits(tap: BoundTap) -> bool:
+    names = [op.name for op in tap.ops]
+    following = (after for name, after in zip(names, [*names[1:], None], strict=False) if name == "logits")
+    return tap.point.name == LOGPROB or any(after != "cols" for after in following)
 
 
 def _source(point: str) -> str:

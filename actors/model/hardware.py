@@ -1,5 +1,6 @@
 """What this machine can run with the vLLM that is installed."""
 
+import joblib
 import torch
 
 from vlmtap.actors.model.modes import vllm_is_cpu_build
@@ -10,6 +11,11 @@ _FIRST_WITH_BFLOAT16 = (8, 0)
 
 def machine_has_gpus() -> bool:
     return not vllm_is_cpu_build() and _count_cards() > 0
+
+
+def usable_cores() -> int:
+    """Within this process's affinity and its container's CPU quota."""
+    return joblib.cpu_count()
 
 
 def runs_bfloat16(gpu: bool) -> bool:

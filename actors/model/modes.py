@@ -1,8 +1,10 @@
 """The vLLM versions and arguments that capture can follow."""
 
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
+from vlmtap.actors.model.context_length import FIT_TO_MEMORY
 from vlmtap.errors import UsageError
 
 VLLM_RELEASE = "0.32"
@@ -75,6 +77,10 @@ _NUMERIC_ARGS: dict[str, tuple[object, ...]] = {
         (None, False, "", [], {}),
     ),
 }
+_ROUNDING_ARGS = (
+    *("quantization", "quantization_config", "kv_cache_dtype"),
+    *("mamba_cache_dtype", "mamba_ssm_cache_dtype", "mm_encoder_attn_dtype"),
+)
 # The rest of these configs only picks kernels.
 _NUMERIC_KEYS = {
     "attention_config": (
@@ -86,16 +92,18 @@ _NUMERIC_KEYS = {
 }
 
 
-def check_engine_version() -> None:
+def installed_vllm() -> tuple[str, str]:
+    """The name and the version of vLLM's package."""
     for package in _PACKAGES:
-        try:
-            version = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-        if not version.startswith(f"{VLLM_RELEASE}."):
-            raise UsageError(f"capture cannot follow {package} {version}; install version {VLLM_RELEASE}")
-        return
+        with suppress(metadata.PackageNotFoundError):
+            return package, metadata.version(package)
     raise UsageError("vLLM is not installed; install vlmtap[cuda] for GPUs, or vlmtap[cpu]")
+
+
+def check_engine_version() -> None:
+    package, version = installed_vllm()
+    if not version.startswith(f"{VLLM_RELEASE}."):
+        raise UsageError(f"capture cannot follow {package} {version}; install version {VLLM_RELEASE}")
 
 
 def vllm_is_cpu_build() -> bool:
@@ -116,6 +124,8 @@ def check_engine_args(args: dict[str, Any]) -> None:
                 raise UsageError(f"capture cannot follow {mode}; drop the engine argument {name}")
         if name == "load_format" and str(value).lower() in _OUTSIDE_LOADERS:
             raise UsageError(f"load_format {value} takes weights from outside the checkpoint; drop it")
+        if (name, value) == ("max_model_len", FIT_TO_MEMORY):
+            continue
         if name in ("max_model_len", "max_num_seqs") and not (isinstance(value, int) and value > 0):
             raise UsageError(f"engine argument {name} must be a positive whole number, not {value!r}")
 
@@ -130,3 +140,10 @@ def numeric_engine_args(args: dict[str, Any]) -> dict[str, Any]:
         if isinstance(config, dict) and (found := {key: config[key] for key in keys if config.get(key)}):
             numeric[name] = found
     return numeric
+
+
+def is_quantised(config: Any, args: dict[str, Any], dtype: str) -> bool:
+    """Whether the checkpoint or an engine argument rounds any value to fewer bits than `dtype` has."""
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        return True
+    return any(args.get(name) not in (None, "auto", "float32", dtype) for name in _ROUNDING_ARGS)

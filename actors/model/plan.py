@@ -10,18 +10,24 @@ import torch
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.families.two_way import check_attention
 from vlmtap.actors.model.checkpoints import Checkpoint, check_vocabulary, resolve_checkpoint
+from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.context_length import choose_context_length, rope_identity
 from vlmtap.actors.model.extent import Extent, choose_extent, restricted, with_edit_room
 from vlmtap.actors.model.hardware import runs_bfloat16
-from vlmtap.actors.model.modes import check_engine_args, check_engine_version, numeric_engine_args
+from vlmtap.actors.model.modes import (
+    check_engine_args,
+    check_engine_version,
+    is_quantised,
+    numeric_engine_args,
+)
 from vlmtap.actors.model.points import build_catalog, refuse_attention, with_embedding
 from vlmtap.actors.model.token_names import names_tokens, with_token_ids
 from vlmtap.errors import UsageError
+from vlmtap.generation import TRANSFORMERS_DEFAULTS, GenerationConfig
 from vlmtap.heads import read_head
 from vlmtap.service import EngineInfo
 from vlmtap.settings import DType, Editing, EngineSettings
 
-# Longer contexts cost KV-cache memory that few extraction jobs use. max_model_len overrides this.
-_DEFAULT_MAX_TOKENS = {"gpu": 16384, "cpu": 8192}
 _DEFAULT_BATCH_SIZE = {"gpu": 128, "cpu": 16}
 _STEP_TOKENS = {"gpu": 8192, "cpu": 2048}
 
@@ -33,8 +39,13 @@ class EnginePlan:
     info: EngineInfo
     source: Checkpoint
     extent: Extent
+    quantised: bool = False
+    """Its weights, activations or cache are rounded to fewer bits than its dtype has."""
+    needs_verification: bool = False
+    """The model has no family file, so it is compared with transformers before its first use."""
+    shares_gpu: bool = False
+    """The caller has other uses for the GPU, so the engine takes only the memory that it needs."""
     caveat: str | None = None
-    """What the user must hear before relying on this model's features."""
 
     @property
     def ranks(self) -> int:
@@ -110,25 +121,34 @@ def plan_engine(
     catalog = restricted(catalog, extent)
 
     device = "gpu" if gpu else "cpu"
-    longest = min(getattr(family.text_config, "max_position_embeddings", 2048), _DEFAULT_MAX_TOKENS[device])
+    max_tokens = choose_context_length(family.text_config, settings.engine_args.get("max_model_len"), gpu)
+    needs_verification = not _has_family_file(family)
+    generation = _generation_config(source, settings.engine_args)
+    if generate and taps is not None:
+        generation.check(max_new_tokens=1, temperature=0)
     identity = {
         **source.identity,
         "dtype": dtype,
         "processor_args": settings.processor_args,
         "engine_args": numeric_engine_args(settings.engine_args),
+        **rope_identity(family.text_config, max_tokens),
     }
+    if needs_verification and settings.unverified:
+        identity["unverified"] = True
     info = EngineInfo(
         catalog,
         identity,
         default_taps=tuple(taps or [catalog.default_tap]),
-        max_tokens=settings.engine_args.get("max_model_len", longest),
+        max_tokens=max_tokens,
         can_generate=extent.decoder_blocks == catalog.block_counts["layer"],
         batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),
         replicas=settings.max_replicas or settings.replicas,
         model_files=source.files,
         default_editing=editing,
+        generation=generation,
     )
-    return EnginePlan(settings, gpu, info, source, extent, _caveat(family, settings))
+    quantised = is_quantised(family.config, settings.engine_args, dtype)
+    return EnginePlan(settings, gpu, info, source, extent, quantised, needs_verification)
 
 
 def _load(loader: Any, source: Checkpoint, settings: EngineSettings) -> Any:
@@ -152,14 +172,19 @@ def _load_family(source: Checkpoint, settings: EngineSettings) -> Family:
     return find_family(_load(AutoConfig, source, settings))
 
 
-def _caveat(family: Family, settings: EngineSettings) -> str | None:
-    if type(family) is not Family or (family.table.known and not family.takes_images):
-        return None
-    return (
-        f"WARNING: vlmtap has no family file for {family.config.model_type}, and the features of "
-        f"{settings.model} have NOT been checked against transformers; run `vlmtap verify` with the same "
-        "model flags before you rely on them"
-    )
+def _has_family_file(family: Family) -> bool:
+    return type(family) is not Family or (family.table.known and not family.takes_images)
+
+
+def _generation_config(source: Checkpoint, engine_args: dict[str, Any]) -> GenerationConfig:
+    """The two engine arguments mean what they do in vLLM's own server."""
+    config: dict[str, Any] = {}
+    if (where := engine_args.get("generation_config", "auto")) != "vllm":
+        files = Source(source.path, source.revision) if where == "auto" else Source(str(where), None)
+        config = TRANSFORMERS_DEFAULTS | (files.json("generation_config.json") or files.json("config.json"))
+    if source.suppress_tokens:
+        config["suppress_tokens"] = source.suppress_tokens
+    return GenerationConfig.from_dict(config | (engine_args.get("override_generation_config") or {}))
 
 
 def _check_ranks(family: Family, settings: EngineSettings) -> None:
@@ -211,7 +236,7 @@ def _choose_dtype(family: Family, settings: EngineSettings, gpu: bool, bfloat16:
         return natural if natural in possible else possible[0]
     if settings.dtype not in possible:
         raise UsageError(
-            f"on a {'GPU' if gpu else 'CPU'}, vLLM runs {family.text_config.model_type} only in "
+            f"on a {'GPU' if gpu else 'CPU'}, {family.text_config.model_type} runs only in "
             f"{' or '.join(possible)}; drop --dtype {settings.dtype}"
         )
     return settings.dtype

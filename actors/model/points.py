@@ -22,7 +22,17 @@ def build_catalog(
     family: Family, model: str, revision: str | None, dtype: DType, heads: dict[str, HeadShape]
 ) -> Catalog:
     readouts = Readouts(family.text_config.hidden_size, family.text_config.vocab_size, heads)
-    catalog = Catalog(model, revision, dtype, {}, {}, refusals=dict(_REFUSED_MODULES), readouts=readouts)
+    deepstack = getattr(getattr(family.config, "vision_config", None), "deepstack_visual_indexes", None) or ()
+    catalog = Catalog(
+        model,
+        revision,
+        dtype,
+        {},
+        {},
+        refusals=dict(_REFUSED_MODULES),
+        readouts=readouts,
+        deepstack_blocks=len(deepstack),
+    )
     if isinstance(family, VisionFamily):
         _add_tower(catalog, family)
     else:

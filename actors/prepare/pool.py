@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from vlmtap.actors.model.hardware import usable_cores
 from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.actors.prepare import preparer
 from vlmtap.actors.prepare.handover import ReadyPrompt
@@ -38,7 +39,7 @@ def preparer_count(plan: EnginePlan, engines_on_node: int) -> int:
     """Beside a GPU, the cores that the replica and its ranks leave. A model on a CPU needs most of them."""
     if plan.settings.preparers is not None:
         return plan.settings.preparers
-    cores = len(os.sched_getaffinity(0)) // engines_on_node
+    cores = usable_cores() // engines_on_node
     return min(max(cores - plan.ranks - 1 if plan.gpu else cores // 8, 1), _MOST_PREPARERS)
 
 
@@ -170,5 +171,10 @@ def _likeness(image: Image) -> Hashable:
     if isinstance(image, Video):
         return tuple(map(_likeness, image.files[:1]))
     if isinstance(image, ImageFile):
-        return image.blob["location"], image.blob.get("offset")
+        # Each row downloads for itself, so rows on one remote image would wait for each other in vain.
+        return (
+            object()
+            if b"://" in image.blob["location"]
+            else (image.blob["location"], image.blob.get("offset"))
+        )
     return (len(image), image[-64:]) if isinstance(image, bytes) else id(image)

@@ -33,6 +33,8 @@ class Buffers:
         for buffer in self._buffers.values():
             buffer.fill_(torch.nan)
 
+    # This runs after the model's own inference mode has ended, and autograd would keep every slice.
+    @torch.inference_mode()
     def drain(self, recorder: Recorder) -> None:
         for point in filter(recorder.wants, self._buffers):
             buffer = self._buffers[point]

@@ -1,5 +1,6 @@
 """Moves indices to the device and rows from it, without ever making the engine wait."""
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -19,6 +20,17 @@ PEAK_BYTES = 12 * SLICE_BYTES
 
 def rows_at_once(width: int) -> int:
     return max(SLICE_BYTES // (width * torch.float32.itemsize), 1)
+
+
+def use_full_float32() -> None:
+    """cuDNN would round a float32 tower's convolution to TF32's ten bits."""
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def upload(index: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -61,7 +73,8 @@ class _Outlet:
         self._side.wait_stream(main)
         with torch.cuda.stream(self._side):
             host.copy_(self._packed, non_blocking=True)
-        return host.numpy(), self._side.record_event()
+        # The sender's thread sleeps on a blocking event, where it would spin a core on any other.
+        return host.numpy(), self._side.record_event(torch.cuda.Event(blocking=True))
 
 
 _outlet = cache(_Outlet)

@@ -28,13 +28,27 @@ def change_in_graph(terms: Terms, recipes: torch.Tensor, choices: torch.Tensor) 
     """`choices` is `[slots, rows]`: a recipe for each row, or 0 to leave it exactly as it is."""
     # A slice would fix the graph's number of rows.
     choices = choices[:, torch.arange(terms[0].shape[0], device=choices.device)]
-    rows = terms[0] if len(terms) == 1 else terms[0] + terms[1]
+    rows = old = _summed(terms)
     for slot in range(len(choices)):
         rows = torch.where(choices[slot, :, None] > 0, changed(rows, recipes[choices[slot]]), rows)
-    touched = choices.amax(0)[:, None] > 0
-    for term in terms[:-1]:
-        term.masked_fill_(touched, 0)
-    terms[-1].copy_(torch.where(touched, rows, terms[-1]))
+    for term, new in zip(terms, _as_terms(terms, old, rows), strict=True):
+        term.copy_(new)
+
+
+def _summed(terms: Terms) -> torch.Tensor:
+    return terms[0] if len(terms) == 1 else terms[0] + terms[1]
+
+
+def _as_terms(terms: Terms, old: torch.Tensor, new: torch.Tensor) -> list[torch.Tensor]:
+    """Terms whose sum is `new`, in place of those whose sum is `old`.
+
+    A value that has not changed keeps its terms. The next norm adds them in float32, so their rounded
+    sum would give it another input.
+    """
+    # A compiler may skip the rounding to 16 bits, but not if the bits are asked for.
+    bits = torch.int16 if new.itemsize == 2 else torch.int32
+    differs = (new.view(bits) != old.view(bits)) & (new != old)
+    return [*(term.masked_fill(differs, 0) for term in terms[:-1]), torch.where(differs, new, terms[-1])]
 
 
 class Slots:
@@ -152,7 +166,7 @@ class Editor:
         return point in self._due
 
     def change(self, point: str, *terms: torch.Tensor) -> None:
-        """In place: the last term becomes the new row, and any other zero."""
+        """In place: a changed value goes into the last term, and any other term becomes zero there."""
         due = self._due[point]
         flat = [term.view(-1, term.shape[-1]) for term in terms]
         (count, width), device = flat[0].shape, flat[0].device
@@ -163,10 +177,11 @@ class Editor:
                 places = here[start : start + at_once]
                 used, choices = np.unique(picks[places], return_inverse=True)
                 index = upload(rows[places] - due.seen, device)
-                old = flat[0][index] if len(flat) == 1 else flat[0][index] + flat[1][index]
-                for term in flat[:-1]:
-                    term.index_fill_(0, index, 0)
-                flat[-1][index] = changed(old, upload(recipes[used], device)[upload(choices, device)])
+                taken = [term[index] for term in flat]
+                old = _summed(taken)
+                new = changed(old, upload(recipes[used], device)[upload(choices, device)])
+                for term, values in zip(flat, _as_terms(taken, old, new), strict=True):
+                    term[index] = values
         due.saw(count)
 
     def fail(self, cause: str, point: str) -> None:

@@ -14,6 +14,8 @@ from vlmtap.actors.rank.editor import Editor, Slots, change_in_graph
 from vlmtap.actors.rank.ledger import Share
 from vlmtap.actors.rank.recorder import Recorder
 
+NOT_THE_RESIDUAL_STREAM = "this decoder's blocks do not return the residual stream; tap embed or final"
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -126,8 +128,7 @@ def guard_residual_stream(last_block: nn.Module, norm: nn.Module, recorder: Reco
         excess = (expected - actual).norm(dim=-1) - 8 * precision * actual.norm(dim=-1)
         # Rows vote, so that a request which overflows neither hides the fault nor fails its neighbours.
         wrong = (excess > 0).sum() > (excess <= 0).sum()
-        cause = "this decoder's blocks do not return the residual stream; tap embed or final"
-        recorder.fail_if(wrong, cause, recorder.wanted("layer."))
+        recorder.fail_if(wrong, NOT_THE_RESIDUAL_STREAM, recorder.wanted("layer."))
 
     last_block.register_forward_hook(remember)
     norm.register_forward_hook(compare, prepend=True)  # Before an edit of its output.

@@ -1,15 +1,17 @@
 """The operations of a tap, on float32 `[rows, width]`. vlmtap/shapes.py has their shape rules."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
 import torch
 
-from vlmtap.actors.rank.device import rows_at_once, upload
+from vlmtap.actors.rank.device import rows_at_once, total_memory, upload
 from vlmtap.heads import Head
 from vlmtap.taps import Op, split_at_pool
+
+_HEAD_COPY_SHARE = 1 / 16
 
 Join = Callable[[torch.Tensor], torch.Tensor]
 """Puts every rank's columns side by side, on every rank."""
@@ -62,13 +64,25 @@ class Operations:
     output: OutputHead | None = None
     join: Join = torch.Tensor.contiguous
 
+    def with_float32_head(self) -> "Operations":
+        """Converts the output head once, if the copy is a small share of the device's memory.
+
+        Otherwise each slice of rows converts it again, a part at a time.
+        """
+        if self.output is None:
+            return self
+        weight = self.output.weight
+        if weight.numel() * torch.float32.itemsize > _HEAD_COPY_SHARE * total_memory(weight.device):
+            return self
+        return replace(self, output=replace(self.output, weight=weight.float()))
+
     def widest(self, ops: Sequence[Op], width: int) -> int:
-        for op, following in zip(ops, (*ops[1:], None), strict=False):
+        for place, op in enumerate(ops):
             if op.name == "head":
                 width = max(width, len(self.heads[str(op.args[0])].weight))
             elif op.name == "cols":
                 width = max(width, len(_listed(op)))
-            elif op.name == "logits" and not (following and following.name == "cols"):
+            elif op.name == "logits" and not _starts_with_cols(ops[place + 1 :]):
                 width = max(width, self._output.vocabulary)
         return width
 
@@ -78,7 +92,7 @@ class Operations:
         rows = rows.float() if ops else rows
         while pending:
             match op := pending.pop(0):
-                case Op("logits") if pending and pending[0].name == "cols":
+                case Op("logits") if _starts_with_cols(pending):
                     rows, indices = self._output.columns(rows, _columns(pending.pop(0), rows.device)), None
                 case Op("top", (int() as count,)):
                     rows, picked = rows.topk(count)
@@ -121,6 +135,24 @@ class Operations:
             return self._output.logits
         assert op.name == "norm" and self.norm is not None, f"this rank cannot apply {op}"
         return self.norm
+
+
+def projection_length(ops: Sequence[Op]) -> int:
+    """How many operations a chain has up to its last head, or its last `+logits` of all columns.
+
+    That start is the costly part, and chains that have the same one compute it once.
+    """
+    before = split_at_pool(ops)[0]
+    ends = (
+        place + 1
+        for place, op in enumerate(before)
+        if op.name == "head" or (op.name == "logits" and not _starts_with_cols(before[place + 1 :]))
+    )
+    return max(ends, default=0)
+
+
+def _starts_with_cols(ops: Sequence[Op]) -> bool:
+    return bool(ops) and ops[0].name == "cols"
 
 
 def _unit_rows(rows: torch.Tensor) -> torch.Tensor:

@@ -108,13 +108,19 @@ class Recorder:
         due = self._due[point]
         flat = [term.flatten(0, -2) for term in terms]
         count, width = flat[0].shape
+        groups: dict[object, list[Run]] = {}
         for run in due.runs:
-            for part in run.parts(due.seen, count, rows_at_once(self._widest(point, run, width))):
-                rows = self._compute(point, run.form, part, self._take(flat, part.rows))
-                if run.form.pool:
-                    self._pool(point, run.form, part, rows)
-                else:
-                    self._pack(point, run.form, part.pieces, rows)
+            groups.setdefault(run.sharing_key, []).append(run)
+        for runs in groups.values():
+            at_once = rows_at_once(max(self._widest(point, run, width) for run in runs))
+            for parts in zip(*(run.parts(due.seen, count, at_once) for run in runs), strict=True):
+                projected = self._project(point, runs[0], self._take(flat, parts[0].rows))
+                for run, part in zip(runs, parts, strict=True):
+                    rows = self._compute(point, run, part, projected)
+                    if run.form.pool:
+                        self._pool(point, run.form, part, rows)
+                    else:
+                        self._pack(point, run.form, part.pieces, rows)
         due.saw(count)
 
     def fail(self, cause: str, point: str) -> None:
@@ -145,15 +151,22 @@ class Recorder:
             taken += term.index_select(0, index)
         return taken
 
-    def _compute(self, point: str, form: Form, part: Part, rows: torch.Tensor) -> torch.Tensor:
+    def _project(self, point: str, run: Run, rows: torch.Tensor) -> torch.Tensor:
+        if run.form.joins:  # Neighbours may hold the same columns.
+            joined = self._operations.join(rows.float())
+            rows = joined.unflatten(1, (self._shares[point].shards, -1, rows.shape[1]))[:, :, 0].flatten(1)
+        return self._operations.apply(run.projection, rows)
+
+    def _compute(self, point: str, run: Run, part: Part, rows: torch.Tensor) -> torch.Tensor:
+        """The rest of the work on rows that `_project` gave."""
+        form = run.form
         if form.keys:
             return attention.weights(self._layer(point), rows, part, self._uploads)
         if form.scores:
             return self._operations.score(rows, self._uploads.of(part.targets, rows.device))
-        if form.joins:  # Neighbours may hold the same columns.
-            joined = self._operations.join(rows.float())
-            rows = joined.unflatten(1, (self._shares[point].shards, -1, rows.shape[1]))[:, :, 0].flatten(1)
-        return self._operations.apply(form.before, rows, form.indexed and not form.pool)
+        return self._operations.apply(
+            form.before[len(run.projection) :], rows, form.indexed and not form.pool
+        )
 
     def _pool(self, point: str, form: Form, part: Part, rows: torch.Tensor) -> None:
         counts, largest = self._uploads.of(part.counts, rows.device), form.pool == "max"

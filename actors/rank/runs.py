@@ -8,6 +8,8 @@ import numpy as np
 
 from vlmtap.actors.protocol import Piece
 from vlmtap.actors.rank.ledger import Cut, Debt, Form
+from vlmtap.actors.rank.operations import projection_length
+from vlmtap.taps import Op
 
 
 @dataclass(eq=False)
@@ -70,6 +72,18 @@ class Run:
         self._rows = np.concatenate([cut.rows for cut in cuts])
         self._bounds = np.cumsum([0, *(len(cut.rows) for cut in cuts)])
         self._parts: dict[tuple[int, int, int], list[Part]] = {}
+
+    @cached_property
+    def projection(self) -> tuple[Op, ...]:
+        """The costly start of its operations, if they have one."""
+        return self.form.before[: projection_length(self.form.before)]
+
+    @cached_property
+    def sharing_key(self) -> object:
+        """Equal for runs that apply the same projection to the same rows, and that the same ranks run."""
+        if not self.projection:
+            return self
+        return self.projection, self._rows.tobytes(), self.form.joins, self.form.collective
 
     @cached_property
     def longest(self) -> int:

@@ -20,6 +20,7 @@ from vlmtap.actors.protocol import Order
 from vlmtap.actors.vllm_glue import inputs
 from vlmtap.actors.vllm_glue.tickets import NAN_LOGITS, order_args
 from vlmtap.errors import BadRequestError, CaptureError, NotFiniteError, UnavailableError
+from vlmtap.generation import GenerationConfig
 from vlmtap.request import Request
 
 
@@ -35,7 +36,12 @@ class Completion:
 
 class VllmClient:
     def __init__(self, llm: Any, family: Family, plan: EnginePlan) -> None:
-        self.llm, self._family, self._suppressed = llm, family, plan.source.suppress_tokens
+        self.llm, self._family, self._generation = llm, family, plan.info.generation
+
+    @property
+    def max_tokens(self) -> int:
+        """The context length, which vLLM may have lowered to fit its KV cache."""
+        return self.llm.model_config.max_model_len
 
     def engine_input(self, prompt: ReadyPrompt, key: int, run_tower: bool) -> Any:
         return inputs.engine_input(prompt, self._family, key, run_tower)
@@ -54,11 +60,19 @@ class VllmClient:
     ) -> Completion:
         sampling = request.sampling
         seed = hashlib.shake_256(f"{sampling.seed}:{request.id}".encode()).digest(4)
+        generation = (
+            self._generation if sampling.max_new_tokens and only_token is None else GenerationConfig()
+        )
         params = SamplingParams(
             max_tokens=max(sampling.max_new_tokens, 1),  # vLLM refuses 0, so one is sampled and dropped.
             temperature=sampling.temperature,
             seed=int.from_bytes(seed, "little") if sampling.temperature else None,
-            logit_bias=dict.fromkeys(self._suppressed, -100.0) or None,  # The most that vLLM allows.
+            repetition_penalty=generation.repetition_penalty,
+            top_k=generation.top_k,
+            top_p=generation.top_p,
+            min_tokens=min(generation.min_new_tokens, sampling.max_new_tokens),
+            logit_bias=dict.fromkeys(generation.suppress_tokens, -100.0)
+            or None,  # The most that vLLM allows.
             allowed_token_ids=None if only_token is None else [only_token],
             logprobs=0 if scored and sampling.max_new_tokens else None,
             stop=list(sampling.stop),

@@ -42,7 +42,8 @@ class KeyCache:
 
     def _layer(self, point: str) -> AttentionLayer:
         module = self._modules[point]
-        kernel, blocks = module.impl, module.kv_cache
+        # On an H100, a model whose images attend both ways has two kernels, which share their settings.
+        kernel, blocks = module.impl.get_impl_variants()[0], module.kv_cache
         if any(getattr(kernel, name, None) is not None for name in ("alibi_slopes", "sinks")):
             raise CaptureError("attention weights with ALiBi or sinks cannot be worked out")
         if blocks.dtype != self._runner.dtype or blocks.shape[1::2] != (

@@ -2,18 +2,18 @@
 
 import dataclasses
 import logging
-import math
 import os
 from collections.abc import Callable
 from functools import partial
 from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from vlmtap.actors.families import Family, VisionFamily
+from vlmtap.actors.model.context_length import FIT_TO_MEMORY
+from vlmtap.actors.model.hardware import usable_cores
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, OWNER_VARIABLE
+from vlmtap.actors.vllm_glue.memory import needed_kv_bytes
+from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE
 from vlmtap.errors import UsageError
 from vlmtap.patching import replaced
 
@@ -25,7 +25,7 @@ CORE_PROCESS = "EngineCore"
 CPU_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
 """glibc would hand each activation back to the kernel, and fault its pages in again for the next layer."""
 
-_MIN_CPU_KV_BYTES = 1 << 29
+_MEMORY_ARGS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
 
 
 def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmClient":
@@ -49,14 +49,19 @@ def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmCl
         _defaults(plan, family, spans_nodes)
         | family.engine_args
         | plan.settings.engine_args
-        | _required(plan)
+        | _required(plan, family)
     )
     with (
         # vLLM configures logging, which would close every handler of this process.
         replaced(logging, "shutdown", lambda handlers: None),
         replaced(spawn, "get_preparation_data", partial(_without_script, spawn.get_preparation_data)),
     ):
-        return VllmClient(AsyncLLM.from_engine_args(AsyncEngineArgs(**args)), family, plan)
+        config = AsyncEngineArgs(**args).create_engine_config()
+        if plan.settings.engine_args.get("max_model_len", FIT_TO_MEMORY) == FIT_TO_MEMORY:
+            # vLLM then lowers the context length to what its KV cache holds, where it would refuse to start.
+            config.model_config.original_max_model_len = FIT_TO_MEMORY
+        llm = AsyncLLM.from_vllm_config(config, disable_log_stats=args["disable_log_stats"])
+    return VllmClient(llm, family, plan)
 
 
 def _without_script(prepare: Callable[[str], dict[str, Any]], process: str) -> dict[str, Any]:
@@ -78,9 +83,7 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
     if not plan.gpu:
         # vLLM's own binding keeps a core idle and refuses more ranks than NUMA nodes.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        os.environ["OMP_NUM_THREADS"] = str(
-            max(len(os.sched_getaffinity(0)) // (plan.ranks * engines_on_node), 1)
-        )
+        os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // (plan.ranks * engines_on_node), 1))
         for name, value in CPU_ALLOCATOR.items():
             os.environ.setdefault(name, value)
         # A single rank then lives in the engine core, which saves a process and its start.
@@ -89,7 +92,6 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
 
 def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, Any]:
     args: dict[str, Any] = {
-        "max_model_len": plan.info.max_tokens,
         "max_num_seqs": plan.info.batch_size,
         "distributed_executor_backend": "ray" if spans_nodes else "mp" if plan.ranks > 1 else "uni",
         "disable_log_stats": True,
@@ -102,20 +104,20 @@ def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, 
     if plan.gpu:
         args["max_num_batched_tokens"] = max(8192, plan.info.batch_size)  # vLLM's 2,048 is three images.
     else:
-        # vLLM would otherwise take most of the machine's memory.
-        table, itemsize = family.table, getattr(torch, plan.info.catalog.dtype).itemsize
-        keys = [math.prod(table.key_shape(index)) for index in range(plan.extent.decoder_blocks)]
-        per_token = 2 * sum(keys) * itemsize
-        args["kv_cache_memory_bytes"] = max(2 * plan.info.max_tokens * per_token, _MIN_CPU_KV_BYTES)
+        args["kv_cache_memory_bytes"] = needed_kv_bytes(plan, family)
         args["block_size"] = 32  # Prefixes are shared in whole blocks, and vLLM's 128 wastes much of one.
     return args
 
 
-def _required(plan: EnginePlan) -> dict[str, Any]:
+def _required(plan: EnginePlan, family: Family) -> dict[str, Any]:
     settings, shapes = plan.settings, plan.info.catalog.readouts.heads
     heads = {name: [str(path), shapes[name].digest] for name, path in settings.heads.items()}
+    for_ranks: dict[str, object] = {KEY: dataclasses.asdict(plan.extent), HEADS: heads}
+    if plan.gpu and plan.shares_gpu and _MEMORY_ARGS.isdisjoint(settings.engine_args):
+        for_ranks[MOST_KV_BYTES] = needed_kv_bytes(plan, family)
     return {
         "model": plan.source.path,
+        "max_model_len": plan.info.max_tokens,
         "revision": plan.source.revision,
         "dtype": plan.info.catalog.dtype,
         "trust_remote_code": settings.trust_remote_code,
@@ -132,5 +134,5 @@ def _required(plan: EnginePlan) -> dict[str, Any]:
         "scheduling_policy": "priority",
         "scheduler_cls": "vlmtap.actors.vllm_glue.scheduler.CappedScheduler",
         # Part of the compile cache's key, so a graph is reused only for the same points.
-        "additional_config": {KEY: dataclasses.asdict(plan.extent), HEADS: heads},
+        "additional_config": for_ranks,
     }

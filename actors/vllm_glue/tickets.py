@@ -12,6 +12,8 @@ from vlmtap.actors.rank.ledger import Segment
 
 KEY = "vlmtap"
 HEADS = "vlmtap_heads"
+MOST_KV_BYTES = "vlmtap_most_kv_bytes"
+"""Set for an engine that shares its GPU with the caller."""
 TICKET_INPUT = "vlmtap_ticket"
 ROTARY_INPUT = "vlmtap_rotary"
 """Of a prompt's first image: the rotary positions of all its tokens, in one row."""

@@ -5,7 +5,7 @@ import resource
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import msgspec
@@ -21,7 +21,7 @@ from vlmtap.actors.model.extent import Extent
 from vlmtap.actors.protocol import LateWork, RankReport
 from vlmtap.actors.rank import hooks
 from vlmtap.actors.rank.buffers import Buffers
-from vlmtap.actors.rank.device import PEAK_BYTES, noting_syncs
+from vlmtap.actors.rank.device import PEAK_BYTES, noting_syncs, use_full_float32
 from vlmtap.actors.rank.editor import Editor, Slots
 from vlmtap.actors.rank.last_block import LastBlock
 from vlmtap.actors.rank.ledger import Follower, Segment, Share
@@ -30,9 +30,10 @@ from vlmtap.actors.rank.sender import Sender
 from vlmtap.actors.vllm_glue import clean_blocks, early_exit, models, probes
 from vlmtap.actors.vllm_glue.encoder import wrap_encoder
 from vlmtap.actors.vllm_glue.key_cache import KeyCache
+from vlmtap.actors.vllm_glue.memory import budgeting_free_memory
 from vlmtap.actors.vllm_glue.readouts import find_operations
 from vlmtap.actors.vllm_glue.runners import StepLayout, watch_steps, without_graphs
-from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, OWNER_VARIABLE, read_order
+from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE, read_order
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -55,6 +56,12 @@ class CaptureWorker(Worker):
         clean_blocks.install()
         if owner := os.environ.get(OWNER_VARIABLE):
             threading.Thread(target=_exit_after, args=(int(owner),), daemon=True).start()
+
+    def init_device(self) -> None:
+        shares_gpu = MOST_KV_BYTES in self.vllm_config.additional_config
+        with budgeting_free_memory() if shares_gpu else nullcontext():
+            super().init_device()
+        use_full_float32()
 
     def load_model(self, **kwargs: Any) -> None:
         family, extent = find_family(self.model_config.hf_config), self._extent
@@ -81,7 +88,8 @@ class CaptureWorker(Worker):
     def determine_available_memory(self) -> int:
         """vLLM's profile sees the compiled buffers, but runs with no taps."""
         sized_by_hand = self.cache_config.kv_cache_memory_bytes
-        return super().determine_available_memory() - (0 if sized_by_hand else PEAK_BYTES)
+        available = super().determine_available_memory() - (0 if sized_by_hand else PEAK_BYTES)
+        return min(available, self.vllm_config.additional_config.get(MOST_KV_BYTES, available))
 
     def execute_model(self, scheduler_output: Any) -> Any:
         for request_id in scheduler_output.finished_req_ids & self._keys.keys():
@@ -198,6 +206,8 @@ class CaptureWorker(Worker):
         self._decoder, self._compiled_probes = decoder.module, compiled
         self._sender = Sender(self.device)
         self._operations = find_operations(model, decoder.norm, config.additional_config[HEADS], config)
+        if extent.whole_logits:
+            self._operations = self._operations.with_float32_head()
         attending = {probe.point: probe.module for probe in in_decoder if probe.attends}
         two_way = {f"layer.{index}.attention" for index in family.two_way_blocks} & attending.keys()
         self._key_cache = KeyCache(runner, attending, two_way)

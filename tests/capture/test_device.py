@@ -110,6 +110,38 @@ def test_each_step_drains_its_own_rows(device):
         assert_delivered(parcels[key], 3 * batch, {key: 0})
 
 
+def test_draining_keeps_no_graph_for_autograd():
+    norm, seen = torch.nn.RMSNorm(WIDTH), []
+    norm.register_forward_hook(lambda module, args, output: seen.append(output.requires_grad))
+    recorder = Recorder({"final": Share()}, [].append, Operations(norm=norm))
+    recorder.open(Order(1, [Want(("final",), np.arange(4).tobytes(), (Op("norm"),))], 0))
+    buffers = Buffers(ROWS, torch.float32, torch.device("cpu"))
+    buffers.add("final", WIDTH).fill_(1)
+    with recorder.step():
+        recorder.expect("tokens", [Segment(1, 0, 0, 4)])
+        buffers.drain(recorder)
+    assert seen == [False]
+
+
+@pytest.mark.parametrize(("memory", "dtype"), [(1 << 30, torch.float32), (1 << 10, torch.bfloat16)])
+def test_the_output_head_is_converted_once_if_the_device_has_room(memory, dtype, monkeypatch):
+    monkeypatch.setattr("vlmtap.actors.rank.operations.total_memory", lambda device: memory)
+    weight, rows = torch.randn(99, WIDTH).bfloat16(), torch.randn(ROWS, WIDTH)
+    head = Operations(output=OutputHead(weight, None, 0, 99, 1, None, torch.clone)).with_float32_head().output
+    assert head.weight.dtype == dtype
+    torch.testing.assert_close(head.logits(rows), rows @ weight.float().T)
+
+
+@needs_gpu
+def test_a_float32_convolution_is_not_rounded_to_tf32():
+    device_module.use_full_float32()
+    pixels, weight = torch.randn(4, 64, 56, 56), torch.randn(256, 64, 14, 14) / 112
+    exact = torch.conv2d(pixels.double(), weight.double(), stride=14)
+    torch.testing.assert_close(
+        torch.conv2d(pixels.cuda(), weight.cuda(), stride=14).cpu().double(), exact, atol=1e-4, rtol=0
+    )
+
+
 class PeakBytes(TorchDispatchMode):
     """The most that the tensors made inside hold at once."""
 

@@ -24,7 +24,7 @@ from vlmtap.settings import Sampling
 WIDTH = 6
 POINTS = {"final": Point("final", WIDTH, True), "vision.0": Point("vision.0", WIDTH, False)}
 CATALOG = Catalog("model", None, "float32", POINTS, {})
-NAMES = ["all", "last", "last_step", "prompt", "image", "text", "generated", "answer"]
+NAMES = ["all", "last", "last_step", "prompt", "image", "text", "generated", "answer", "before"]
 
 bounds = st.just("") | st.integers(-6, 6).map(str)
 selections = st.sampled_from([*NAMES, "sample1", "sample3"]) | st.builds("{}..{}".format, bounds, bounds)
@@ -54,6 +54,8 @@ def naive_positions(chain, kinds):
             kept = [position for position in kept if kinds[position] != "g"][-1:]
         elif word == "last_step":
             kept = kept[-1:]
+        elif word == "before":
+            kept = [position - 1 for position in kept if position]
         elif word.startswith("sample"):
             stream = hashlib.shake_256(b"0:row").digest(8 * len(kept))
             keys = {p: int.from_bytes(stream[8 * n : 8 * n + 8], "little") for n, p in enumerate(kept)}
@@ -141,6 +143,14 @@ def check_schedule(requests, ranks, seed):
             assert not parcel.faults
             for block, piece, values in parcel.pieces():
                 assemblies[piece.key].add(block, piece, values)
+
+
+@pytest.mark.parametrize("pool", ["", ":mean"])
+@pytest.mark.parametrize("stops_after", [1, 3])
+@pytest.mark.parametrize("first", ["answer", "generated", "all", "last_step"])
+def test_the_rows_that_predict_a_selection(first, stops_after, pool):
+    case = {"kinds": "titaa", "max_new": 4, "stops_after": stops_after, "taps": [([first, "before"], pool)]}
+    check_schedule([case], ranks=2, seed=0)
 
 
 def recorder_for(assembly, point="final"):

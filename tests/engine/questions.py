@@ -47,6 +47,9 @@ def check_operations(running):
         "layer.0:text+norm+logits+softmax+mean+top3",
         "final:last_step+logits",
         "final:generated+logits+top4+sum",
+        "final:generated+logits+softmax+mean",
+        "layer.1:image+norm+logits+softmax+max",
+        "layer.1.mlp_act:all+head[probe]+top2",
         "layer.1.mlp_act:all+head[probe]+mean+softmax",
         "layer.1.k:-9..+top6+top3",
         "layer.1.q:text/..9+sum",
@@ -60,6 +63,8 @@ def check_logprobs_and_attention(running):
     whole = ["logprob:all", "layer.1.attention[all]:all", "layer.0.attention[image]:text+mean"]
     late = [
         "logprob:answer:mean",
+        "final:answer/before+logits+top1",
+        "logprob:text/before",
         "logprob:generated",
         "logprob:last_step",
         "layer.1.attention[last]:image",

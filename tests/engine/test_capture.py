@@ -48,6 +48,7 @@ TOKENS = [
     "image/sample7",
     "text/1..",
     "-4..",
+    "generated/before",
 ]
 CAT, DOG = picture(400, 300, seed=1), picture(120, 500, seed=2)
 

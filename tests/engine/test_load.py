@@ -3,12 +3,14 @@
 import asyncio
 import gc
 import itertools
+import json
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import weakref
+from functools import partial
 from pathlib import Path
 
 import nbclient
@@ -17,6 +19,8 @@ import PIL.Image
 import psutil
 import pytest
 import ray
+import torch
+from transformers import AutoModelForImageTextToText
 
 import vlmtap
 from tests.engine.harness import ask, assert_same, reference_for
@@ -37,7 +41,12 @@ CAT, DOG = picture(90, 60, seed=1), picture(60, 90, seed=2)
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return str(build("qwen2_vl", tmp_path_factory.mktemp("model")))
+    folder = build("qwen2_vl", tmp_path_factory.mktemp("model"))
+    config = json.loads((file := folder / "generation_config.json").read_text())
+    file.write_text(
+        json.dumps(config | {"do_sample": True, "repetition_penalty": 3.0, "top_k": 2, "top_p": 1e-3})
+    )
+    return str(folder)
 
 
 def load(model, **settings):
@@ -48,7 +57,7 @@ def load(model, **settings):
 @pytest.fixture(scope="module")
 def engine(model):
     async def in_a_running_loop():
-        return load(model, taps=TAPS)
+        return load(model, taps=TAPS, engine_args={"kv_cache_memory_bytes": 8 << 20})
 
     with asyncio.run(in_a_running_loop()) as engine:
         yield engine
@@ -65,6 +74,29 @@ def test_every_form_of_an_image(engine, model, tmp_path):
         assert_same(engine.extract(image, prompt="Why?", max_new_tokens=2), wanted)
     content = [{"type": "image", "image": PIL.Image.open(path)}, {"type": "text", "text": "Why?"}]
     assert_same(engine.extract(messages=[{"role": "user", "content": content}], max_new_tokens=2), wanted)
+
+
+def test_the_checkpoints_generation_config_is_applied(engine, model):
+    records = [engine.extract(prompt="Why?", max_new_tokens=12, temperature=t) for t in (0, 1.5)]
+    prompt = torch.tensor([records[0].prompt_token_ids])
+    generate = partial(AutoModelForImageTextToText.from_pretrained(model).generate, prompt, max_new_tokens=12)
+    greedy, sampled, plain = (
+        generate(**options)[0, prompt.shape[1] :].tolist()
+        for options in (
+            {"do_sample": False},
+            {"temperature": 1.5},
+            {"do_sample": False, "repetition_penalty": 1.0},
+        )
+    )
+    assert [record.output_token_ids for record in records] == [greedy, sampled] and greedy != plain
+
+
+def test_the_context_is_as_long_as_the_kv_cache_holds(engine):
+    most = engine._info.max_tokens
+    assert 1900 < most <= 2048
+    assert len(engine.extract(prompt_token_ids=[40] * (most - 1)).features["rows"]) == most - 1
+    with pytest.raises(vlmtap.TooLargeError, match=f"limit of {most} tokens"):
+        engine.extract(prompt_token_ids=[40] * most)
 
 
 def test_a_prefill(engine, model):

@@ -1,5 +1,6 @@
 """Parts of a rank that import vLLM, in situations that only a GPU's engine brings about."""
 
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -73,11 +74,76 @@ def test_mlp_act_when_the_activation_is_fused_with_a_rounding_to_fp8(monkeypatch
     torch.testing.assert_close(tensors(parcels[0])[0], (gate * gate.sigmoid() * up)[1:])
 
 
-@pytest.mark.parametrize(("by_hand", "reserved"), [(None, PEAK_BYTES), (1 << 32, 0)])
-def test_captures_peak_is_taken_from_what_the_kv_cache_gets(by_hand, reserved, monkeypatch):
+def test_keys_are_read_through_a_backend_of_two_kernels():
+    from vllm.v1.attention.backends.composite import (
+        MMPrefixAttentionRouting,
+        create_composite_attention_backend,
+    )
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    from vlmtap.actors.vllm_glue.key_cache import KeyCache
+
+    class Kernel:
+        def __init__(self):
+            self.scale, self.logits_soft_cap = 0.25, 30.0
+
+        def __getattr__(self, name):
+            return None
+
+        def do_kv_cache_update(self, layer, keys, values, cache, slots):
+            cache[0] = torch.cat([keys, values], -1).transpose(0, 1)
+
+    class General(CPUAttentionBackend):
+        get_impl_cls = staticmethod(lambda: Kernel)
+
+    class Causal(General):
+        pass
+
+    names = {"name": "Both", "backend_name": "BOTH", "module": __name__}
+    backend = create_composite_attention_backend(
+        General, Causal, routing_policy=MMPrefixAttentionRouting, **names
+    )
+    cache = torch.randn(3, 1, 16, 8)
+    sizes = {"num_heads": 2, "num_kv_heads": 1, "head_size": 4, "sliding_window": None}
+    module = SimpleNamespace(impl=backend.get_impl_cls()(), kv_cache=cache, layer_name="attn", **sizes)
+    group = SimpleNamespace(layer_names=["attn"], kv_cache_spec=SimpleNamespace(block_size=16))
+    runner = SimpleNamespace(dtype=torch.float32, kv_cache_config=SimpleNamespace(kv_cache_groups=[group]))
+    layer = KeyCache(runner, {"point": module}).layer("point")
+    assert (layer.scale, layer.soft_cap) == (0.25, 30.0)
+    assert torch.equal(layer.keys(torch.tensor([[2]]))[0], cache[2, ..., :4])
+
+
+@pytest.mark.parametrize(("shares_gpu", "budget"), [(True, 9 << 30), (False, None)])
+def test_a_worker_starts_on_a_card_that_a_notebook_uses_and_switches_tf32_off(
+    shares_gpu, budget, monkeypatch
+):
+    from vllm.v1.worker import gpu_worker
+
+    from vlmtap.actors.vllm_glue.worker import MOST_KV_BYTES, CaptureWorker, Worker
+
+    def init_device(self):
+        card = SimpleNamespace(total_memory=24 << 30, free_memory=12 << 30, device_="cuda:0")
+        with suppress(ValueError):
+            self.budget = gpu_worker.request_memory(card, SimpleNamespace(gpu_memory_utilization=0.75), 0)
+
+    monkeypatch.setattr(Worker, "init_device", init_device)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    worker = object.__new__(CaptureWorker)
+    worker.budget = None
+    worker.vllm_config = SimpleNamespace(additional_config={MOST_KV_BYTES: 1} if shares_gpu else {})
+    worker.init_device()
+    assert (worker.budget, torch.backends.cudnn.allow_tf32) == (budget, False)
+
+
+@pytest.mark.parametrize(
+    ("by_hand", "most", "given"),
+    [(None, {}, (1 << 32) - PEAK_BYTES), (1 << 32, {}, 1 << 32), (None, {"vlmtap_most_kv_bytes": 99}, 99)],
+)
+def test_the_kv_cache_gets_what_capture_leaves_or_what_it_needs(by_hand, most, given, monkeypatch):
     from vlmtap.actors.vllm_glue.worker import CaptureWorker, Worker
 
     monkeypatch.setattr(Worker, "determine_available_memory", lambda self: 1 << 32)
     worker = object.__new__(CaptureWorker)
     worker.cache_config = SimpleNamespace(kv_cache_memory_bytes=by_hand)
-    assert worker.determine_available_memory() == (1 << 32) - reserved
+    worker.vllm_config = SimpleNamespace(additional_config=most)
+    assert worker.determine_available_memory() == given

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
     from vlmtap.local.thread import EngineThread
     from vlmtap.verify.compare import verdict_table
-    from vlmtap.verify.judge import judge, with_head_inputs
+    from vlmtap.verify.judge import judge, with_head_inputs, without_head_readers
     from vlmtap.verify.reference import Reference, model_class
 
     settings, catalog = plan.settings, plan.info.catalog
@@ -59,7 +59,9 @@ def run(args: argparse.Namespace) -> int:
 
     mode = "eager" if plan.extent.compiled_points is None else "compiled"
     _say(f"Running {settings.model} in vLLM ({catalog.dtype}, {mode})")
-    with engine_logs(args.verbose), EngineThread(plan) as engine:
+    with engine_logs(args.verbose), EngineThread(replace(plan, needs_verification=False)) as engine:
+        if not (args.taps or engine.engine.has_output_head):
+            request = replace(request, taps=without_head_readers(request.taps, catalog))
         record = engine.extract(request)
     _say("Running it in transformers")
     if not args.verbose:

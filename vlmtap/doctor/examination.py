@@ -3,15 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.engine.rehearsal import SHORT_TOKENS, Difference, Rehearsal
+from vlmtap.actors.engine.rehearsal import SHORT_TOKENS, Difference, Rehearsal, example_picture
 from vlmtap.actors.protocol import RankReport
 from vlmtap.errors import VlmtapError
-from vlmtap.messages import build_prompt
 from vlmtap.request import Request
-from vlmtap.settings import Prompting
 
 _NEW_TOKENS = 4
 
@@ -65,19 +61,10 @@ def _cases(engine: Engine, rehearsal: Rehearsal, rank: RankReport) -> Iterator[t
             "a decode of three requests",
             [rehearsal.text(5 + 6 * n, _NEW_TOKENS, start=n) for n in range(3)],
         )
-    if (family := engine.plan.load_family()).takes_images:
-        processor, question = engine.plan.load_processor(family), Prompting()
-        prompt = (
-            build_prompt(question, 1) if processor.chat_template else processor.image_token + question.prompt
-        )
-        images = [rehearsal.request(prompt, (_picture(seed),)) for seed in range(2)]
+    if (prompt := rehearsal.image_prompt()) is not None:
+        images = [rehearsal.request(prompt, (example_picture(seed),)) for seed in range(2)]
         yield "two images together", images
         yield "an image alone", images[:1]
-
-
-def _picture(seed: int) -> np.ndarray:
-    """Blocks of colour. Pictures of one size can share a batch in any tower."""
-    return np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8).repeat(40, 0).repeat(40, 1)
 
 
 def _unchecked(engine: Engine, rank: RankReport) -> Iterator[str]:

@@ -1,18 +1,18 @@
 """`vlmtap.load`."""
 
-import logging
 import os
 import weakref
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self, Unpack
 
 from vlmtap.actors.model.hardware import machine_has_gpus
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.client import Fields, GivenImage
 from vlmtap.errors import RequestError, UsageError
+from vlmtap.local.results import OrderedResults
 from vlmtap.local.rows import draft, row_fields
 from vlmtap.local.thread import EngineThread
 from vlmtap.record import Record
@@ -43,9 +43,7 @@ def load(
     plan = plan_engine(
         engine, taps or None, generate=not taps, gpu=machine_has_gpus(), editing=editing, open_to_edits=True
     )
-    if plan.caveat:
-        logging.getLogger(__name__).warning("%s", plan.caveat)
-    return LocalEngine(EngineThread(plan, verbose))
+    return LocalEngine(EngineThread(replace(plan, shares_gpu=True), verbose))
 
 
 class LocalEngine:
@@ -73,18 +71,8 @@ class LocalEngine:
             raise UsageError("map takes an iterable of rows; for one row, use extract")
         row_fields({}, defaults)
 
-        def result(submitted: tuple[str, "Future[Record]"]) -> Record | RequestError:
-            name, future = submitted
-            try:
-                return future.result()
-            except RequestError as error:
-                named = type(error)(f"row {name!r}: {error}")
-            if return_exceptions:
-                return named
-            raise named
-
-        # Unlike a generator, this iterator outlives an error.
-        return map(result, self._ahead(iter(rows), defaults))
+        read_ahead = _BATCHES_AHEAD * self._info.batch_size
+        return OrderedResults(iter(rows), partial(self._submit, defaults), read_ahead, return_exceptions)
 
     def close(self) -> None:
         """End the engine's processes, and free their memory."""
@@ -99,21 +87,8 @@ class LocalEngine:
     def __repr__(self) -> str:
         return f"<vlmtap engine: {self._info.catalog.model}, {self._info.catalog.dtype}>"
 
-    def _ahead(self, rows: Iterator[Any], defaults: dict[str, Any]) -> Iterator[tuple[str, "Future[Record]"]]:
-        window: deque[tuple[str, Future[Record]]] = deque()
-        with ExitStack() as leaving:
-            leaving.callback(lambda: [future.cancel() for _, future in window])
-            try:
-                for number, row in enumerate(rows):
-                    window.append(self._submit(row, {"id": str(number), **defaults}))
-                    if len(window) >= _BATCHES_AHEAD * self._info.batch_size:
-                        yield window.popleft()
-            except Exception:  # The rows that were read before the source failed still count.
-                yield from _emptying(window)
-                raise
-            yield from _emptying(window)
-
-    def _submit(self, row: Any, defaults: dict[str, Any]) -> tuple[str, "Future[Record]"]:
+    def _submit(self, defaults: dict[str, Any], number: int, row: Any) -> tuple[str, "Future[Record]"]:
+        defaults = {"id": str(number), **defaults}
         name = defaults["id"]
         try:
             fields = row_fields(row, defaults)
@@ -123,8 +98,3 @@ class LocalEngine:
             failed: Future[Record] = Future()
             failed.set_exception(error)
             return name, failed
-
-
-def _emptying(window: deque[Any]) -> Iterator[Any]:
-    while window:
-        yield window.popleft()

@@ -37,6 +37,11 @@ def default_taps(catalog: Catalog) -> tuple[str, ...]:
     return tuple(tap for tap in dict.fromkeys(taps) if tap.partition(":")[0] in catalog.points)
 
 
+def without_head_readers(taps: Sequence[str], catalog: Catalog) -> tuple[str, ...]:
+    """For a model whose output head is missing or quantised."""
+    return tuple(tap for tap in taps if not any(bound.reads_head for bound in catalog.bind([tap])))
+
+
 def with_head_inputs(taps: Sequence[str], catalog: Catalog) -> tuple[str, ...]:
     bound = catalog.bind(taps)
     there = {None, *(one.column.tap for one in bound)}

@@ -24,6 +24,7 @@ from vlmtap.verify.replay import Replay, engine_rows
 from vlmtap.verify.rows import select
 
 _CACHED_PASSES = 32
+_CHOOSING = ("repetition_penalty", "min_new_tokens", "suppress_tokens")
 
 
 def model_class(checkpoint: str, revision: str | None = None) -> Any:
@@ -34,9 +35,23 @@ def model_class(checkpoint: str, revision: str | None = None) -> Any:
     if not hasattr(transformers, name):
         raise UsageError(
             f"transformers {transformers.__version__} does not implement {name}, so there is nothing to "
-            "compare this model with; `vlmtap extract` and `vlmtap serve` do not need it"
+            "compare this model with"
+        )
+    quantised = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
+    # transformers runs this one format on a CPU, with a package that vLLM brings.
+    if quantised and (method := quantised.get("quant_method")) != "compressed-tensors":
+        raise UsageError(
+            f"transformers cannot run a checkpoint that is quantised with {method} in float32; verify the "
+            "checkpoint that it was made from, and run `vlmtap doctor` on this one"
         )
     return getattr(transformers, name)
+
+
+def float32_bytes(checkpoint: str, revision: str | None = None) -> int:
+    """The memory that the reference's weights take. Reads only the checkpoint's config."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint, revision=revision, trust_remote_code=False)
+    with torch.device("meta"):
+        return torch.float32.itemsize * model_class(checkpoint, revision)(config).num_parameters()
 
 
 class Reference:
@@ -70,7 +85,9 @@ class Reference:
         )
         self._encoder = PromptEncoder(self.processor, dict(processor_args or {}))
         self._end_tokens = self.model.generation_config.eos_token_id or self._encoder.tokenizer.eos_token_id
-        # A checkpoint's own settings may sample or penalise repeats.
+        # Its settings may forbid a token that is to be replayed, so they hold only for free generation.
+        own = self.model.generation_config
+        self._choosing = {name: value for name in _CHOOSING if (value := getattr(own, name)) is not None}
         self.model.generation_config = transformers.GenerationConfig()
         loaded = {name: read_head(name, str(path)) for name, path in (heads or {}).items()}
         self._chains = Chains(self.model, self._encoder.tokenizer, loaded)
@@ -170,7 +187,7 @@ class Reference:
         elif count:
             if request.sampling.temperature:
                 raise BadRequestError("the reference decodes greedily; give it the tokens that were sampled")
-            options["eos_token_id"] = self._end_tokens
+            options |= {"eos_token_id": self._end_tokens, **self._choosing}
             if request.sampling.stop:
                 options |= {"stop_strings": list(request.sampling.stop), "tokenizer": self._encoder.tokenizer}
         with changing(self.model, changes), recording(self.model, hooks) as calls:

@@ -30,6 +30,8 @@ def select(rows: PointRows, selections: Sequence[Selection], sample_seed: str) -
             kept = [row for row in kept if row in rows.groups["prompt"]][-1:]
         elif selection == "last_step":
             kept = kept[-1:]
+        elif selection == "before":
+            kept = [row - 1 for row in kept if row > 0 and row - 1 not in rows.groups.get("absent", ())]
         elif selection != "all":
             kept = [row for row in kept if row in rows.groups[selection]]
     return kept
