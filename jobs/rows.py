@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from vlmtap.corpus.fetch import fetch, known_size, needs_request
 from vlmtap.corpus.files import is_image
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import VlmtapError
 from vlmtap.images import array_to_rgb
 from vlmtap.io.credentials import redact
+from vlmtap.io.fetch import fetch, known_size, needs_request
 from vlmtap.jobs.digests import row_digest
 from vlmtap.messages import build_prompt, for_video
 from vlmtap.record import Failure

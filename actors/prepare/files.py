@@ -3,10 +3,10 @@
 import numpy as np
 import PIL.Image
 
-from vlmtap.corpus.fetch import fetch
 from vlmtap.errors import BadRequestError, VlmtapError, failing_at
 from vlmtap.images import decode_picture
 from vlmtap.io.credentials import redact
+from vlmtap.io.fetch import fetch
 from vlmtap.request import Embeddings, Image, ImageFile, Video
 
 
