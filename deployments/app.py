@@ -41,8 +41,6 @@ class _Taps(Settings):
 
 def build_engine(plan: EnginePlan, serves_http: bool = False) -> Application:
     placement = place(plan, cluster_nodes())
-    if plan.caveat:
-        _log.warning("%s", plan.caveat)
     engine = serve.deployment(
         EngineReplica,
         name=ENGINE,
@@ -82,6 +80,11 @@ def build(args: dict[str, Any]) -> Application:
     taps = take_settings(_Taps, args).taps
     if not ray.is_initialized():
         raise UsageError("the application is built on its cluster; give `serve run` a config file")
+    if service_settings.api_key is None and not service_settings.no_api_key:
+        _log.warning(
+            "The service has no API key, so it starts only if Serve listens on loopback. VLMTAP_API_KEY is "
+            "read where the cluster was started, not in the shell that runs `serve run` or `serve deploy`."
+        )
     return build_service(_plan_service(engine_settings, taps, take_settings(Editing, args)), service_settings)
 
 
@@ -106,6 +109,11 @@ def serve_forever(
 ) -> None:
     """Serve until Ctrl-C, SIGTERM or an engine that cannot be restarted, then stop what was started."""
     host, port = service_settings.host, service_settings.port
+    if not service_settings.is_safe_on(host):
+        raise UsageError(
+            f"other machines can reach {host}, and the service has no API key; "
+            "set VLMTAP_API_KEY, or give --no-api-key to let anyone call it"
+        )
     _check_port(host, port)
     with ExitStack() as until_disconnected, connect(verbose=verbose):
         if not verbose:

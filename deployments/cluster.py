@@ -5,14 +5,17 @@ import logging
 import os
 import signal
 import socket
+import stat
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import ray
-from ray._private import node, ray_constants, utils
+from ray._common.utils import get_ray_address_file
+from ray._private import node, ray_constants
 
+from vlmtap.errors import UsageError, VlmtapError
 from vlmtap.patching import environment, replaced
 
 _PRIVATE_CLUSTER = {
@@ -25,6 +28,9 @@ _PRIVATE_CLUSTER = {
     "RAY_enable_output_error_log_if_still_retry": "0",  # Or every clean end of Serve prints an error.
     "VLLM_HOST_IP": "127.0.0.1",
 }
+_START_TRIES = 3
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -72,38 +78,81 @@ def _init(**options: object) -> None:
 
 
 def _running_cluster() -> str | None:
-    if address := os.environ.get("RAY_ADDRESS"):
-        return None if address == "local" else address
-    # `ray start` notes its address in a file, which outlives a cluster that was killed.
-    if address := utils.read_ray_address():
-        with suppress(OSError):
-            host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
-            return address
-    return None
+    named = os.environ.get("RAY_ADDRESS")
+    if named and named != "auto":
+        return None if named == "local" else named
+    # `ray start` notes its address in a folder that every user can write to. Joining hands over HF_TOKEN.
+    file = get_ray_address_file(None)
+    try:
+        address = _read_own_file(file)
+    except FileNotFoundError:
+        return named or None
+    if address is None:
+        cause = f"{file} names a Ray cluster, but another user may have written it"
+        if named:
+            raise UsageError(f"{cause}; if you trust that cluster, set RAY_ADDRESS to its HOST:PORT")
+        _log.warning("%s, so a private one is started. To join it, set RAY_ADDRESS to its HOST:PORT.", cause)
+        return None
+    with suppress(OSError, ValueError):  # The file outlives a cluster that was killed.
+        host, _, port = address.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+        return address
+    return named or None
+
+
+def _read_own_file(path: str) -> str | None:
+    """The file's text, or None unless it is a regular file of this user's that others cannot write."""
+    status = os.lstat(path)
+    if status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode) or status.st_mode & stat.S_IWOTH:
+        return None
+    with open(path) as file:
+        return file.read().strip() if os.path.samestat(status, os.fstat(file.fileno())) else None
 
 
 @contextmanager
 def _private_cluster(logs: Mapping[str, object]) -> Iterator[None]:
+    with ExitStack() as running:
+        running.enter_context(environment(_PRIVATE_CLUSTER))
+        running.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        for tries_left in reversed(range(_START_TRIES)):
+            try:
+                running.enter_context(_started(logs))
+                break
+            except Exception as error:
+                # Ray gives its processes a fixed time to start, and then raises a plain Exception.
+                if "timed out" not in str(error).lower():
+                    raise
+                if not tries_left:
+                    raise VlmtapError(
+                        f"Ray timed out as it started, {_START_TRIES} times in a row, as happens on a very "
+                        "busy machine; free some cores and memory and run the same command again, or run "
+                        "`ray start --head` once, and commands will join that cluster"
+                    ) from error
+                _log.warning("Ray timed out as it started; trying again")
+        yield
+
+
+@contextmanager
+def _started(logs: Mapping[str, object]) -> Iterator[None]:
+    """One start of Ray. Its processes are ended afterwards, even if it fails."""
     before = set(psutil.Process().children(recursive=True))
     started: set[psutil.Process] = set()
-    with environment(_PRIVATE_CLUSTER), replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        try:
-            # Without a dashboard, the API server's only job is usage reporting, and even when that
-            # is off it asks cloud metadata services who they are. Ray has no switch for it.
-            with replaced(node.Node, "start_api_server", lambda *args, **kwargs: None):
-                try:
-                    _init(address="local", include_dashboard=False, **logs)
-                finally:
-                    started = set(psutil.Process().children(recursive=True)) - before
-            yield
-        finally:
-            for process in list(started):
-                with suppress(psutil.NoSuchProcess):
-                    started.update(process.children(recursive=True))
-            ray.shutdown()
-            # Ray ends its workers, but not the engine processes that they spawned.
-            for process in started:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(started, timeout=5)
+    try:
+        # Without a dashboard, the API server's only job is usage reporting, and even when that
+        # is off it asks cloud metadata services who they are. Ray has no switch for it.
+        with replaced(node.Node, "start_api_server", lambda *args, **kwargs: None):
+            try:
+                _init(address="local", include_dashboard=False, **logs)
+            finally:
+                started = set(psutil.Process().children(recursive=True)) - before
+        yield
+    finally:
+        for process in list(started):
+            with suppress(psutil.NoSuchProcess):
+                started.update(process.children(recursive=True))
+        ray.shutdown()
+        # Ray ends its workers, but not the engine processes that they spawned.
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=5)

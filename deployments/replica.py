@@ -39,13 +39,14 @@ class EngineReplica:
         try:
             if spans_nodes:
                 materialise_for_ranks(plan.source)
-            self._metrics, self._legend, self._retokenizer = EngineMetrics(), Legend(plan), Retokenizer(plan)
+            self._metrics, self._legend = EngineMetrics(), Legend(plan)
             self._engine = await Engine.start(plan, host, engines_on_node(plan))
         except Exception as error:
             # Only the traceback's text leaves a constructor, so its last line must say it all.
             kind = UsageError if isinstance(error, UsageError) else VlmtapError
             text = str(error) if isinstance(error, VlmtapError) else f"{type(error).__name__}: {error}"
             raise kind(" ".join(text.split())) from error
+        self._retokenizer = Retokenizer(plan, self._engine.layout)
         self._batches: dict[_ShardEngine, str] = {}
         self._reporting = asyncio.create_task(self._report_activity())
 
@@ -69,7 +70,7 @@ class EngineReplica:
         return receipt
 
     async def tokenize(self, request: Request, options: Tokenizing) -> list[int] | None:
-        return await asyncio.to_thread(self._retokenizer.token_ids, request, options)
+        return await self._retokenizer.token_ids(request, options)
 
     async def detokenize(self, token_ids: list[int]) -> list[str]:
         return await asyncio.to_thread(self._legend.detokenize, token_ids)

@@ -1,13 +1,21 @@
-"""A correction to the process in which Serve runs a replica. Its constructor applies it."""
+"""Where Serve listens. Its public interface neither says nor sets all of that."""
 
 import ray
 from ray._common.network_utils import build_address
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
+from ray.serve.context import _get_global_client
+
+
+def proxy_host() -> str | None:
+    """The address on which this cluster's Serve takes HTTP requests, or None if Serve is not running."""
+    if not ray.is_initialized() or not (client := _get_global_client(raise_if_no_controller_running=False)):
+        return None
+    return client.http_config.host or "0.0.0.0"
 
 
 def keep_to_loopback() -> None:
-    """After the constructor, Serve opens a gRPC port on every interface. It has no setting for that."""
+    """For a replica's constructor to call, since Serve then opens a gRPC port on every interface."""
     address = ray.util.get_node_ip_address()
     if address in ("127.0.0.1", "::1"):
         local = build_address(address, 0)

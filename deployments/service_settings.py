@@ -4,13 +4,15 @@ import os
 import re
 from typing import Any
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, TypeAdapter, field_validator, model_validator
 
+from vlmtap.io.addresses import is_loopback
 from vlmtap.settings import Settings
 
 MEGABYTE = 1_000_000
 
-_HOST = re.compile(r"(\*\.)?([a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(:[0-9]{1,5})?", re.IGNORECASE)
+_NAME = re.compile(r"(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*", re.IGNORECASE)
+_HOST = re.compile(rf"({_NAME.pattern}|\[[0-9a-f:]+\])(:[0-9]{{1,5}})?", re.IGNORECASE)
 
 
 class ServiceSettings(Settings):
@@ -20,6 +22,10 @@ class ServiceSettings(Settings):
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
     api_key: str | None = Field(
         None, min_length=1, repr=False, description="a bearer token to require (or set VLMTAP_API_KEY)"
+    )
+    no_api_key: bool = Field(False, description="listen beyond loopback without a key")
+    server_names: tuple[str, ...] = Field(
+        (), description="a NAME or *.DOMAIN under which callers reach a service that has no key"
     )
     image_hosts: tuple[str, ...] = Field(
         (), description="HOST[:PORT] or *.DOMAIN from which image URLs may be fetched"
@@ -50,9 +56,24 @@ class ServiceSettings(Settings):
                 raise ValueError(f"write {host!r} as images.example.com, *.example.com or 10.0.0.5:9000")
         return tuple(host.lower() for host in hosts)
 
+    @field_validator("server_names")
+    @classmethod
+    def _check_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if not _NAME.fullmatch(name):
+                raise ValueError(f"write {name!r} as vlmtap.example.com or *.example.com, with no port")
+        return tuple(name.lower() for name in names)
+
     @model_validator(mode="before")
     @classmethod
     def _key_from_environment(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if values.get("api_key") is None:
+        declined = TypeAdapter(bool).validate_python(values.get("no_api_key", False))
+        if values.get("api_key") is None and not declined:
             return {**values, "api_key": os.environ.get("VLMTAP_API_KEY")}
+        if values.get("api_key") is not None and declined:
+            raise ValueError("give --api-key or --no-api-key, not both")
         return values
+
+    def is_safe_on(self, host: str) -> bool:
+        """Whether the service may listen on this address."""
+        return self.api_key is not None or self.no_api_key or is_loopback(host)

@@ -1,5 +1,7 @@
 """A prompt's tokens under the options that vLLM's embeddings request has."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -7,7 +9,8 @@ from typing import Any, Literal
 import jinja2
 
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.deployments.threads import in_thread
 from vlmtap.embedding import embedding_points
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Message, Request
@@ -30,12 +33,13 @@ class Tokenizing:
 
 
 class Retokenizer:
-    """Loads its own processors when first asked, so that it shares none with the engine's threads."""
+    """Applies those options. It works on text alone, and asks `lay_out` where a prompt's images lie."""
 
-    def __init__(self, plan: EnginePlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: EnginePlan, lay_out: Callable[[Request], Awaitable[PromptLayout]]) -> None:
+        self._plan, self._lay_out = plan, lay_out
+        self._templating = asyncio.Lock()
 
-    def token_ids(self, request: Request, options: Tokenizing) -> list[int] | None:
+    async def token_ids(self, request: Request, options: Tokenizing) -> list[int] | None:
         """None if the options leave the request as it is."""
         token_ids = None
         if request.video or embedding_points(request.taps):
@@ -44,11 +48,12 @@ class Retokenizer:
                 "drop truncate_prompt_tokens and the template's flags"
             )
         if options.changes_template and isinstance(request.prompt, tuple):
-            token_ids = self._templated(request.prompt, options)
+            async with self._templating:
+                token_ids = await in_thread(self._templated, request.prompt, options)
             request = replace(request, prompt=token_ids)
         if (most := options.most_tokens) is None:
             return token_ids
-        layout = self._prompter.prepare(request).layout
+        layout = await self._lay_out(request)
         if len(layout.images) < len(request.images):
             raise BadRequestError("only the engine counts this model's images; drop truncate_prompt_tokens")
         if (count := len(layout.token_ids)) <= most:
@@ -85,11 +90,8 @@ class Retokenizer:
 
     @cached_property
     def _processor(self) -> Any:
+        """Loaded when it is first needed, and not shared with the engine's threads."""
         return self._plan.load_processor(self._plan.load_family())
-
-    @cached_property
-    def _prompter(self) -> Prompter:
-        return Prompter(self._plan)
 
 
 def _as_message(turn: Message, text_only: bool) -> dict[str, Any]:

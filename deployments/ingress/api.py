@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from vlmtap import wire
-from vlmtap.deployments.ingress import guards, openapi, replies, schema
+from vlmtap.deployments.ingress import access, guards, openapi, replies, schema
 from vlmtap.deployments.ingress.backend import Backend
 from vlmtap.deployments.ingress.handlers import Handlers
 from vlmtap.deployments.service_settings import ServiceSettings
@@ -56,9 +56,9 @@ def build_api(backend: Backend, settings: ServiceSettings) -> FastAPI:
 
 def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
     async def check_caller(http: Request) -> None:
-        guards.check_caller(http, settings.api_key)
+        access.check_caller(http, settings)
 
-    routes = APIRouter(prefix="/v1", dependencies=[Depends(check_caller)], responses=openapi.errors(401))
+    routes = APIRouter(prefix="/v1", dependencies=[Depends(check_caller)], responses=openapi.errors(401, 403))
     handlers = Handlers(backend, settings)
 
     async def answer(

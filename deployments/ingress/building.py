@@ -1,6 +1,5 @@
 """From checked fields to an engine's requests, within the service's limits."""
 
-import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from vlmtap.deployments.ingress.downloads import Downloader, is_web_url
 from vlmtap.deployments.ingress.guards import request_capacity
 from vlmtap.deployments.ingress.schema import FeaturesBody, ImageEmbeddings, MessageBody
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
+from vlmtap.deployments.threads import in_thread
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.images import check_thinness, pixel_count
 from vlmtap.request import Embeddings, Image, Prompt, Request, Video
@@ -41,7 +41,7 @@ class RequestBuilder:
     ) -> list[Request]:
         """The requests of one HTTP call. They share its limits on images and pixels."""
         longest = max(self.max_tokens, _MOST_TOKENS_TO_CUT * to_be_cut)
-        drafts = await asyncio.to_thread(lambda: [self._draft(body, uploads, longest) for body in bodies])
+        drafts = await in_thread(lambda: [self._draft(body, uploads, longest) for body in bodies])
         sources = [source for _, own in drafts for source in own]
         if len(sources) > (most := self._settings.max_images):
             raise TooLargeError(f"the request has {len(sources)} images, more than {most} (max_images)")
@@ -53,7 +53,7 @@ class RequestBuilder:
             raise TooLargeError(f"the request has {len(urls)} URLs, more than {most} (max_images)")
         files = await self._downloader.fetch(urls)
         sources = [_downloaded(source, files) for source in sources]
-        images = iter(await asyncio.to_thread(self._images, sources))
+        images = iter(await in_thread(self._images, sources))
         return [replace(request, images=tuple(islice(images, len(own)))) for request, own in drafts]
 
     def _draft(

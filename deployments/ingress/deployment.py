@@ -16,10 +16,10 @@ from vlmtap.deployments.ingress.health import EngineHealth
 from vlmtap.deployments.ingress.stores import checked_root
 from vlmtap.deployments.losses import REPLICA_LOST, loss_cause
 from vlmtap.deployments.metrics import upload_seconds
-from vlmtap.deployments.serve_process import keep_to_loopback
+from vlmtap.deployments.serve_process import keep_to_loopback, proxy_host
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.deployments.tokenizing import Tokenizing
-from vlmtap.errors import UnavailableError, VlmtapError
+from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo, ImageView, Limits
@@ -80,6 +80,7 @@ class HandleBackend:
 class Ingress:
     def __init__(self, engine: DeploymentHandle, info: EngineInfo, settings: ServiceSettings) -> None:
         keep_to_loopback()
+        settings = _behind_proxy(settings)
         self._api = build_api(HandleBackend(engine, info, EngineHealth(engine.app_name)), settings)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -87,6 +88,7 @@ class Ingress:
 
 
 def bind_ingress(engine: Application, info: EngineInfo, settings: ServiceSettings) -> Application:
+    _behind_proxy(settings)  # If Serve is up already, this refuses before any weights load.
     if settings.store_root is not None:
         settings = settings.model_copy(update={"store_root": checked_root(settings.store_root)})
     ingress = serve.deployment(
@@ -100,3 +102,15 @@ def bind_ingress(engine: Application, info: EngineInfo, settings: ServiceSetting
         graceful_shutdown_wait_loop_s=0.2,
     )
     return ingress.bind(engine, info, settings)
+
+
+def _behind_proxy(settings: ServiceSettings) -> ServiceSettings:
+    """The settings with the host of Serve's proxy, which keeps the address that it was first started with."""
+    host = proxy_host() or settings.host
+    if not settings.is_safe_on(host):
+        raise UsageError(
+            f"Serve listens on {host}, which other machines can reach, and the service has no API key; "
+            "set VLMTAP_API_KEY where the cluster is started (`serve run` does not pass on its shell's), "
+            "or give the argument api_key or no_api_key: true, or start Serve with host 127.0.0.1"
+        )
+    return settings.model_copy(update={"host": host})

@@ -1,7 +1,6 @@
 """What a request must pass before its body is parsed, and how a refusal is worded."""
 
 import asyncio
-import hmac
 import json
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
@@ -50,21 +49,6 @@ class Admission:
             yield
 
 
-def check_caller(http: Request, api_key: str | None) -> None:
-    # Any website can make its visitor's browser post a form to their loopback.
-    if http.method == "POST" and http.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-        raise HTTPException(403, "pages of other sites may not call the service; use its own page, at /")
-    if api_key is None:
-        return
-    scheme, _, token = http.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(token.encode("latin-1"), api_key.encode()):
-        raise HTTPException(
-            401,
-            "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
-            {"WWW-Authenticate": "Bearer"},
-        )
-
-
 async def read_body(http: Request, max_body_mb: int) -> bytes:
     limit = max_body_mb * MEGABYTE
     too_large = TooLargeError(f"the body is larger than {max_body_mb} MB (max_body_mb); send smaller images")
@@ -94,6 +78,7 @@ async def while_connected(http: Request, work: Coroutine[Any, Any, Response]) ->
     finally:
         working.cancel()
         hung_up.cancel()
+        await asyncio.wait([working])  # The request keeps its place until its threads have ended.
 
 
 async def error_response(_: Request, error: Exception) -> Response:

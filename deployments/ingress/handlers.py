@@ -17,6 +17,7 @@ from vlmtap.deployments.ingress.replies import ModelReply, ModelsReply, PointRep
 from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
 from vlmtap.deployments.ingress.stores import Stores
 from vlmtap.deployments.service_settings import ServiceSettings
+from vlmtap.deployments.threads import in_thread
 from vlmtap.deployments.tokenizing import Tokenizing
 from vlmtap.embedding import EMBEDDING
 from vlmtap.errors import BadRequestError, TooLargeError
@@ -39,35 +40,35 @@ class Handlers:
         uploads: list[bytes] = []
         if headers.get("content-type", "").lower().startswith("multipart/form-data"):
             fields, uploads = await parsing.parse_form(headers, content)
-            body = await asyncio.to_thread(validate, FeaturesBody, fields)
+            body = await in_thread(validate, FeaturesBody, fields)
         else:
-            body = await asyncio.to_thread(parsing.parse_json, FeaturesBody, content)
+            body = await in_thread(parsing.parse_json, FeaturesBody, content)
         (request,) = await self._builder.build([body], uploads)
         if body.store is not None:
             return await self._store(body.store, request)
         record = await self._extract(request)
         if "safetensors" in headers.get("accept", "").lower():
-            data = await asyncio.to_thread(wire.record_to_safetensors, record)
+            data = await in_thread(wire.record_to_safetensors, record)
             return Response(data, media_type=wire.SAFETENSORS)
-        return Response(await asyncio.to_thread(wire.record_to_json, record), media_type=wire.JSON)
+        return Response(await in_thread(wire.record_to_json, record), media_type=wire.JSON)
 
     async def embeddings(self, _: Headers, content: bytes) -> Response:
-        body = await asyncio.to_thread(parsing.parse_json, EmbeddingsBody, content)
-        bodies = await asyncio.to_thread(embeddings.as_features, body, self._info, self._settings)
+        body = await in_thread(parsing.parse_json, EmbeddingsBody, content)
+        bodies = await in_thread(embeddings.as_features, body, self._info, self._settings)
         options = embeddings.tokenizing(body, self._builder.max_tokens)
         requests = await self._builder.build(bodies, to_be_cut=options.most_tokens is not None)
         records = await self._extract_all(requests, options)
-        data = await asyncio.to_thread(embeddings.reply, records, body, self._info)
+        data = await in_thread(embeddings.reply, records, body, self._info)
         return Response(data, headers=embeddings.warnings(body), media_type=wire.JSON)
 
     async def picture(self, _: Headers, content: bytes) -> Response:
         async with self._decoding:
-            if await asyncio.to_thread(pixel_count, content) > (most := self._settings.max_pixels):
+            if await in_thread(pixel_count, content) > (most := self._settings.max_pixels):
                 raise TooLargeError(f"the image has more than {most:,} pixels (max_pixels); scale it down")
-            return Response(await asyncio.to_thread(picture.preview, content), media_type=picture.JPEG)
+            return Response(await in_thread(picture.preview, content), media_type=picture.JPEG)
 
     async def detokenize(self, _: Headers, content: bytes) -> Response:
-        body = await asyncio.to_thread(parsing.parse_json, DetokenizeBody, content)
+        body = await in_thread(parsing.parse_json, DetokenizeBody, content)
         if len(body.token_ids) > (most := self._builder.max_tokens):
             raise TooLargeError(f"the request has more than {most} tokens (max_tokens); split it")
         texts = await self._backend.detokenize(body.token_ids)

@@ -19,7 +19,7 @@ _FILE = {"type": "string", "format": "binary"}
 _ERRORS = {
     400: "A field, tap or image is wrong.",
     401: "The API key is missing or wrong.",
-    403: "A page of another site made the request.",
+    403: "A page of another site made the request, or it names a host that is not the service's.",
     408: "The body did not arrive in time.",
     413: "The request is past a limit, which the message names.",
     429: "The service is full.",

@@ -12,6 +12,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from vlmtap import wire
 from vlmtap.deployments.ingress.json_size import check_json_size
+from vlmtap.deployments.threads import in_thread
 from vlmtap.errors import BadRequestError
 from vlmtap.settings import SettingsT, validate
 
@@ -59,13 +60,13 @@ async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], lis
             elif name in fields:
                 raise BadRequestError(f"form field {name!r} is given twice")
             elif not isinstance(value, str) and name == "tensors":
-                fields[name] = await asyncio.to_thread(_load_tensors, await value.read())
+                fields[name] = await in_thread(_load_tensors, await value.read())
             elif not isinstance(value, str) and name == "video":
                 fields[name] = pybase64.b64encode_as_string(await value.read())
             elif not isinstance(value, str):
                 uploads.append(await value.read())
             elif name in JSON_FIELDS:
-                fields[name] = await asyncio.to_thread(_load_json, value.encode(), name)
+                fields[name] = await in_thread(_load_json, value.encode(), name)
             else:
                 fields[name] = value
     finally:

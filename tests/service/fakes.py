@@ -187,7 +187,10 @@ class ReferenceBackend(FakeBackend):
         plan = plan_engine(settings, None, generate=True, gpu=False, editing=editing)
         self.info, self.prompter = plan.info, Prompter(plan)
         self.reference = Reference(plan.checkpoint, "float32", settings.processor_args, heads=settings.heads)
-        self._legend, self._retokenizer = Legend(plan), Retokenizer(plan)
+        self._legend, self._retokenizer = Legend(plan), Retokenizer(plan, self._layout)
+
+    async def _layout(self, request):
+        return self.prompter.prepare(request).layout
 
     async def extract(self, request, limits):
         self.requests.append(request)
@@ -213,7 +216,7 @@ class ReferenceBackend(FakeBackend):
         return [*map(ord, text)]
 
     async def tokenize(self, request, options):
-        return self._retokenizer.token_ids(request, options)
+        return await self._retokenizer.token_ids(request, options)
 
     async def detokenize(self, token_ids):
         return self._legend.detokenize(token_ids)

@@ -57,6 +57,9 @@ class EngineDouble:
                 (self._notes / "cancelled").touch()
         return record_for(request)
 
+    async def layout(self, request):
+        return SimpleNamespace(token_ids=[5, 6, 7], images=request.images, image_positions=[0])
+
     def check_health(self):
         if (self._notes / "core died").exists():
             raise UnavailableError("the engine died: a kernel failed")

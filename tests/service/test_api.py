@@ -268,10 +268,7 @@ def test_the_key_guards_all_but_health(server, monkeypatch):
 def test_a_full_service_refuses_stays_healthy_and_frees_a_request_whose_client_left(server):
     server.configure(max_requests=1)
     body = json.dumps({"prompt_token_ids": [0]})
-    with socket.create_connection(server.address) as client:
-        client.sendall(
-            f"POST /v1/features HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+    with server.unfinished("/v1/features", body.encode()):
         assert server.backend.waiting.wait(60)
         refused = server.post()
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
@@ -303,7 +300,7 @@ def test_a_stalled_upload_gives_its_place_back(server, monkeypatch):
     server.configure(max_requests=1)
     with monkeypatch.context() as patch, socket.create_connection(server.address) as client:
         patch.setattr(guards, "UPLOAD_SECONDS", 0)
-        client.sendall(b"POST /v1/features HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n{")
+        client.sendall(b"POST /v1/features HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{")
         assert client.recv(12) == b"HTTP/1.1 408"
     assert server.post().status_code == 200
 

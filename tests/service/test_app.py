@@ -25,6 +25,7 @@ def test_a_shipped_config_builds_and_listens_on_loopback(monkeypatch, name, rank
     planned = []
     monkeypatch.setattr(app.ray, "is_initialized", lambda: True)
     monkeypatch.setattr(app, "cluster_nodes", lambda: [Node("only", 2, 0)])
+    monkeypatch.setattr("vlmtap.deployments.ingress.deployment.proxy_host", lambda: config.http_options.host)
     monkeypatch.setattr(app, "cluster_has_gpus", lambda: False)
     monkeypatch.setattr(app, "cluster_runs_bfloat16", lambda *_: False)
     monkeypatch.setattr(
@@ -48,14 +49,6 @@ def test_a_shipped_config_builds_and_listens_on_loopback(monkeypatch, name, rank
 def test_wrong_arguments_are_named(args, words):
     with pytest.raises(UsageError, match=words):
         app.build(args)
-
-
-def test_a_model_that_was_never_checked_is_announced(monkeypatch, caplog):
-    monkeypatch.setattr(app, "cluster_nodes", lambda: [Node("only", 2, 0)])
-    plan = fake_plan()
-    plan.caveat = "NOT checked"
-    app.build_engine(plan)
-    assert caplog.messages == ["NOT checked"]
 
 
 def test_a_busy_port_is_refused_before_anything_starts(monkeypatch):

@@ -27,7 +27,9 @@ from vlmtap.deployments import app
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.ingress.deployment import HandleBackend
 from vlmtap.deployments.metrics import metrics_urls
+from vlmtap.deployments.serve_process import proxy_host
 from vlmtap.deployments.service_settings import ServiceSettings
+from vlmtap.deployments.tokenizing import Tokenizing
 from vlmtap.errors import TooLargeError, UnavailableError
 from vlmtap.request import Request
 from vlmtap.store import Manifest, WriteSession
@@ -91,7 +93,9 @@ def test_records_errors_and_pages_cross_the_proxy(service):
 
 def test_a_hang_up_reaches_the_engine(service):
     with socket.create_connection(("127.0.0.1", service.port)) as leaving:
-        leaving.sendall(b'POST /v1/features HTTP/1.1\r\nHost: a\r\nContent-Length: 13\r\n\r\n{"id":"slow"}')
+        leaving.sendall(
+            b'POST /v1/features HTTP/1.1\r\nHost: localhost\r\nContent-Length: 13\r\n\r\n{"id":"slow"}'
+        )
         wait_until((service.notes / "waiting").exists)
         with pytest.raises(UnavailableError, match="max_requests"):
             service.client.extract()
@@ -100,6 +104,17 @@ def test_a_hang_up_reaches_the_engine(service):
             wait_until(lambda: metric("vlmtap_queue_rows", source="http", stage="running") == 1)
     wait_until((service.notes / "cancelled").exists)
     wait_until(lambda: metric("vlmtap_rows_total", outcome="cancelled") == 1)
+
+
+def test_the_engine_s_preparers_count_the_tokens_of_a_prompt_that_is_cut(service):
+    """The stand-in has no processor, so the replica cannot have counted them itself."""
+    request, engine = Request("a", "", (png(),)), serve.get_deployment_handle("engine", "probe")
+    assert engine.tokenize.remote(request, Tokenizing(most_tokens=2)).result() == [5, 6]
+
+
+def test_serve_s_own_address_decides_whether_a_key_is_needed(service):
+    assert proxy_host() == "127.0.0.1"
+    assert httpx.get(f"{service.url}/v1/taps", headers={"host": "other.test"}, timeout=60).status_code == 403
 
 
 def test_prometheus_sees_requests_rows_bytes_and_times(service, tmp_path):
