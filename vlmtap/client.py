@@ -17,7 +17,7 @@ import torch
 from vlmtap import wire
 from vlmtap.edits import named_tensors
 from vlmtap.errors import BadRequestError, UnavailableError, UsageError, VlmtapError
-from vlmtap.images import array_to_rgb, to_file
+from vlmtap.images import array_to_picture, to_file
 from vlmtap.messages import image_in, video_in
 from vlmtap.record import Record
 from vlmtap.request import Embeddings, Video
@@ -33,6 +33,8 @@ class Fields(TypedDict, total=False):
     video: "GivenImage | Sequence[GivenImage] | None"
     fps: float | None
     frames: int | None
+    start: float | None
+    end: float | None
     prompt: str | None
     raw_prompt: bool | None
     system: str | None
@@ -211,7 +213,7 @@ def _file_bytes(image: object) -> bytes:
         except OSError as error:
             raise BadRequestError(f"cannot read the file {str(image)[:200]!r}: {error.strerror}") from None
     if isinstance(image, np.ndarray):
-        image = PIL.Image.fromarray(array_to_rgb(image))
+        image = array_to_picture(image)
     if not isinstance(image, PIL.Image.Image):
         kind = type(image).__name__
         raise UsageError(f"an image is a path, bytes, a PIL image, a NumPy array or Embeddings, not {kind}")

@@ -8,9 +8,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from vlmtap.depth import Depth, check_deep_colour, declared_depth, is_deep_grey, to_8_bits
 from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.png import without_large_notes
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 2_000
@@ -30,9 +32,6 @@ IMAGE_POLICY: dict[str, Any] = {
 VIDEO_POLICY: dict[str, Any] = {"frames_chosen": "by timestamp"}
 """A store of videos records it, so that frames which were chosen in another way are never added to it."""
 
-# Pillow takes a PNG for damaged if its colour profile, or one of its notes, unpacks to over 1 MB.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
-
 # Pillow also knows formats that hand the bytes to another program, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -48,41 +47,73 @@ _TURNS = {
 }
 
 
-def decode_image(data: bytes) -> np.ndarray:
-    """An image file's upright `[height, width, 3]` uint8 RGB pixels, or `BadRequestError`."""
+def decode_image(data: bytes, white_level: int | None = None) -> np.ndarray:
+    """An image file's upright `[height, width, 3]` uint8 RGB pixels, or `BadRequestError`.
+
+    `white_level` is the value of white in deep grey whose file declares no depth.
+    """
     with _opened(data) as image:
-        return picture_to_rgb(image)
+        return np.array(_upright_rgb(image, declared_depth(image, data), white_level))
 
 
-def decode_picture(data: bytes) -> Image.Image:
+def decode_picture(data: bytes, white_level: int | None = None) -> Image.Image:
     with _opened(data) as image:
-        picture = _upright_rgb(image).copy()
+        picture = _upright_rgb(image, declared_depth(image, data), white_level).copy()
     picture.info.clear()  # Or a processor could turn it once more.
     return picture
 
 
 def to_file(image: Image.Image) -> bytes:
-    """Lossless, with its mode and orientation, so that it is treated as its own file would be."""
-    file = io.BytesIO()
-    if image.mode in _PNG_MODES:
-        image.save(file, "PNG", compress_level=1, exif=image.getexif())
+    """Lossless, with its mode, depth and orientation, so that it is treated as its own file would be."""
+    file, depth, tags = io.BytesIO(), declared_depth(image), image.getexif()
+    if depth.white:
+        _upright_rgb(image, depth, None).save(file, "PNG", compress_level=1)
+    elif image.mode in _PNG_MODES and not depth.inverted:
+        image.save(file, "PNG", compress_level=1, exif=tags)
     else:
-        image.save(file, "TIFF", compression="raw", exif=image.getexif())
+        image.save(file, "TIFF", compression="raw", exif=tags)
     return file.getvalue()
 
 
-def picture_to_rgb(image: Image.Image) -> np.ndarray:
-    """The same policy for an image that is open already."""
-    return np.array(_upright_rgb(image))
+def picture_to_image(image: Image.Image) -> np.ndarray | bytes:
+    """An open image as a request holds it: RGB pixels, or a file if the engine's white level may apply."""
+    if not is_deep_grey(image):
+        return np.array(_upright_rgb(image, Depth(), None))
+    with _naming_damage():
+        return to_file(image)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    _check_size(image.width, image.height)
+def depth_changes_pixels(data: bytes) -> bool:
+    """Whether scaling a file from all of its 16 bits, with zero as black, gives another picture than ours."""
     try:
+        with _opened(data) as image:
+            depth = declared_depth(image, data)
+            if not (is_deep_grey(image) or depth.deep_colour):
+                return False
+            try:
+                ours = _to_rgb(image, depth, None)
+            except BadRequestError:
+                return True
+            return ours != _to_rgb(image, Depth(), 1 if image.mode == "F" else 65535)
+    except BadRequestError:  # It is no image, so no row was made from it as one.
+        return False
+
+
+def _upright_rgb(image: Image.Image, depth: Depth, white_level: int | None) -> Image.Image:
+    check_size(image.width, image.height)
+    with _naming_damage():
         image.load()
+    return _to_rgb(_upright(image), depth, white_level)
+
+
+@contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except BadRequestError:
+        raise
     except (OSError, ValueError) as error:
         raise BadRequestError(f"the image is damaged: {' '.join(str(error).split())}") from error
-    return _to_rgb(_upright(image))
 
 
 def pixel_count(data: bytes) -> int:
@@ -118,7 +149,16 @@ def check_padding(pictures: Iterable[Image.Image]) -> None:
 
 
 def array_to_rgb(pixels: np.ndarray) -> np.ndarray:
-    """The same policy for `[height, width]` or `[height, width, channels]` pixels, already decoded."""
+    return np.array(_to_rgb(array_to_picture(pixels), Depth(), None))
+
+
+def array_to_image(pixels: np.ndarray) -> np.ndarray | bytes:
+    """An array as a request holds it. See `picture_to_image`."""
+    return picture_to_image(array_to_picture(pixels))
+
+
+def array_to_picture(pixels: np.ndarray) -> Image.Image:
+    """From `[height, width]` or `[height, width, channels]` pixels."""
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[:, :, 0]
     grey = pixels.ndim == 2 and pixels.dtype in (np.uint8, np.uint16, np.bool_)
@@ -127,15 +167,15 @@ def array_to_rgb(pixels: np.ndarray) -> np.ndarray:
         raise BadRequestError(
             f"pixels must be uint8 [height, width, channels], not {pixels.dtype} {list(pixels.shape)}"
         )
-    _check_size(pixels.shape[1], pixels.shape[0])
-    return np.array(_to_rgb(Image.fromarray(pixels)))
+    check_size(pixels.shape[1], pixels.shape[0])
+    return Image.fromarray(pixels)
 
 
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(data), formats=_formats()) as image:
-            _check_size(image.width, image.height)
+        with Image.open(io.BytesIO(without_large_notes(data)), formats=_formats()) as image:
+            check_size(image.width, image.height)
             yield image
     except BadRequestError:
         raise
@@ -157,7 +197,7 @@ def _formats() -> tuple[str, ...]:
     return (*_FORMATS, "HEIF")
 
 
-def _check_size(width: int, height: int) -> None:
+def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise TooLargeError(f"the image is {width}x{height}, more than {MAX_PIXELS:,} pixels; scale it down")
     if _aspect(width, height) > MAX_ASPECT:
@@ -191,21 +231,11 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        image = _to_8_bits(image)
+def _to_rgb(image: Image.Image, depth: Depth, white_level: int | None) -> Image.Image:
+    if is_deep_grey(image):
+        image = to_8_bits(image, depth, white_level)
+    elif depth.deep_colour:
+        check_deep_colour(image, white_level)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey, which Pillow's `convert` would clip to white."""
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise BadRequestError(f"the image's values are outside 0 to {white}; save it with 8 or 16 bits")
-    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)

@@ -33,7 +33,11 @@ class ModelSettings(Settings):
     white_level: int | None = Field(
         None, ge=1, description="the value of white in deep grey images that declare no depth, such as 4095"
     )
-    adapter: str | None = Field(None, min_length=1, description="a LoRA adapter to merge into the model")
+    adapter: str | None = Field(
+        None,
+        min_length=1,
+        description="a LoRA adapter to merge into the model; none ignores one in the model's folder",
+    )
     projector: str | None = Field(None, description="a file of projector weights to use")
     vision_tower: str | None = Field(None, description="a CLIP or SigLIP tower to join to the model")
     trust_remote_code: bool = Field(False, description="allow the checkpoint's own Python code to run")

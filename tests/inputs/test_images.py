@@ -1,5 +1,7 @@
 import importlib.util
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from PIL import Image, PngImagePlugin
 
 from tests.inputs.corpora import encode
 from vlmtap.errors import BadRequestError, TooLargeError
-from vlmtap.images import array_to_rgb, decode_image
+from vlmtap.images import array_to_image, decode_image
 
 UPRIGHT = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
 AS_STORED = {
@@ -128,19 +130,19 @@ def test_any_damage_gives_pixels_or_a_bad_request(format, place, noise):
 
 
 def test_arrays_follow_the_same_policy():
-    assert array_to_rgb(np.zeros((2, 2, 4), np.uint8)).min() == 255
-    assert array_to_rgb(np.full((2, 5), 257 * 9, np.uint16)).tolist() == [[[9] * 3] * 5] * 2
+    assert array_to_image(np.zeros((2, 2, 4), np.uint8)).min() == 255
+    assert decode_image(array_to_image(np.full((2, 5), 257 * 99, np.uint16))).tolist() == [[[99] * 3] * 5] * 2
     with pytest.raises(BadRequestError, match="uint8"):
-        array_to_rgb(np.zeros((2, 2, 3), np.float32))
+        array_to_image(np.zeros((2, 2, 3), np.float32))
 
 
 @pytest.mark.parametrize("shape", [(1, 2001), (10_000, 1)])
 def test_a_very_thin_image_is_refused(shape):
     pixels = np.zeros(shape, np.uint8)
-    for read, image in ((array_to_rgb, pixels), (decode_image, encode(Image.fromarray(pixels), "PNG"))):
+    for read, image in ((array_to_image, pixels), (decode_image, encode(Image.fromarray(pixels), "PNG"))):
         with pytest.raises(TooLargeError, match="2,000 times as long"):
             read(image)
-    assert array_to_rgb(pixels[:2000, :2000]).size == 6000
+    assert array_to_image(pixels[:2000, :2000]).size == 6000
 
 
 def test_a_png_with_a_large_profile_or_note_is_sound():
@@ -148,3 +150,19 @@ def test_a_png_with_a_large_profile_or_note_is_sound():
     notes.add_text("history", "x" * (2 << 20), zip=True)
     data = encode(Image.new("RGB", (4, 3), "red"), icc_profile=bytes(2 << 20), pnginfo=notes)
     assert decode_image(data)[0, 0].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize("padding", [0, 2 << 20])
+def test_a_png_s_notes_may_hold_its_orientation_and_be_of_any_size(padding):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>', zip=True)
+    notes.add_text("Raw profile type exif" if padding else "history", "x" * padding, zip=True)
+    assert np.array_equal(decode_image(encode(Image.fromarray(AS_STORED[6]), pnginfo=notes)), UPRIGHT)
+
+
+def test_pillow_s_limits_stay_as_the_program_has_them():
+    program = (
+        "from PIL import PngImagePlugin as png; limit = png.MAX_TEXT_CHUNK; import vlmtap.images; "
+        "assert png.MAX_TEXT_CHUNK == limit"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -12,7 +12,7 @@ import torch
 from vlmtap.client import listed_images
 from vlmtap.corpus.blobs import image_blobs
 from vlmtap.errors import BadRequestError, RequestError, UsageError, VlmtapError
-from vlmtap.images import array_to_rgb, picture_to_rgb
+from vlmtap.images import array_to_image, picture_to_image
 from vlmtap.question import Question
 from vlmtap.request import Embeddings, Image, ImageFile, Request, Video
 from vlmtap.service import EngineInfo
@@ -40,6 +40,8 @@ def row_fields(row: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
     replaced = {name for group in (_TEXTS, _IMAGES) if group & own.keys() for name in group}
     if own.keys() & {"fps", "frames"}:
         replaced |= {"fps", "frames"}
+    if own.keys() & {"start", "end"}:
+        replaced |= {"start", "end"}
     if "messages" in own:
         replaced.add("raw_prompt")
     return {name: value for name, value in defaults.items() if name not in replaced} | own
@@ -65,9 +67,9 @@ def _copy(image: object) -> Image:
         case os.PathLike():
             return _locate(os.path.abspath(image))
         case PIL.Image.Image():
-            return picture_to_rgb(image)
+            return picture_to_image(image)
         case np.ndarray():
-            return array_to_rgb(image)
+            return array_to_image(image)
         case Video():
             return image.mapped(_copy)
         case Embeddings():
