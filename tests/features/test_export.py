@@ -15,7 +15,7 @@ SUFFIXES = pytest.mark.parametrize("suffix", [".npy", ".safetensors"])
 
 
 def exported(store, path, column):
-    assert main(["export", str(store), str(path), "--column", column]) == 0
+    assert main(["export", str(store), str(path), "--column", column, "--partial"]) == 0
     values = torch.from_numpy(np.load(path)) if path.suffix == ".npy" else load_file(path)[column]
     return values, pq.read_table(f"{path}.ids.parquet").to_pydict()
 
@@ -76,6 +76,6 @@ def test_a_failed_export_leaves_nothing(tmp_path, capsys):
 def test_a_mistake_gets_one_line(mixed, tmp_path, monkeypatch, capsys, words, cause):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "taken.npy").touch()
-    assert main(["export", str(mixed), *words.format(store=mixed).split()]) == 2
+    assert main(["export", str(mixed), "--partial", *words.format(store=mixed).split()]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line

@@ -66,7 +66,7 @@ def test_shuffled_batches(store):
 
 def test_exports(store, tmp_path):
     for name in COLUMNS:
-        assert main(["export", store.url, str(tmp_path / f"{name}.npy"), "--column", name]) == 0
+        assert main(["export", store.url, str(tmp_path / f"{name}.npy"), "--column", name, "--partial"]) == 0
     top, lens = (pq.read_table(tmp_path / f"{name}.npy.ids.parquet") for name in COLUMNS)
     assert top.sort_by("id")["indices"].to_pylist() == PICKED.tolist()
     assert {(row["id"], row["position"]): row["indices"] for row in lens.to_pylist()} == LENS

@@ -58,7 +58,7 @@ def test_the_readers_load_neither_ray_nor_vllm(mixed, tmp_path):
     code = (
         "import sys, vlmtap, vlmtap.cli, vlmtap.cli.search, vlmtap.search.service\n"
         "store = vlmtap.open(sys.argv[1]); store['é/01'], store.matrix(), list(store.shuffled())\n"
-        "assert vlmtap.cli.main(['export', *sys.argv[1:], '--column', 'tokens']) == 0\n"
+        "assert vlmtap.cli.main(['export', *sys.argv[1:], '--column', 'tokens', '--partial']) == 0\n"
         "print({'ray', 'vllm', 'transformers'} & set(sys.modules))"
     )
     output = subprocess.check_output([sys.executable, "-c", code, mixed, tmp_path / "a.npy"], text=True)

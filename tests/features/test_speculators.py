@@ -34,8 +34,10 @@ RECORDS = [
 ]
 
 
-def export(folder, *words, records=RECORDS, model="a/b"):
-    store = write(folder / "store", Manifest({"model": model}, tuple(COLUMNS.values())), [records])
+def export(folder, *words, records=RECORDS, blocks=12, deepstack=0, model="a/b"):
+    architecture = blocks and {"decoder_blocks": blocks, "deepstack_blocks": deepstack}
+    manifest = Manifest({"model": model}, tuple(COLUMNS.values()), architecture=architecture)
+    store = write(folder / "store", manifest, [records])
     return main(["export", str(store), str(folder / "draft"), "--format", "speculators", *words])
 
 
@@ -50,6 +52,12 @@ def test_the_layout(tmp_path, capsys):
         assert row["input_ids"].tolist() == tensors["token_ids"].tolist() == TOKENS and row["seq_len"] == 5
         assert torch.equal(tensors["hidden_states"], STATES)
     assert torch.load(tmp_path / "draft/token_freq.pt") == {8: 3, 6: 1}
+
+
+def test_neither_the_models_name_nor_the_order_of_the_columns_matters(tmp_path, capsys):
+    assert export(tmp_path, "--column", "last,h_10,h_1", model="/qwen3-vl-baselines/llava") == 0
+    assert "--target-layer-ids 2 11\n" in capsys.readouterr().out
+    assert torch.equal(load_file(tmp_path / "draft/hidden_states/hs_0.safetensors")["hidden_states"], STATES)
 
 
 def test_its_own_loader_reads_it(tmp_path):
@@ -72,7 +80,10 @@ def test_its_own_loader_reads_it(tmp_path):
         (["--column", "last"], {}, "every token"),
         (["--column", "h,marks"], {}, "every token"),
         ([], {"records": RECORDS[:1]}, "embed:answer"),
-        ([], {"model": "Qwen/Qwen3-VL-2B"}, "deepstack"),
+        (["--column", "h"], {}, "last block, layer.11"),
+        (["--column", "h_10,last"], {"blocks": 11}, "every token"),
+        ([], {"model": "/models/my-finetune", "deepstack": 3}, "deepstack"),
+        ([], {"blocks": None}, "run its job's command again"),
     ],
 )
 def test_a_store_that_does_not_fit(tmp_path, capsys, words, options, cause):

@@ -147,7 +147,7 @@ def test_a_missing_shard_stops_export_and_readers_warn(run, capsys, caplog):
     caplog.clear()
     with WriteSession(run, MANIFEST) as session:
         write_shard(session.target, ["a", "b", "d"])
-        assert export(run) == 0  # the index is out of date, but no row is missing
+        assert export(run) == 2 and SHARD not in capsys.readouterr().err  # unfinished, but no row is lost
         session.finish()
     assert open_store(run).ids() == list("abcd") and not caplog.text
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from vlmtap.errors import UsageError
 from vlmtap.store import Store, open_store
 from vlmtap.store.export import export_column
-from vlmtap.store.picking import block_of
-from vlmtap.store.reader import refuse_lost_rows, scan_column
+from vlmtap.store.picking import Picker
+from vlmtap.store.reader import count_failed, require_complete, scan_column
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,34 +21,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["speculators"],
         help="write a draft model's training data; --column then takes a range's name, or NAME,NAME,...",
     )
+    parser.add_argument("--partial", action="store_true", help="export a store whose job has not finished")
 
 
 def run(args: argparse.Namespace) -> int:
     if "://" in args.file:
         raise UsageError(f"cannot write to {args.file}; export to a local file, then copy it there")
     store = open_store(args.store)
-    refuse_lost_rows(store)
     export = _export_speculators if args.format else _export_matrix
-    export(store, args.column, Path(args.file).expanduser())
+    export(store, args.column, Path(args.file).expanduser(), args.partial)
+    if failed := count_failed(store):
+        print(f"{failed:,} of the corpus's rows failed and are not in the store; `vlmtap inspect` shows why")
     return 0
 
 
-def _export_speculators(store: Store, columns: str | None, path: Path) -> None:
-    from vlmtap.store.speculators import export_speculators  # torch takes seconds to import
+def _export_speculators(store: Store, columns: str | None, path: Path, partial: bool) -> None:
+    # torch takes seconds to import.
+    from vlmtap.store.speculators import answer_column, export_speculators, pick_blocks
 
-    done = export_speculators(store, columns.split(",") if columns else None, path)
-    *inputs, last = done.layers
-    print(f"{path}: {done.rows:,} rows, with {', '.join(column.tap for column in done.layers)}")
-    # Its layer ids count the inputs of blocks.
-    numbers = [block + 1 for column in inputs if (block := block_of(column) or 0) >= 0]
-    if len(numbers) == len(inputs):
-        print(f"Train with --target-layer-ids {' '.join(map(str, numbers))}")
-    print(f"speculators takes {last.tap} for the model's last block")
-    if missing := len(store) - done.rows:
+    blocks = pick_blocks(store, columns.split(",") if columns else None)
+    layers = list(blocks.values())
+    if not partial:
+        require_complete(store, filter(None, [*layers, answer_column(store)]))
+    rows = export_speculators(store, layers, path)
+    print(f"{path}: {rows:,} rows, with {', '.join(column.tap for column in layers)}")
+    # speculators numbers the inputs of blocks, and adds the last block's output itself.
+    print(f"Train with --target-layer-ids {' '.join(str(block + 1) for block in list(blocks)[:-1])}")
+    if missing := len(store) - rows:
         print(f"{missing:,} of {len(store):,} ids were left out: they have no answer, or lack an added tap")
 
 
-def _export_matrix(store: Store, column: str | None, path: Path) -> None:
+def _export_matrix(store: Store, column: str | None, path: Path, partial: bool) -> None:
+    if not partial:
+        require_complete(store, [Picker(store.url, store.columns).one(column)])
     scan = scan_column(store, column)
     done = export_column(store.url, scan, path)
     print(f"{path}: {scan.column.name}, [{done.rows}, {scan.column.width}] {done.dtype}")
@@ -56,6 +61,4 @@ def _export_matrix(store: Store, column: str | None, path: Path) -> None:
     if done.dtype != scan.column.dtype:
         print(f".npy has no {scan.column.dtype}, so the values were widened, exactly; safetensors keeps it")
     if missing := len(store) - done.requests:
-        print(
-            f"{missing:,} of {len(store):,} ids have no row: the tap selected nothing, or is yet to be added"
-        )
+        print(f"{missing:,} of {len(store):,} ids have no row: the tap selected nothing, or was not added")

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         "rows": f"{summary['rows']:,} stored, {summary['failed']:,} failed",
         "shards": f"{summary['shards']:,}, {tqdm.format_sizeof(summary['bytes'], 'B')}",
         "state": None if settled else "a job is writing, or stopped early; run it again to finish",
-        **{f"added {one['columns'][0]}": _describe_addition(one, summary) for one in summary["added"]},
+        **{f"added {one['columns'][0]}": _describe_addition(one) for one in summary["added"]},
         "meta": ", ".join(summary["meta"]),
         **{
             name: value for name, value in summary["settings"].items() if name not in ("taps", "image_policy")
@@ -47,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _describe_addition(added: dict[str, Any], store: dict[str, Any]) -> str:
-    state = "" if added["reconciled"] and added["rows"] >= store["rows"] else "; run its --add-taps job again"
+def _describe_addition(added: dict[str, Any]) -> str:
+    state = "" if added["reconciled"] else "; run its --add-taps job again"
     return f"{added['rows']:,} rows stored, {added['failed']:,} failed, in {added['url']}{state}"
 
 

@@ -53,7 +53,7 @@ class RowDataset(Dataset[dict[str, Any]]):
         for shards in {owners[column.name] for column in columns}:
             fields = [f.name for one in columns if owners[one.name] is shards for f in tap_fields(one)]
             shard_by_id = shards.shard_by_id(set(order.ids))
-            caches[shards] = RowCache(shards.url, shards.manifest, shard_by_id, fields)
+            caches[shards] = RowCache(shards.listed, shards.manifest, shard_by_id, fields)
             present &= np.array([row_id in shard_by_id for row_id in order.ids], bool)
         self._tokens[name] = [(column, caches[owners[column.name]]) for column in columns]
         return present

@@ -27,6 +27,11 @@ def explain_os_errors(action: str, path: Path, *, missing_passes: bool = False) 
         raise StoreError(f"cannot {action} {path}: {error.strerror or error}") from error
 
 
+def _version(status: os.stat_result) -> str:
+    """Leaves out the inode, which may differ between the machines that mount a folder."""
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
 class FolderUpload(Upload):
     def __init__(self, path: Path, temporary: Path) -> None:
         self._path = path
@@ -86,7 +91,7 @@ class Folder(Location):
                         yield from self.list(name + "/")
                     else:
                         with suppress(FileNotFoundError):  # deleted since it was listed
-                            yield StoredFile(name, child.stat().st_size)
+                            yield StoredFile(name, child.stat().st_size, _version(child.stat()))
 
     def exists(self, name: str) -> bool:
         with explain_os_errors("read", self._root / name):
@@ -96,10 +101,11 @@ class Folder(Location):
         with explain_os_errors("read", self._root / name, missing_passes=True):
             return (self._root / name).read_bytes()
 
-    def open(self, name: str) -> pa.NativeFile:
+    def _open(self, name: str) -> tuple[pa.NativeFile, str]:
         with explain_os_errors("read", self._root / name, missing_passes=True):
             # Arrow reads by position, so forked processes, such as a DataLoader's, can share the file.
-            return pa.OSFile(os.fsencode(self._root / name))
+            file = pa.OSFile(os.fsencode(self._root / name))
+            return file, _version(os.fstat(file.fileno()))
 
     def put(self, name: str, data: bytes, *, replace: bool) -> bool:
         path = self._root / name

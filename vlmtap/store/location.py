@@ -1,12 +1,14 @@
 """What a store needs from the place that holds it."""
 
+import copy
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
+from vlmtap.errors import StoreError
 from vlmtap.io.s3.errors import RefusedError  # noqa: F401
 
 UPLOADS = "_tmp/"
@@ -16,6 +18,8 @@ class StoredFile(NamedTuple):
     name: str
     """Relative to the location, with `/` between folders."""
     size: int
+    version: str = ""
+    """Changes when the file is replaced. A copy of the file may have another."""
 
 
 class Upload(ABC):
@@ -59,6 +63,24 @@ class Location(ABC):
     url: str
     tail_bytes = 64 << 10
     """How much of a file's end `open` fetches in its first request, where requests are costly."""
+    _pinned: Mapping[str, str] = {}
+
+    def pinned(self, versions: Mapping[str, str]) -> Self:
+        """A copy whose `open` refuses each of these files once it no longer has the given version."""
+        location = copy.copy(self)
+        location._pinned = versions
+        return location
+
+    def open(self, name: str) -> pa.NativeFile | io.RawIOBase:
+        """A seekable file that fetches only what is read."""
+        file, version = self._open(name)
+        if self._pinned.get(name, version) != version:
+            file.close()
+            raise self.changed(name)
+        return file
+
+    def changed(self, name: str) -> StoreError:
+        return StoreError(f"{self.url}/{name} changed while in use; open the store again")
 
     @abstractmethod
     def list(self, prefix: str = "") -> Iterator[StoredFile]:
@@ -75,8 +97,8 @@ class Location(ABC):
     def read(self, name: str) -> bytes: ...
 
     @abstractmethod
-    def open(self, name: str) -> pa.NativeFile | io.RawIOBase:
-        """A seekable file that fetches only what is read."""
+    def _open(self, name: str) -> tuple[pa.NativeFile | io.RawIOBase, str]:
+        """The open file and its version."""
 
     @abstractmethod
     def put(self, name: str, data: bytes, *, replace: bool) -> bool:

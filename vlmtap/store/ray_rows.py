@@ -1,18 +1,19 @@
 """A store's Parquet rows as a Ray Dataset."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 import ray.data
 
 from vlmtap.errors import UsageError
+from vlmtap.store.location import Location
+from vlmtap.store.manifest import Manifest
 from vlmtap.store.row_cache import RowCache
 from vlmtap.store.rows import shard_schema, tap_fields
 from vlmtap.store.shard_set import ShardSet
 from vlmtap.store.shards import read_row_groups, read_shard_ids
-from vlmtap.store.urls import open_location
 
 _JOINED_BYTES = 32 << 20
 
@@ -21,35 +22,36 @@ _JOINED_BYTES = 32 << 20
 class _Added:
     """The added fields of one of the store's shards."""
 
-    rows: ShardSet
+    location: Location
+    manifest: Manifest
     fields: pa.Schema
     shards: Mapping[str, Collection[str]]
-    """Those of `rows.shards` that hold them."""
+    """The added shards that hold them, and the ids in each that do not count."""
 
     def cache(self) -> RowCache:
         shard_by_id = {
             row_id: name
             for name, skip in self.shards.items()
-            for row_id in read_shard_ids(self.rows.url, name).to_pylist()
+            for row_id in read_shard_ids(self.location.url, name).to_pylist()
             if row_id not in skip
         }
         # A tap's checks need its companions.
-        own = [tap_fields(column) for column in self.rows.manifest.columns]
+        own = [tap_fields(column) for column in self.manifest.columns]
         names = [field.name for tap in own if any(f.name in self.fields.names for f in tap) for field in tap]
-        return RowCache(self.rows.url, self.rows.manifest, shard_by_id, names)
+        return RowCache(self.location, self.manifest, shard_by_id, names)
 
 
 @dataclass(frozen=True)
 class _Shard:
-    rows: ShardSet
+    location: Location
+    manifest: Manifest
     name: str
     skip: Collection[str]
     fields: list[str]
     added: list[_Added]
 
     def tables(self) -> Iterator[pa.Table]:
-        location = open_location(self.rows.url)
-        groups = read_row_groups(location, self.rows.manifest, self.name, self.skip, self.fields)
+        groups = read_row_groups(self.location, self.manifest, self.name, self.skip, self.fields)
         for added in self.added:
             groups = _joined(groups, added.cache(), added.fields)
         return groups
@@ -66,18 +68,27 @@ def to_ray(rows: ShardSet, additions: Sequence[ShardSet], columns: Sequence[str]
         return ray.data.from_arrow(schema.empty_table().select(wanted))
 
     own_fields = [name for name in wanted if name in own.names]
-    shards = {name: _Shard(rows, name, skip, own_fields, []) for name, skip in rows.shards.items()}
+    shards = {
+        name: _Shard(_pinned(rows, [name]), rows.manifest, name, skip, own_fields, [])
+        for name, skip in rows.shards.items()
+    }
     for addition, fields in zip(additions, added, strict=True):
         if chosen := pa.schema(field for field in fields if field.name in wanted):
             overlaps = _overlaps(rows, addition)
             for name, shard in shards.items():
-                shard.added.append(_Added(addition, chosen, overlaps[name]))
+                location = _pinned(addition, overlaps[name])
+                shard.added.append(_Added(location, addition.manifest, chosen, overlaps[name]))
 
     def read(batch: dict[str, Sequence[_Shard]]) -> Iterator[pa.Table]:
         for shard in batch["item"]:
             yield from (table.select(wanted) for table in shard.tables())
 
     return ray.data.from_items(list(shards.values())).map_batches(read, batch_size=None)
+
+
+def _pinned(rows: ShardSet, names: Iterable[str]) -> Location:
+    """Holds only the versions of `names`, since each task gets a copy."""
+    return rows.listed.pinned({name: rows.versions[name] for name in names})
 
 
 def _overlaps(rows: ShardSet, addition: ShardSet) -> defaultdict[str, dict[str, Collection[str]]]:

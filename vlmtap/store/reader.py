@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.record import Column, Failure, Record
+from vlmtap.store.added_rows import AddedShards
 from vlmtap.store.additions import read_additions
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
 from vlmtap.store.picking import Picker
@@ -37,11 +38,13 @@ class Store:
 
     def __init__(self, url: str, manifest: Manifest, additions: Sequence[ShardSet] = ()) -> None:
         self.url = url
-        self._rows, self._additions = ShardSet(url, manifest), additions
-        parts = [(column, one) for one in (self._rows, *additions) for column in one.manifest.columns]
+        self._rows = ShardSet(url, manifest)
+        self._additions = [AddedShards(added, self._rows) for added in additions]
+        parts = [(column, one) for one in (self._rows, *self._additions) for column in one.manifest.columns]
         self._owners = {column.name: one for column, one in parts}
         self.columns: dict[str, Column] = {column.name: column for column, _ in parts}
         self.settings = manifest.settings
+        self.architecture = manifest.architecture
         if additions:
             self.settings = manifest.settings | {"taps": {column.name: column.tap for column, _ in parts}}
         taken = {*PLAIN_FIELDS, *self.columns}
@@ -71,7 +74,7 @@ class Store:
     def __iter__(self) -> Iterator[Record]:
         """Every record, shard by shard, holding one row group at a time, and some of any added taps'."""
         self._warn_if_incomplete(self.columns.values())
-        caches = [RowCache(one.url, one.manifest, one.shard_by_id()) for one in self._additions]
+        caches = [RowCache(one.listed, one.manifest, one.shard_by_id()) for one in self._additions]
         for table in self._rows.groups():
             for record in decode(table, self._rows.manifest):
                 for cache in caches:
@@ -214,10 +217,28 @@ def _extend(record: Record, row: pa.Table | None, manifest: Manifest) -> None:
         add_taps(record, row, 0, manifest.columns)
 
 
-def refuse_lost_rows(store: Store) -> None:
-    """For a reader whose result outlives a warning."""
-    for shards in (store._rows, *store._additions):
-        shards.refuse_lost_rows()
+def require_complete(store: Store, columns: Iterable[Column]) -> None:
+    """Refuses to export columns that may lack rows, since the exported file would not show it."""
+    partial = "or give --partial to export the rows that it has"
+    if loss := store._rows.describe_loss():
+        raise StoreError(f"{loss}; run the job again to redo them, {partial}")
+    # The service adds a row at a time, and has no end to reach.
+    if store.settings.get("written_by") != "service" and not store._rows.is_finished():
+        raise UsageError(
+            f"the job that writes {store.url} is still running, or stopped early; "
+            f"let it finish or run it again, {partial}"
+        )
+    for owner, name in {store._owners[column.name]: column.name for column in columns}.items():
+        if owner is not store._rows and not owner.is_finished():
+            raise UsageError(
+                f"{store.url} does not have the added tap {name} for all of its rows yet; "
+                f"run its --add-taps job again, {partial}"
+            )
+
+
+def count_failed(store: Store) -> int:
+    """How many of the corpus's rows failed and are not stored."""
+    return store._rows.summary()["failed"]
 
 
 def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> Scan:

@@ -6,10 +6,9 @@ from typing import Any
 import pyarrow as pa
 from cachetools import LRUCache
 
-from vlmtap.errors import StoreError
+from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.shards import checked_rows, group_by_id, open_shard
-from vlmtap.store.urls import open_location
 
 _CACHED_BYTES = 128 << 20
 _CACHED_IDS = 1 << 20
@@ -20,13 +19,13 @@ class RowCache:
 
     def __init__(
         self,
-        url: str,
+        location: Location,
         manifest: Manifest,
         shard_by_id: Mapping[str, str],
         fields: Sequence[str] | None = None,
     ) -> None:
-        self._arguments = url, manifest, shard_by_id, fields
-        self._location, self.manifest, self._shard_by_id = open_location(url), manifest, shard_by_id
+        self._arguments = location, manifest, shard_by_id, fields
+        self._location, self.manifest, self._shard_by_id = location, manifest, shard_by_id
         self._fields = None if fields is None else ["id", *fields]
         self._groups_by_id: LRUCache[str, dict[str, int]] = LRUCache(
             _CACHED_IDS, lambda ids: min(len(ids), _CACHED_IDS)
@@ -53,7 +52,7 @@ class RowCache:
                 if row_id in rows:
                     self._groups[name, group] = rows, table
                     return rows, table
-        raise StoreError(f"{self._location.url}/{name} changed while in use; open the store again")
+        raise self._location.changed(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowCache, self._arguments

@@ -37,7 +37,7 @@ class S3Prefix(Location):
         return map(self._stored_file, self._files.iter_prefix(self._root + prefix))
 
     def _stored_file(self, info: Info) -> StoredFile:
-        return StoredFile(info["name"].removeprefix(self._root), info["size"])
+        return StoredFile(info["name"].removeprefix(self._root), info["size"], info["ETag"])
 
     def list_digests(self, prefix: str) -> Iterator[StoredFile]:
         listing = self.list(prefix)
@@ -58,8 +58,9 @@ class S3Prefix(Location):
     def read(self, name: str) -> bytes:
         return self._files.cat_file(self._root + name)
 
-    def open(self, name: str) -> Any:
-        return self._files.open(self._root + name, cache_type="none", tail_bytes=self.tail_bytes)
+    def _open(self, name: str) -> tuple[Any, str]:
+        file = self._files.open(self._root + name, cache_type="none", tail_bytes=self.tail_bytes)
+        return file, file.details["ETag"]
 
     def put(self, name: str, data: bytes, *, replace: bool) -> bool:
         try:

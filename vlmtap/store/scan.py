@@ -4,22 +4,22 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from vlmtap.record import Column
+from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.rows import tap_fields
 from vlmtap.store.shards import open_shard, read_row_groups
 from vlmtap.store.token_group import Rows, TokenGroup
-from vlmtap.store.urls import open_location
 
 
 @dataclass(frozen=True)
 class Scan:
     """Yields each id's rows once, shard by shard. A request whose tap selected nothing has none."""
 
-    url: str
+    location: Location
     manifest: Manifest
     column: Column
     shards: Mapping[str, Collection[str]]
-    """Each shard's name, and the ids in it that another shard's row overrides."""
+    """Each shard's name, and the ids in it that do not count."""
 
     def __iter__(self) -> Iterator[Rows]:
         for shard in self.shards:
@@ -27,8 +27,9 @@ class Scan:
 
     def _vectors(self, shard: str) -> Iterator[Rows]:
         fields = [field.name for field in tap_fields(self.column)]
-        location = open_location(self.url)
-        for table in read_row_groups(location, self.manifest, shard, self.shards[shard], ["id", *fields]):
+        for table in read_row_groups(
+            self.location, self.manifest, shard, self.shards[shard], ["id", *fields]
+        ):
             for batch in table.drop_null().to_batches():
                 arrays = (
                     batch[field].flatten().to_numpy().reshape(-1, self.column.width) for field in fields
@@ -37,6 +38,6 @@ class Scan:
                 yield rows | {"ids": batch["id"].to_numpy(zero_copy_only=False)}
 
     def _tokens(self, shard: str) -> Iterator[Rows]:
-        with open_shard(open_location(self.url), self.manifest, shard) as file:
+        with open_shard(self.location, self.manifest, shard) as file:
             for group in range(file.num_row_groups):
                 yield from TokenGroup(file, group, self.column, self.shards[shard])

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from vlmtap.errors import StoreError
 from vlmtap.record import Column
 from vlmtap.store.failures import ERRORS, is_reconciled, read_failures
-from vlmtap.store.index import INDEX, Contents, DamagedIndexError, Index, find_contents, read_index
+from vlmtap.store.index import Contents, DamagedIndexError, Index, find_contents, read_index
+from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.parquet import list_parquet
 from vlmtap.store.scan import Scan
@@ -25,7 +25,10 @@ logger = logging.getLogger(__name__)
 
 
 class ShardSet:
-    """Each id counts once. The shards are listed once, when first needed."""
+    """Each id counts once. The shards are listed once, when first needed.
+
+    Reading a shard that a job has replaced since then raises StoreError, because its rows may have changed.
+    """
 
     def __init__(self, url: str, manifest: Manifest) -> None:
         self.url, self.manifest = url, manifest
@@ -45,17 +48,32 @@ class ShardSet:
             logger.warning("%s; run the job again to redo them", self._found.describe_loss(self.url))
         return self._found
 
-    def refuse_lost_rows(self) -> None:
-        if self._found.lost:
-            raise StoreError(
-                f"{self._found.describe_loss(self.url)}; "
-                f"run the job again to redo them, or delete {INDEX} to do without them"
-            )
+    @cached_property
+    def listed(self) -> Location:
+        """The location, pinned to the versions of the shards that were listed."""
+        return self._location.pinned(self.versions)
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        return {shard.name: shard.version for shard in self.contents.shards}
 
     @property
     def shards(self) -> dict[str, Collection[str]]:
-        """Each shard's name, and the ids in it that another shard's row overrides."""
-        return {name: self.contents.duplicates.get(name, ()) for name, _ in self.contents.shards}
+        """Each shard's name, and the ids in it that do not count."""
+        return {shard.name: self.contents.duplicates.get(shard.name, ()) for shard in self.contents.shards}
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether the index that the last finished job wrote still describes the shards."""
+        return self.contents.index is self._stored_index
+
+    def is_finished(self) -> bool:
+        """Whether the last job that wrote here ran to its end."""
+        return is_reconciled(list_parquet(self._location, ERRORS), self._found.index)
+
+    def describe_loss(self) -> str | None:
+        """Names the shards that the stored index lists and that are missing, if there are any."""
+        return self._found.describe_loss(self.url) if self._found.lost else None
 
     def ask_index(self, question: Callable[[Index], Answer]) -> Answer:
         """The index is read only as far as it is needed, so any question may be the first to meet damage."""
@@ -84,37 +102,40 @@ class ShardSet:
         return self.ask_index(read)
 
     def row(self, row_id: str) -> pa.Table | None:
-        def read(index: Index | None) -> pa.Table | None:
-            name = None if index is None else index.find(row_id)
-            if name is None or not self._location.exists(name):
-                return None
-            return read_row(self._location, self.manifest, name, row_id)
-
+        """The row as it is stored now."""
         # The stored index usually answers, and then the shards need not even be listed.
         with suppress(DamagedIndexError):
-            if row := read(self._stored_index):
+            name = None if self._stored_index is None else self._stored_index.find(row_id)
+            if name is not None and (row := self._read_row(name, row_id)):
                 return row
-        return self.ask_index(read)
+        if (name := self.ask_index(lambda index: index.find(row_id))) is None:
+            return None
+        if (row := self._read_row(name, row_id)) is None:
+            raise self._location.changed(name)
+        return row
+
+    def _read_row(self, name: str, row_id: str) -> pa.Table | None:
+        return read_row(self._location, self.manifest, name, row_id) if self._location.exists(name) else None
 
     def groups(self) -> Iterator[pa.Table]:
         for name, skip in self.shards.items():
-            yield from read_row_groups(self._location, self.manifest, name, skip)
+            yield from read_row_groups(self.listed, self.manifest, name, skip)
 
     def map_groups(
         self, use: Callable[[pa.Table], Answer], fields: Sequence[str], only: Container[str] | None
     ) -> list[Answer]:
         """Calls `use` from several threads, with `id` and `fields` of all rows or of those in `only`."""
-        shards = self.shards
+        location, shards = self.listed, self.shards
 
         def read(name: str) -> list[Answer]:
-            groups = read_row_groups(self._location, self.manifest, name, shards[name], ["id", *fields], only)
+            groups = read_row_groups(location, self.manifest, name, shards[name], ["id", *fields], only)
             return list(map(use, groups))
 
         names = shards if only is None else set(self.shard_by_id(only).values())
         return [answer for answers in read_each(read, names) for answer in answers]
 
     def scan(self, column: Column) -> Scan:
-        return Scan(self.url, self.manifest, column, self.shards)
+        return Scan(self.listed, self.manifest, column, self.shards)
 
     def failures(self) -> list[dict[str, str]]:
         tables = self.ask_index(lambda index: list(read_failures(self._location, index)))
@@ -135,7 +156,7 @@ class ShardSet:
             "failed": failed,
             "shards": len(shards),
             "bytes": sum(shard.size for shard in shards),
-            "reconciled": is_reconciled(list_parquet(self._location, ERRORS), index),
+            "reconciled": self.is_finished(),
             "first_errors": examples,
         }
 

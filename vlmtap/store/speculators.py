@@ -6,7 +6,6 @@ import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,12 +16,11 @@ from vlmtap.errors import UsageError
 from vlmtap.record import Column, Record
 from vlmtap.store.export import check_destination
 from vlmtap.store.folder import explain_os_errors
-from vlmtap.store.picking import Picker, block_of, by_block
+from vlmtap.store.picking import Picker, block_of
 from vlmtap.store.reader import Store
 from vlmtap.taps import parse_tap
 
 _LAYER = re.compile(r"layer\.-?\d+:all")
-_DEEPSTACK_BLOCKS = 3
 _DATA = "data-00000-of-00001.arrow"
 _SCHEMA = pa.schema(
     {
@@ -34,51 +32,65 @@ _SCHEMA = pa.schema(
 )
 
 
-@dataclass(frozen=True)
-class DraftData:
-    rows: int
-    layers: Sequence[Column]
+def pick_blocks(store: Store, names: Sequence[str] | None) -> dict[int, Column]:
+    """The columns to export by the number of their block, in rising order. The last is the model's last."""
+    columns = [column for column in store.columns.values() if _LAYER.fullmatch(column.tap)]
+    if names is not None:
+        columns = Picker(store.url, store.columns).several(names)
+    example = "extract a tap such as h=layer.1,14,26,-1:all"
+    needs = f"speculators needs every token of some blocks and of the last; {example}"
+    if not all(_LAYER.fullmatch(column.tap) for column in columns):
+        raise UsageError(needs)
+    if store.architecture is None:
+        raise UsageError(
+            f"{store.url} does not record how many blocks its model has; "
+            "run its job's command again, which records that and keeps the stored rows"
+        )
+    count, deepstack = store.architecture["decoder_blocks"], store.architecture["deepstack_blocks"]
+    blocks = {(block_of(column) or 0) % count: column for column in columns}
+    if len(blocks) < 2:
+        raise UsageError(needs)
+    if count - 1 not in blocks:
+        raise UsageError(
+            f"speculators needs the model's last block, layer.{count - 1}, and these columns end at "
+            f"layer.{max(blocks)}; name it in --column, or add layer.-1:all to the store with --add-taps"
+        )
+    if min(blocks) < deepstack:
+        raise UsageError(
+            f"speculators takes this model's first {deepstack} blocks after their deepstack features are "
+            f"added, and layer.N comes before that; use layer.{deepstack} and later"
+        )
+    return dict(sorted(blocks.items()))
 
 
-def export_speculators(store: Store, names: Sequence[str] | None, path: Path) -> DraftData:
-    """Leaves out a row that has no token to learn from. Nothing is overwritten, and `path` appears whole."""
-    layers, answers = _layers(store, names), _answer_column(store)
+def export_speculators(store: Store, layers: Sequence[Column], path: Path) -> int:
+    """Returns the number of rows written. A row that has no token to learn from is left out.
+
+    Nothing is overwritten, and `path` appears whole.
+    """
     check_destination(store.url, path)
+    answers = answer_column(store)
     with explain_os_errors("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".vlmtap-", dir=path.parent) as folder:
-            if not (rows := _write(store, layers, answers, draft := Path(folder, "draft"))):
+            if not (
+                rows := _write(
+                    store, layers, answers.name if answers else None, draft := Path(folder, "draft")
+                )
+            ):
                 raise UsageError(
                     f"no row of {store.url} has a token to learn from; extract with --max-new-tokens, "
                     "or mark the supplied answers with a tap such as embed:answer"
                 )
             draft.rename(path)
-    return DraftData(rows, layers)
+    return rows
 
 
-def _layers(store: Store, names: Sequence[str] | None) -> list[Column]:
-    layers = by_block(column for column in store.columns.values() if _LAYER.fullmatch(column.tap))
-    if names is not None:
-        layers = Picker(store.url, store.columns).several(names)
-    if len(layers) < 2 or not all(_LAYER.fullmatch(column.tap) for column in layers):
-        raise UsageError(
-            "speculators needs every token of some blocks and of the last; "
-            "extract a tap such as h=layer.1,14,26,-1:all"
-        )
-    is_deepstack = re.search("qwen3.?vl", str(store.settings.get("model")), re.IGNORECASE)
-    if is_deepstack and block_of(by_block(layers)[0]) in range(_DEEPSTACK_BLOCKS):
-        raise UsageError(
-            "speculators takes Qwen3-VL's first three blocks after their deepstack features are added, "
-            "and layer.N comes before that; use layer.3 and later"
-        )
-    return layers
-
-
-def _answer_column(store: Store) -> str | None:
+def answer_column(store: Store) -> Column | None:
     """Its positions are the only trace that a store has of where the supplied answers are."""
-    for name, column in store.columns.items():
+    for column in store.columns.values():
         if parse_tap(column.tap).selections == ("answer",) and not column.one_row:
-            return name
+            return column
     return None
 
 

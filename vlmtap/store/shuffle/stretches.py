@@ -4,14 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from vlmtap.errors import StoreError
 from vlmtap.store.footer import GroupCounts, noted_groups
-from vlmtap.store.location import Location
 from vlmtap.store.scan import Scan
 from vlmtap.store.scratch import read_each
 from vlmtap.store.shards import open_shard
 from vlmtap.store.token_group import Rows, TokenGroup
-from vlmtap.store.urls import open_location
 
 
 @dataclass(slots=True)
@@ -19,14 +16,14 @@ class Stretch:
     shard: str
     first_group: int
     checksums: list[int]
-    """One for each row group, since a running job may rewrite a shard under the same name."""
+    """One for each row group, to confirm that it holds the rows that the footer counted."""
     rows: int = 0
 
 
 def find_stretches(scan: Scan, most_rows: int) -> list[Stretch]:
     """Count every shard's rows, fetching no features. Only a lone row group may exceed `most_rows`."""
     stretches: list[Stretch] = []
-    counted = read_each(partial(_count_groups, open_location(scan.url), scan), scan.shards)
+    counted = read_each(partial(_count_groups, scan), scan.shards)
     for shard, groups in zip(scan.shards, counted, strict=True):
         for number, (rows, checksum) in enumerate(groups):
             if not number or stretches[-1].rows + rows > most_rows:
@@ -36,9 +33,9 @@ def find_stretches(scan: Scan, most_rows: int) -> list[Stretch]:
     return stretches
 
 
-def _count_groups(location: Location, scan: Scan, shard: str) -> GroupCounts:
+def _count_groups(scan: Scan, shard: str) -> GroupCounts:
     skip = scan.shards[shard]
-    with open_shard(location, scan.manifest, shard) as file:
+    with open_shard(scan.location, scan.manifest, shard) as file:
         if not skip and (noted := noted_groups(file, scan.column.name)):
             return noted
         groups = (TokenGroup(file, number, scan.column, skip) for number in range(file.num_row_groups))
@@ -56,8 +53,8 @@ def read_stretch(scan: Scan, stretch: Stretch, wanted: slice) -> Iterator[Rows]:
 
 
 def _pieces(scan: Scan, stretch: Stretch) -> Iterator[Rows]:
-    changed = StoreError(f"{scan.url}/{stretch.shard} changed while in use; open the store again")
-    with open_shard(open_location(scan.url), scan.manifest, stretch.shard) as file:
+    changed = scan.location.changed(stretch.shard)
+    with open_shard(scan.location, scan.manifest, stretch.shard) as file:
         for number, checksum in enumerate(stretch.checksums, stretch.first_group):
             if number >= file.num_row_groups:
                 raise changed
