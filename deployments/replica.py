@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -38,6 +39,8 @@ class EngineReplica:
         host = ray.util.get_node_ip_address() if spans_nodes else None
         try:
             if spans_nodes:
+                # vLLM's core is a process of its own, which must join this cluster to start the ranks.
+                os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
                 materialise_for_ranks(plan.source)
             self._metrics, self._legend = EngineMetrics(), Legend(plan)
             self._engine = await Engine.start(plan, host, engines_on_node(plan))

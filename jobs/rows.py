@@ -13,7 +13,6 @@ from vlmtap.corpus.files import is_image
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import VlmtapError
 from vlmtap.images import array_to_rgb
-from vlmtap.io.credentials import redact
 from vlmtap.io.fetch import fetch, known_size, needs_request
 from vlmtap.jobs.digests import row_digest
 from vlmtap.messages import build_prompt, for_video
@@ -57,10 +56,10 @@ def draft_rows(
                     stage = "read"
                 sizes.append(size)
             if is_video := bool(framing and images):
-                images = [_video(images, row["images"][0], framing or Framing())]
+                images = [_video(images, row, framing or Framing())]
             prompt = _prompt(row, prompting, len(images), is_video)
         except (VlmtapError, ValueError, TypeError) as error:
-            return Failure(row["id"], stage, unicode_text(redact(str(error))))
+            return Failure(row["id"], stage, unicode_text(str(error)))
         meta = row.get("meta") or {}
         return Request(
             row["id"], prompt, tuple(images), taps, sampling, meta, row_digest(row, sizes), editing
@@ -92,10 +91,12 @@ def _unpacked(blob: Any, data: bytes) -> list[Image]:
     return [data]
 
 
-def _video(files: list[Image], first: dict[str, Any], framing: Framing) -> Video:
+def _video(files: list[Image], row: dict[str, Any], framing: Framing) -> Video:
+    first = row["images"][0]
     name = os.fsdecode(first["location"] or b"").lower()
     is_frame = first["dtype"] is not None or (is_image(name) and not name.endswith(".gif"))
-    return Video(tuple(files) if is_frame or len(files) > 1 else files[0], framing.fps, framing.frames)
+    source = tuple(files) if is_frame or len(files) > 1 else files[0]
+    return Video(source, framing.fps, framing.frames, row["start"], row["end"])
 
 
 def _prompt(row: dict[str, Any], prompting: Prompting, image_count: int, is_video: bool) -> Prompt:

@@ -112,12 +112,12 @@ def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
     @routes.get("/models")
     async def models() -> replies.ModelsReply:
         """The served model, as OpenAI's clients expect."""
-        return handlers.models()
+        return await handlers.models()
 
     @routes.get("/taps")
     async def taps() -> replies.TapsReply:
         """The model, its points and the service's limits."""
-        return handlers.describe()
+        return await handlers.describe()
 
     @routes.get("/image-view", responses=openapi.errors(400, 429, 503))
     async def image_view() -> ImageView:

@@ -24,6 +24,8 @@ _MOST_TOKENS_TO_CUT = 50_000
 """A prompt that will be truncated is tokenised whole first."""
 _MOST_MESSAGES, _MOST_PARTS = 1024, 4096
 """Finding each answer renders the whole conversation again, so the work grows with the square of these."""
+_MOST_TAP_COST = 2
+"""A request's operations, such as logits, may be as much work as this many of the longest prompts."""
 
 _Source = str | bytes | ImageEmbeddings | Video
 
@@ -34,7 +36,7 @@ class RequestBuilder:
         self._bind = lru_cache(info.catalog.bind)
         self._downloader = Downloader(settings, request_capacity(info, settings))
         self.max_tokens = min(info.max_tokens, settings.max_tokens or info.max_tokens)
-        self.engine_limits = Limits(self.max_tokens, settings.max_reply_mb * MEGABYTE)
+        self.engine_limits = Limits(self.max_tokens, settings.max_reply_mb * MEGABYTE, _MOST_TAP_COST)
 
     async def build(
         self, bodies: Sequence[FeaturesBody], uploads: Sequence[bytes] = (), *, to_be_cut: bool = False
@@ -68,10 +70,12 @@ class RequestBuilder:
         if _fewest_tokens(request.prompt) + body.max_new_tokens > longest:
             limit = "max_tokens" if longest == self.max_tokens else "the most that can be truncated"
             raise TooLargeError(f"the prompt and max_new_tokens come to more than {longest} tokens ({limit})")
-        sources = [
-            one.mapped(str) if isinstance(one, Video) else one for one in sources
-        ]  # Frames become a tuple.
+        sources = [self._limited(one) if isinstance(one, Video) else one for one in sources]
         return request, [ImageEmbeddings(**one) if isinstance(one, dict) else one for one in sources]
+
+    def _limited(self, video: Video) -> Video:
+        """Only the preparer that opens a video can count its pixels. A list of frames becomes a tuple."""
+        return replace(video.mapped(str), max_pixels=self._settings.max_pixels)
 
     def _images(self, sources: Sequence[_Source]) -> list[Image]:
         """Files stay encoded, which keeps them small on the way to the engine. Only headers are read."""

@@ -1,6 +1,7 @@
 """The HTTP API as a Serve deployment that calls the engine by handle."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -35,6 +36,7 @@ class HandleBackend:
         self.info = info
         self._engine, self._health = engine, health
         self._upload_seconds = upload_seconds()
+        self._running_info: EngineInfo | None = None
 
     async def extract(self, request: Request, limits: Limits) -> Record:
         return await self._result(self._engine.extract.remote(request, limits))
@@ -47,6 +49,13 @@ class HandleBackend:
 
     async def image_view(self) -> ImageView:
         return await self._result(self._engine.image_view.remote())
+
+    async def max_tokens(self) -> int:
+        """An engine lowers the planned limit as it starts, if its KV cache cannot hold that many."""
+        if self._running_info is None and await self.is_ready():
+            with suppress(UnavailableError):
+                self._running_info = await self._result(self._engine.describe.remote())
+        return (self._running_info or self.info).max_tokens
 
     def note_upload(self, seconds: float) -> None:
         self._upload_seconds.observe(seconds, {"source": "http"})

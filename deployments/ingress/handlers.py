@@ -55,7 +55,7 @@ class Handlers:
     async def embeddings(self, _: Headers, content: bytes) -> Response:
         body = await in_thread(parsing.parse_json, EmbeddingsBody, content)
         bodies = await in_thread(embeddings.as_features, body, self._info, self._settings)
-        options = embeddings.tokenizing(body, self._builder.max_tokens)
+        options = embeddings.tokenizing(body, await self._max_tokens())
         requests = await self._builder.build(bodies, to_be_cut=options.most_tokens is not None)
         records = await self._extract_all(requests, options)
         data = await in_thread(embeddings.reply, records, body, self._info)
@@ -76,13 +76,13 @@ class Handlers:
         tokens = [one.decode(errors="replace") for one in encoded]
         return JSONResponse({"tokens": tokens, "bytes": list(map(list, encoded))})
 
-    def models(self) -> ModelsReply:
+    async def models(self) -> ModelsReply:
         model = ModelReply(
-            id=self._info.catalog.model, created=self._started, max_model_len=self._builder.max_tokens
+            id=self._info.catalog.model, created=self._started, max_model_len=await self._max_tokens()
         )
         return ModelsReply(data=[model])
 
-    def describe(self) -> TapsReply:
+    async def describe(self) -> TapsReply:
         catalog = self._info.catalog
         limits = {name: value for name, value in self._settings if name.startswith("max_")}
         points = {
@@ -103,9 +103,12 @@ class Handlers:
             head_digests={name: head.digest for name, head in catalog.readouts.heads.items()},
             heads={name: (head.inputs, head.outputs) for name, head in catalog.readouts.heads.items()},
             can_generate=self._info.can_generate,
-            limits=limits | {"max_tokens": self._builder.max_tokens, "max_requests": self.admission.capacity},
+            limits=limits | {"max_tokens": await self._max_tokens(), "max_requests": self.admission.capacity},
             points=points,
         )
+
+    async def _max_tokens(self) -> int:
+        return min(self._builder.max_tokens, await self._backend.max_tokens())
 
     async def _store(self, name: str, request: Request) -> Response:
         if self._stores is None:

@@ -14,7 +14,8 @@ import pyarrow as pa
 
 from vlmtap import wire
 from vlmtap.errors import BadRequestError, StoreError, UsageError
-from vlmtap.images import IMAGE_POLICY
+from vlmtap.generation import GenerationConfig
+from vlmtap.images import IMAGE_POLICY, VIDEO_POLICY
 from vlmtap.record import Record
 from vlmtap.request import Embeddings, ImageFile, Prefill, Request
 from vlmtap.service import EngineInfo
@@ -52,7 +53,7 @@ class Stores:
         return await loop.run_in_executor(self._threads, self._write, session, request, record)
 
     def _write(self, session: "_SharedSession", request: Request, record: Record) -> wire.Stored:
-        meta = {_DIGEST: _digest(request)}
+        meta = {_DIGEST: _digest(request, self._info.generation)}
         with session.join(self._manifest(request, record)) as target, ExitStack() as cleanup:
             writer = ShardWriter(target, [record.id])
             cleanup.callback(writer.abort)
@@ -75,10 +76,14 @@ class Stores:
             "image_policy": IMAGE_POLICY,
             # A job's shards hold many ids each, so the two kinds of writer must not share a store.
             "written_by": "service",
-        } | ({VIDEO: {}} if request.video else {})
+        } | ({VIDEO: VIDEO_POLICY} if request.video else {})
         meta_type = pa.struct({_DIGEST: pa.string()})
         return Manifest(
-            settings, tuple(record.columns.values()), meta_type, model_files=self._info.model_files
+            settings,
+            tuple(record.columns.values()),
+            meta_type,
+            model_files=self._info.model_files,
+            architecture=self._info.catalog.architecture,
         )
 
 
@@ -136,7 +141,7 @@ def _flags_to_match(stored: Manifest, own: Manifest) -> str | None:
     return " ".join(f"--{name} {value}" for name, value in wanted.items())
 
 
-def _digest(request: Request) -> str:
+def _digest(request: Request, generation: GenerationConfig) -> str:
     """Tells a retry from another request under the same id. Stores keep it, so it must never change."""
     prompt: object = request.prompt
     if isinstance(request.prompt, tuple):
@@ -147,8 +152,11 @@ def _digest(request: Request) -> str:
         ]
     sampling = request.sampling.model_dump(exclude_defaults=True)
     digest = hashlib.sha256(json.dumps([prompt, sampling], sort_keys=True).encode())
+    if applied := generation.in_effect(request.sampling.max_new_tokens, request.sampling.temperature):
+        digest.update(json.dumps(applied, sort_keys=True).encode())
     if video := request.video:
-        digest.update(json.dumps([video.fps, video.frames]).encode())
+        clip = [] if video.start is None and video.end is None else [video.start, video.end]
+        digest.update(json.dumps([video.fps, video.frames, *clip]).encode())
     for image in request.files:
         if isinstance(image, Embeddings):
             fields = [wire.encode_tensor(image.values), image.stage, image.grid]

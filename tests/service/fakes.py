@@ -33,7 +33,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
 
 def fake_plan(gpu=False, ranks=1, **settings):
     chosen = EngineSettings(model="fake", **settings)
-    return SimpleNamespace(settings=chosen, gpu=gpu, ranks=ranks, info=INFO, caveat=None)
+    return SimpleNamespace(settings=chosen, gpu=gpu, ranks=ranks, info=INFO)
 
 
 def png(pixels=PIXELS):
@@ -64,6 +64,7 @@ class FakeBackend:
     """Raises `errors` one by one, and never answers the prompt token ids `[0]`."""
 
     info = INFO
+    fitted_tokens = None
 
     def __init__(self):
         self.requests = []
@@ -86,6 +87,9 @@ class FakeBackend:
             finally:
                 self.cancelled.set()
         return record_for(request)
+
+    async def max_tokens(self):
+        return self.fitted_tokens or self.info.max_tokens
 
     async def is_ready(self):
         return self.ready

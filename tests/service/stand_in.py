@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.service.fakes import fake_plan, record_for
+from tests.service.fakes import INFO, fake_plan, record_for
 from vlmtap.deployments import app, replica
 from vlmtap.errors import TooLargeError, UnavailableError, UsageError
 
@@ -21,6 +21,8 @@ class ChangedModelError(UsageError):
 
 class EngineDouble:
     """A request's id says how it goes. Files in `notes` steer it, and tell the test what happened."""
+
+    info = INFO
 
     def __init__(self, notes):
         self._notes = notes

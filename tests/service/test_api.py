@@ -246,7 +246,7 @@ def test_too_many_pixels_are_refused_before_the_engine(server, monkeypatch):
 def test_the_engine_is_told_the_limits_that_only_it_can_check(server):
     server.configure(max_tokens=1000, max_reply_mb=3)
     server.post()
-    assert server.backend.limits == Limits(max_tokens=INFO.max_tokens, max_feature_bytes=3_000_000)
+    assert server.backend.limits == Limits(INFO.max_tokens, max_feature_bytes=3_000_000, max_tap_cost=2)
 
 
 def test_the_key_guards_all_but_health(server, monkeypatch):
@@ -294,6 +294,18 @@ def test_taps_lists_points_and_limits(server):
     reply = server.http.get("/v1/taps").json()
     assert reply["points"]["layer.3"] == {"width": 8, "per_token": True}
     assert (reply["default_taps"], reply["limits"]["max_tokens"]) == (["layer.1:last"], 100)
+
+
+def test_the_limit_on_tokens_is_the_one_that_the_engine_started_with(server):
+    server.backend.fitted_tokens = 64
+    assert server.http.get("/v1/taps").json()["limits"]["max_tokens"] == 64
+    assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
+
+
+def test_a_video_carries_the_limit_on_pixels_to_its_preparer(server):
+    server.configure(max_pixels=1234)
+    assert server.post(video=IMAGE).status_code == 200
+    assert server.backend.requests[0].video.max_pixels == 1234
 
 
 def test_a_stalled_upload_gives_its_place_back(server, monkeypatch):

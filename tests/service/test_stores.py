@@ -10,8 +10,11 @@ import vlmtap
 from tests.service.fakes import INFO, PIXELS, FakeBackend, png, record_for
 from vlmtap.cli import main
 from vlmtap.client import AsyncClient, Client
-from vlmtap.deployments.ingress.stores import checked_root
+from vlmtap.deployments.ingress.stores import _digest, checked_root
 from vlmtap.errors import BadRequestError, StoreError, UsageError
+from vlmtap.generation import GenerationConfig
+from vlmtap.request import Request, Video
+from vlmtap.settings import Sampling
 from vlmtap.store import Manifest, WriteSession
 
 TAPS = ["final", "final:all"]
@@ -53,6 +56,13 @@ def test_a_request_s_digest_is_part_of_the_format(client):
     stored = client.store("cats", png(), id="a", prompt="Why?", seed=3)
     digest = hashlib.sha256(b'[[["user", [null, "Why?"]]], {"seed": 3}]' + hashlib.sha256(png()).digest())
     assert vlmtap.open(stored.store)["a"].meta == {"request_sha256": digest.hexdigest()}
+
+
+def test_another_clip_or_generation_config_is_another_request():
+    clips = [Video(b"", start=start, end=end) for start, end in ((None, None), (1, None), (None, 1))]
+    requests = [Request("a", "", (clip,), sampling=Sampling(max_new_tokens=1)) for clip in clips]
+    configs = (GenerationConfig(), GenerationConfig(repetition_penalty=1.5))
+    assert len({_digest(request, config) for request in requests for config in configs}) == 6
 
 
 def test_inspect_does_not_call_the_store_unfinished(client, capsys):
