@@ -1,6 +1,8 @@
 """Converted checkpoints, run by transformers, against the published models."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +14,13 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 
 from tests.checkpoints import builders, cases, references
 from tests.checkpoints.cases import IMAGES, QUESTION
+from tests.checkpoints.test_resolve import edit_config
+from tests.engine.harness import ask
 from vlmtap.actors.model.checkpoints import resolve_checkpoint
-from vlmtap.settings import ModelSettings
+from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.request import Video
+from vlmtap.settings import EngineSettings, ModelSettings
 
 MISTRAL = {"architectures": ["LlavaMistralForCausalLM"], "model_type": "llava_mistral"}
 CASES = {
@@ -154,3 +161,72 @@ def test_follow_up_turns_use_the_models_own_format(case, expected, tmp_path):
     settings, _ = case(tmp_path)
     processor = AutoProcessor.from_pretrained(resolve_checkpoint(ModelSettings(**settings)).path)
     assert render(processor, "Q", "A", "R", system="S") == expected
+
+
+def converted(settings):
+    return AutoProcessor.from_pretrained(resolve_checkpoint(ModelSettings(**settings)).path)
+
+
+def user_turn(processor, *parts):
+    """The text of one user turn. None stands for an image."""
+    content = [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
+    text = processor.apply_chat_template([{"role": "user", "content": content}])
+    return re.search(r"(?s)(?:USER: |\[INST\] |user\n)(.*?)(?: \[/INST\]| |<\|im_end\|>\n)\Z", text)[1]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, MISTRAL, {"architectures": ["LlavaQwenForCausalLM"]}], ids=["vicuna", "mistral", "qwen"]
+)
+def test_llava_moves_a_lone_image_to_the_front_of_its_turn(options, tmp_path):
+    processor = converted(cases.original_llava(tmp_path, **options)[0])
+    assert user_turn(processor, "Why?\n", None) == "<image>\nWhy?"
+    assert user_turn(processor, " Is ", None, "red? ") == "<image>\nIs red?"
+    assert user_turn(processor, None) == "<image>"
+    assert user_turn(processor, "A", None, "B", None) == "A<image>\nB<image>\n"
+    assert user_turn(processor, " Why?") == " Why?"
+
+
+def test_tarsier_puts_no_line_break_between_frames(tmp_path):
+    processor = converted(cases.tarsier(tmp_path)[0])
+    assert user_turn(processor, None, None, None, "Why?") == "<image><image><image>\nWhy?"
+
+
+def test_tarsier_on_yi_ends_an_answer_with_its_own_token(tmp_path):
+    settings, _ = cases.tarsier(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(settings["model"])
+    tokenizer.add_tokens(["<|endoftext|>"], special_tokens=True)
+    tokenizer.save_pretrained(settings["model"])
+    assert "ASSISTANT: A<|endoftext|>USER: R" in render(converted(settings), "Q", "A", "R")
+
+
+def test_a_joined_model_without_a_template_talks_as_llava_does(tmp_path):
+    settings, _ = cases.joined(tmp_path)
+    assert "conversation_version" not in resolve_checkpoint(ModelSettings(**settings)).identity
+    Path(settings["model"], "chat_template.jinja").unlink()
+    assert "conversation_version" in resolve_checkpoint(ModelSettings(**settings)).identity
+    assert render(converted(settings), "Q") == f"{references.VICUNA_SYSTEM} USER: <image>\nQ ASSISTANT:"
+
+
+def test_internvl_takes_the_system_message_of_its_config(tmp_path):
+    settings, _ = cases.original_internvl(tmp_path)
+    assert "conversation_version" not in resolve_checkpoint(ModelSettings(**settings)).identity
+    edit_config(settings, system_message="Be brief.")
+    assert "conversation_version" in resolve_checkpoint(ModelSettings(**settings)).identity
+    assert render(converted(settings), "Q").startswith("<|im_start|>system\nBe brief.<|im_end|>")
+
+
+def test_internvl_has_a_place_for_a_video(tmp_path):
+    settings, _ = cases.original_internvl(tmp_path)
+    prompter = Prompter(plan_engine(EngineSettings(**settings), None, False, gpu=False))
+    layout = prompter.prepare(ask(["final"], Video((IMAGES[0],) * 2), prompt="Why?")).layout
+    text = prompter.tokenizer.decode(layout.token_ids).replace("<IMG_CONTEXT>", "")
+    assert re.search(r"user\nFrame-?1: <img></img>\nFrame-?2: <img></img>\nWhy\?", text)
+
+
+@pytest.mark.parametrize("case", [cases.original_llava, cases.tarsier, cases.original_internvl])
+def test_a_conversion_of_the_first_release_is_not_reused(case, tmp_path, monkeypatch):
+    settings = ModelSettings(**case(tmp_path)[0])
+    with monkeypatch.context() as patch:
+        patch.setattr("vlmtap.actors.model.checkpoints.cache._FORMAT", 1)
+        Path(resolve_checkpoint(settings).path, "chat_template.jinja").write_text("stale")
+    assert Path(resolve_checkpoint(settings).path, "chat_template.jinja").read_text() != "stale"

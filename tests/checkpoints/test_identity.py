@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
 from transformers import Qwen2Tokenizer
 
 from tests.checkpoints import adapters, builders, cases
@@ -66,18 +65,9 @@ def start(job):
 
 
 @pytest.fixture
-def publish(joined, tmp_path, monkeypatch):
+def publish(joined, tmp_path, offline_hub):
     """Adds a commit of the model or the tower to a hub cache, which is all the hub there is."""
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-    def publish(name, commit, branch="main"):
-        repository = tmp_path / f"hub/models--org--{name}"
-        shutil.copytree(tmp_path / name, repository / "snapshots" / commit, dirs_exist_ok=True)
-        (repository / "refs").mkdir(exist_ok=True)
-        (repository / "refs" / branch).write_text(commit)
-
-    return publish
+    return lambda name, commit, branch="main": offline_hub(tmp_path / name, commit, branch)
 
 
 def flip_a_bit(path):
@@ -362,3 +352,16 @@ def test_so_is_one_whose_empty_tokenizer_was_saved(start, joined, model):
     for settings in (joined, {"model": str(model)}):
         with pytest.raises(UsageError, match=r"tokenizer\.json is empty"):
             start(**settings)
+
+
+@pytest.mark.parametrize("case", [cases.original_llava, cases.tarsier])
+def test_a_store_of_the_earlier_conversation_format_is_refused(case, start, tmp_path):
+    settings, _ = case(tmp_path)
+    start(**settings)
+    start(**settings)
+    path = tmp_path / "store/_vlmtap.json"
+    content = json.loads(path.read_text())
+    content["settings"].pop("conversation_version", None)
+    path.write_text(json.dumps(content))
+    with pytest.raises(UsageError, match="conversation"):
+        start(**settings)

@@ -17,7 +17,7 @@ from vlmtap.actors.model.checkpoints.weight_files import Shard
 from vlmtap.errors import VlmtapError
 
 # Raise this when a conversion's output changes, so that old folders are not used.
-_FORMAT = 1
+_FORMAT = 2
 _INDEX = "model.safetensors.index.json"
 
 

@@ -110,10 +110,15 @@ class OriginalInternVL:
             max_patches=original["max_dynamic_patch"],
         )
         system, separator = _FORMATS[original["template"]]
-        template = templates.chatml(system, separator, tokenizer.context_image_token)
+        placement = templates.Placement(tokenizer.context_image_token, tokenizer.video_token)
+        template = templates.chatml(original.get("system_message") or system, separator, placement)
         InternVLProcessor(
             images, tokenizer, InternVLVideoProcessor(**pixels), tile_tokens, chat_template=template
         ).save_pretrained(folder)
+
+    def has_own_system_message(self) -> bool:
+        settings = self._settings()
+        return settings.get("system_message") not in (None, "", _FORMATS[settings["template"]][0])
 
     def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
         decoder = config["text_config"]

@@ -54,10 +54,14 @@ class Joined:
             vision_feature_layer=-2,
             vision_feature_select_strategy="default" if tower.model_type == "clip_vision_model" else "full",
         )
-        template = (
-            templates.with_images(plain.get_chat_template()) if plain.chat_template else VICUNA_TEMPLATE
-        )
+        template = VICUNA_TEMPLATE
+        if self.has_own_template():
+            template = templates.with_images(plain.get_chat_template(), templates.Placement())
         save_llava(folder, config, pixel_settings(self.tower), tokenizer, template)
+
+    def has_own_template(self) -> bool:
+        in_config = self.model.json("tokenizer_config.json").get("chat_template")
+        return bool(in_config) or self.model.has("chat_template.jinja")
 
     def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
         vocab_size = config["text_config"]["vocab_size"]

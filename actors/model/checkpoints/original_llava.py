@@ -25,9 +25,11 @@ DECODERS = {
 }
 
 # The system messages are part of the models: they were trained with these exact words.
+# This is `vicuna_v1`, of LLaVA's training and evaluation. Its demo has `llava_v1`, with "a curious human".
 VICUNA_TEMPLATE = templates.vicuna(
-    "A chat between a curious human and an artificial intelligence assistant. "
-    "The assistant gives helpful, detailed, and polite answers to the human's questions."
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions.",
+    templates.LLAVA,
 )
 _LLAMA_2_SYSTEM = (
     "You are a helpful language and vision assistant. You are able to understand the visual content that "
@@ -130,16 +132,16 @@ class OriginalLlava:
     def _template(self, decoder: str, tokenizer: Any) -> str:
         vocabulary = tokenizer.get_vocab()
         if decoder == "qwen2":
-            return templates.chatml("You are a helpful assistant.", "\n")
+            return templates.chatml("You are a helpful assistant.", "\n", templates.LLAVA)
         if decoder == "mistral":
-            return templates.instruct("", "")
+            return templates.instruct("", "", templates.LLAVA)
         if "<|im_start|>" in vocabulary:
-            return templates.chatml("Answer the questions.", "")
+            return templates.chatml("Answer the questions.", "", templates.LLAVA)
         if "<|start_header_id|>" in vocabulary:
             raise self._refusal("a Llama 3 decoder")
         # Nothing but its name tells a Llama 2 chat model from a Vicuna, for the original code too.
         if "llama-2" in Path(self.model.name).name.lower():
-            return templates.instruct(_LLAMA_2_SYSTEM, "<s>")
+            return templates.instruct(_LLAMA_2_SYSTEM, "<s>", templates.LLAVA)
         return VICUNA_TEMPLATE
 
     def _refusal(self, what: str) -> UsageError:

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
+from vlmtap.actors.model.checkpoints import templates
 from vlmtap.actors.model.checkpoints.adapter import (
     MERGE_IT_YOURSELF,
     Adapter,
@@ -50,7 +51,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
     config = model.json("config.json")
     tower = _find_tower(settings, config, recorded.get("vision_tower"))
     projector = None if settings.projector is None else ProjectorFile.find(settings.projector)
-    identity = {"model": model.name, "revision": model.version()}
+    identity: dict[str, Any] = {"model": model.name, "revision": model.version()}
     if tower is not None:
         identity["vision_tower"] = tower.version()
     if projector is not None:
@@ -64,6 +65,8 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
                 f"{MERGE_IT_YOURSELF}"
             )
         conversion = Merged(model, adapter)
+    if _has_revised_conversation(conversion):
+        identity["conversation_version"] = templates.VERSION
     sources = _local_files(settings, model, tower, projector, converted=conversion is not None)
     if adapter is not None:
         if adapter.source.commit is None:
@@ -122,6 +125,15 @@ def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[Sour
         return model, None
     adapter = Adapter.read(model)
     return adapter.find_base(recorded.get("revision")), adapter
+
+
+def _has_revised_conversation(conversion: Conversion | None) -> bool:
+    """Whether its format has had more than one version. The stores of other models resume under any."""
+    if isinstance(conversion, Joined):
+        return not conversion.has_own_template()
+    if isinstance(conversion, OriginalInternVL):
+        return conversion.has_own_system_message()
+    return isinstance(conversion, OriginalLlava | TarsierCheckpoint)
 
 
 def _engine_args(settings: ModelSettings) -> dict[str, Any]:

@@ -72,6 +72,9 @@ class Source:
                 return None
             raise VlmtapError(f"cannot download {name} of {self.name!r}; check the network") from error
 
+    def has(self, name: str) -> bool:
+        return self.file(name) is not None
+
     def json(self, name: str) -> dict[str, Any]:
         """The file's object, which is empty if there is no such file."""
         path = self.file(name)

@@ -11,6 +11,7 @@ from vlmtap.actors.model.checkpoints.vocabulary import load_tokenizer, with_toke
 from vlmtap.errors import UsageError
 
 _SPLIT_TOKENS = {"image_newline_idx": 32002, "image_new_idx": 32003}
+_END_OF_ANSWER = "<|endoftext|>"
 _SIGLIP_NORMALISATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
@@ -42,5 +43,8 @@ class TarsierCheckpoint(NewProjector):
         if image_token is None:
             raise UsageError(f"the tokenizer of {self.model.name!r} has no token {config.image_token_index}")
         tokenizer = with_tokens(plain, image_token=image_token)
-        template = templates.vicuna("", opening="ASSISTANT: ", image_token=image_token)
+        # Vicuna's vocabulary lacks the token with which the models on Yi and Qwen2 end an answer.
+        end = _END_OF_ANSWER if _END_OF_ANSWER in plain.get_vocab() else ""
+        placement = templates.Placement(image_token, adjacent=True)
+        template = templates.vicuna("", placement, opening="ASSISTANT: ", end=end)
         save_llava(folder, config, pixels, tokenizer, template)

@@ -1,15 +1,26 @@
 """The conversation formats that the original models were trained on, as chat templates."""
 
 import json
+from dataclasses import dataclass
 
-# Turns each message's parts into one string, with the image token and a newline for an image.
+VERSION = 2
+"""Stores record it. Raise it, and the cache's format, when a template gives other text than before."""
+
+# Turns each message's parts into one string, with a token and a line break for an image.
 _FLATTEN = """\
 {%- set flat = namespace(messages=[]) -%}
 {%- for message in messages -%}
   {%- set text -%}
     {%- if message.content is string -%}{{ message.content }}
+    {%- elif LONE_FIRST and message.content | rejectattr('type', 'eq', 'text') | list | length == 1 -%}
+      {%- set words = message.content | selectattr('type', 'eq', 'text') | join(attribute='text') -%}
+      {{ (IMAGE ~ '\\n' ~ words | trim) | trim }}
     {%- else -%}{%- for part in message.content -%}
-      {{ part.text if part.type == 'text' else IMAGE }}
+      {%- if part.type == 'text' -%}{{ part.text }}
+      {%- else -%}
+        {{ VIDEO if part.type == 'video' else IMAGE }}
+        {{- '\\n' if not ADJACENT or loop.last or loop.nextitem.type == 'text' }}
+      {%- endif -%}
     {%- endfor -%}{%- endif -%}
   {%- endset -%}
   {%- set flat.messages = flat.messages + [{'role': message.role, 'content': text}] -%}
@@ -25,7 +36,7 @@ _SYSTEM = """\
 _VICUNA = """\
 {{- system ~ ' ' if system -}}
 {%- for turn in turns -%}
-  {{ turn.role | upper }}: {{ turn.content }}{{ eos_token if turn.role == 'assistant' else ' ' }}
+  {{ turn.role | upper }}: {{ turn.content }}{{ (END or eos_token) if turn.role == 'assistant' else ' ' }}
 {%- endfor -%}
 {{- OPENING if add_generation_prompt -}}
 """
@@ -49,22 +60,44 @@ _CHATML = """\
 """
 
 
-def with_images(template: str, image_token: str = "<image>") -> str:
+@dataclass(frozen=True)
+class Placement:
+    """How images are written into a turn."""
+
+    image_token: str = "<image>"
+    video_token: str | None = None
+    lone_first: bool = False
+    """A turn's only image moves to its front, and the text loses the white space around it."""
+    adjacent: bool = False
+    """Images that follow each other have no line break between them."""
+
+
+LLAVA = Placement(lone_first=True)
+
+
+def with_images(template: str, placement: Placement) -> str:
     """Let a text model's template take messages with images."""
-    return _constants(IMAGE=f"{image_token}\n") + _FLATTEN + template
+    constants = _constants(
+        IMAGE=placement.image_token,
+        VIDEO=placement.video_token or placement.image_token,
+        LONE_FIRST=placement.lone_first,
+        ADJACENT=placement.adjacent,
+    )
+    return constants + _FLATTEN + template
 
 
-def vicuna(system: str, opening: str = "ASSISTANT:", image_token: str = "<image>") -> str:
-    return with_images(_constants(SYSTEM=system, OPENING=opening) + _SYSTEM + _VICUNA, image_token)
+def vicuna(system: str, placement: Placement, opening: str = "ASSISTANT:", end: str = "") -> str:
+    """`end` follows an answer. If it is empty, the tokenizer's end token does."""
+    return with_images(_constants(SYSTEM=system, OPENING=opening, END=end) + _SYSTEM + _VICUNA, placement)
 
 
-def instruct(system: str, separator: str) -> str:
-    return with_images(_constants(SYSTEM=system, SEPARATOR=separator) + _SYSTEM + _INSTRUCT)
+def instruct(system: str, separator: str, placement: Placement) -> str:
+    return with_images(_constants(SYSTEM=system, SEPARATOR=separator) + _SYSTEM + _INSTRUCT, placement)
 
 
-def chatml(system: str, separator: str, image_token: str = "<image>") -> str:
-    return with_images(_constants(SYSTEM=system, SEPARATOR=separator) + _SYSTEM + _CHATML, image_token)
+def chatml(system: str, separator: str, placement: Placement) -> str:
+    return with_images(_constants(SYSTEM=system, SEPARATOR=separator) + _SYSTEM + _CHATML, placement)
 
 
-def _constants(**values: str) -> str:
+def _constants(**values: str | bool) -> str:
     return "".join(f"{{%- set {k} = {json.dumps(v, ensure_ascii=False)} -%}}\n" for k, v in values.items())
