@@ -14,6 +14,8 @@ from tests import tiny
 from tests.checkpoints import adapters, cases
 from tests.checkpoints.test_resolve import edit_config, refused, resolve
 from tests.verify.asking import ask
+from vlmtap.actors.model.checkpoints import resolve_checkpoint
+from vlmtap.settings import ModelSettings
 from vlmtap.verify.reference import Reference
 
 EVERYWHERE = {"target_modules": "all-linear"}
@@ -176,13 +178,34 @@ def test_the_processor_that_was_saved_with_it(base, folder):
     assert merged().chat_template == template + "Well:"
 
 
-def test_a_whole_model_with_an_adapter_beside_it(base, folder, caplog):
+def loaded_weights(checkpoint):
+    """As vLLM and transformers find them. Both would pick up an adapter's files."""
+    checkpoint.materialise()
+    assert not list(Path(checkpoint.path).glob("adapter*"))
+    files = Path(checkpoint.path).glob("*.safetensors")
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def test_a_whole_model_with_an_adapter_beside_it(base, folder):
     adapters.train(base("qwen3"), folder, **ATTENTION)
     shutil.copy(base("qwen3") / "config.json", folder)
     assert "adapter" in resolve(model=str(folder)).identity
+    merged = loaded_weights(resolve(model=str(folder)))
+    refused("is an adapter alone", model=str(folder), adapter="none")
+
     shutil.copytree(base("qwen3"), folder, dirs_exist_ok=True)
-    assert resolve(model=str(folder)).path == str(folder)
-    assert "is NOT applied" in caplog.text
+    refused(f"--adapter {folder} .* --adapter none", model=str(folder))
+    alone = resolve(model=str(folder), adapter="none")
+    assert "adapter" not in alone.identity
+    torch.testing.assert_close(loaded_weights(alone), load_file(folder / "model.safetensors"), atol=0, rtol=0)
+    both = resolve(model=str(folder), adapter=str(folder))
+    torch.testing.assert_close(loaded_weights(both), merged, atol=0, rtol=0)
+    # transformers loads such an adapter unasked, so the reference could apply it twice.
+    references = Reference(both.path, "float32", identity=both.identity), Reference(both.path, "float32")
+    unmerged, expected = (one.model(torch.arange(9)[None]).logits for one in references)
+    torch.testing.assert_close(unmerged, expected, atol=1e-4, rtol=0)
+    # A store or a service that records the model alone has answered the question.
+    assert resolve_checkpoint(ModelSettings(model=str(folder)), alone.identity).path == alone.path
 
 
 def test_tensors_that_do_not_fit_are_refused(base, folder):

@@ -1,14 +1,14 @@
 """A LoRA adapter as peft saves it."""
 
-import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, Source
 from vlmtap.actors.model.checkpoints.weight_files import Tensors, read_tensors
-from vlmtap.errors import UsageError, VlmtapError
+from vlmtap.errors import UsageError
 
+NO_ADAPTER = "none"
+"""As the adapter, it asks for a model alone, although its folder holds an adapter too."""
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Some training scripts keep weights here, which only their own code loads.
 SIDE_FILES = ("non_lora_trainables.bin", "non_lora_state_dict.bin")
@@ -80,17 +80,5 @@ class Adapter:
 
 
 def is_adapter(source: Source) -> bool:
-    """Whether `source` is an adapter alone. A whole model with one beside it stays that model."""
-    found = None
-    with suppress(VlmtapError):  # A model that is cached must load while the hub is out of reach.
-        found = source.file(ADAPTER_CONFIG)
-    return found is not None and not source.has_weights()
-
-
-def warn_of_idle_adapter(model: Source) -> None:
-    with suppress(VlmtapError):
-        if model.file(ADAPTER_CONFIG):
-            logging.getLogger(__name__).warning(
-                f"{model.name} holds a whole model, so the adapter beside it is NOT applied; unless it is "
-                f"merged already, add --adapter {model.name}"
-            )
+    """Whether `source` is an adapter alone, without a whole model beside it."""
+    return source.has(ADAPTER_CONFIG) and not source.has_weights()

@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from vlmtap.actors.model.checkpoints.files import loaded_weights
+from vlmtap.actors.model.checkpoints.files import QUANTISATION_FILES, loaded_weights
 from vlmtap.actors.model.checkpoints.skeleton import Skeleton, is_quantised, model_class
 from vlmtap.actors.model.checkpoints.source import Source
 from vlmtap.actors.model.checkpoints.weight_files import BUFFERS, read_shapes, read_tensor, shard_path
-from vlmtap.errors import UsageError, VlmtapError
+from vlmtap.errors import UsageError
 
 _DOWNLOADS_AT_ONCE = 8
 _FEED_NO_POINT = r"vision_tower\.(head|post_layernorm)\."
-_OTHER_LAYOUTS = ("params.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_OTHER_LAYOUTS = ("params.json", *QUANTISATION_FILES)
 _OWN_LOADING = ("download_dir", "ignore_patterns")
 
 Places = list[tuple[Path, str]]
@@ -41,16 +41,13 @@ def check_weights(source: Source, needs_head: bool) -> str | None:
 
     Returns why the output head must not be used, if it must not.
     """
+    if not (paths := _weight_files(source)):
+        return None
     try:
-        paths = _weight_files(source)
-        if not paths:
-            return None
         skeleton = Skeleton(
             AutoConfig.from_pretrained(source.name, revision=source.commit, trust_remote_code=False)
         )
-    except UsageError:
-        raise
-    except (VlmtapError, ImportError) as error:  # vLLM may still find all that it needs.
+    except ImportError as error:  # transformers may need a library for this model that vLLM does not.
         _warn(f"The weights of {source.name} are NOT checked for completeness: {error}")
         return None
     places, rearranged = _place(source, skeleton, paths)
@@ -90,7 +87,7 @@ def _weight_files(source: Source) -> list[Path]:
     config = source.json("config.json")
     if model_class(config) is None or "auto_map" in config or is_quantised(config):
         return []
-    if any(map(source.file, _OTHER_LAYOUTS)):
+    if any(map(source.has, _OTHER_LAYOUTS)):
         return []
     if source.commit is None:
         return loaded_weights(source.name)

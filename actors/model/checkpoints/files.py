@@ -18,6 +18,7 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tokenizer.model"),
 )
+QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 _TOWER_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 _MODEL_FILES = (
@@ -92,6 +93,13 @@ def model_files(folder: str, *, converted: bool, load_format: str) -> Files:
     configs = map(Source(folder, None).json, (*_TOWER_FILES, "tokenizer_config.json"))
     code = ("*.py",) if not converted and any("auto_map" in config for config in configs) else ()
     return Files(Path(folder), (*_MODEL_FILES, *code), () if load_format == "dummy" else weights).read()
+
+
+def fetch_optional_files(source: Source) -> None:
+    """transformers goes on with its defaults where it cannot download one of these. This fails instead."""
+    tokenizer = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+    for name in ("generation_config.json", *PROCESSOR_FILES, *TEMPLATE_FILES, *tokenizer):
+        source.file(name)
 
 
 def loaded_weights(folder: str) -> list[Path]:

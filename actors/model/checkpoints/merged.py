@@ -93,7 +93,7 @@ class Merged:
         model, adapter = self.model, self.adapter.source
 
         def has(source: Source, *names: str) -> bool:
-            return any(map(source.file, names))
+            return any(map(source.has, names))
 
         # A tokenizer that is saved alone brings the language model's template, which knows no images.
         whole = has(adapter, *PROCESSOR_FILES) or not has(model, *PROCESSOR_FILES)

@@ -9,12 +9,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING
 
 from vlmtap.actors.model.checkpoints import templates
-from vlmtap.actors.model.checkpoints.adapter import (
-    MERGE_IT_YOURSELF,
-    Adapter,
-    is_adapter,
-    warn_of_idle_adapter,
-)
+from vlmtap.actors.model.checkpoints.adapter import MERGE_IT_YOURSELF, NO_ADAPTER, Adapter, is_adapter
 from vlmtap.actors.model.checkpoints.cache import Conversion, cache_folder, write_metadata
 from vlmtap.actors.model.checkpoints.checkpoint import Checkpoint
 from vlmtap.actors.model.checkpoints.completeness import loads_plainly
@@ -23,6 +18,7 @@ from vlmtap.actors.model.checkpoints.files import (
     Files,
     adapter_files,
     argument_files,
+    fetch_optional_files,
     model_files,
     single_file,
     tower_files,
@@ -33,9 +29,10 @@ from vlmtap.actors.model.checkpoints.merged import Merged
 from vlmtap.actors.model.checkpoints.new_projector import MODEL_TYPES, NewProjector
 from vlmtap.actors.model.checkpoints.original_llava import DECODERS, OriginalLlava
 from vlmtap.actors.model.checkpoints.projector import ProjectorFile
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, Source
 from vlmtap.actors.model.checkpoints.tarsier import TarsierCheckpoint
 from vlmtap.actors.model.checkpoints.unwrapped import Unwrapped, is_wrapped
+from vlmtap.actors.model.checkpoints.without_adapter import WithoutAdapter
 from vlmtap.errors import UsageError
 from vlmtap.settings import EngineSettings, ModelSettings
 
@@ -49,6 +46,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
     recorded = recorded or {}
     model, adapter = _find_model(settings, recorded)
     config = model.json("config.json")
+    fetch_optional_files(model)
     tower = _find_tower(settings, config, recorded.get("vision_tower"))
     projector = None if settings.projector is None else ProjectorFile.find(settings.projector)
     identity: dict[str, Any] = {"model": model.name, "revision": model.version()}
@@ -65,6 +63,8 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
                 f"{MERGE_IT_YOURSELF}"
             )
         conversion = Merged(model, adapter)
+    elif conversion is None and model.has(ADAPTER_CONFIG) and "auto_map" not in config:
+        conversion = WithoutAdapter(model)
     if _has_revised_conversation(conversion):
         identity["conversation_version"] = templates.VERSION
     sources = _local_files(settings, model, tower, projector, converted=conversion is not None)
@@ -101,7 +101,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
         embedder=embedder_in(str(folder)),
     )
     write_metadata(conversion, folder, checkpoint.check_unchanged)
-    if adapter is not None:  # It samples as its base does.
+    if isinstance(conversion, Merged | WithoutAdapter):  # It samples as the model itself does.
         return checkpoint
     suppressed = Source(str(folder), None).json("generation_config.json").get("suppress_tokens") or ()
     return replace(checkpoint, suppress_tokens=tuple(suppressed))
@@ -110,8 +110,13 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
 def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[Source, Adapter | None]:
     """`revision` is that of what `model` names, which may be the adapter."""
     kept = recorded if settings.revision in (None, "main", recorded.get("branch")) else {}
-    if settings.adapter is not None:
-        source = Source.find(settings.adapter, role="adapter", recorded=recorded.get("adapter_revision"))
+    if settings.adapter not in (None, NO_ADAPTER):
+        source = Source.find(
+            str(settings.adapter),
+            settings.revision if settings.adapter == settings.model else None,
+            role="adapter",
+            recorded=recorded.get("adapter_revision"),
+        )
         adapter = Adapter.read(source)
         revision = settings.revision or adapter.revision_of(settings.model)
         model = Source.find(settings.model, revision, recorded=kept.get("revision"))
@@ -120,11 +125,19 @@ def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[Sour
         return model, adapter
     commit = kept.get("adapter_revision" if settings.model == recorded.get("adapter") else "revision")
     model = Source.find(settings.model, settings.revision, recorded=commit)
-    if not is_adapter(model):
-        warn_of_idle_adapter(model)
-        return model, None
-    adapter = Adapter.read(model)
-    return adapter.find_base(recorded.get("revision")), adapter
+    if is_adapter(model):
+        if settings.adapter == NO_ADAPTER:
+            raise UsageError(f"{settings.model!r} is an adapter alone; for its base, name that with --model")
+        adapter = Adapter.read(model)
+        return adapter.find_base(recorded.get("revision")), adapter
+    recorded_alone = recorded.get("model") == model.name and "adapter" not in recorded
+    if model.has(ADAPTER_CONFIG) and settings.adapter is None and not recorded_alone:
+        raise UsageError(
+            f"{settings.model!r} holds both a whole model and an adapter; add --adapter {settings.model} "
+            f"to merge the adapter into that model, or --adapter {NO_ADAPTER} if it is merged already "
+            "or not wanted"
+        )
+    return model, None
 
 
 def _has_revised_conversation(conversion: Conversion | None) -> bool:

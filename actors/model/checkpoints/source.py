@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
@@ -56,24 +57,42 @@ class Source:
         return cls(name, _pin(name, revision, role))
 
     def file(self, name: str) -> Path | None:
-        """The file on this machine, downloaded if need be, or None if the checkpoint has no such file."""
+        """The file on this machine, downloaded if need be, or None if the checkpoint has no such file.
+
+        A file that cannot be fetched is an error, unless the checkpoint is known to lack it.
+        """
         if self.commit is None:
             path = Path(self.name, name)
             return path if path.is_file() else None
+        if self._is_listed(name) is False:
+            return None
         try:
             return Path(hf_hub_download(self.name, name, revision=self.commit))
         except RemoteEntryNotFoundError:
             return None
         except (LocalEntryNotFoundError, HfHubHTTPError) as error:
-            # Mirrors answer a bare 404. A hub that is out of reach must not make a file look absent.
             cause = error.__cause__
-            absent = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
-            if absent or is_offline_mode() or try_to_load_from_cache(self.name, name, revision=self.commit):
-                return None
-            raise VlmtapError(f"cannot download {name} of {self.name!r}; check the network") from error
+            if isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404:
+                return None  # Mirrors answer a bare 404.
+            why = "the hub is switched off" if is_offline_mode() else "it could not be downloaded"
+            raise VlmtapError(
+                f"{name} of {self.name!r} is not cached, and {why}; with the network on, run "
+                f"`hf download {self.name} --revision {self.commit}`, or name a folder that holds its files"
+            ) from error
 
     def has(self, name: str) -> bool:
-        return self.file(name) is not None
+        """Whether it has that file. It is downloaded only if the hub's cache does not tell."""
+        listed = None if self.commit is None else self._is_listed(name)
+        return self.file(name) is not None if listed is None else listed
+
+    def _is_listed(self, name: str) -> bool | None:
+        """Whether the commit has that file, or None if the hub's cache does not record it."""
+        if (cached := try_to_load_from_cache(self.name, name, revision=self.commit)) is not None:
+            return isinstance(cached, str)  # Otherwise, the hub has answered that there is no such file.
+        try:
+            return any(file.path == name for file in get_cached_repo_tree(self.name, revision=self.commit))
+        except CachedRepoTreeNotFoundError:
+            return None
 
     def json(self, name: str) -> dict[str, Any]:
         """The file's object, which is empty if there is no such file."""
@@ -89,8 +108,8 @@ class Source:
         return content
 
     def has_weights(self) -> bool:
-        """Whether it holds a whole model's. A hub checkpoint without an index is downloaded to find out."""
-        return any(self.file(f"{name}.index.json") or self.file(name) for name in _WEIGHT_FILES)
+        """Whether it holds the weights of a whole model."""
+        return any(self.has(f"{name}.index.json") or self.has(name) for name in _WEIGHT_FILES)
 
     def shard_names(self) -> list[str]:
         """The files that hold the weights. A hub checkpoint without an index is downloaded to find out."""
