@@ -3,16 +3,20 @@
 import json
 import shutil
 
+import PIL.Image
 import pytest
+import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from tests.engine.harness import ask
 from tests.tiny import build, picture
+from tests.tiny.embedders import colqwen2
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.actors.prepare.prompter import Prompter
-from vlmtap.embedding import as_query
+from vlmtap.embedding import Resizing, as_query
 from vlmtap.errors import BadRequestError
+from vlmtap.request import ImageSlot, Message, Request, Video
 from vlmtap.settings import DEFAULT_PROMPT, EngineSettings
 
 IMAGE = picture(56, 56)
@@ -28,8 +32,8 @@ E5 = (
 QWEN3 = "SYSTEM: Represent the user's input.\nUSER: {}\nASSISTANT:"
 
 
-def planned(folder):
-    return plan_engine(EngineSettings(model=str(folder)), None, False, gpu=False)
+def planned(folder, **settings):
+    return plan_engine(EngineSettings(model=str(folder), **settings), None, False, gpu=False)
 
 
 def seen(plan, *images, tap="embedding", **asked):
@@ -62,7 +66,7 @@ def seen(plan, *images, tap="embedding", **asked):
 )
 def test_known_by_name(family, name, of_text, of_image, tmp_path):
     plan = planned(build(family, tmp_path / name, layers=1))
-    assert plan.info.default_taps == ("final:last",)
+    assert plan.info.default_taps == ("embedding",)
     assert (seen(plan, prompt="a {cat}"), seen(plan, IMAGE, prompt=DEFAULT_PROMPT)) == (of_text, of_image)
     assert seen(plan, prompt="a cat", tap="final:last").endswith("USER: a cat\nASSISTANT:")
     assert "embedding" in plan.info.catalog.recorded(["embedding"], (), {})
@@ -91,7 +95,8 @@ def with_modules(model, folder, files):
     }
     (shutil.copytree(model, folder) / "1_Pooling").mkdir()
     for name, content in (defaults | files).items():
-        (folder / name).write_text(json.dumps(content))
+        if content is not None:
+            (folder / name).write_text(json.dumps(content))
     return planned(folder)
 
 
@@ -114,11 +119,13 @@ def test_an_older_module_list(text_model, tmp_path):
         ({"sentence_bert_config.json": {"do_lower_case": True}}, "do_lower_case"),
         ({"modules.json": [{"path": "", "type": "own.Transformer"}]}, "its modules are own.Transformer"),
         ({"modules.json": {"a": 1}}, "damaged"),
+        ({"1_Pooling/config.json": None}, "lacks 1_Pooling/config.json"),
+        ({"1_Pooling/config.json": {"pooling_mode_mean_tokens": False}}, "names no pooling mode"),
     ],
 )
 def test_what_is_not_followed_refuses_only_the_embedding(text_model, tmp_path, files, cause):
     plan = with_modules(text_model, tmp_path / "model", files)
-    assert plan.info.default_taps == ("final:last",)
+    assert plan.info.default_taps == ("embedding",)
     with pytest.raises(BadRequestError, match=cause):
         plan.info.catalog.bind(["embedding"])
 
@@ -167,3 +174,74 @@ def test_a_query_keeps_all_its_token_vectors():
         "embedding.query:all",
         "final:image",
     ]
+
+
+def prepared(plan, *images, tap="embedding"):
+    return Prompter(plan).prepare(ask([tap], *images, prompt=DEFAULT_PROMPT))
+
+
+@pytest.mark.parametrize(
+    ("resizing", "size", "expected"),
+    [
+        (Resizing(32, 4, 1800), (640, 427), (640, 416)),
+        (Resizing(32, 4, 1800), (4000, 3000), (1536, 1152)),
+        (Resizing(32, 4, 1800), (20, 30), (64, 96)),
+        (Resizing(28, 4, 16384), (1000, 10), (1008, 28)),
+    ],
+)
+def test_sizes_are_those_of_qwen_vl_utils(resizing, size, expected):
+    assert resizing.size_for(*size) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "first", "tokens"),
+    [
+        ("qwen3_vl", "Qwen3-VL-Embedding-2B", (96, 64), 6),
+        # Resized once, to at least 256 tokens, it would have 21 by 13 of them.
+        ("qwen2_vl", "gme-Qwen2-VL-2B-Instruct", (112, 56), 23 * 12),
+    ],
+    ids=["qwen3", "gme"],
+)
+def test_an_image_is_resized_with_pillow_first(family, name, first, tokens, tmp_path):
+    folder, image = build(family, tmp_path / name, layers=1), picture(101, 62, seed=1)
+    plan = planned(folder)
+    (got,) = prepared(plan, image).images
+    processor = hf.AutoImageProcessor.from_pretrained(folder)
+    expected = processor(
+        PIL.Image.fromarray(image).resize(first),
+        return_tensors="pt",
+        **plan.info.catalog.embedding.processor_args,
+    )
+    assert got.layout.count("image_embeds") == tokens
+    assert torch.equal(got.inputs["pixel_values"], expected["pixel_values"])
+
+    own = planned(folder, processor_args={"size": {"shortest_edge": 50_000, "longest_edge": 90_000}})
+    (got,), (plain,) = (prepared(own, image, tap=tap).images for tap in ("embedding", "final"))
+    assert torch.equal(got.inputs["pixel_values"], plain.inputs["pixel_values"])
+
+
+def test_vlm2vec_gives_an_image_at_most_1280_tokens(tmp_path):
+    plan = planned(build("qwen2_vl", tmp_path / "VLM2Vec-V2.0", layers=1))
+    assert len(prepared(plan, picture(1200, 1200)).layout.image_positions) == 35 * 35
+
+
+def test_qwen3_vl_embedding_orders_and_limits_its_input(tmp_path):
+    prompter = Prompter(planned(build("qwen3_vl", tmp_path / "Qwen3-VL-Embedding-2B", layers=1)))
+
+    def text(instruction, *parts, images=()):
+        turns = (Message("system", (instruction,)), Message("user", parts))
+        layout = prompter.prepare(Request("a", turns, images, ("embedding",))).layout
+        return prompter.tokenizer.decode(layout.token_ids)
+
+    assert text("Find cats ", "a").startswith("SYSTEM: Find cats.\n")
+    assert text("Is it a cat?", "a").startswith("SYSTEM: Is it a cat?\n")
+    assert text("", "a", ImageSlot(), images=(IMAGE,)) == text("", ImageSlot(), "a", images=(IMAGE,))
+    with pytest.raises(BadRequestError, match="at most 8192 tokens"):
+        text("", "\x01" * 8192)
+    with pytest.raises(BadRequestError, match="one frame a second"):
+        text("", ImageSlot(), images=(Video(b"not read"),))
+
+
+def test_colqwen2_keeps_the_positions_of_an_image(tmp_path):
+    checkpoint, _, _ = colqwen2(tmp_path)
+    assert not planned(checkpoint).info.catalog.embedding.flat_positions

@@ -21,9 +21,9 @@ class Embedder:
     """The path of each head that the recipe's tap names."""
     files: tuple[tuple[Source, str], ...] = ()
     """Those heads' files, which each node downloads for itself."""
-    is_default: bool = False
-    """Where version 0.1 could run the checkpoint, its default tap stays."""
+    is_default: bool = True
     refusal: str | None = None
+    """Why an embedding that it defines cannot be made."""
 
 
 @dataclass(frozen=True)

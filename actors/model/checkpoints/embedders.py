@@ -6,10 +6,10 @@ from typing import Any
 
 from vlmtap.actors.model.checkpoints.checkpoint import Embedder
 from vlmtap.actors.model.checkpoints.module_list import read_module_list
-from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, Source
+from vlmtap.actors.model.checkpoints.source import Source
 from vlmtap.actors.model.checkpoints.unwrapped import HEAD_FILE, TOKEN_HEADS
-from vlmtap.embedding import Recipe, Wording
-from vlmtap.errors import UsageError, VlmtapError
+from vlmtap.embedding import Recipe, Resizing, Wording
+from vlmtap.errors import UsageError
 
 _LAST = "final:last+l2"
 _TOKEN_VECTORS = "final:prompt+head[embedding_1]+l2"
@@ -25,36 +25,57 @@ def find_embedder(model: Source, adapter: Source | None, config: dict[str, Any],
     name = Path(named.name).name.lower()
     if architectures[0] in TOKEN_HEADS:
         head = {"embedding_1": str(Path(folder, HEAD_FILE))}
-        return Embedder(_late_interaction(model, architectures[0]), head, is_default=True)
+        return Embedder(_late_interaction(model, architectures[0]), head)
     if "GmeQwen2VL" in architectures or (name.startswith("gme-") and config["model_type"] == "qwen2_vl"):
-        return Embedder(_gme())
+        return Embedder(_gme(config))
     try:
         listed = next(filter(None, map(read_module_list, dict.fromkeys([named, model]))), None)
-    except (UsageError, VlmtapError) as error:
+    except UsageError as error:
         listed = Embedder(refusal=str(error))
     if listed and listed.recipe:
         return listed
     if "qwen3-vl-embedding" in name:
-        wording = Wording(instruction="Represent the user's input.")
-        recipe = Recipe(_LAST, wording, wording, chat={"add_generation_prompt": True})
+        recipe = _qwen3_vl_embedding()
     elif name.startswith("e5-v") and config["model_type"] == "llava_next":
         recipe = _e5_v()
     elif "vlm2vec" in name and config["model_type"] in ("qwen2_vl", "llava_next"):
-        if adapter is None and model.file(ADAPTER_CONFIG):
-            return Embedder(refusal=f"its adapter is not applied; add --adapter {model.name}")
-        recipe = _vlm2vec("<|image_pad|>" if config["model_type"] == "qwen2_vl" else "<image>")
+        recipe = _vlm2vec(config["model_type"])
     else:
         return listed or Embedder()
-    return Embedder(recipe, is_default=adapter is not None)
+    return Embedder(recipe)
 
 
-def _gme() -> Recipe:
+def _qwen3_vl_embedding() -> Recipe:
+    wording, resizing = Wording(instruction="Represent the user's input."), Resizing(32, 4, 1800)
+    return Recipe(
+        _LAST,
+        wording,
+        wording,
+        chat={"add_generation_prompt": True},
+        processor_args=resizing.processor_args,
+        most_tokens=8192,
+        resizing=resizing,
+        tidies_turns=True,
+        video_sampling="one frame a second, and at most 64",
+    )
+
+
+def _gme(config: dict[str, Any]) -> Recipe:
+    """Its code resizes twice, and calls the decoder without the image's grid, so the positions are flat."""
     turns = "<|im_start|>system\n{instruction}<|im_end|>\n<|im_start|>user\n{images}{text}<|im_end|>\n"
     template = f"{turns}<|im_start|>assistant\n<|endoftext|>"
     wording = Wording(template, template, template, "You are a helpful assistant.")
-    size = {"shortest_edge": 256 * 28**2, "longest_edge": 1280 * 28**2}
-    recipe = Recipe(_LAST, wording, wording, _QWEN_IMAGE, flat_positions=True)
-    return replace(recipe, processor_args={"size": size}, most_tokens=1800)
+    second = Resizing(28, config.get("min_image_tokens", 256), config.get("max_image_tokens", 1280))
+    return Recipe(
+        _LAST,
+        wording,
+        wording,
+        _QWEN_IMAGE,
+        flat_positions=True,
+        processor_args=second.processor_args,
+        most_tokens=config.get("max_length") or 1800,
+        resizing=Resizing(28, 4, 16384),
+    )
 
 
 def _e5_v() -> Recipe:
@@ -68,7 +89,7 @@ def _e5_v() -> Recipe:
     return Recipe(_LAST, wording, wording, "<image>")
 
 
-def _vlm2vec(image: str) -> Recipe:
+def _vlm2vec(model_type: str) -> Recipe:
     """With no start-of-image token in its prompts, its Qwen2-VL finds no image to give positions to."""
     asking = "{images} Represent the given image"
     document = Wording("{text}", f"{asking}.", f"{asking} with the following question: {{text}}")
@@ -77,10 +98,16 @@ def _vlm2vec(image: str) -> Recipe:
         text="Find me an everyday image that matches the given caption: {text}",
         image="{images} Find a day-to-day image that looks similar to the provided image.",
     )
-    return Recipe(_LAST, query, document, image, flat_positions=True)
+    recipe = Recipe(_LAST, query, document, "<image>", flat_positions=True)
+    if model_type == "qwen2_vl":
+        return replace(
+            recipe, image_mark="<|image_pad|>", processor_args=Resizing(28, 4, 1280).processor_args
+        )
+    return recipe
 
 
 def _late_interaction(model: Source, architecture: str) -> Recipe:
+    """Images keep Qwen-VL's positions, as in colpali-engine. transformers 5's port of it drops them."""
     if architecture == "ColQwen2ForRetrieval":  # transformers' own; the others are colpali-engine's.
         saved = model.json("processor_config.json")
         padding = model.json("tokenizer_config.json").get("pad_token") or "<|endoftext|>"
@@ -92,5 +119,4 @@ def _late_interaction(model: Source, architecture: str) -> Recipe:
         page, start, end = _QWEN_PAGE, "", "<|endoftext|>" * _QUERY_PADDING
     page, start, end = (text.replace("{", "{{").replace("}", "}}") for text in (page, start, end))
     query = Wording(f"{start}{{text}}{end}", page)
-    flat = architecture == "ColQwen2ForRetrieval"
-    return Recipe(_TOKEN_VECTORS, query, Wording(image=page), flat_positions=flat)
+    return Recipe(_TOKEN_VECTORS, query, Wording(image=page))

@@ -33,7 +33,9 @@ def read_module_list(source: Source) -> Embedder | None:
         raise UsageError(
             f"its modules are {', '.join(kinds)}; vlmtap follows Transformer, Pooling, Dense and Normalize"
         )
-    recipe = _prompts(source, pooling := source.json(f"{modules[1][1]}/config.json"))
+    if not source.has(pooling_file := f"{modules[1][1]}/config.json"):
+        raise UsageError(f"it lacks {pooling_file}, which says how to pool; copy the whole checkpoint")
+    recipe = _prompts(source, pooling := source.json(pooling_file))
     tap, files = f"final:{_pool(pooling)}", []
     heads: dict[str, str] = {}
     for kind, (_, folder) in zip(kinds[2:], modules[2:], strict=True):
@@ -46,7 +48,7 @@ def read_module_list(source: Source) -> Embedder | None:
             raise UsageError(f"it lacks {' or '.join(files[-2:])}; save it again with sentence-transformers")
         heads[name := f"embedding_{len(heads) + 1}"] = str(weights)
         tap += f"+head[{name}]"
-    return Embedder(replace(recipe, tap=tap), heads, tuple((source, name) for name in files), is_default=True)
+    return Embedder(replace(recipe, tap=tap), heads, tuple((source, name) for name in files))
 
 
 def _pool(settings: dict[str, Any]) -> str:
@@ -55,7 +57,8 @@ def _pool(settings: dict[str, Any]) -> str:
         for name, value in settings.items()
         if name.startswith("pooling_mode_") and value
     ]
-    modes = settings.get("pooling_mode") or switched_on or "mean"
+    if not (modes := settings.get("pooling_mode") or switched_on):
+        raise UsageError("the config of its Pooling module names no pooling mode")
     mode = modes if isinstance(modes, str) else " and ".join(modes)
     if mode not in _POOLS:
         raise UsageError(f"it pools by {mode}; vlmtap follows {', '.join(_POOLS)}")
