@@ -14,7 +14,7 @@ from vlmtap.cli import main
 from vlmtap.errors import StoreError
 from vlmtap.record import Failure
 from vlmtap.search.neighbours import nearest
-from vlmtap.store import WriteSession, open_location, open_store, write_failures
+from vlmtap.store import ShardWriter, WriteSession, open_location, open_store, write_failures
 from vlmtap.store.export import export_column
 from vlmtap.store.reader import scan_column
 from vlmtap.store.shards import shard_name
@@ -51,7 +51,10 @@ def take_out_the_shard(target):
 def replace_by_as_many_bytes(target):
     size = len(target.location.read(SHARD))
     take_out_the_shard(target)
-    assert write_shard(target, list("abc"), text="a bat") == size
+    writer = ShardWriter(target, list("abc"))
+    for record in map(make_record, "abc"):
+        writer.write(replace(record, meta=record.meta | {"label": 77}))
+    assert writer.commit() == size
 
 
 @pytest.mark.parametrize("change", [take_out_a_row, take_out_the_shard, replace_by_as_many_bytes])

@@ -22,13 +22,19 @@ def check_sheet(path: Path, image_root: Path | None, has_meta: bool) -> None:
         raise UsageError("a store keeps no pixels; give --image-root, the folder that its paths start from")
 
 
-def draw_sheet(path: Path, query: Path | str, hits: Sequence[Hit], files: Sequence[Path | None]) -> int:
+def draw_sheet(
+    path: Path,
+    query: Path | str,
+    hits: Sequence[Hit],
+    files: Sequence[Path | None],
+    white_level: int | None = None,
+) -> int:
     """`query` is an image file or a text. Returns how many hits have no image among `files`."""
-    pictures = [_thumbnail(file) if file else None for file in files]
-    first = (
-        (_thumbnail(query), "query", query.name) if isinstance(query, Path) else (_card(query), "query", "")
-    )
-    cells = [first]
+    pictures = [_thumbnail(file, white_level) if file else None for file in files]
+    if isinstance(query, Path):
+        cells = [(_thumbnail(query, white_level), "query", query.name)]
+    else:
+        cells = [(_card(query), "query", "")]
     for rank, (hit, picture) in enumerate(zip(hits, pictures, strict=True), 1):
         cells.append((picture, f"{rank}.  {hit.cosine:.4f}", hit.id))
 
@@ -47,9 +53,9 @@ def draw_sheet(path: Path, query: Path | str, hits: Sequence[Hit], files: Sequen
     return sum(picture is None for picture in pictures)
 
 
-def _thumbnail(path: Path) -> Image.Image | None:
+def _thumbnail(path: Path, white_level: int | None) -> Image.Image | None:
     try:
-        picture = Image.fromarray(decode_image(path.read_bytes()))
+        picture = Image.fromarray(decode_image(path.read_bytes(), white_level))
     except (OSError, BadRequestError):
         return None
     scale = _SIDE / max(picture.size)
