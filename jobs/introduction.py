@@ -92,15 +92,13 @@ def describe_corpus(job: Job, rows: int) -> str:
             lines.append("Rows whose download failed in img2dataset are skipped")
         elif skipped := job.corpus.count_skipped(rows):
             lines.append(f"Skipped {count_rows(skipped)} whose download failed in img2dataset")
-    return "\n".join([*lines, *guesses(job.corpus, most_files=limit)])
+    return "\n".join([*lines, *guesses(job.corpus)])
 
 
 def default_tap_note(job: Job, info: EngineInfo) -> list[str]:
     if job.named_taps or not info.catalog.embedding:
         return []
-    if job.taps == (EMBEDDING,):
-        return [f"The tap is {EMBEDDING}, with the prompt that this checkpoint's authors define"]
-    return [f"The tap is {job.taps[0]}; for the checkpoint's own embedding, add --tap {EMBEDDING}"]
+    return [f"The tap is {EMBEDDING}, with the prompt that this checkpoint's authors define"]
 
 
 def describe_first_prompt(job: Job, plan: "EnginePlan | None") -> str:

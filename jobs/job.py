@@ -11,11 +11,13 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from vlmtap.corpus import Corpus, CorpusSettings, Source, find_corpus
+from vlmtap.corpus.answers import AnswerUse
 from vlmtap.embedding import embedding_points
 from vlmtap.errors import UsageError
 from vlmtap.identity import always_recorded, compare
-from vlmtap.images import IMAGE_POLICY
+from vlmtap.images import IMAGE_POLICY, VIDEO_POLICY
 from vlmtap.jobs.adding import see_only_the_prompt
+from vlmtap.jobs.earlier_stores import ID_RULES, check_resumable
 from vlmtap.jobs.rows import draft_rows
 from vlmtap.jobs.settings import JobSettings
 from vlmtap.record import Column
@@ -31,6 +33,7 @@ from vlmtap.settings import (
 )
 from vlmtap.store import Manifest, open_location
 from vlmtap.store.manifest import VIDEO, read_manifest
+from vlmtap.store.urls import absolute_url
 from vlmtap.taps import DEFAULT_TAP, parse_tap
 
 if TYPE_CHECKING:
@@ -92,7 +95,9 @@ class Job:
         engine = _engine_settings(values, settings.service)
         if isinstance(source, os.PathLike):
             source = os.fspath(source)
-        corpus = find_corpus(source, take_settings(CorpusSettings, values), prompting)
+        answer_use = AnswerUse.of(taps if named_taps else (), editing.edits)
+        reading = take_settings(CorpusSettings, values).with_answer_use(answer_use)
+        corpus = find_corpus(source, reading, prompting)
         if prompting.prefill is not None and (answers := corpus.layout.columns.answer):
             raise UsageError(
                 f"--prefill opens an answer, and column {answers!r} has one; add --answer-column none"
@@ -100,7 +105,7 @@ class Job:
         has_video = corpus.layout.columns.are_videos
         if framing != Framing() and not has_video:
             raise UsageError("--fps and --frames apply to videos; drop them, or add --video-column")
-        job = cls(corpus, _absolute(os.fspath(output)), taps, settings, prompting, sampling, engine)
+        job = cls(corpus, absolute_url(output), taps, settings, prompting, sampling, engine)
         return replace(job, editing=editing, named_taps=named_taps, framing=framing if has_video else None)
 
     def fitted(self, info: EngineInfo) -> "Job":
@@ -117,6 +122,7 @@ class Job:
                 "the tap embedding changes the prompt, which a store's taps share; use a new output"
             )
         layout = self.corpus.layout.continuing(stored.meta_type)
+        check_resumable(self.output, stored, layout)
         job = replace(self, corpus=replace(self.corpus, layout=layout))
         if self.settings.add_taps and see_only_the_prompt(self.taps):
             sampling = self.sampling.model_copy(update={"max_new_tokens": 0})
@@ -168,7 +174,8 @@ class Job:
         # A job cannot give engine arguments, so only those that alter the model itself set a service apart.
         running_args = service.identity.get("engine_args", {})
         args = {name: value for name, value in running_args.items() if not always_recorded(name, value)}
-        engine = self.engine.model_copy(update={"engine_args": args})
+        unverified = service.identity.get("unverified", False)
+        engine = self.engine.model_copy(update={"engine_args": args, "unverified": unverified})
         job = replace(self, engine=engine, taps=(DEFAULT_TAP,), editing=Editing())
         wanted = job.following(service.identity).plan(gpu).info
         files, settings = compare(service.identity, service.model_files, wanted.identity, wanted.model_files)
@@ -197,18 +204,31 @@ class Job:
 
     def manifest(self, info: EngineInfo) -> Manifest:
         columns = self.columns(info)
+        new_tokens = self.sampling.max_new_tokens or self.ungenerated
         settings = {
             **info.identity,
             "taps": {column.name: column.tap for column in columns},
             **info.catalog.recorded(self.taps, self.editing.edits, self.editing.tensors),
             **self.prompting.model_dump(mode="json"),
             **self.sampling.model_dump(mode="json"),
-            "max_new_tokens": self.sampling.max_new_tokens or self.ungenerated,
+            "max_new_tokens": new_tokens,
             "image_policy": IMAGE_POLICY,
             "corpus": self.corpus.layout.reading(),
-        } | ({VIDEO: self.framing.model_dump()} if self.framing else {})
+        }
+        if self.framing:
+            settings[VIDEO] = self.framing.model_dump() | VIDEO_POLICY
+        if generation := info.generation.in_effect(new_tokens, self.sampling.temperature):
+            settings["generation_config"] = generation
         branch = self.engine.revision if self.engine else None
-        return Manifest(settings, columns, self.corpus.meta_type, _versions(), info.model_files, branch)
+        return Manifest(
+            settings,
+            columns,
+            self.corpus.meta_type,
+            _versions(),
+            info.model_files,
+            branch,
+            architecture=info.catalog.architecture,
+        )
 
 
 def _engine_settings(values: dict[str, Any], service: str | None) -> EngineSettings | None:
@@ -223,15 +243,8 @@ def _engine_settings(values: dict[str, Any], service: str | None) -> EngineSetti
     return take_settings(EngineSettings, values) if "model" in values else None
 
 
-def _absolute(location: str) -> str:
-    """Ray's workers do not share the driver's working folder."""
-    if not location:
-        raise UsageError("the output is empty; name a folder or s3://bucket/prefix")
-    return location.rstrip("/") if "://" in location else os.path.abspath(os.path.expanduser(location))
-
-
 def _versions() -> dict[str, str]:
-    found = {}
+    found = dict(ID_RULES)
     for package in _RECORDED_PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

@@ -133,4 +133,4 @@ def test_a_prefill_is_left_open_and_is_no_answer(tmp_path):
 def test_a_job_with_answers_refuses_a_prefill(tmp_path):
     (tmp_path / "rows.csv").write_text("prompt,answer\nWhy?,So.\n")
     with pytest.raises(UsageError, match="--answer-column none"):
-        Job.check(tmp_path / "rows.csv", tmp_path / "out", None, {"model": "m", "prefill": "A"})
+        Job.check(tmp_path / "rows.csv", tmp_path / "out", ["final:answer"], {"model": "m", "prefill": "A"})

@@ -13,7 +13,12 @@ Turn = tuple[str, list[str | None]]
 """A role and its content, in which None stands for an image. Stores keep digests of this form."""
 
 _IMAGE_TOKEN = "<image>"
-_VIDEO_OPTIONS = ("video_start", "video_end", "fps", "nframes", "num_frames", "max_frames", "max_pixels")
+_IMAGE_OPTIONS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
+_VIDEO_OPTIONS = (
+    *("video_start", "video_end", "fps", "sample_fps", "nframes", "num_frames", "min_frames", "max_frames"),
+    *("total_pixels", *_IMAGE_OPTIONS),
+)
+_PART_TYPES = ("image", "image_url", "video", "video_url", "audio", "audio_url", "text")
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 
 
@@ -59,18 +64,37 @@ def parse_turns(value: Any, has_video: bool = False) -> tuple[list[Turn], list[A
     turns: list[Turn] = []
     images: list[Any] = []
     for turn in value:
-        speaker = turn.get("from") or turn.get("role")
-        role = _ROLES.get(str(speaker).strip().lower())
-        if role is None:
+        if (role := role_of(turn)) is None:
+            speaker = turn.get("from") or turn.get("role")
             raise BadRequestError(f"unknown speaker {speaker!r}; use one of {', '.join(_ROLES)}")
         content = turn["value"] if turn.get("value") is not None else turn.get("content")
-        parts = content if isinstance(content, list | tuple) else [content]
+        parts = typed_parts(content)
         turns.append((role, [piece for part in parts for piece in _parse_part(part, images, has_video)]))
     return turns, images
 
 
+def role_of(turn: Mapping[str, Any]) -> str | None:
+    return _ROLES.get(str(turn.get("from") or turn.get("role")).strip().lower())
+
+
+def typed_parts(content: Any) -> list[Any]:
+    """A turn's content as a list of parts. One without a type, such as {"image": …}, gets its key's."""
+    parts = []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        is_untyped = isinstance(part, Mapping) and part.get("type") is None
+        keys = [key for key in part if key in _PART_TYPES and part[key] is not None] if is_untyped else []
+        rest = {key: value for key, value in part.items() if key not in _PART_TYPES} if keys else {}
+        parts += [{**rest, "type": key, key: part[key]} for key in keys] or [part]
+    return parts
+
+
 def image_in(part: Mapping[str, Any]) -> Any:
     """The image that is written into a part of a message, or None."""
+    if options := [key for key in _IMAGE_OPTIONS if part.get(key) is not None]:
+        raise BadRequestError(
+            f"an image part's {options[0]} is not read; drop it, and resize the image or set the size "
+            "of all images with --processor-arg"
+        )
     for key in ("image", "image_url", "url", "path", "base64"):
         value = part.get(key)
         if key == "image_url" and isinstance(value, Mapping) and "url" in value:

@@ -10,7 +10,7 @@ from vlmtap.errors import BadRequestError
 from vlmtap.messages import build_prompt, for_video, parse_turns
 from vlmtap.request import Request, Video
 from vlmtap.service import EngineInfo
-from vlmtap.settings import Editing, Framing, Prompting, Sampling, take_settings
+from vlmtap.settings import ClipBounds, Editing, Framing, Prompting, Sampling, take_settings
 
 DEFAULT_ID = "request"
 """Fixed, because the id seeds sampling: the same question gets the same answer."""
@@ -25,7 +25,7 @@ _MOST_STOP_CHARACTERS = 4096
 _LONG_STOP = f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters together"
 
 
-class Question(Prompting, Sampling, Framing):
+class Question(Prompting, Sampling, Framing, ClipBounds):
     id: str | None = Field(None, min_length=1, max_length=1024, description="names the row")
     images: tuple[Any, ...] = ()
     video: Any = None
@@ -59,7 +59,11 @@ class Question(Prompting, Sampling, Framing):
         if any(isinstance(image, Video) for image in images):
             if len(images) > 1:
                 raise BadRequestError("a request holds either images or one video; send the others apart")
-            images = [replace(images[0], fps=self.fps, frames=self.frames)]
+            images = [replace(images[0], fps=self.fps, frames=self.frames, start=self.start, end=self.end)]
+        elif self.start is not None or self.end is not None:
+            raise BadRequestError(
+                "start and end bound a clip of a video, and the request has none; drop them"
+            )
         prompt = self.prompt_token_ids or build_prompt(prompting, len(images), turns=turns)
         taps = info.default_taps if self.taps is None else self.taps
         edits = info.default_editing.edits if self.edits is None else self.edits

@@ -1,6 +1,5 @@
 """From the arguments of `vlmtap.transform` to its stage. All that can be refused is refused here."""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -8,12 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
 
 from vlmtap.actors.engine.assembly import Assembly
 from vlmtap.batch import CALLS_PER_REPLICA, SHARD_BYTES
 from vlmtap.corpus.description import column_parts, guesses
-from vlmtap.corpus.tables import SAMPLE_ROWS
+from vlmtap.corpus.layout import Origin
+from vlmtap.corpus.tables import SAMPLE_ROWS, convert_table
 from vlmtap.deployments.placement import Node, cluster_nodes, place
 from vlmtap.errors import UsageError
 from vlmtap.jobs.execution import configured, ray_logs
@@ -64,6 +65,7 @@ def transform(
     with ray_logs(verbose):
         head = configured(dataset, ordered=True).limit(SAMPLE_ROWS).materialize()
         job = Job.check(head, os.devnull, taps, values)
+        first_rows = head.take_batch(SAMPLE_ROWS, batch_format="pyarrow")
         with planned(job, verbose) as (job, plan, info):
             assert plan is not None
             options = actor_options(plan, cluster_nodes())
@@ -71,10 +73,9 @@ def transform(
         job.columns(info), generates=job.sampling.max_new_tokens > 0, has_video=bool(job.framing)
     )
     outputs.check_free(head.columns())
-    first = _introduce(job, plan)
-
     # Every row is passed on, in its own columns.
     layout = replace(job.corpus.layout, meta_type=None, skips_undownloaded=False)
+    first = _introduce(job, plan, convert_table(first_rows, layout, Origin("", ""), ids_only=False))
     start = partial(start_engine, plan, verbose)
     rows = dataset.limit(job.settings.limit) if job.settings.limit else dataset
     # A block is one actor's work, and the engine would run dry between the batches of a large one.
@@ -83,7 +84,7 @@ def transform(
         Transform,
         fn_constructor_args=(start, layout, job.loader(), outputs, job.settings.max_failed_share),
         batch_format="pyarrow",
-        batch_size=None,
+        batch_size=size,
         udf_modifying_row_count=False,
         compute=ActorPoolStrategy(
             min_size=plan.settings.replicas,
@@ -111,14 +112,12 @@ def actor_options(plan: "EnginePlan", nodes: Sequence[Node]) -> dict[str, Any]:
     return options
 
 
-def _introduce(job: Job, plan: "EnginePlan") -> TriedRow | None:
+def _introduce(job: Job, plan: "EnginePlan", rows: pa.Table) -> TriedRow | None:
     """Show what was guessed, and return the first row that would reach the model."""
-    if plan.caveat:
-        logging.getLogger(__name__).warning("%s", plan.caveat)
     parts = column_parts(job.corpus)
     lines = [f"{part}: {source.removesuffix(' (kept in meta)')}" for part, source in parts.items()]
     trial = Trial(job, plan)
-    first = next(trial.run(job.corpus.head), None)
+    first = next(trial.run(rows), None)
     prompt = trial.describe(first) if first else f"The first rows will fail, such as {trial.failures[0]}"
     print(
         *lines,

@@ -134,7 +134,7 @@ def test_an_image_needs_a_text_where_rows_had_their_own_prompts(folder, own):
     column = vlmtap.open(folder / "store").columns["last"]
     with pytest.raises(vlmtap.UsageError, match="--text"):
         query_request(settings, column, image, None)
-    assert query_request(settings, column, image, "Why?").prompt[-1].content[-1] == "Why?"
+    assert query_request(settings, column, image, "Why?", answer="").prompt[-1].content[-1] == "Why?"
     assert query_request(settings, replace(column, tap="vision.1:all:mean", per_token=False), image, None)
 
 

@@ -10,6 +10,7 @@ SHARD = {
     "./v1.0/b.jpg": png(2),
     "./v1.0/._a.jpg": b"resource fork",
     "./v1.0/a.cls": b"7\n",
+    "./v1.0/b.json": b'{"prompt": "Which?"}',
     "./v1.0/b.txt": b"A dog",
     "./v1.0/a.PNG": png(1),
 }

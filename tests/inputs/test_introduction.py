@@ -11,7 +11,6 @@ from PIL import Image
 from tests.inputs.corpora import encode, jsonl, png, write
 from tests.jobs.mock_engine import INFO
 from tests.tiny import build
-from vlmtap.corpus import find
 from vlmtap.errors import UsageError
 from vlmtap.jobs import preview
 from vlmtap.jobs.introduction import describe_corpus, describe_first_prompt
@@ -26,7 +25,8 @@ def job_for(path, taps=None, **values):
 
 def test_columns_and_guesses_are_shown(tmp_path):
     path = jsonl(tmp_path, {"id": 1, "image": "a.png", "question": "Which?", "A": "x", "answer": "A", "n": 1})
-    lines = [" ".join(line.split()) for line in describe_corpus(job_for(path), 1204).splitlines()]
+    job = job_for(path, ["final:answer"], prompt_column="question")
+    lines = [" ".join(line.split()) for line in describe_corpus(job, 1204).splitlines()]
     assert lines[:6] == [
         "1,204 rows",
         "id column 'id'",
@@ -35,8 +35,7 @@ def test_columns_and_guesses_are_shown(tmp_path):
         "answer column 'answer'",
         "passed over 'A', 'n' (kept in meta)",
     ]
-    assert "--answer-column none" in lines[6]
-    assert "--prompt-template '{question} {A}'" in lines[7]
+    assert "--prompt-template '{question} {A}'" in lines[6]
     settled = describe_corpus(job_for(path, answer_column="none", prompt_template="{question} {A}"), 1)
     assert "--" not in settled
     assert "'answer', 'n'" in settled
@@ -46,18 +45,6 @@ def test_columns_and_guesses_are_shown(tmp_path):
 def test_a_manifest_among_loose_images_is_named(tmp_path):
     jsonl(tmp_path / "in", {"image": "a.png"})
     assert "not 'm.jsonl'" in describe_corpus(job_for(tmp_path / "in"), 2)
-
-
-def test_windows_1252_is_announced_however_late_it_shows(tmp_path, monkeypatch):
-    monkeypatch.setattr(find, "SAMPLE_ENTRIES", 1)
-    text = "id;prompt\n1;Why?\n2;Что?\n"
-    path = write(tmp_path, {"m.csv": text.encode("cp1251")})
-    note = describe_corpus(job_for(path), 2).splitlines()[-1]
-    assert "Windows-1252, which makes line 3 '2;\xd7\xf2\xee?'" in note
-    assert "--encoding" in note
-    assert "1252" not in describe_corpus(job_for(path, encoding="cp1251"), 2)
-    for encoding in ("utf-8", "utf-16"):
-        assert "1252" not in describe_corpus(job_for(write(tmp_path, {"m.csv": text.encode(encoding)})), 2)
 
 
 def test_a_services_first_prompt_is_that_of_the_first_sound_row(tmp_path):

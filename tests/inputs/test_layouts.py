@@ -67,6 +67,7 @@ def test_dotted_names_in_a_tar_keep_their_sidecars(tmp_path):
         "Kite.V1.png": png(1),
         "Kite.V1.json": b'{"prompt": "Flying?"}',
         "10.01.png": png(2),
+        "10.01.json": b'{"prompt": "Earlier?"}',
         "10.02.png": png(3),
         "10.02.json": b'{"prompt": "Later?"}',
         "pair.left.png": png(4),

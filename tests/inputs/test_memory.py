@@ -29,12 +29,12 @@ def test_a_list_holds_images_in_any_form_and_keeps_its_labels(tmp_path, monkeypa
         {"id": np.int64(0), "image": write(tmp_path, {"a.png": png(1)}), "day": day, "mixed": 1},
         {"id": 1, "image": Image.open(io.BytesIO(png(2))), "box": np.array([1, 2]), "mixed": "one"},
         {"id": 2, "image": np.full((3, 4, 3), 3, np.uint8), "deep": {"a": np.float32(0.5)}},
-        {"id": 3, "image": (png(4), png(5)), "prompt": "Alike?"},
+        {"id": 3, "image": (png(4), png(5))},
         {"id": 4, "image": object()},
     ]
     requests, failures = read(rows)
     assert (shades(requests), list(failures)) == ({"0": [1], "1": [2], "2": [3], "3": [4, 5]}, ["4"])
-    assert requests["3"].prompt == (user(SLOT, SLOT, "Alike?"),)
+    assert requests["3"].prompt == (user(SLOT, SLOT, DEFAULT_PROMPT),)
     metas = [{name: value for name, value in one.meta.items() if value} for one in requests.values()]
     assert metas == [{"day": day, "mixed": "1"}, {"box": [1, 2], "mixed": "one"}, {"deep": '{"a": 0.5}'}, {}]
 
@@ -47,10 +47,10 @@ def test_a_list_of_paths_starts_from_the_working_folder(tmp_path, monkeypatch):
 
 def test_a_dataframes_gaps_are_empty_and_its_named_index_is_a_column():
     columns = {"image": [png(1), png(2)], "prompt": ["Why?", None], "n": pd.array([None, 7], "Int64")}
-    requests, _ = read(pd.DataFrame(columns, index=pd.Index(["a", "b"], name="id")))
+    requests, failures = read(pd.DataFrame(columns, index=pd.Index(["a", "b"], name="id")))
+    assert "nothing in 'prompt'" in failures["b"].cause
     assert {name: (one.prompt, one.meta) for name, one in requests.items()} == {
         "a": ((user(SLOT, "Why?"),), {"n": None}),
-        "b": ((user(SLOT, DEFAULT_PROMPT),), {"n": 7}),
     }
 
 

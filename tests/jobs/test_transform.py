@@ -17,12 +17,14 @@ import vlmtap
 from tests.jobs.mock_engine import INFO, MockEngine, color, png
 from tests.tiny import build
 from vlmtap.deployments.cluster import connect
-from vlmtap.deployments.placement import Node
+from vlmtap.deployments.placement import Node, place
 from vlmtap.errors import UsageError, VlmtapError
+from vlmtap.jobs import extraction
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.stage import transform as stage
 from vlmtap.jobs.stage.outputs import Outputs
 from vlmtap.jobs.stage.worker import Transform
+from vlmtap.patching import replaced
 
 TAP = "v=final:last+cols[..3]"
 
@@ -48,18 +50,23 @@ class NotedEngine(MockEngine):
 
 
 async def start_mock(folder, plan, verbose):
-    return NotedEngine(folder / str(os.getpid()))
+    return NotedEngine(folder / "".join([str(os.getpid()), *(f".gpu{gpu}" for gpu in ray.get_gpu_ids())]))
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    with connect(new=True):
+    # The two GPUs are only numbers that Ray hands out. Engines are planned for the CPU.
+    with (
+        replaced(ray, "init", partial(ray.init, num_gpus=2)),
+        replaced(extraction, "cluster_has_gpus", lambda: False),
+        connect(new=True),
+    ):
         yield build("llava", tmp_path_factory.mktemp("model"), layers=2)
 
 
 @pytest.fixture
 def engines(tmp_path_factory, monkeypatch):
-    """A file for each engine that has started, named after its process."""
+    """A file for each engine that has started, named after its process and its GPUs."""
     folder = tmp_path_factory.mktemp("engines")
     monkeypatch.setattr(stage, "start_engine", partial(start_mock, folder))
     return folder
@@ -133,6 +140,26 @@ def test_a_limit_and_the_users_order_hold(model, engines):
 def test_a_wrong_setting_is_refused_by_the_call(model, settings, cause):
     with pytest.raises(UsageError, match=cause):
         vlmtap.transform(photos(["a"]), model=model, **settings)
+
+
+@pytest.mark.cluster
+def test_first_rows_that_all_fail_are_reported_and_kept(model, engines, capsys):
+    """img2dataset's failed downloads, which a job skips."""
+    status = ["failed_to_download"] * 32 + ["success"]
+    rows = {"key": list(map(str, range(33))), "status": status, "error_message": status}
+    source = ray.data.from_arrow(pa.table(rows | {"jpg": [None] * 32 + [png(1)]}))
+    features = vlmtap.transform(source, model=model, taps=TAP)
+    assert "The first rows will fail" in capsys.readouterr().err
+    assert sorted(row["error"] is None for row in features.take_all()) == [False] * 32 + [True]
+
+
+@pytest.mark.cluster
+def test_the_stage_runs_on_the_clusters_gpus(model, engines, monkeypatch):
+    monkeypatch.setattr(stage, "place", lambda plan, nodes: place(replace(plan, gpu=True), nodes))
+    features = vlmtap.transform(photos(list("abcde")), model=model, taps=TAP, batch_size=2, replicas=2)
+    rows = sorted(features.take_all(), key=lambda row: row["n"])
+    assert [list(row["v"]) for row in rows] == list(map(color, range(5)))
+    assert sorted(note.suffix for note in engines.iterdir()) == [".gpu0", ".gpu1"]
 
 
 @pytest.mark.cluster

@@ -37,6 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("store", metavar="STORE", help="a folder, or s3://bucket/prefix")
     parser.add_argument("--image", type=Path, metavar="FILE", help="an image, sent with the store's prompt")
     parser.add_argument("--text", help="a text, sent in place of the store's prompt")
+    parser.add_argument(
+        "--system", metavar="TEXT", help="the query's system message, if each row had its own"
+    )
+    parser.add_argument("--answer", metavar="TEXT", help="the query's answer, if each row had one appended")
     parser.add_argument("--column", metavar="NAME", help="a pooled tap's column, if the store has several")
     parser.add_argument("--top", type=int, default=10, metavar="N", help="rows to show (default: 10)")
     parser.add_argument("--sheet", type=Path, metavar="FILE", help="also draw a contact sheet, .png or .jpg")
@@ -58,7 +62,13 @@ def run(args: argparse.Namespace) -> int:
     if not len(store):
         raise UsageError(f"{store.url} has no rows yet; `vlmtap inspect` shows its state")
     request = query_request(
-        scan.manifest.settings, scan.column, args.image, args.text, vars(args).get("tensors")
+        scan.manifest.settings,
+        scan.column,
+        args.image,
+        args.text,
+        vars(args).get("tensors"),
+        args.system,
+        args.answer,
     )
     record = _embed(args, scan.manifest, request)
     query, indices = record.features[scan.column.name], record.indices.get(scan.column.name)
@@ -80,7 +90,9 @@ def run(args: argparse.Namespace) -> int:
     if args.sheet:
         root = args.image_root or Path.cwd()
         files = image_files(store, [hit.id for hit in hits], root)
-        if missing := draw_sheet(args.sheet, args.image or args.text, hits, files):
+        if missing := draw_sheet(
+            args.sheet, args.image or args.text, hits, files, store.settings.get("white_level")
+        ):
             print(f"{missing} of {len(hits)} ids are not images in {root}; see --image-root", file=sys.stderr)
     return 0
 

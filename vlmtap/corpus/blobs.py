@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from vlmtap.corpus.files import resolve
 from vlmtap.corpus.schema import Blob, Located
 from vlmtap.images import to_file
+from vlmtap.io.locations import resolve
 
-# How JPEG, PNG, GIF and WebP files start in base64.
-_BASE64_STARTS = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR")
+# How JPEG, PNG, GIF and WebP files start in base64, in its standard and its URL-safe alphabet.
+_BASE64_STARTS = ("/9j/", "_9j_", "iVBORw0KGgo", "R0lGOD", "UklGR")
 
 
 def is_inline(text: str) -> bool:
@@ -36,7 +36,8 @@ def unlisted(value: Any) -> Any:
 def image_blobs(value: Any, root: str) -> list[Blob]:
     match value:
         case str() if is_inline(value):
-            return [{"data": base64.b64decode(value.rpartition(",")[2])}]
+            # This reads both alphabets. URL-safe writers often drop the padding, and extra is ignored.
+            return [{"data": base64.urlsafe_b64decode(value.rpartition(",")[2] + "==")}]
         case str():
             return [{"location": os.fsencode(resolve(root, value.strip()))}] if value.strip() else []
         case None:

@@ -26,7 +26,18 @@ class Columns:
     prompt: str | None = None
     messages: str | None = None
     system: str | None = None
+    history: str | None = None
     answer: str | None = None
+    start: str | None = None
+    end: str | None = None
+    label: str | None = None
+    """The field of `meta` that takes a conversation's closing assistant turn in place of the model."""
+    refuses_closing_answer: bool = False
+    """A conversation that ends in an assistant turn fails, since the user has not said what that turn is."""
+    needs_text: bool = False
+    """A row with an empty prompt fails, since the user gave no prompt to fall back on."""
+    has_signed_text: bool = False
+    """The text that ids are made from holds URLs with credentials."""
     image_template: Template | None = None
     prompt_template: Template | None = None
     clips: tuple[str, ...] = ()
@@ -44,8 +55,10 @@ class Columns:
 
     @cached_property
     def texts(self) -> list[str]:
+        """The columns besides the images that shape a request. Ids depend on their order."""
         fields = self.prompt_template.columns if self.prompt_template else []
-        return [name for name in (*fields, self.prompt, self.messages, self.answer, self.system) if name]
+        others = (self.prompt, self.messages, self.answer, self.system, self.history, self.start, self.end)
+        return [name for name in (*fields, *others) if name]
 
     @cached_property
     def read(self) -> list[str]:

@@ -1,15 +1,9 @@
 """What was decided about a corpus, in words. A job shows every guess that it makes."""
 
-from concurrent.futures import ThreadPoolExecutor
-
-from vlmtap.corpus.columns import KEY, Columns, plain_name, quoted
+from vlmtap.corpus.columns import KEY, Columns, quoted
 from vlmtap.corpus.corpus import Corpus, FileCorpus
+from vlmtap.corpus.left_out import prompt_parts
 from vlmtap.corpus.meta import EXTRA
-from vlmtap.corpus.parts import FilePart
-from vlmtap.corpus.text import first_windows_1252_line
-
-_CHOICES = {"a", "b", "c", "d", "choices", "options", "hint"}
-_SCAN_THREADS = 16
 
 
 def column_parts(corpus: Corpus) -> dict[str, str]:
@@ -21,60 +15,37 @@ def column_parts(corpus: Corpus) -> dict[str, str]:
         "video" if columns.are_videos else "image": (
             "each file" if in_files else _named(*columns.images) or _template(settings.image_template)
         ),
+        "clip start": _named(columns.start),
+        "clip end": _named(columns.end),
         "embeddings": _named(columns.embeddings),
         "system": _named(columns.system),
+        "history": _named(columns.history),
         "prompt": _named(columns.prompt) or _template(settings.prompt_template),
         "messages": _named(columns.messages),
         "answer": _named(columns.answer),
+        "label": columns.label
+        and f"each conversation's closing assistant turn (kept in meta as {columns.label!r})",
         "passed over": (passed := _passed_over(columns)) and f"{quoted(passed)} (kept in meta)",
     }
     return {part: source for part, source in parts.items() if isinstance(source, str) and source}
 
 
-def guesses(corpus: Corpus, most_files: int | None = None) -> list[str]:
+def guesses(corpus: Corpus) -> list[str]:
     """What the user should check, each with the flag that changes it."""
     columns, settings = corpus.layout.columns, corpus.layout.settings
     notes = []
-    if columns.answer and not settings.answer_column:
-        notes.append(
-            f"The column {columns.answer!r} is appended as the answer, so `last` is a token after it; "
-            "to keep it only as a label, add --answer-column none"
-        )
-    choices = [name for name in _passed_over(columns) if plain_name(name) in _CHOICES]
-    if columns.prompt and choices:
+    if columns.prompt and (choices := prompt_parts(_passed_over(columns))):
         example = " ".join(f"{{{name}}}" for name in (columns.prompt, *choices))
         notes.append(f"The prompt leaves out {quoted(choices)}; --prompt-template {example!r} joins columns")
     if columns.clips and columns.images and not (columns.are_videos or settings.image_column):
         notes.append(f"The images are read, and not {quoted(columns.clips)}; for videos, add --video-column")
     if "\\n" in (settings.prompt_template or ""):
         notes.append(r"The template's \n is two characters, not a line break; in a shell, write $'a\nb'")
-    if isinstance(corpus, FileCorpus):
-        if corpus.ignored:
-            notes.append(
-                f"Only the loose images are read, not {quoted(corpus.ignored[:3])}; to read that, name it"
-            )
-        if not settings.encoding and (note := _windows_1252(corpus, most_files)):
-            notes.append(note)
+    if isinstance(corpus, FileCorpus) and corpus.ignored:
+        notes.append(
+            f"Only the loose images are read, not {quoted(corpus.ignored[:3])}; to read that, name it"
+        )
     return notes
-
-
-def _windows_1252(corpus: FileCorpus, most_files: int | None) -> str | None:
-    """A file's first accent may be far past the sample, so the files are read to their end."""
-    texts = [
-        part.origin
-        for part in corpus.parts
-        if isinstance(part, FilePart) and part.kind in ("json", "csv", "txt")
-    ]
-    with ThreadPoolExecutor(_SCAN_THREADS) as threads:
-        lines = threads.map(first_windows_1252_line, [origin.location for origin in texts[:most_files]])
-        for origin, line in zip(texts, lines, strict=False):
-            if line:
-                threads.shutdown(cancel_futures=True)
-                return (
-                    f"{origin.name} is not Unicode and is read as Windows-1252, which makes line {line[0]} "
-                    f"{line[1]!r}; if that is wrong, add --encoding, such as cp1251 or gbk"
-                )
-    return None
 
 
 def _id_source(corpus: Corpus) -> str:

@@ -4,10 +4,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vlmtap.corpus import looks
+from vlmtap.corpus import left_out, looks
 from vlmtap.corpus.columns import KEY, Columns, FirstRows, plain_name, quoted
-from vlmtap.corpus.conversations import hold_only_videos
+from vlmtap.corpus.conversations import (
+    CLOSING_ANSWER_ADVICE,
+    ends_in_answer,
+    history_turns,
+    hold_only_videos,
+    is_conversation,
+)
 from vlmtap.corpus.files import is_image, is_reference, is_video, without_caption_number
+from vlmtap.corpus.ids import texts_hold_credentials
 from vlmtap.corpus.schema import Located
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
 from vlmtap.corpus.templates import Template
@@ -38,7 +45,7 @@ _CLIP_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".fla
 
 def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Prompting) -> Columns:
     guess = _Guess(sample, settings, prompting)
-    columns = guess.texts(guess.media())
+    columns = guess.answers(guess.texts(guess.media()))
     asks = bool(columns.prompt or columns.messages or columns.prompt_template)
     ids = [
         [KEY] if KEY in guess.free else [],
@@ -48,39 +55,48 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Promp
     id_column = None if settings.number_rows else guess.choose("id", *ids)
     if not columns.media and columns.messages and not settings.image_column and not settings.video_column:
         columns = replace(columns, are_videos=hold_only_videos(sample[columns.messages]))
+    columns = guess.bounds(columns)
     if not (columns.media or columns.are_videos):
+        guess.check_prompt_leaves_something(asks)
         _check_text_only(sample, asks, settings)
     elif asks and columns.images and not (settings.image_column or columns.are_videos):
         guess.check_no_more_images(columns.images[0])
+    left_out.check_nothing_left_out(sample, replace(columns, id=id_column), settings)
 
     cells = [] if columns.image_template else columns.media
     by_path = bool(columns.media) and all(looks.is_path(value) for name in cells for value in sample[name])
     # An answer doubles as a label, and a path says which image a row was, unless it is the id.
     keep_path = by_path and bool(id_column or columns.texts or settings.number_rows or len(cells) > 1)
-    used = {id_column, columns.prompt, columns.messages, columns.system, *([] if keep_path else cells)}
+    used = {id_column, columns.prompt, columns.messages, columns.system, columns.history}
+    used |= set([] if keep_path else cells)
     used |= {name for name in sample if any(isinstance(value, Located) for value in sample[name][:1])}
     own = tuple(name for name in sample if name not in used)
     clips = () if settings.image_column == (NO_COLUMN,) else guess.clips()
-    return replace(columns, id=id_column, clips=clips, own=own, by_path=by_path)
+    signed = not id_column and any(texts_hold_credentials(sample[name]) for name in columns.texts)
+    return replace(columns, id=id_column, clips=clips, own=own, by_path=by_path, has_signed_text=signed)
 
 
 def unseen_names(
     sample: FirstRows, settings: CorpusSettings, columns: Columns, prompting: Prompting
 ) -> frozenset[str]:
     """Names that would have changed the requests, had the sample held such a column."""
+    text_is_settled = settings.prompt_template or "prompt" in prompting.model_fields_set
     guessed = [
         (_IMAGE, settings.image_column or settings.image_template or settings.video_column),
-        (set.union(*_PROMPT), settings.prompt_column or settings.prompt_template),
-        (_MESSAGES, settings.messages_column or settings.prompt_template),
-        ({"answer"}, settings.answer_column),
+        (set.union(*_PROMPT), settings.prompt_column or text_is_settled),
+        (_MESSAGES, settings.messages_column or text_is_settled),
+        ({"history"}, settings.history_column or not (columns.prompt or columns.prompt_template)),
+        ({"answer"}, settings.answer_column or not settings.answer_use.selected),
         ({"system"}, settings.system_column or prompting.system is not None or not columns.messages),
     ]
-    return frozenset().union(*(names for names, settled in guessed if not settled)).difference(sample)
+    absent = frozenset().union(*(names for names, settled in guessed if not settled)).difference(sample)
+    return absent | left_out.names_to_watch(sample, columns, settings)
 
 
 class _Guess:
     def __init__(self, sample: FirstRows, settings: CorpusSettings, prompting: Prompting) -> None:
         self._sample, self._settings, self._prompting = sample, settings, prompting
+        self._has_prompt = "prompt" in prompting.model_fields_set
         self.free = {name: values for name, values in sample.items() if name not in settings.named_columns}
         """The columns that play no part yet."""
 
@@ -122,24 +138,75 @@ class _Guess:
     def texts(self, columns: Columns) -> Columns:
         messages = prompt = None
         if template := self._template("prompt"):
-            if "prompt" in self._prompting.model_fields_set:
+            if self._has_prompt:
                 raise UsageError("give either --prompt or --prompt-template")
-            for name in set(template.columns) & set(self.named({"answer", *_SYSTEM})):
+            for name in set(template.columns) & set(self.named({"answer", "history", *_SYSTEM})):
                 del self.free[name]  # It is in the prompt already.
         else:
-            messages = self.choose("messages", self.named(_MESSAGES))
+            messages = self.choose("messages", [] if self._has_prompt else self.named(_MESSAGES))
             prompt = self.choose("prompt") if messages else self._prompt(columns)
         if prompt and messages:
             if self._settings.messages_column:
                 raise UsageError("give either --prompt-column or --messages-column")
             messages = None
+        if prompt and not self._settings.messages_column and self._holds_conversations(prompt):
+            prompt, messages = None, prompt
         system = self.choose("system", self._system_candidates(bool(messages)))
-        if system and self._prompting.raw_prompt and not messages:
-            raise UsageError("a raw prompt is sent as written; put --system-column into --prompt-template")
-        answer = self.choose("answer", [] if messages else self.named({"answer"}))
+        history = self.choose("history", self._history_candidates() if prompt or template else [])
+        for role, name in (("system", system), ("history", history)):
+            if name and self._prompting.raw_prompt and not messages:
+                raise UsageError(
+                    f"a raw prompt is sent as written; put the column {name!r} into --prompt-template, "
+                    f"or pass it over with --{role}-column none"
+                )
         return replace(
-            columns, prompt=prompt, messages=messages, system=system, answer=answer, prompt_template=template
+            columns,
+            prompt=prompt,
+            messages=messages,
+            system=system,
+            history=history,
+            prompt_template=template,
+            needs_text=bool(prompt or messages) and not self._has_prompt,
         )
+
+    def answers(self, columns: Columns) -> Columns:
+        """The model sees an answer only if a flag, a tap or an edit asks for it. Otherwise it is a label."""
+        use, given = self._settings.answer_use, self._settings.answer_column
+        has_answers = any(map(ends_in_answer, self._sample.get(columns.messages or "", ())))
+        answer = self.choose("answer", self.named({"answer"}) if use.selected and not has_answers else [])
+        if answer and not given and use.affected:
+            raise UsageError(
+                f"the column {answer!r} must be appended for the selection `answer`, and {use.affected} "
+                f"would then see it; accept that with --answer-column {answer!r}, or run that one in a job "
+                "of its own"
+            )
+        if answer or not columns.messages:
+            return replace(columns, answer=answer)
+        if given:
+            return replace(columns, label="last_turn" if "answer" in self._sample else "answer")
+        if has_answers and use.default_tap:
+            raise UsageError(
+                f"conversations in {columns.messages!r} end in an assistant turn, {CLOSING_ANSWER_ADVICE}"
+            )
+        return replace(columns, refuses_closing_answer=use.default_tap)
+
+    def bounds(self, columns: Columns) -> Columns:
+        start, end = self.choose("start"), self.choose("end")
+        if (start or end) and not columns.are_videos:
+            raise UsageError(
+                "--start-column and --end-column apply to videos; drop them, or add --video-column"
+            )
+        return replace(columns, start=start, end=end)
+
+    def check_prompt_leaves_something(self, has_text: bool) -> None:
+        """In a corpus without an image column, --prompt would make every row the same request."""
+        if self._has_prompt and not has_text:
+            for role, names in (("messages", _MESSAGES), ("prompt", set.union(*_PROMPT))):
+                for name in self.named(names)[:1]:
+                    raise UsageError(
+                        f"--prompt takes the place of the column {name!r}, and there is no image column; "
+                        f"drop --prompt, or add --{role}-column {name!r} to use it only for empty cells"
+                    )
 
     def clips(self) -> tuple[str, ...]:
         return tuple(
@@ -226,8 +293,9 @@ class _Guess:
     def _prompt(self, media: Columns) -> str | None:
         # Beside a question's id, `text` is the question. Elsewhere it is a caption.
         text = self.named({"text"}) if "questionid" in map(plain_name, self._sample) else []
-        prompt = self.choose("prompt", *map(self.named, _PROMPT), text)
-        if prompt or self._settings.prompt_column or "prompt" in self._prompting.model_fields_set:
+        if self._has_prompt or self._settings.prompt_column:
+            return self.choose("prompt")
+        if prompt := self.choose("prompt", *map(self.named, _PROMPT), text):
             return prompt
         texts = {
             name: found for name in self.free if name not in media.media and (found := self._strings(name))
@@ -245,6 +313,13 @@ class _Guess:
                 f"--prompt-column {doubtful[0]!r}, or pass it over with --prompt-column none"
             )
         return None
+
+    def _holds_conversations(self, name: str) -> bool:
+        return any(map(is_conversation, self._sample[name][: looks.VALUES_JUDGED]))
+
+    def _history_candidates(self) -> list[str]:
+        named = self.named({"history"})
+        return [name for name in named if all(history_turns(x) is not None for x in self._sample[name])]
 
     def _system_candidates(self, beside_messages: bool) -> list[str]:
         if self._prompting.system is not None or self._prompting.raw_prompt:

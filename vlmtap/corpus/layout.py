@@ -1,19 +1,19 @@
 """From entries, as their file spells them, to rows in the one schema."""
 
-import hashlib
-import json
-import math
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import pyarrow as pa
 
 from vlmtap.corpus import meta
-from vlmtap.corpus.blobs import image_blobs, is_inline
 from vlmtap.corpus.columns import Columns, plain_name
-from vlmtap.corpus.content import RowReader
+from vlmtap.corpus.content import GROUNDED_OBJECTS, USUAL_CLIPS, RowReader
+from vlmtap.corpus.ids import cell_id, image_id, text_suffix
+from vlmtap.corpus.left_out import is_filled
+from vlmtap.corpus.public import public_array, public_text
 from vlmtap.corpus.schema import ROW_SCHEMA, Entry, unicode_text
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.settings import DEFAULT_PROMPT
@@ -46,6 +46,11 @@ class Layout:
     skips_undownloaded: bool = False
     """img2dataset keeps a row for each URL, with its `status`, and an image only if the download worked."""
 
+    def __post_init__(self) -> None:
+        fields = list(self.meta_type or ())
+        if (label := self.columns.label) and label not in (field.name for field in fields):
+            object.__setattr__(self, "meta_type", pa.struct([*fields, (label, pa.string())]))
+
     def continuing(self, stored: pa.StructType | None) -> "Layout":
         """For a store that was begun without captions, or while the corpus was short enough to sample."""
         if self.captioned and stored is None and not self.columns.texts:
@@ -70,9 +75,11 @@ class Layout:
             choices["image_column"] = images[0] if len(images) == 1 else list(images)
         if self.columns.are_videos and self.columns.images:
             choices["video_column"] = plain_name(self.columns.images[0])
-        for role in ("embeddings", "prompt", "messages", "system", "answer"):
+        for role in ("embeddings", "prompt", "messages", "system", "history", "answer", "start", "end"):
             if name := getattr(self.columns, role):
                 choices[f"{role}_column"] = plain_name(name)
+        if self.columns.label:
+            choices["closing_answer"] = "label"
         return choices
 
     def ids(self, entries: Sequence[Entry], origin: Origin) -> pa.Table:
@@ -80,15 +87,28 @@ class Layout:
 
     def rows(self, entries: Sequence[Entry], origin: Origin, own: pa.Array | None = None) -> pa.Table:
         """`own` is the meta column, where the format has it in Arrow already."""
-        root = self.settings.image_root or posixpath.dirname(origin.location)
-        table = pa.Table.from_pylist([self._row(entry, origin, root) for entry in entries], ROW_SCHEMA)
+        root = self.root(origin)
+        rows = [self._row(entry, origin, root) for entry in entries]
+        table = pa.Table.from_pylist(rows, ROW_SCHEMA)
         if self.meta_type is None:
             return table
         if own is None:
             own = meta.from_values(
                 (entry.values for entry in entries), self.meta_type, set(self.columns.read)
             )
-        return table.append_column("meta", own)
+        if self.columns.label:
+            own = meta.with_field(own, self.columns.label, [row.get("label") for row in rows])
+        return table.append_column("meta", public_array(own))
+
+    def root(self, origin: Origin) -> str:
+        """The folder that relative paths start from."""
+        return self.settings.image_root or posixpath.dirname(origin.location)
+
+    @cached_property
+    def watched(self) -> list[str]:
+        """Columns that no request is made from, but that can make a row fail."""
+        names = {*self.unseen, *self.columns.clips, *USUAL_CLIPS, GROUNDED_OBJECTS}
+        return sorted(names.difference(self.columns.read))
 
     def failed_row(self, row_id: str, cause: str) -> pa.Table:
         table = pa.Table.from_pylist([{"id": unicode_text(row_id), "error": unicode_text(cause)}], ROW_SCHEMA)
@@ -98,32 +118,29 @@ class Layout:
         """The columns that ids are made from."""
         if self.columns.id:
             return [self.columns.id]
-        return [] if self._numbered(origin) else self.columns.read
+        return [] if self.is_numbered(origin) else self.columns.read
 
     @property
     def numbers_rows(self) -> bool:
         """Whether a row without an id is known by its place, if it has a fixed one."""
         return self.settings.number_rows or (bool(self.columns.media) and not self.columns.by_path)
 
-    def _numbered(self, origin: Origin) -> bool:
+    def is_numbered(self, origin: Origin) -> bool:
         return bool(origin.name) and self.numbers_rows
 
     def _id(self, entry: Entry, origin: Origin) -> str:
         if self.columns.id:
-            name = _as_id(entry.values.get(self.columns.id))
+            name = cell_id(entry.values.get(self.columns.id))
         else:
-            name = None if self._numbered(origin) else self._id_from_content(entry.values)
+            name = None if self.is_numbered(origin) else self._id_from_content(entry.values)
         if name:
             return unicode_text(name)
         return unicode_text(f"{origin.name}:{entry.number}") if origin.name else "(no id)"
 
     def _id_from_content(self, values: dict[str, Any]) -> str:
         """The image's path, and a digest of the row's text: unlike a row number, it survives an edit."""
-        image = _image_name(self.columns.media_value(values))
         texts = [values.get(name) for name in self.columns.texts]
-        if not any(texts):
-            return image
-        return f"{image}#{_digest(json.dumps(texts, sort_keys=True, default=repr).encode())}"
+        return image_id(self.columns.media_value(values)) + text_suffix(texts)
 
     def _row(self, entry: Entry, origin: Origin, root: str) -> dict[str, Any]:
         row_id, error = self._id(entry, origin), entry.error
@@ -132,47 +149,19 @@ class Layout:
                 return {"id": row_id, **self._content(entry.values, root)}
             except ValueError as cause:
                 error = str(cause)
-        return {"id": row_id, "error": unicode_text(error)}
+        return {"id": row_id, "error": unicode_text(public_text(error))}
 
     def _content(self, values: dict[str, Any], root: str) -> dict[str, Any]:
         columns = self.columns
-        if columns.id and not _as_id(values.get(columns.id)):
+        if columns.id and not cell_id(values.get(columns.id)):
             raise ValueError(f"the row has no text or number in its id column {columns.id!r}")
-        if late := [name for name in self.unseen.intersection(values) if values[name] is not None]:
-            raise ValueError(f"the corpus's first rows lack the column {late[0]!r}; move this row to the top")
+        if late := [name for name in self.unseen.intersection(values) if is_filled(values[name])]:
+            raise ValueError(
+                f"the corpus's first rows have nothing in the column {min(late)!r}, so it was not "
+                "considered for the model's input; move this row to the top"
+            )
         if self.misfits == "refused":
             kinds = {field.name: field.type for field in self.meta_type or ()}
             if extra := list(meta.fit(values, kinds, set(columns.read))[1]):
                 raise ValueError(f"the store has no place for this row's {extra[0]!r}; use a new output")
         return RowReader(columns, self.settings, self.default_prompt).content(values, root)
-
-
-def _as_id(value: Any) -> str | None:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, float):  # pandas writes 7 as 7.0 in a column that has a gap
-        return None if not math.isfinite(value) else str(int(value) if value.is_integer() else value)
-    if isinstance(value, bytes):
-        return value.hex()
-    return None if value is None or isinstance(value, list | dict) else str(value)
-
-
-def _image_name(value: Any) -> str:
-    match value:
-        case (str() as path) | {"path": str() as path} if path and not is_inline(path):
-            return path.strip().replace("\\", "/")
-        case [str(), *_]:
-            return "+".join(map(_image_name, value))
-        case None:
-            return ""
-        case [list() | float(), *_]:
-            return _digest(repr(value).encode())
-    try:
-        blobs = image_blobs(value, "")
-    except ValueError:  # the row fails with this cause once it is converted
-        return _digest(repr(value).encode())
-    return "+".join(_digest(blob.get("data") or blob.get("location", b"")) for blob in blobs)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=10).hexdigest()

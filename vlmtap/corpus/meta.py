@@ -77,6 +77,13 @@ def fit(
     return row, extra
 
 
+def with_field(struct: pa.StructArray, name: str, values: Sequence[Any]) -> pa.Array:
+    """The struct with other values in one of its fields."""
+    fields = list(struct.type)
+    arrays = [pa.array(values, x.type) if x.name == name else struct.field(x.name) for x in fields]
+    return pa.StructArray.from_arrays(arrays, fields=fields)
+
+
 def wider_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     """The type that holds both, if there is one. Otherwise the first, to which later files are cast."""
     schemas = [pa.schema({"value": kind}) for kind in (first, second)]

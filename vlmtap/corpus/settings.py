@@ -3,8 +3,9 @@
 import io
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from vlmtap.corpus.answers import AnswerUse
 from vlmtap.corpus.templates import Template
 from vlmtap.settings import Settings
 
@@ -34,14 +35,33 @@ class CorpusSettings(Settings):
     )
     system_column: str | None = Field(None, description="the column of system messages, or none")
     messages_column: str | None = Field(None, description="the column of conversations, or none")
-    answer_column: str | None = Field(None, description="the column of answers to teacher-force, or none")
+    history_column: str | None = Field(None, description="the column of turns before the prompt, or none")
+    answer_column: str | None = Field(
+        None, description="the column of answers to append to the prompt, or none to keep them as labels"
+    )
+    start_column: str | None = Field(None, description="the column of seconds at which clips start, or none")
+    end_column: str | None = Field(None, description="the column of seconds at which clips end, or none")
     embeddings_column: str | None = Field(None, description="a column of image embeddings, instead of images")
     embeddings_stage: Literal["auto", "before_projector", "after_projector"] = Field(
         "auto", description="where the embeddings enter the model; auto goes by their width"
     )
     image_root: str | None = Field(None, description="the folder that relative image paths start from")
     number_rows: bool = Field(False, description="use FILE:N as ids, for a corpus whose own ids repeat")
-    encoding: str | None = Field(None, description="a manifest's encoding, if not Unicode or Windows-1252")
+    encoding: str | None = Field(
+        None, description="a manifest's encoding, if it is not UTF-8 and has no byte-order mark"
+    )
+
+    _answer_use: AnswerUse = PrivateAttr(AnswerUse())
+
+    @property
+    def answer_use(self) -> AnswerUse:
+        """What the job's taps and edits do with an answer. It follows from them, so it has no flag."""
+        return self._answer_use
+
+    def with_answer_use(self, use: AnswerUse) -> Self:
+        settings = self.model_copy()
+        settings._answer_use = use
+        return settings
 
     @property
     def named_columns(self) -> set[str]:

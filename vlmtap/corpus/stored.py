@@ -9,7 +9,7 @@ import pyarrow as pa
 from vlmtap.corpus.columns import Columns, FirstRows
 from vlmtap.corpus.guess import choose_columns
 from vlmtap.corpus.schema import Blob, Located
-from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
+from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.errors import UsageError
 from vlmtap.settings import Prompting
 
@@ -59,8 +59,8 @@ def choose_store_columns(
             )
         name = candidates[0]
     # A stored answer replied to a prompt that the store does not keep.
-    update = {"embeddings_column": name, "answer_column": settings.answer_column or NO_COLUMN}
-    columns = choose_columns(sample, settings.model_copy(update=update), prompting)
+    settings = settings.with_answer_use(replace(settings.answer_use, selected=False))
+    columns = choose_columns(sample, settings.model_copy(update={"embeddings_column": name}), prompting)
     outputs = {field.name for field in schema if _is_output(field)}
     return replace(columns, own=tuple(own for own in columns.own if own not in outputs))
 

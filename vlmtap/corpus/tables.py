@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from vlmtap.corpus import meta, stored
 from vlmtap.corpus.files import open_corpus_file
 from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.plain_rows import plain_rows
+from vlmtap.corpus.public import public_array
 from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, DamagedFileError, Entry
 
 SAMPLE_ROWS = 32
@@ -49,32 +52,74 @@ def convert_table(
     table: pa.Table, layout: Layout, origin: Origin, ids_only: bool, first: int = 1
 ) -> pa.Table:
     """Rows in the one schema, or their ids. `first` is the number of the table's first row."""
-    rows = _convert(table, layout, origin, ids_only, first)
+    numbers = range(first, first + len(table))
+    if ids_only:
+        rows = _convert(table, numbers, layout, origin, ids_only, None)
+    else:
+        rows = _convert_with_meta(stored.as_corpus(table), numbers, layout, origin)
     if layout.skips_undownloaded and STATUS in table.column_names:
-        return rows.filter(
-            pa.array([status in ("success", None) for status in table[STATUS].to_pylist()], pa.bool_())
-        )
+        return rows.filter(pc.equal(table[STATUS].cast(pa.string()), "success").fill_null(True))
     return rows
+
+
+def convert_text(
+    table: pa.Table, numbers: Sequence[int], layout: Layout, origin: Origin, ids_only: bool
+) -> pa.Table:
+    """Like `convert_table`, for rows that Arrow parsed from CSV or JSON. `numbers` are their lines."""
+    if ids_only:
+        return _convert(table, numbers, layout, origin, ids_only, None)
+    filled = [name for name in table.column_names if table[name].null_count < len(table)]
+    kinds = {field.name: field.type for field in layout.meta_type or ()}
+    stored_as = {name: kinds.get(name) for name in filled if name in kinds or name not in layout.columns.read}
+    if any(table[name].type != kind for name, kind in stored_as.items()):
+        return layout.rows(_entries(table, filled, numbers), origin)  # It knows what to do with misfits.
+    own = layout.meta_type and meta.from_table(table.select(filled), layout.meta_type)
+    return _convert(table, numbers, layout, origin, ids_only, own)
 
 
 def columns_for_ids(layout: Layout, origin: Origin) -> list[str]:
     return [*layout.id_columns(origin), *([STATUS] if layout.skips_undownloaded else [])]
 
 
-def _convert(table: pa.Table, layout: Layout, origin: Origin, ids_only: bool, first: int) -> pa.Table:
-    if ids_only:
-        return layout.ids(_entries(table, layout.id_columns(origin), first), origin)
-    table = stored.as_corpus(table)
-    entries = _entries(table, [*layout.columns.read, *layout.columns.clips, *layout.unseen], first)
-    if layout.meta_type is None:
-        return layout.rows(entries, origin)
+def _convert_with_meta(table: pa.Table, numbers: Sequence[int], layout: Layout, origin: Origin) -> pa.Table:
     try:
-        own = meta.from_table(table, layout.meta_type)
+        own = None if layout.meta_type is None else meta.from_table(table, layout.meta_type)
     except pa.ArrowException as error:
         cause = f"the columns of {origin.name or 'this block'} differ in type from the first rows': {error}"
-        entries = [entry._replace(error=cause) for entry in entries]
-        own = pa.nulls(len(table), layout.meta_type)
-    return layout.rows(entries, origin, own)
+        entries = [entry._replace(error=cause) for entry in _entries(table, layout.columns.read, numbers)]
+        return layout.rows(entries, origin, pa.nulls(len(table), layout.meta_type))
+    return _convert(table, numbers, layout, origin, False, own)
+
+
+def _convert(
+    table: pa.Table,
+    numbers: Sequence[int],
+    layout: Layout,
+    origin: Origin,
+    ids_only: bool,
+    own: pa.Array | None,
+) -> pa.Table:
+    """Converts the plain rows a column at a time, and the others one by one."""
+
+    def one_by_one(some: pa.Table, their_numbers: Sequence[int], their_meta: pa.Array | None) -> pa.Table:
+        if ids_only:
+            return layout.ids(_entries(some, layout.id_columns(origin), their_numbers), origin)
+        names = [*layout.columns.read, *layout.watched]
+        return layout.rows(_entries(some, names, their_numbers), origin, their_meta)
+
+    converted = plain_rows(table, numbers, layout, origin, ids_only) if len(table) else None
+    if converted is None:
+        return one_by_one(table, numbers, own)
+    rows, is_plain = converted
+    if own is not None:
+        rows = rows.append_column("meta", public_array(own))
+    if is_plain.all():
+        return rows
+    others = np.flatnonzero(~is_plain)
+    redone = one_by_one(table.take(others), [numbers[row] for row in others], own and own.take(others))
+    order = np.arange(len(rows))
+    order[others] = len(rows) + np.arange(len(others))
+    return pa.concat_tables([rows, redone]).take(order)
 
 
 def column_values(table: pa.Table, name: str) -> list[Any]:
@@ -105,11 +150,11 @@ def _matrix(cell: Any) -> Any:
     return cell.as_py()
 
 
-def _entries(table: pa.Table, names: Sequence[str], first: int) -> list[Entry]:
+def _entries(table: pa.Table, names: Sequence[str], numbers: Sequence[int]) -> list[Entry]:
     columns = {name: column_values(table, name) for name in names if name in table.column_names}
     return [
-        Entry(first + row, {name: values[row] for name, values in columns.items()})
-        for row in range(len(table))
+        Entry(int(number), {name: values[row] for name, values in columns.items()})
+        for row, number in enumerate(numbers)
     ]
 
 

@@ -54,7 +54,7 @@ def engine_settings(store_settings: dict[str, Any], flags: dict[str, Any]) -> En
     # Only these come from the store: one that somebody else wrote must not switch on remote code.
     values: dict[str, Any] = {
         name: store_settings[name]
-        for name in ("model", "revision", "dtype", "processor_args")
+        for name in ("model", "revision", "dtype", "processor_args", "white_level", "unverified")
         if name in store_settings
     }
     if Path(values.get("model", "")).is_absolute():

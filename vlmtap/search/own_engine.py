@@ -1,6 +1,5 @@
 """The plan of an engine that runs for one query."""
 
-import logging
 from typing import Any
 
 from vlmtap.actors.model.hardware import machine_has_gpus
@@ -32,6 +31,4 @@ def plan_for(store: Manifest, flags: dict[str, Any], request: Request) -> Engine
         (recipe := plan.info.catalog.embedding) and recipe.digest,
     ):
         raise UsageError("the model now defines another embedding than the store's; restore its files")
-    if plan.caveat:
-        logging.getLogger(__name__).warning("%s", plan.caveat)
     return plan

@@ -1,0 +1,79 @@
+"""Converting a column at a time gives the same rows as converting one row at a time."""
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vlmtap.corpus.columns import Columns
+from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.schema import Entry
+from vlmtap.corpus.settings import CorpusSettings
+from vlmtap.corpus.tables import convert_text
+
+
+def spelled(*pieces):
+    return st.none() | st.lists(st.sampled_from(pieces), max_size=4).map("".join)
+
+
+ODD = ("", " ", "\n", "\x1c", "\u3000", "é", "?X-Amz-Signature=1", "http://h/", "http://u:p@h/")
+PATHS = st.sampled_from(["a.png", "/d/a b.png", "http://h/a"]) | spelled(
+    *ODD, "a", "a.png", ".png", "/", "./", "../", "\\", ":", "file://", "s3://b/", "data:", "['a']"
+)
+TEXTS = st.just("Why?") | spelled(
+    *ODD, "Why?", "<", "<image>", "<image 2>", "<video>", "<img>b.png</img>", "<ref-object>"
+)
+ROWS = st.fixed_dictionaries(
+    {
+        "id": TEXTS,
+        "image": PATHS,
+        "q": TEXTS,
+        "a": TEXTS,
+        "label": TEXTS,
+        "audio": st.sampled_from([None] * 5 + ["x"]),
+    }
+)
+META = pa.struct({"label": pa.string(), "audio": pa.string()})
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        Columns(images=("image",), by_path=True),
+        Columns(images=("image",)),
+        Columns(id="id", images=("image",), prompt="q", answer="a", by_path=True, needs_text=True),
+        Columns(images=("image",), prompt="q", by_path=True),
+        Columns(prompt="q"),
+    ],
+)
+@given(rows=st.lists(ROWS, min_size=1, max_size=12), folder=st.sampled_from(["/data", "s3://bucket/x"]))
+@settings(max_examples=40)
+def test_both_ways_give_the_same_rows(columns, rows, folder):
+    rows = [{name: row[name] for name in (*columns.read, *META.names)} for row in rows]
+    table = pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(rows[0], pa.string())))
+    layout, origin = Layout(columns, META, CorpusSettings()), Origin("m.csv", f"{folder}/m.csv")
+    numbers = range(2, 2 * len(rows) + 2, 2)
+    expected = layout.rows(list(map(Entry, numbers, rows)), origin)
+    assert convert_text(table, numbers, layout, origin, ids_only=False) == expected
+    assert convert_text(table, numbers, layout, origin, ids_only=True) == expected.select(["id"])
+
+
+def test_plain_rows_are_not_converted_one_by_one(monkeypatch):
+    monkeypatch.delattr(Layout, "rows")
+    table = pa.table(
+        {"id": [7, 8], "image": ["d/é 1.png", "https://h/b?s=1"], "q": ["<image>\nWhy?", "How?"]}
+    )
+    layout = Layout(Columns(id="id", images=("image",), prompt="q"), None, CorpusSettings())
+    rows = convert_text(table, range(2), layout, Origin("m", "/data/m"), ids_only=False).to_pylist()
+    assert [(row["id"], row["images"][0]["location"].decode(), row["prompt"]) for row in rows] == [
+        ("7", "/data/d/é 1.png", "<image>\nWhy?"),
+        ("8", "https://h/b?s=1", "How?"),
+    ]
+
+
+def test_values_that_do_not_fit_their_type_are_kept():
+    meta_type = pa.struct({"n": pa.int64(), "_extra": pa.string()})
+    layout = Layout(Columns(prompt="q"), meta_type, CorpusSettings())
+    table = pa.table({"q": ["Why?"], "n": ["many"], "new": [True]})
+    (meta,) = convert_text(table, [1], layout, Origin("m", "/m"), ids_only=False)["meta"].to_pylist()
+    assert meta == {"n": None, "_extra": '{"n": "many", "new": true}'}
