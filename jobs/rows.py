@@ -12,7 +12,7 @@ import pyarrow as pa
 from vlmtap.corpus.files import is_image
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import VlmtapError
-from vlmtap.images import array_to_rgb
+from vlmtap.images import array_to_image
 from vlmtap.io.fetch import fetch, known_size, needs_request
 from vlmtap.jobs.digests import row_digest
 from vlmtap.messages import build_prompt, for_video
@@ -87,7 +87,7 @@ def _unpacked(blob: Any, data: bytes) -> list[Image]:
 
         return list(load_embeddings(blob, data))
     if "dtype" in blob:
-        return [array_to_rgb(np.frombuffer(data, blob["dtype"]).reshape(blob["shape"]))]
+        return [array_to_image(np.frombuffer(data, blob["dtype"]).reshape(blob["shape"]))]
     return [data]
 
 

@@ -24,11 +24,11 @@ def fetched(image: Image) -> np.ndarray | bytes | Embeddings | Video:
             raise BadRequestError(redact(str(error))) from None
 
 
-def to_picture(image: np.ndarray | bytes) -> PIL.Image.Image:
+def to_picture(image: np.ndarray | bytes, white_level: int | None = None) -> PIL.Image.Image:
     """A PIL image, since a processor may mistake the rows of a thin array for its channels."""
     if isinstance(image, bytes):
         with failing_at("decode"):
-            return decode_picture(image)
+            return decode_picture(image, white_level)
     if image.ndim != 3 or image.shape[2] != 3 or image.dtype != np.uint8 or not image.size:
         raise BadRequestError(
             f"pixels must be uint8 [height, width, 3], not {image.dtype} {list(image.shape)}"

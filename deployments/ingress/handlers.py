@@ -65,7 +65,8 @@ class Handlers:
         async with self._decoding:
             if await in_thread(pixel_count, content) > (most := self._settings.max_pixels):
                 raise TooLargeError(f"the image has more than {most:,} pixels (max_pixels); scale it down")
-            return Response(await in_thread(picture.preview, content), media_type=picture.JPEG)
+            small = await in_thread(picture.preview, content, self._info.identity.get("white_level"))
+        return Response(small, media_type=picture.JPEG)
 
     async def detokenize(self, _: Headers, content: bytes) -> Response:
         body = await in_thread(parsing.parse_json, DetokenizeBody, content)

@@ -11,8 +11,8 @@ JPEG = "image/jpeg"
 _LONGEST_SIDE = 1280
 
 
-def preview(file: bytes) -> bytes:
-    picture, small = Image.fromarray(decode_image(file)), io.BytesIO()
+def preview(file: bytes, white_level: int | None) -> bytes:
+    picture, small = Image.fromarray(decode_image(file, white_level)), io.BytesIO()
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     picture.save(small, "JPEG", quality=92, subsampling=0)
     return small.getvalue()
