@@ -47,7 +47,10 @@ def image_id(value: Any) -> str:
 
 def text_suffix(texts: Sequence[Any]) -> str:
     """What follows the image in an id: a digest of the row's texts, or nothing if it has none."""
-    return f"#{_digest(public_text(_to_json(texts)).encode())}" if any(texts) else ""
+    if not any(texts):
+        return ""
+    written = f"[{', '.join(map(_to_json, texts))}]"  # Strings alone are encoded far faster than a list.
+    return f"#{_digest(public_text(written).encode())}"
 
 
 def texts_hold_credentials(texts: Sequence[Any]) -> bool:

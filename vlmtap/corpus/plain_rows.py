@@ -17,7 +17,8 @@ from vlmtap.corpus.public import may_contain, public_array
 from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
 from vlmtap.io.locations import resolve
 
-_NAME = r"[\pL\pN_][^/\\:]*"
+# A file's or a folder's name that starts with no dot, bracket, space or control code.
+_NAME = r"[^/\\:.\[\p{Z}\p{Cc}][^/\\:]*"
 _PLAIN_PATH = rf"^(/?({_NAME}/)*{_NAME}\.[[:alnum:]]+|https?://[!-\[\]-~]+)$"
 
 
