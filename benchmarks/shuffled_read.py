@@ -1,4 +1,7 @@
-"""Check that an epoch of the shuffled reader has every row once, and time it against plain pyarrow."""
+"""Check that an epoch of the shuffled reader has every row once, and time it against plain pyarrow.
+
+It also times vlmtap's own reader of Parquet pages against pyarrow's, both verifying checksums.
+"""
 
 import argparse
 import tempfile
@@ -6,6 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -13,7 +17,8 @@ import torch
 
 import vlmtap
 from vlmtap.record import Column, Record
-from vlmtap.store import Manifest, ShardWriter, WriteSession
+from vlmtap.store import Manifest, ShardWriter, WriteSession, token_group
+from vlmtap.store.reader import scan_column
 
 TOKENS = 256
 REQUESTS_PER_SHARD = 256
@@ -67,6 +72,16 @@ def read_shuffled(folder: Path) -> None:
         pass
 
 
+def read_in_order(folder: Path) -> None:
+    """As `export` and `search` read."""
+    for _ in scan_column(vlmtap.open(folder), "tokens"):
+        pass
+
+
+def with_pyarrow_pages(read: Callable[[Path], None]) -> Callable[[Path], None]:
+    return mock.patch.object(token_group, "is_plain", lambda chunk: False)(read)
+
+
 def seconds(read: Callable[[Path], None], folder: Path) -> tuple[float, float]:
     wall, cpu = time.perf_counter(), time.process_time()
     read(folder)
@@ -83,6 +98,9 @@ def main() -> None:
         "pyarrow, by row group": read_row_groups,
         "pyarrow, read_table": read_tables,
         "shuffled": read_shuffled,
+        "shuffled, pyarrow's pages": with_pyarrow_pages(read_shuffled),
+        "in order": read_in_order,
+        "in order, pyarrow's pages": with_pyarrow_pages(read_in_order),
     }
 
     with tempfile.TemporaryDirectory() as name:
@@ -92,12 +110,16 @@ def main() -> None:
         check_epoch(folder, args.shards * REQUESTS_PER_SHARD * TOKENS)
         # Interleaved, so that other work on the machine slows every reader alike.
         rounds = [[seconds(read, folder) for read in readers.values()] for _ in range(args.rounds)]
-    speeds = gigabytes / np.median(rounds, axis=0)
+    speeds = dict(zip(readers, gigabytes / np.median(rounds, axis=0), strict=True))
     print(f"{gigabytes:.1f} GB, median of {args.rounds} rounds")
-    for label, (wall, cpu) in zip(readers, speeds, strict=True):
-        print(f"{label:<24}{wall:6.2f} GB/s{cpu:6.2f} GB/CPU-s")
-    wall, cpu = speeds[-1] / speeds[:-1].max(axis=0)
-    print(f"Shuffled over the faster plain read: {wall:.2f} by wall time, {cpu:.2f} by CPU time")
+    for label, (wall, cpu) in speeds.items():
+        print(f"{label:<28}{wall:6.2f} GB/s{cpu:6.2f} GB/CPU-s")
+    plain = np.maximum(speeds["pyarrow, by row group"], speeds["pyarrow, read_table"])
+    ratios = {"Shuffled over the faster plain read": speeds["shuffled"] / plain}
+    for label in ("shuffled", "in order"):
+        ratios[f"Own pages over pyarrow's, {label}"] = speeds[label] / speeds[f"{label}, pyarrow's pages"]
+    for label, (wall, cpu) in ratios.items():
+        print(f"{label}: {wall:.2f} by wall time, {cpu:.2f} by CPU time")
 
 
 if __name__ == "__main__":

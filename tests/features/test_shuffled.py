@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader
 import vlmtap
 from tests.features.stores import TOKEN_KEYS, token_keys, write_features, write_mixed
 from tests.store.records import MANIFEST
-from vlmtap.store import WriteSession
+from vlmtap.store import WriteSession, token_group
 from vlmtap.store.pages import read_pages
+from vlmtap.store.shuffle import buffer
 from vlmtap.store.shuffle.buffer import mix
 from vlmtap.store.shuffle.shares import RankShare
 
@@ -128,7 +129,9 @@ PLAIN = {"compression": "none", "use_dictionary": False, "write_statistics": Fal
         PLAIN | {"data_page_version": "2.0", "max_rows_per_page": 700},
     ],
 )
-def test_a_shard_that_another_tool_has_rewritten(tmp_path, options):
+def test_a_shard_that_another_tool_has_rewritten(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(token_group, "_BATCH_BYTES", 1000)
+    monkeypatch.setattr(buffer, "_STEP_BYTES", 100)
     rows = torch.arange(3000.0).view(1000, 3, 1)
     write_features(tmp_path, {"0": {"x": rows[0]}})
     (path,) = tmp_path.glob("part-*")
@@ -136,9 +139,12 @@ def test_a_shard_that_another_tool_has_rewritten(tmp_path, options):
     table = table.set_column(0, "id", pa.array(map(str, range(len(rows)))))
     blobs = pa.array([row.numpy().tobytes() for row in rows], pa.large_binary())
     pq.write_table(table.set_column(4, "x", blobs), path, **options)
-    (batch,) = vlmtap.open(tmp_path).shuffled()
-    assert batch["features"][:, 0].tolist() == list(batch["ids"].astype(int) * 3 + batch["positions"].numpy())
-    assert len(batch["features"].unique()) == 3000
+    batches = list(vlmtap.open(tmp_path).shuffled(batch_size=200, buffer_bytes=20_000))
+    features, ids, positions = (
+        np.concatenate([b[key] for b in batches]) for key in ("features", "ids", "positions")
+    )
+    assert features[:, 0].tolist() == list(ids.astype(int) * 3 + positions)
+    assert sorted(features[:, 0]) == list(range(3000))
 
 
 def test_no_changed_bit_of_a_page_or_its_header_gives_other_values(tmp_path):
@@ -151,6 +157,17 @@ def test_no_changed_bit_of_a_page_or_its_header_gives_other_values(tmp_path):
         with suppress(pa.ArrowInvalid):
             pages = read_pages(pa.BufferReader(damaged), chunk, [8, 16])
             assert [(count, bytes(data)) for count, data in pages] == [(2, np.ones(6, "f4").tobytes())]
+
+
+def test_a_compressed_shard_has_its_checksums_verified_too(tmp_path):
+    write_features(tmp_path, {"a": {"x": torch.ones(1, 2)}, "b": {"x": torch.ones(2, 2)}})
+    (path,) = tmp_path.glob("part-*")
+    pq.write_table(pq.read_table(path), path, write_page_checksum=True, use_dictionary=False)
+    content, chunk = bytearray(path.read_bytes()), pq.read_metadata(path).row_group(0).column(4)
+    content[chunk.data_page_offset + chunk.total_compressed_size - 1] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(vlmtap.StoreError, match="checksum"):
+        list(vlmtap.open(tmp_path).shuffled())
 
 
 def test_counting_reads_only_footers(tmp_path, monkeypatch):

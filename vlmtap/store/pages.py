@@ -1,6 +1,7 @@
-"""The values of a `[rows, width]` tap, taken straight from its Parquet pages.
+"""Reads the values of a `[rows, width]` tap straight from its Parquet pages, and verifies their checksums.
 
 pyarrow's checksum of a page costs as much as reading it, and its decoder copies each value twice.
+`benchmarks/shuffled_read.py` measures what this file gains over pyarrow.
 """
 
 import io

@@ -25,6 +25,8 @@ CARRIERS: dict[str, np.dtype] = {
     "bfloat16": np.dtype("<i2"),
 }
 
+_BATCH_BYTES = 1 << 20
+
 
 class TokenGroup:
     """The rows of all ids but `skip`. Their labels are read at once, and their features on iteration."""
@@ -70,13 +72,25 @@ class TokenGroup:
             raise pa.ArrowInvalid(f"a tap does not hold {kind} for each position")
         return lists.values.values.to_numpy()
 
-    def _pages(self, lengths: list[int]) -> Iterator[tuple[int, bytes | memoryview]]:
+    def _pages(self, lengths: list[int]) -> Iterator[tuple[int, memoryview]]:
         if is_plain(chunk := self._file.chunk(self._group, self._column.name)):
             return read_pages(self._file.source, chunk, lengths)
-        values = self._file.read_group(self._group, [self._column.name])[0]
-        if pc.binary_length(values).to_pylist() != lengths:
-            raise pa.ArrowInvalid(MISFIT)
-        return iter([(len(values), b"".join(values.to_pylist()))])
+        return self._decoded_by_pyarrow(lengths)
+
+    def _decoded_by_pyarrow(self, lengths: list[int]) -> Iterator[tuple[int, memoryview]]:
+        """For a shard that another tool has rewritten, with compression for example."""
+        per_batch, done = max(_BATCH_BYTES * len(lengths) // sum(lengths), 1), 0
+        for batch in self._file.iter_batches(
+            per_batch, [self._group], [self._column.name], use_threads=False
+        ):
+            values = batch[0].cast(pa.large_binary())
+            own = lengths[done : done + len(values)]
+            if pc.binary_length(values).to_pylist() != own:
+                raise pa.ArrowInvalid(MISFIT)
+            _, offsets, data = values.buffers()
+            start = int(np.frombuffer(offsets, np.int64)[values.offset])
+            yield len(values), memoryview(data)[start : start + sum(own)]
+            done += len(values)
 
 
 def group_checksum(ids: list[str], counts: np.ndarray) -> int:

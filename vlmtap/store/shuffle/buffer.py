@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from vlmtap.store.token_group import Rows
 
+_STEP_BYTES = 256 << 10
+
 
 def mix(
     pieces: Iterator[Rows], total: int, sizes: Iterator[int], capacity: int, rng: np.random.Generator
@@ -44,18 +46,12 @@ class _Buffer:
     def draw(self, places: np.ndarray, refills: int) -> Rows:
         """The rows at `places`. The first `refills` of those places get new rows."""
         batch = _empty_like(self._held, len(places))
-        # Piece by piece, so that a place is still in the CPU's cache when it is refilled.
         for span, rows in self._read(refills):
-            self._copy_out(places, span, batch)
-            for name, array in rows.items():
-                self._held[name][places[span]] = array
-        self._copy_out(places, slice(refills, None), batch)
+            for name, held in self._held.items():
+                _exchange(held, places[span], rows[name], batch[name][span])
+        for name, held in self._held.items():
+            _gather(held, places[refills:], batch[name][refills:])
         return batch
-
-    def _copy_out(self, places: np.ndarray, span: slice, batch: Rows) -> None:
-        for name, array in self._held.items():
-            # In its default mode, `take` goes through a temporary copy.
-            array.take(places[span], axis=0, out=batch[name][span], mode="clip")
 
     def _read(self, count: int) -> Iterator[tuple[slice, Rows]]:
         """The next `count` rows in pieces, each with its span among them."""
@@ -66,6 +62,21 @@ class _Buffer:
             self._piece = {name: array[size:] for name, array in piece.items()}
             yield slice(done, done + size), {name: array[:size] for name, array in piece.items()}
             done += size
+
+
+def _exchange(held: np.ndarray, places: np.ndarray, new: np.ndarray, out: np.ndarray) -> None:
+    """Copies the rows at `places` to `out`, and puts `new` in their place."""
+    # In small steps, so that a place is still in the CPU's cache when it is refilled.
+    step = max(_STEP_BYTES // held.strides[0], 1)
+    for start in range(0, len(places), step):
+        part = slice(start, start + step)
+        _gather(held, places[part], out[part])
+        held[places[part]] = new[part]
+
+
+def _gather(held: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    # In its default mode, `take` goes through a temporary copy.
+    held.take(places, axis=0, out=out, mode="clip")
 
 
 def _empty_like(rows: Rows, count: int) -> Rows:
