@@ -3,28 +3,28 @@
 import io
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 import transformers as hf
 
-from tests.tiny import build, picture
+from tests.tiny import picture
 from tests.tiny.videos import film, pan
-from vlmtap.actors.model.plan import plan_engine
-from vlmtap.actors.prepare import video as reading
-from vlmtap.actors.prepare.prompter import Prompter
-from vlmtap.actors.prepare.video import read_clip
-from vlmtap.errors import BadRequestError, TooLargeError
-from vlmtap.request import Request, Video
-from vlmtap.settings import EngineSettings
-
-TWO_A_SECOND = hf.Qwen3VLVideoProcessor()
-EVERY_FRAME = hf.Qwen2VLVideoProcessor()
+from vlmtap.actors.prepare.decoding import VideoFile
+from vlmtap.actors.prepare.video import FrameModel, read_clip
+from vlmtap.errors import BadRequestError
+from vlmtap.request import Video
+from vlmtap.settings import Framing
 
 
-def no_limit(width, height):
-    return 1000
+def unscaled(sampler):
+    return FrameModel(sampler, Framing(), scale=lambda pixels, count: pixels, most_frames=lambda frame: 1000)
+
+
+TWO_A_SECOND = unscaled(hf.Qwen3VLVideoProcessor())
+EVERY_FRAME = unscaled(hf.LlavaOnevisionVideoProcessor())
 
 
 def decoded_whole(file):
@@ -45,7 +45,7 @@ def decoded_whole(file):
 )
 def test_sampled_frames_are_those_of_decoding_it_whole(container, codec):
     file = pan(frames=60, container=container, codec=codec)
-    clip = read_clip(Video(file, frames=7), TWO_A_SECOND, no_limit)
+    clip = read_clip(Video(file, frames=7), TWO_A_SECOND)
     chosen = [0, 10, 20, 30, 39, 49, 59]
     assert (clip.metadata.frames_indices, clip.times) == (chosen, pytest.approx([n / 10 for n in chosen]))
     assert np.array_equal(clip.frames, decoded_whole(file)[chosen])
@@ -56,25 +56,14 @@ def test_sampled_frames_are_those_of_decoding_it_whole(container, codec):
 )
 def test_files_whose_frames_are_stored_out_of_order(container, options):
     file = pan(frames=100, container=container, options={"x264-params": f"{options}:b-adapt=0"})
-    clip = read_clip(Video(file, frames=8), TWO_A_SECOND, no_limit)
+    clip = read_clip(Video(file, frames=8), TWO_A_SECOND)
     assert np.array_equal(clip.frames, decoded_whole(file)[clip.metadata.frames_indices])
-
-
-def test_a_video_with_too_many_tokens_is_refused_before_it_is_processed(tmp_path, monkeypatch):
-    settings = EngineSettings(
-        model=str(build("qwen2_5_vl", tmp_path, layers=1)), engine_args={"max_model_len": 60}
-    )
-    monkeypatch.delattr(reading, "_decode")
-    with pytest.raises(TooLargeError, match="30 frames of 96x64, and at most 20 fit"):
-        Prompter(plan_engine(settings, None, False, gpu=False)).prepare(
-            Request("row", "<|video_pad|>", (Video(pan()),))
-        )
 
 
 def test_the_processor_chooses_unless_it_is_told():
     file = pan(frames=40)
     counts = [
-        len(read_clip(Video(file, **asked), sampler, no_limit).frames)
+        len(read_clip(Video(file, **asked), sampler).frames)
         for sampler, asked in [
             (TWO_A_SECOND, {}),
             (TWO_A_SECOND, {"fps": 3}),
@@ -86,29 +75,172 @@ def test_the_processor_chooses_unless_it_is_told():
 
 
 def test_a_long_file_is_not_decoded_whole(monkeypatch):
-    decoded, decode = [], reading._decode
-
-    class Counting:
-        def __init__(self, container):
-            self.seek, self._container = container.seek, container
-
-        def decode(self, stream):
-            return (decoded.append(frame.pts) or frame for frame in self._container.decode(stream))
-
-    monkeypatch.setattr(reading, "_decode", lambda container, *rest: decode(Counting(container), *rest))
-    read_clip(Video(pan(frames=600, width=32, height=32), frames=4), TWO_A_SECOND, no_limit)
+    decoded, decode = [], VideoFile._decode
+    monkeypatch.setattr(
+        VideoFile, "_decode", lambda *given: (decoded.append(frame.pts) or frame for frame in decode(*given))
+    )
+    read_clip(Video(pan(frames=600, width=32, height=32), frames=4), TWO_A_SECOND)
     assert 4 <= len(decoded) <= 4 * 12
 
 
-@pytest.mark.parametrize(
-    ("rotation", "corner"), [(0, (0, 0)), (90, (-1, 0)), (180, (-1, -1)), (-90, (0, -1))]
-)
-def test_a_phone_s_rotation(rotation, corner):
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_phone_s_rotation_and_mirroring(rotation, mirrored):
     pixels = np.zeros((32, 64, 3), np.uint8)
     pixels[:16, :16] = 255
-    (frame,) = read_clip(Video(film([pixels], rotation=rotation)), EVERY_FRAME, no_limit).frames
-    assert frame.shape == ((64, 32, 3) if rotation % 180 else (32, 64, 3))
-    assert frame[corner].min() > 200
+    (frame,) = read_clip(Video(film([pixels], rotation=rotation, mirrored=mirrored)), EVERY_FRAME).frames
+    turned = np.rot90(pixels, rotation // 90)
+    assert np.array_equal(frame > 128, (turned[:, ::-1] if mirrored else turned) > 128)
+
+
+@pytest.mark.parametrize(("rotation", "shape"), [(0, (64, 192, 3)), (90, (192, 64, 3))])
+def test_pixels_that_are_not_square(rotation, shape):
+    file = pan(frames=2, rotation=rotation, sample_aspect_ratio=Fraction(2))
+    assert read_clip(Video(file), EVERY_FRAME).frames[0].shape == shape
+
+
+def hdr_signal(srgb, transfer):
+    """An sRGB colour within HDR, with white at 203 nits, by the formulas of BT.2087 and BT.2100."""
+    light = ((np.array(srgb) / 255 + 0.055) / 1.055) ** 2.4
+    primaries = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])
+    nits = 203 * primaries @ light
+    if transfer == "PQ":
+        power = (nits / 10_000) ** (2610 / 16384)
+        return ((3424 + 2413 * 32 * power) / (4096 + 2392 * 32 * power)) ** (2523 / 32)
+    scene = nits / 1000 * (nits @ [0.2627, 0.6780, 0.0593] / 1000) ** (-0.2 / 1.2)
+    upper = 0.17883277 * np.log((12 * scene).clip(1) - 0.28466892) + 0.55991073
+    return np.where(scene <= 1 / 12, np.sqrt(3 * scene), upper)
+
+
+@pytest.mark.parametrize(("transfer", "code"), [("PQ", 16), ("HLG", 18)])
+def test_hdr_is_tone_mapped(transfer, code):
+    colours = [(200, 40, 60), (128, 128, 128), (255, 255, 255), (500, 500, 500)]
+    pictures = [np.full((16, 16, 3), np.rint(255 * hdr_signal(one, transfer)), np.uint8) for one in colours]
+    file = film(
+        pictures, container="matroska", codec="ffv1", pix_fmt="bgr0", color_trc=code, color_primaries=9
+    )
+    *ordinary, white, highlight = read_clip(Video(file), EVERY_FRAME).frames[:, 0, 0].astype(int)
+    assert np.abs(np.array(ordinary) - colours[:2]).max() <= 4
+    assert 235 < white.min() <= white.max() < highlight.min()
+
+
+def copy_packets(file, output, seconds):
+    """Adds a file's frames to an open file without re-encoding them, so many seconds later."""
+    with av.open(io.BytesIO(file)) as source:
+        if not output.streams:
+            output.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux(video=0):
+            if packet.size:
+                shift = int(seconds / packet.time_base)
+                packet.pts, packet.dts, packet.stream = (
+                    packet.pts + shift,
+                    packet.dts + shift,
+                    output.streams[0],
+                )
+                output.mux(packet)
+
+
+def test_frames_of_another_size_are_scaled_to_the_first():
+    with av.open(file := io.BytesIO(), "w", "webm") as output:
+        for seconds, (width, height, grey) in enumerate([(96, 64, 50), (48, 32, 200)]):
+            pictures = [np.full((height, width, 3), grey, np.uint8)] * 10
+            copy_packets(film(pictures, container="webm", codec="libvpx"), output, seconds)
+    clip = read_clip(Video(file.getvalue()), EVERY_FRAME)
+    assert clip.frames.shape == (20, 64, 96, 3)
+    assert clip.frames[:, 0, 0, 0].tolist() == pytest.approx([50] * 10 + [200] * 10, abs=3)
+    assert clip.times == pytest.approx(np.arange(20) / 10)
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_at_a_variable_rate_frames_are_chosen_by_their_times(container):
+    milliseconds = [*range(0, 2000, 40), *range(2000, 10_000, 500), 9960]
+    file = pan(len(milliseconds), rate=25, container=container, milliseconds=milliseconds, max_b_frames=0)
+    clip = read_clip(Video(file, frames=10), EVERY_FRAME)
+    assert clip.times == clip.metadata.timestamps == pytest.approx(range(10))
+    assert clip.metadata.sampled_fps == pytest.approx(1, abs=0.01)
+    assert np.array_equal(clip.frames, decoded_whole(file)[[0, 25, *range(50, 66, 2)]])
+
+
+def test_an_mp4_s_last_frame_does_not_take_the_duration_of_a_reordered_one():
+    file = pan(frames=4, milliseconds=[0, 100, 3000, 4900])
+    assert read_clip(Video(file, fps=1), EVERY_FRAME).metadata.duration < 6
+
+
+def test_a_frame_that_stays_on_the_screen_is_chosen_again():
+    file = pan(frames=4, container="matroska", milliseconds=[0, 100, 3000, 4900])
+    assert read_clip(Video(file, fps=1), EVERY_FRAME).times == [0, 0.1, 0.1, 3, 3]
+    assert read_clip(Video(file, frames=2, start=1, end=2), EVERY_FRAME).times == [0.1, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "first", "last"),
+    [(1, 2, 10, 20), (4, 5.5, 40, 55), (None, 0.3, 0, 3), (5.65, None, 57, 59), (5, 1e308, 50, 59)],
+)
+def test_a_clip_s_bounds(start, end, first, last):
+    file = pan(frames=60)
+    clip = read_clip(Video(file, start=start, end=end), EVERY_FRAME)
+    assert np.array_equal(clip.frames, decoded_whole(file)[first : last + 1])
+    assert clip.times == pytest.approx(np.arange(first, last + 1) / 10)
+    assert clip.metadata.timestamps == pytest.approx(np.arange(last + 1 - first) / 10)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "cause"),
+    [(2, 1, "after its start"), (-1, 1, "start"), (float("nan"), 1, "start"), (1000, 2000, "3 s long")],
+)
+def test_wrong_bounds_are_refused(start, end, cause):
+    with pytest.raises(BadRequestError, match=cause):
+        read_clip(Video(pan(), start=start, end=end), EVERY_FRAME)
+
+
+def test_an_mp4_that_was_trimmed_without_re_encoding():
+    whole, trimmed = pan(frames=40), io.BytesIO()
+    with av.open(trimmed, "w", "mp4") as output:  # Its edit list hides the frames before time 0.
+        copy_packets(whole, output, Fraction(-27, 10))
+    assert np.array_equal(read_clip(Video(trimmed.getvalue()), EVERY_FRAME).frames, decoded_whole(whole)[27:])
+
+
+FILES = {
+    "mp4": {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
+    "3gp": {},
+    "matroska": {},
+    "webm": {"codec": "libvpx", "muxer": {"live": "1"}},
+    "avi": {"codec": "mpeg4"},
+    "mpegts": {},
+    "mpeg": {"codec": "mpeg2video", "rate": 25},
+    "flv": {},
+    "ogg": {"codec": "libvpx"},
+    "asf": {"codec": "wmv2"},
+    "gif": {"codec": "gif", "pix_fmt": "rgb8"},
+}
+
+
+@pytest.mark.parametrize("container", FILES)
+def test_a_file_that_is_cut_short_is_refused(container):
+    file = pan(container=container, **FILES[container])
+    assert len(read_clip(Video(file), EVERY_FRAME).frames) == 30
+    for share in (0.37, 0.55, 0.71, 0.9):
+        with pytest.raises(BadRequestError, match=r"cut short|damaged"):
+            read_clip(Video(file[: int(share * len(file)) | 1], frames=1), EVERY_FRAME)
+
+
+def test_a_transport_stream_that_is_cut_between_two_packets():
+    file = pan(width=320, height=240, container="mpegts")
+    with av.open(io.BytesIO(file)) as container:
+        _, second_key, *_ = (packet.pos for packet in container.demux(video=0) if packet.is_keyframe)
+    with pytest.raises(BadRequestError, match=r"cut short|damaged"):
+        read_clip(Video(file[: second_key + 2 * 188], frames=1), EVERY_FRAME)
+
+
+def test_recordings_that_were_joined_end_to_end_keep_their_order():
+    parts = [pan(seed=seed, container="mpeg", codec="mpeg2video", rate=25) for seed in range(2)]
+    clip = read_clip(Video(b"".join(parts)), EVERY_FRAME)
+    assert np.array_equal(clip.frames, np.concatenate([decoded_whole(part) for part in parts]))
+
+
+def test_blu_ray_s_longer_packets_and_a_phone_s_trailer_are_no_cut():
+    for file in (pan(container="mpegts", muxer={"mpegts_m2ts_mode": "1"}), pan() + b"a phone's own data"):
+        assert len(read_clip(Video(file), EVERY_FRAME).frames) == 30
 
 
 def scrambled(file):
@@ -123,20 +255,22 @@ def scrambled(file):
 )
 def test_a_damaged_file_is_refused(file):
     with pytest.raises(BadRequestError, match=r"damaged|cut short"):
-        read_clip(Video(file), EVERY_FRAME, no_limit)
+        read_clip(Video(file), EVERY_FRAME)
 
 
 def test_a_list_of_frames_is_used_as_given():
     frames = tuple(picture(20, 10, seed) for seed in range(3))
-    clip = read_clip(Video(frames, fps=4), TWO_A_SECOND, no_limit)
+    clip = read_clip(Video(frames, fps=4), TWO_A_SECOND)
     assert (clip.times, np.array_equal(clip.frames, frames)) == ([0, 0.25, 0.5], True)
     with pytest.raises(BadRequestError, match="one size"):
-        read_clip(Video((*frames, picture(9, 9))), TWO_A_SECOND, no_limit)
+        read_clip(Video((*frames, picture(9, 9))), TWO_A_SECOND)
+    with pytest.raises(BadRequestError, match="drop start and end"):
+        read_clip(Video(frames, start=1), TWO_A_SECOND)
 
 
 def test_a_process_can_fork_after_a_thread_has_decoded():
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(read_clip, Video(pan(frames=2, width=320, height=240)), EVERY_FRAME, no_limit).result()
+        thread.submit(read_clip, Video(pan(frames=2, width=320, height=240)), EVERY_FRAME).result()
         (child := multiprocessing.get_context("fork").Process(target=int)).start()
         child.join(20)
     child.kill()

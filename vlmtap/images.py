@@ -148,10 +148,6 @@ def check_padding(pictures: Iterable[Image.Image]) -> None:
         )
 
 
-def array_to_rgb(pixels: np.ndarray) -> np.ndarray:
-    return np.array(_to_rgb(array_to_picture(pixels), Depth(), None))
-
-
 def array_to_image(pixels: np.ndarray) -> np.ndarray | bytes:
     """An array as a request holds it. See `picture_to_image`."""
     return picture_to_image(array_to_picture(pixels))

@@ -15,6 +15,7 @@ from vlmtap.actors.families.layout import ImageLayout, tiled, unplaced
 from vlmtap.actors.families.table import DecoderTable, Site
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings
+from vlmtap.settings import Framing
 
 EMBEDDINGS_INPUT = "vlmtap_embeddings"
 FEATURES_INPUT = "vlmtap_features"
@@ -125,8 +126,8 @@ class VisionFamily(Family):
     host_inputs: ClassVar[tuple[str, ...]] = ()
     """Stacked inputs that stay off the GPU."""
     takes_video: ClassVar[bool] = False
-    shrinks_long_videos: ClassVar[bool] = False
-    """Its processor has a budget of pixels for the whole video."""
+    default_framing: ClassVar[Framing] = Framing()
+    """What its authors sample from a video, for when neither the request nor the checkpoint says."""
 
     @property
     def vision_blocks(self) -> int:
@@ -177,6 +178,15 @@ class VisionFamily(Family):
     def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
         """Share out the processor's output for one request's images, given the text it made for each."""
         raise NotImplementedError
+
+    def resize_frame(
+        self, scaler: Any, frame: torch.Tensor, count: int, options: dict[str, Any]
+    ) -> torch.Tensor:
+        """One `[1, 1, 3, height, width]` frame, as the video processor resizes it among `count` frames.
+
+        `options` are the processor's own settings, with the user's arguments applied.
+        """
+        return scaler.resize(frame, size=options["size"], resample=options["resample"])
 
     def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
         """The processor's output for one video, as an image of one tile for each frame."""

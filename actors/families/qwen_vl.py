@@ -10,6 +10,7 @@ from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings
+from vlmtap.settings import Framing
 
 
 class Qwen2VL(VisionFamily):
@@ -19,6 +20,7 @@ class Qwen2VL(VisionFamily):
     block_parts: ClassVar[dict[str, str]] = {part: part for part in ("norm1", "attn", "norm2", "mlp")}
     stacked_inputs = host_inputs = ("image_grid_thw",)
     takes_video = True
+    default_framing = Framing(fps=2)  # as in qwen-vl-utils
 
     @property
     def vision_blocks(self) -> int:
@@ -45,6 +47,29 @@ class Qwen2VL(VisionFamily):
             )
             for patches, grid, text in zip(pixels, grids, texts, strict=True)
         ]
+
+    def resize_frame(
+        self, scaler: Any, frame: torch.Tensor, count: int, options: dict[str, Any]
+    ) -> torch.Tensor:
+        """The size can depend on the number of frames. Resizing an empty batch of videos tells it."""
+        from transformers.image_utils import SizeDict
+        from transformers.video_processing_utils import BaseVideoProcessor
+
+        *_, height, width = scaler.resize(
+            frame.new_empty(0, count, *frame.shape[2:]),
+            size=SizeDict(**self.video_size(options, count)),
+            resample=options["resample"],
+            factor=options["patch_size"] * options["merge_size"],
+            temporal_factor=options["temporal_patch_size"],
+            cap_pixels_per_frame=options["cap_pixels_per_frame"],
+        ).shape
+        return BaseVideoProcessor.resize(
+            scaler, frame, SizeDict(height=height, width=width), options["resample"]
+        )
+
+    def video_size(self, options: dict[str, Any], count: int) -> dict[str, int]:
+        """The processor's least and most pixels for a video of `count` frames."""
+        return dict(options["size"])
 
     def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
         """The tower attends within a pair of frames, as it does within an image."""
@@ -105,7 +130,6 @@ class Qwen25VL(Qwen2VL):
 
 class Qwen3VL(Qwen2VL):
     architectures: ClassVar[tuple[str, ...]] = ("Qwen3VLForConditionalGeneration",)
-    shrinks_long_videos = True
 
     @property
     def vision_width(self) -> int:
@@ -120,6 +144,16 @@ class Qwen3VL(Qwen2VL):
     def first_stage_blocks(self) -> int:
         """Deepstack features are added to the first blocks' outputs, and never reach another stage."""
         return max(self._deepstack_levels, 1)
+
+    def video_size(self, options: dict[str, Any], count: int) -> dict[str, int]:
+        """Its `size` is for all frames together. `min_pixels` and `max_pixels` are for each one."""
+        least, most = options["size"]["shortest_edge"], options["size"]["longest_edge"]
+        if options.get("min_pixels"):
+            least = options["min_pixels"] * count
+        if options.get("max_pixels"):
+            pair = options["temporal_patch_size"]  # The processor rounds the count to whole pairs.
+            most = min(most, options["max_pixels"] * min(count, round(count / pair) * pair))
+        return {"shortest_edge": min(least, most), "longest_edge": most}
 
     def video_offsets(self, batch: Any) -> None:
         """Time is written into the prompt, before each pair of frames."""

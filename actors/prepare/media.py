@@ -1,5 +1,7 @@
 """A request's images or its video, as the engine's inputs and as the text that stands for them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,9 +11,10 @@ import torch
 
 from vlmtap.actors.families import Family, ImageInput, VisionFamily
 from vlmtap.actors.families.layout import NO_PATCH
-from vlmtap.actors.prepare.video import Clip, listed_clip, read_clip
+from vlmtap.actors.prepare.video import Clip, FrameModel, listed_clip, read_clip
 from vlmtap.errors import BadRequestError, failing_at
 from vlmtap.request import Video
+from vlmtap.settings import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Media:
 
 
 def video_media(
-    video: Video, family: Family, processor: Any, arguments: dict[str, Any], dtype: torch.dtype, tokens: int
+    video: Video, family: Family, processor: Any, settings: ModelSettings, dtype: torch.dtype, tokens: int
 ) -> Media:
     """Each frame is an input of its own, so that the engine's budgets and caches hold for any length."""
     sampler = getattr(processor, "video_processor", None)
@@ -38,17 +41,9 @@ def video_media(
             "vlmtap reads video for Qwen-VL, Qwen3.5, LLaVA-OneVision, InternVL and SmolVLM2 only; "
             "send this model the frames as images"
         )
-
-    def most_frames(width: int, height: int) -> int:
-        """Tried on a blank pair, since processing all frames of a video that is too long takes gigabytes."""
-        if family.shrinks_long_videos:
-            return tokens
-        pair = _process(listed_clip(np.zeros((2, height, width, 3), np.uint8), None), processor, arguments)
-        tiles = family.split_video(processor, pair)
-        return tokens // tiles[0].layout.count("image_embeds") * 2 // len(tiles)
-
+    arguments = settings.processor_args
     with failing_at("decode"):
-        clip = read_clip(video, sampler, most_frames)
+        clip = read_clip(video, _frame_model(family, processor, settings, tokens))
     batch = _process(clip, processor, arguments)
     frames = family.split_video(processor, batch)
     name = (
@@ -69,8 +64,34 @@ def video_media(
     )
 
 
+def _frame_model(family: VisionFamily, processor: Any, settings: ModelSettings, tokens: int) -> FrameModel:
+    scaler, arguments = processor.video_processor, settings.processor_args
+    # These are the options that the processor's own `preprocess` works out before it resizes.
+    own = {
+        name: arguments.get(name, getattr(scaler, name, None)) for name in scaler.valid_kwargs.__annotations__
+    }
+    with _naming_the_processor():
+        options = arguments | scaler._standardize_kwargs(**own)
+
+    def scale(pixels: np.ndarray, count: int) -> np.ndarray:
+        if not options["do_resize"]:
+            return pixels
+        frame = torch.from_numpy(pixels.transpose(2, 0, 1).copy())[None, None]
+        with _naming_the_processor():
+            return family.resize_frame(scaler, frame, count, options)[0, 0].permute(1, 2, 0).numpy()
+
+    def most_frames(frame: np.ndarray) -> int:
+        """Tried on a pair, since processing all frames of a video that is too long takes gigabytes."""
+        pair = _process(listed_clip(np.stack([frame, frame]), None), processor, arguments)
+        tiles = family.split_video(processor, pair)
+        return tokens // tiles[0].layout.count("image_embeds") * 2 // len(tiles)
+
+    return FrameModel(scaler, family.default_framing, scale, most_frames, settings.white_level)
+
+
 def _process(clip: Clip, processor: Any, arguments: dict[str, Any]) -> Any:
-    try:
+    """The rest of the processor's work, on frames that are sampled and resized already."""
+    with _naming_the_processor():
         return processor(
             text=[processor.video_token],
             videos=[[clip.frames]],
@@ -79,8 +100,14 @@ def _process(clip: Clip, processor: Any, arguments: dict[str, Any]) -> Any:
             input_data_format="channels_last",
             return_tensors="pt",
             return_text_replacement_offsets=True,
-            **arguments,
+            **arguments | {"do_resize": False},
         )
+
+
+@contextmanager
+def _naming_the_processor() -> Iterator[None]:
+    try:
+        yield
     except (ValueError, RuntimeError, ArithmeticError) as error:
         raise BadRequestError(f"the model's processor cannot take this video: {error}") from error
 

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,8 +25,15 @@ _UNSCALED = {"do_rescale": False, "do_normalize": False}
 
 class PixelMaker:
     def __init__(
-        self, family: VisionFamily, processor: Any, arguments: dict[str, Any], dtype: torch.dtype
+        self,
+        family: VisionFamily,
+        processor: Any,
+        arguments: dict[str, Any],
+        dtype: torch.dtype,
+        white_level: int | None = None,
+        resize: Callable[[PIL.Image.Image], PIL.Image.Image] | None = None,
     ) -> None:
+        self._white_level, self._resize = white_level, resize
         self._family, self._processor, self._arguments, self._dtype = family, processor, arguments, dtype
         self._process_batch = copy.copy(processor)
         self._process_batch.tokenizer = RecallingTokenizer(processor.tokenizer)
@@ -72,7 +79,9 @@ class PixelMaker:
         return all(torch.equal(restored[name], tensor) for name, tensor in whole.inputs.items())
 
     def _make(self, names: Sequence[str], images: Sequence[np.ndarray | bytes]) -> list[ImageInput]:
-        pictures = [self._family.before_processor(to_picture(image)) for image in images]
+        pictures = [self._family.before_processor(to_picture(image, self._white_level)) for image in images]
+        if self._resize is not None:
+            pictures = [self._resize(picture) for picture in pictures]
         if self._pads_to_squares(len(pictures)):
             check_padding(pictures)
         more = {} if self._scaling is None else {SCALING_INPUT: self._scaling}

@@ -3,20 +3,23 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jinja2
 import numpy as np
+import PIL.Image
 import torch
 
 from vlmtap.actors.families import ImageInput, VisionFamily
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.actors.prepare.files import fetched
+from vlmtap.actors.prepare.files import fetched, to_picture
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.prepare.media import Media, video_media
 from vlmtap.actors.prepare.pixels import PixelMaker
 from vlmtap.actors.prepare.recall import RecallingTokenizer
 from vlmtap.actors.protocol import Span
+from vlmtap.embedding import Recipe
 from vlmtap.errors import BadRequestError, TooLargeError, failing_at
 from vlmtap.images import check_thinness
 from vlmtap.request import Embeddings, ImageSlot, Message, Prefill, Request, Video
@@ -40,9 +43,9 @@ class Prompter:
             *self.tokenizer.all_special_ids,
             *(number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special),
         }
-        self._pixels = self._embedding_pixels = self._pixel_maker({})
+        self._pixels = self._embedding_pixels = self._pixel_maker(None)
         if (recipe := plan.info.catalog.embedding) and recipe.processor_args:
-            self._embedding_pixels = self._pixel_maker(recipe.processor_args)
+            self._embedding_pixels = self._pixel_maker(recipe)
 
     def prepare(self, request: Request) -> PreparedPrompt:
         """Without a vision family, images are left to the engine and their placeholders stay."""
@@ -67,6 +70,10 @@ class Prompter:
             raise TooLargeError(f"this model embeds at most {most} tokens, not {len(token_ids)}; send fewer")
         layout = self._layout(token_ids, answers, media, bool(recipe and recipe.flat_positions))
         return PreparedPrompt(layout, tuple(media.inputs))
+
+    def picture(self, image: np.ndarray | bytes) -> PIL.Image.Image:
+        """An image as this engine decodes it, for a model whose images vLLM processes."""
+        return to_picture(image, self._plan.settings.white_level)
 
     def _layout(self, token_ids: list[int], answers: list[int], media: Media, flat: bool) -> PromptLayout:
         layouts = tuple(image.layout for image in media.inputs)
@@ -100,12 +107,13 @@ class Prompter:
             )
         return [(int(run[0]), int(run[-1]) + 1) for run in runs]
 
-    def _pixel_maker(self, defaults: dict[str, Any]) -> PixelMaker | None:
+    def _pixel_maker(self, recipe: Recipe | None) -> PixelMaker | None:
         if not isinstance(self._family, VisionFamily):
             return None
-        pixels = PixelMaker(
-            self._family, self._processor, defaults | self._plan.settings.processor_args, self._dtype
-        )
+        given, white_level = self._plan.settings.processor_args, self._plan.settings.white_level
+        arguments = recipe.processor_args | given if recipe else given
+        resize = partial(recipe.resized, processor_args=given) if recipe else None
+        pixels = PixelMaker(self._family, self._processor, arguments, self._dtype, white_level, resize)
         if self._for_engine:
             pixels.leave_scaling_to_the_device()
         return pixels
@@ -116,8 +124,9 @@ class Prompter:
     def _media(self, request: Request, pixels: PixelMaker | None) -> Media:
         family, processor, files = self._family, self._processor, [fetched(image) for image in request.images]
         for video in (file for file in files if isinstance(file, Video)):
-            arguments, tokens = self._plan.settings.processor_args, self._plan.info.max_tokens
-            return video_media(video, family, processor, arguments, self._dtype, tokens)
+            return video_media(
+                video, family, processor, self._plan.settings, self._dtype, self._plan.info.max_tokens
+            )
         with failing_at("decode"):
             check_thinness(files)
         if not (pixels and isinstance(family, VisionFamily)):

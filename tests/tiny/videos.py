@@ -8,16 +8,38 @@ import av
 from tests.tiny import picture
 
 
-def film(pictures, rate=10, container="mp4", codec="libx264", rotation=0, key_every=12, options=None):
+def film(
+    pictures,
+    rate=10,
+    container="mp4",
+    codec="libx264",
+    rotation=0,
+    key_every=12,
+    options=None,
+    *,
+    mirrored=False,
+    milliseconds=None,
+    muxer=None,
+    **codec_settings,
+):
+    """`milliseconds` gives each picture's time, for a variable rate."""
     file = io.BytesIO()
-    with av.open(file, "w", container) as output:
+    with av.open(file, "w", container, container_options=muxer) as output:
         stream = output.add_stream(codec, Fraction(rate), options)
-        stream.height, stream.width, _ = pictures[0].shape
-        stream.gop_size = key_every
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for pixels in pictures:
-            output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        encoder = stream.codec_context
+        encoder.height, encoder.width, _ = pictures[0].shape
+        encoder.gop_size = key_every
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
+        if milliseconds:
+            codec_settings["time_base"] = Fraction(1, 1000)
+        for name, value in codec_settings.items():
+            setattr(encoder, name, value)
+        for number, pixels in enumerate(pictures):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            if milliseconds:
+                frame.pts, frame.time_base = milliseconds[number], Fraction(1, 1000)
+            output.mux(stream.encode(frame))
         output.mux(stream.encode())
     return file.getvalue()
 
