@@ -1,5 +1,8 @@
 """Refuses to resume a store whose rows were read from the corpus by other rules than this job's."""
 
+from vlmtap.corpus import Corpus
+from vlmtap.corpus.columns import KEY
+from vlmtap.corpus.description import has_numbered_rows
 from vlmtap.corpus.layout import Layout
 from vlmtap.corpus.public import public_array
 from vlmtap.errors import UsageError
@@ -11,12 +14,12 @@ ID_RULES = {"row_ids": "2"}
 """Recorded among a store's versions. Without it, the store's ids may hold the credentials of URLs."""
 
 
-def check_resumable(url: str, stored: Manifest, layout: Layout) -> None:
+def check_resumable(url: str, stored: Manifest, corpus: Corpus) -> None:
     if "corpus" not in stored.settings:  # a service wrote the store
         return
-    if reason := _other_input(stored.settings["corpus"], layout):
+    if reason := _other_input(stored.settings["corpus"], corpus.layout):
         raise UsageError(f"cannot resume {url}: {reason}, or use a new output")
-    if stored.versions.keys().isdisjoint(ID_RULES) and _has_signed_ids(url, layout):
+    if stored.versions.keys().isdisjoint(ID_RULES) and _has_signed_ids(url, corpus):
         raise UsageError(
             f"cannot resume {url}: its ids were made from URLs with their passwords or signatures, and "
             "this job's ids leave those out, so each row would be stored twice; use a new output"
@@ -52,10 +55,12 @@ def _other_input(stored: dict[str, str], layout: Layout) -> str | None:
     return None
 
 
-def _has_signed_ids(url: str, layout: Layout) -> bool:
-    if layout.columns.has_signed_text:
-        return True
-    if not (layout.columns.id or layout.columns.by_path) or layout.captioned:
+def _has_signed_ids(url: str, corpus: Corpus) -> bool:
+    columns = corpus.layout.columns
+    if columns.id == KEY or (not columns.id and has_numbered_rows(corpus)):
         return False
+    has_digests = not columns.id and (columns.texts or not columns.by_path)
+    if has_digests and columns.has_credentials:  # A digest does not show what it was made from.
+        return True
     shards = (file.name for file in list_parquet(open_location(url), SHARDS))
     return any(public_array(ids) != ids for ids in (read_shard_ids(url, name) for name in shards))

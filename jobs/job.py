@@ -121,8 +121,8 @@ class Job:
             raise UsageError(
                 "the tap embedding changes the prompt, which a store's taps share; use a new output"
             )
+        check_resumable(self.output, stored, self.corpus)
         layout = self.corpus.layout.continuing(stored.meta_type)
-        check_resumable(self.output, stored, layout)
         job = replace(self, corpus=replace(self.corpus, layout=layout))
         if self.settings.add_taps and see_only_the_prompt(self.taps):
             sampling = self.sampling.model_copy(update={"max_new_tokens": 0})

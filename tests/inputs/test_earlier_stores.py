@@ -12,6 +12,7 @@ from tests.inputs.corpora import jsonl, parquet, write
 from tests.inputs.test_model_input import CHAT, LABELLED, job_for, said, table_of
 from tests.jobs.mock_engine import INFO
 from vlmtap.errors import UsageError
+from vlmtap.jobs.job import Job
 
 URL = "http://127.0.0.1:9/a.png?size=2"
 
@@ -73,6 +74,15 @@ def test_nor_is_one_whose_ids_are_digests_of_signatures(tmp_path):
     earlier_store(job, {"messages_column": "messages"}, ["#0123"])
     with pytest.raises(UsageError, match="each row would be stored twice"):
         job.continuing()
+
+
+def test_numbered_rows_resume_whatever_their_urls_hold(tmp_path):
+    rows = [{"image": {"url": signed("NEW")}}]
+    job = job_for(jsonl(tmp_path, *rows))
+    earlier_store(job, {}, ["m.jsonl:1"])
+    assert job.continuing().output == job.output
+    with pytest.raises(UsageError, match="each row would be stored twice"):
+        Job.check(rows, job.output, None, {"service": "s"}).continuing()
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ class Columns:
     """A conversation that ends in an assistant turn fails, since the user has not said what that turn is."""
     needs_text: bool = False
     """A row with an empty prompt fails, since the user gave no prompt to fall back on."""
-    has_signed_text: bool = False
-    """The text that ids are made from holds URLs with credentials."""
+    has_credentials: bool = False
+    """The first rows' images or texts hold URLs with passwords or signatures."""
     image_template: Template | None = None
     prompt_template: Template | None = None
     clips: tuple[str, ...] = ()

@@ -48,11 +48,18 @@ def guesses(corpus: Corpus) -> list[str]:
     return notes
 
 
+def has_numbered_rows(corpus: Corpus) -> bool:
+    """Whether a row without an id column is known by its place, rather than by its content."""
+    return corpus.layout.settings.number_rows or (
+        corpus.layout.numbers_rows and isinstance(corpus, FileCorpus)
+    )
+
+
 def _id_source(corpus: Corpus) -> str:
     columns = corpus.layout.columns
     if columns.id:
         return "each file's name" if columns.id == KEY else _named(columns.id)
-    if corpus.layout.settings.number_rows or (corpus.layout.numbers_rows and isinstance(corpus, FileCorpus)):
+    if has_numbered_rows(corpus):
         return "the row's number"
     image = ["the image's path" if columns.by_path else "a digest of the image"] if columns.media else []
     return " and ".join([*image, *(["a digest of the text"] if columns.texts else [])])

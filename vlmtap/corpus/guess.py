@@ -14,7 +14,7 @@ from vlmtap.corpus.conversations import (
     is_conversation,
 )
 from vlmtap.corpus.files import is_image, is_reference, is_video, without_caption_number
-from vlmtap.corpus.ids import texts_hold_credentials
+from vlmtap.corpus.ids import hold_credentials
 from vlmtap.corpus.schema import Located
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
 from vlmtap.corpus.templates import Template
@@ -72,8 +72,8 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Promp
     used |= {name for name in sample if any(isinstance(value, Located) for value in sample[name][:1])}
     own = tuple(name for name in sample if name not in used)
     clips = () if settings.image_column == (NO_COLUMN,) else guess.clips()
-    signed = not id_column and any(texts_hold_credentials(sample[name]) for name in columns.texts)
-    return replace(columns, id=id_column, clips=clips, own=own, by_path=by_path, has_signed_text=signed)
+    signed = any(hold_credentials(sample[name]) for name in (*columns.texts, *cells))
+    return replace(columns, id=id_column, clips=clips, own=own, by_path=by_path, has_credentials=signed)
 
 
 def unseen_names(
@@ -153,10 +153,10 @@ class _Guess:
             prompt, messages = None, prompt
         system = self.choose("system", self._system_candidates(bool(messages)))
         history = self.choose("history", self._history_candidates() if prompt or template else [])
-        for role, name in (("system", system), ("history", history)):
-            if name and self._prompting.raw_prompt and not messages:
+        for role, column in (("system", system), ("history", history)):
+            if column and self._prompting.raw_prompt and not messages:
                 raise UsageError(
-                    f"a raw prompt is sent as written; put the column {name!r} into --prompt-template, "
+                    f"a raw prompt is sent as written; put the column {column!r} into --prompt-template, "
                     f"or pass it over with --{role}-column none"
                 )
         return replace(

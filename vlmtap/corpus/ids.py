@@ -53,8 +53,8 @@ def text_suffix(texts: Sequence[Any]) -> str:
     return f"#{_digest(public_text(written).encode())}"
 
 
-def texts_hold_credentials(texts: Sequence[Any]) -> bool:
-    written = _to_json(texts)
+def hold_credentials(values: Sequence[Any]) -> bool:
+    written = json.dumps(list(values), skipkeys=True, default=lambda _: None)
     return public_text(written) != written
 
 
