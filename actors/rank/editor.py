@@ -45,10 +45,19 @@ def _as_terms(terms: Terms, old: torch.Tensor, new: torch.Tensor) -> list[torch.
     A value that has not changed keeps its terms. The next norm adds them in float32, so their rounded
     sum would give it another input.
     """
-    # A compiler may skip the rounding to 16 bits, but not if the bits are asked for.
-    bits = torch.int16 if new.itemsize == 2 else torch.int32
-    differs = (new.view(bits) != old.view(bits)) & (new != old)
-    return [*(term.masked_fill(differs, 0) for term in terms[:-1]), torch.where(differs, new, terms[-1])]
+    if len(terms) == 1:
+        return [new]
+    same = _equal(new, old)
+    return [torch.where(same, terms[0], 0), torch.where(same, terms[1], new)]
+
+
+# As an operator, it gets values that are rounded to their dtype. Fused, it would compare them in float32.
+@torch.library.custom_op("vlmtap::equal", mutates_args=())
+def _equal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return first == second
+
+
+_equal.register_fake(lambda first, second: torch.empty_like(first, dtype=torch.bool))
 
 
 class Slots:

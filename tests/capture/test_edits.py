@@ -68,7 +68,7 @@ def edited(terms, edit, tensors, in_graph):
 
 
 def compiled_change(*arguments):
-    return torch.compile(change_in_graph, fullgraph=True)(*arguments)
+    torch.compile(change_in_graph, fullgraph=True)(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,10 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 
     logits.libdevice = SimpleNamespace(isnan=lambda x: x != x)  # The interpreter has no libdevice.
 
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False  # Nor can it run the top-k kernel, so vLLM's PyTorch one does.
+
 import vllm.v1.engine.core  # noqa: F401
 
 from vlmtap.actors.vllm_glue.worker import CaptureWorker

@@ -61,10 +61,10 @@ def check_operations(running):
 
 def check_logprobs_and_attention(running):
     whole = ["logprob:all", "layer.1.attention[all]:all", "layer.0.attention[image]:text+mean"]
+    whole += ["logprob:text/before"]
     late = [
         "logprob:answer:mean",
         "final:answer/before+logits+top1",
-        "logprob:text/before",
         "logprob:generated",
         "logprob:last_step",
         "layer.1.attention[last]:image",
