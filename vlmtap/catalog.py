@@ -11,6 +11,7 @@ from typing import Any
 from vlmtap.edits import Edit, Tensors, named_tensors, parse_edit, tensor_digest
 from vlmtap.embedding import EMBEDDING_POINTS, Recipe
 from vlmtap.errors import BadRequestError
+from vlmtap.head_points import check_head_point
 from vlmtap.record import Column
 from vlmtap.settings import DType
 from vlmtap.shapes import Readouts, Shape, shape_after
@@ -250,6 +251,8 @@ class Catalog:
                 op, shape = shape_after(op, shape, self.readouts)
                 ops.append(op)
                 shapes.append(shape)
+            for name in tap.heads:
+                check_head_point(name, self.readouts.heads[name], point.name, self.points, self.aliases)
             if tap.l2:
                 shape_after(Op("l2"), shape, self.readouts)
         except BadRequestError as error:

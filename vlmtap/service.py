@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vlmtap.catalog import Catalog
+from vlmtap.embedding import EMBEDDING
 from vlmtap.generation import GenerationConfig
 from vlmtap.identity import ModelFiles
 from vlmtap.settings import Editing
+from vlmtap.taps import DEFAULT_TAP
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class EngineInfo:
     model_files: ModelFiles | None = None
     default_editing: Editing = field(default_factory=Editing)
     generation: GenerationConfig = field(default_factory=GenerationConfig)
+
+    @property
+    def checked_taps(self) -> tuple[str, ...]:
+        """What the engine tries as it starts, which it does even if its default embedding is refused."""
+        refused = self.default_taps == (EMBEDDING,) and self.catalog.embedding is None
+        return (DEFAULT_TAP,) if refused else self.default_taps
 
 
 @dataclass(frozen=True)

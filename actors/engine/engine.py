@@ -29,7 +29,7 @@ from vlmtap.actors.vllm_glue.last_words import LastWords
 from vlmtap.actors.vllm_glue.launch import launch
 from vlmtap.catalog import BoundEdit, BoundTap
 from vlmtap.errors import BadRequestError, NotFiniteError, UnavailableError
-from vlmtap.record import Record, Run
+from vlmtap.record import PreparedInput, Record, Run
 from vlmtap.request import Request
 from vlmtap.service import Limits
 from vlmtap.token_limit import check_token_limit
@@ -170,6 +170,13 @@ class Engine:
         async with self._intake.turn(request, urgent=True):
             return (await self._intake.prepare(request, Stay(None))).layout
 
+    async def prepared_input(self, request: Request) -> PreparedInput:
+        """The token ids and pixel hashes that this engine makes of a request. The model does not run."""
+        async with self._intake.turn(request, urgent=True):
+            with self._naming_errors(), self._intake.staying(request) as stay:
+                prompt = (await self._prepare(request, _NO_LIMITS, stay)).prompt
+        return PreparedInput(prompt.layout.token_ids, prompt.hashes)
+
     def waits_for(self) -> str:
         """What keeps this engine from finishing more rows now."""
         running, preparing = self._stages["running"], self._stages["preparing"]
@@ -209,7 +216,7 @@ class Engine:
     async def _connect(self) -> None:
         ask_ranks, channel = self._llm.collective_rpc, (self._receiver.address, self._receiver.secret)
         self._has_logits = any(await ask_ranks("connect_capture", args=channel))
-        self._bind(self.info.default_taps)
+        self._bind(self.info.checked_taps)
         with closing(Shelf()) as shelf:
             if all(await ask_ranks("reaches_shelf", args=(shelf.address,))):
                 self._intake.use_shelves(partial(ask_ranks, "capture_stats"))
@@ -284,6 +291,11 @@ class Engine:
                 raise BadRequestError(f"{name}: a raw prompt marks no answers; send messages")
 
     async def _answer(self, prepared: _Prepared, attempt: _Attempt, priority: int) -> Record:
+        record = await self._run_until_finite(prepared, attempt, priority)
+        record.hashes = prepared.prompt.hashes
+        return record
+
+    async def _run_until_finite(self, prepared: _Prepared, attempt: _Attempt, priority: int) -> Record:
         with suppress(NotFiniteError):
             return await self._run(attempt, priority)
         # An overflow can spread back to the blocks of a prefix, which another request may have cached.

@@ -45,7 +45,7 @@ async def verify_on_first_use(engine: "Engine") -> None:
 
     catalog = engine.info.catalog
     # A compiled engine has only the points that it was started with, which may be none of verify's own.
-    declared = [f"{bound.tap.point}:all" for bound in catalog.bind(engine.info.default_taps)]
+    declared = [f"{bound.tap.point}:all" for bound in catalog.bind(engine.info.checked_taps)]
     taps = list(dict.fromkeys([*default_taps(catalog), *declared]))
     if not engine.has_output_head:
         taps = list(without_head_readers(taps, catalog))

@@ -48,7 +48,7 @@ class Rehearsal:
 
     def __init__(self, engine: "Engine", text: list[int]) -> None:
         self._engine, info = engine, engine.info
-        taps = info.catalog.bind(info.default_taps)
+        taps = info.catalog.bind(info.checked_taps)
         self._points = list({bound.point.name: bound.tap.point for bound in taps}.values())
         self._chains = {bound.kind: _comparable(bound.tap) for bound in taps if bound.tap.ops}
         slots = info.catalog.edit_room.slots if info.catalog.edit_room else {}

@@ -45,7 +45,6 @@ class EnginePlan:
     """The model has no family file, so it is compared with transformers before its first use."""
     shares_gpu: bool = False
     """The caller has other uses for the GPU, so the engine takes only the memory that it needs."""
-    caveat: str | None = None
 
     @property
     def ranks(self) -> int:
@@ -105,8 +104,7 @@ def plan_engine(
 
     dtype = _choose_dtype(family, settings, gpu, bfloat16)
     catalog = build_catalog(family, settings.model, source.revision, dtype, heads)
-    # Version 0.1 ran a sentence-transformers checkpoint only if it was told which runner to use.
-    catalog = with_embedding(catalog, source.embedder, family, "runner" not in settings.engine_args)
+    catalog = with_embedding(catalog, source.embedder, family)
     if settings.engine_args.get("kv_cache_dtype", "auto") not in ("auto", dtype):
         refuse_attention(catalog)
     bound = None if taps is None else catalog.bind(taps or [catalog.default_tap])
@@ -133,6 +131,8 @@ def plan_engine(
         "engine_args": numeric_engine_args(settings.engine_args),
         **rope_identity(family.text_config, max_tokens),
     }
+    if settings.white_level:
+        identity["white_level"] = settings.white_level
     if needs_verification and settings.unverified:
         identity["unverified"] = True
     info = EngineInfo(

@@ -47,17 +47,17 @@ def build_catalog(
     return catalog
 
 
-def with_embedding(catalog: Catalog, embedder: Embedder, family: Family, may_be_default: bool) -> Catalog:
+def with_embedding(catalog: Catalog, embedder: Embedder, family: Family) -> Catalog:
     if embedder.recipe is None:
         cause = f"cannot be made: {embedder.refusal}" if embedder.refusal else "is not defined by its authors"
         catalog.refusals[rf"{EMBEDDING}(\..*)?"] = (
             f"the embedding of {catalog.model} {cause}; "
             "for one vector, tap final:last+l2 or final:image:mean+l2"
         )
-        return catalog
-    default = EMBEDDING if embedder.is_default and may_be_default else catalog.default_tap
+        # A checkpoint that defines an embedding never falls back on another vector.
+        return replace(catalog, default_tap=EMBEDDING) if embedder.refusal else catalog
     recipe = replace(embedder.recipe, takes_images=family.takes_images)
-    return replace(catalog, embedding=recipe, default_tap=default)
+    return replace(catalog, embedding=recipe, default_tap=EMBEDDING)
 
 
 def refuse_attention(catalog: Catalog) -> None:

@@ -64,7 +64,11 @@ def test_colqwen2_through_a_job_and_a_search(tmp_path):
     with torch.no_grad():
         for number, pixels in enumerate(PAGES):
             (page := PIL.Image.fromarray(pixels)).save(tmp_path / "pages" / f"{number}.png")
-            expected[f"{number}.png"] = theirs(**processor(images=[page])).embeddings[0]
+            # The authors' code gives images Qwen-VL's own positions, which transformers' class leaves out.
+            inputs = processor(images=[page])
+            kinds = (inputs["input_ids"] == processor.image_token_id).int()
+            positions, _ = theirs.vlm.get_rope_index(inputs["input_ids"], kinds, inputs["image_grid_thw"])
+            expected[f"{number}.png"] = theirs(**inputs, position_ids=positions).embeddings[0]
         query = theirs(**processor(text=[QUERY])).embeddings[0]
 
     def run(*arguments):

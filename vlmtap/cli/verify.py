@@ -15,7 +15,7 @@ from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image
 from vlmtap.messages import build_prompt, for_video
 from vlmtap.request import Image, Request, Video
-from vlmtap.settings import Framing, Prompting, Sampling, take_settings
+from vlmtap.settings import Framing, ModelSettings, Prompting, Sampling, take_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +32,12 @@ def run(args: argparse.Namespace) -> int:
     sampling = take_settings(Sampling, vars(args))
     prompting = take_settings(Prompting, vars(args))
     framing = take_settings(Framing, vars(args)).model_dump()
+    white_level = take_settings(ModelSettings, vars(args)).white_level
     if len(args.images) == 1 and is_video(args.images[0].name) and args.images[0].is_file():
         images: tuple[Image, ...] = (Video(args.images[0].read_bytes(), **framing),)
         prompting = for_video(prompting)
     else:
-        images = tuple(map(_read_image, args.images))
+        images = tuple(_read_image(path, white_level) for path in args.images)
     request = Request("verify", build_prompt(prompting, len(images)), images, sampling=sampling)
     plan = plan_to_check(args)
 
@@ -86,9 +87,9 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _read_image(path: Path) -> np.ndarray:
+def _read_image(path: Path, white_level: int | None) -> np.ndarray:
     try:
-        return decode_image(path.read_bytes())
+        return decode_image(path.read_bytes(), white_level)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except BadRequestError as error:
