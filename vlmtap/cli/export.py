@@ -28,9 +28,10 @@ def run(args: argparse.Namespace) -> int:
     if "://" in args.file:
         raise UsageError(f"cannot write to {args.file}; export to a local file, then copy it there")
     store = open_store(args.store)
+    failed = count_failed(store)
     export = _export_speculators if args.format else _export_matrix
     export(store, args.column, Path(args.file).expanduser(), args.partial)
-    if failed := count_failed(store):
+    if failed:
         print(f"{failed:,} of the corpus's rows failed and are not in the store; `vlmtap inspect` shows why")
     return 0
 
