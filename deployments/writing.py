@@ -13,6 +13,7 @@ from vlmtap.errors import RequestError, UnavailableError
 from vlmtap.record import Failure, Record, Run
 from vlmtap.request import Request
 from vlmtap.store import ShardTarget, ShardWriter
+from vlmtap.store.row_digest import RowDigest
 
 
 class Admitter(Protocol):
@@ -48,7 +49,7 @@ class _Shards:
     def write(self, record: Record, digest: str | None) -> None:
         if self._writer is None:
             self._writer, self._began = ShardWriter(self._batch.target, list(self._left)), time.monotonic()
-        self._writer.write(record, digest)
+        self._writer.write(record, digest and str(RowDigest.parse(digest).with_hashes(record.hashes)))
         del self._left[record.id]
         full = self._writer.size >= SHARD_BYTES or time.monotonic() - self._began >= SHARD_SECONDS
         if full and self._batch.divisible and self._left:

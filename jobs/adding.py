@@ -1,10 +1,12 @@
 """`--add-taps`: a job whose rows are those of a store, and whose features go beside that store's."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from vlmtap.jobs.summary import Summary
+from vlmtap.jobs.redo import apply_successors
+from vlmtap.jobs.summary import ALREADY_STORED, Summary
 from vlmtap.store import Manifest, WriteSession, open_location
 from vlmtap.store.additions import AdditionSession
 from vlmtap.store.manifest import read_manifest
@@ -31,6 +33,7 @@ def see_only_the_prompt(taps: Sequence[str]) -> bool:
 def write_session(url: str, manifest: Manifest, adding: bool) -> Iterator[WriteSession]:
     stored = read_manifest(open_location(url)) if adding else None
     with WriteSession(url, stored or manifest) as session:
+        apply_successors(session)  # A job that was killed may have left some.
         if stored is None:
             yield session
             return
@@ -42,10 +45,11 @@ def summary_of_addition(summary: Summary, session: AdditionSession) -> Summary:
     """Rejected rows have failed. A run that was killed may have stored some of them."""
     rejected = len(session.rejected)
     of_this_run = min(rejected, summary.stored)
+    skipped = Counter(summary.skipped_rows) - Counter({ALREADY_STORED: rejected - of_this_run})
     return replace(
         summary,
         stored=summary.stored - of_this_run,
-        skipped=max(summary.skipped - rejected + of_this_run, 0),
+        skipped_rows=dict(skipped),
         failed=summary.failed + rejected,
         example_failure=summary.example_failure or next(iter(session.rejected), None),
         errors=f"{session.folder}/{summary.errors}",

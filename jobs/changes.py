@@ -1,43 +1,89 @@
-"""Stored rows whose text or image is no longer the corpus's. No image is fetched to find them."""
+"""Whether a stored row is still the corpus's row of that id."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from enum import StrEnum
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from vlmtap.corpus.fetch import known_size, needs_request
-from vlmtap.jobs.digests import differs, row_digest
-from vlmtap.jobs.keys import among, keys_of, part_of
+from vlmtap.actors.prepare.files import fetched
+from vlmtap.actors.prepare.hashes import content_hash
+from vlmtap.errors import RequestError
+from vlmtap.jobs.digests import Loader, row_digests
+from vlmtap.store.row_digest import UNKNOWN, RowDigest, differ, shortened
 
-_SIZE_THREADS = 32
+FETCH_THREADS = 16
 
 
-def mark_changed(rows: pa.Table, stored: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """Which of the corpus's rows differ. `stored` has each part's sorted keys, and their digests."""
-    keys = keys_of(rows["id"].to_pylist())
-    owners = part_of(keys, len(stored))
-    old = np.full(len(rows), b"", object)
-    for part, (sorted_keys, digests) in enumerate(stored):
-        mine = np.flatnonzero(owners == part)
-        found = mine[among(keys[mine], sorted_keys)]
-        old[found] = [digest.tobytes() for digest in digests[np.searchsorted(sorted_keys, keys[found])]]
-    # A row that cannot be read now gives nothing to compare.
-    comparable = (old != b"") & rows["error"].is_null().to_numpy()
-    content = rows.select(["images", "prompt", "messages", "answer"]).filter(comparable).to_pylist()
-    changed = np.zeros(len(rows), bool)
-    changed[comparable] = [
-        differs(was.hex(), now) for was, now in zip(old[comparable], _digests(content), strict=True)
+class Verdict(StrEnum):
+    SAME = "same"
+    UNCHECKED = "unchecked"
+    """The row or its image cannot be read now, so the stored row stands."""
+    RELABELLED = "relabelled"
+    """Only the corpus's own columns differ, so the features hold."""
+    CHANGED = "changed"
+
+
+def compare_rows(rows: pa.Table, stored: Sequence[RowDigest], load: Loader) -> list[Verdict]:
+    """A verdict for each row. An image is fetched only if its place, modification time or ETag differs."""
+    readable = {number: row for number, row in enumerate(rows.to_pylist()) if row["error"] is None}
+    current = dict(zip(readable, row_digests(list(readable.values())), strict=True))
+    in_doubt = [number for number, now in current.items() if _needs_content(stored[number], now)]
+    with ThreadPoolExecutor(FETCH_THREADS) as threads:
+        hashes = threads.map(lambda number: _content(rows.slice(number, 1), load), in_doubt)
+        for number, content in zip(in_doubt, hashes, strict=True):
+            current[number] = current[number]._replace(content=content)
+    return [
+        _verdict(was, current[number]) if number in current else Verdict.UNCHECKED
+        for number, was in enumerate(stored)
     ]
-    return changed
 
 
-def _digests(rows: list[dict[str, Any]]) -> list[str]:
-    def digest(row: dict[str, Any]) -> str:
-        return row_digest(row, [known_size(blob) for blob in row["images"]])
+def _needs_content(was: RowDigest, now: RowDigest) -> bool:
+    if differ(was.text, now.text) or differ(was.sizes, now.sizes):
+        return False
+    return was.content != UNKNOWN and not _agree(was.versions, now.versions)
 
-    if not any(needs_request(blob) for row in rows for blob in row["images"]):
-        return list(map(digest, rows))
-    with ThreadPoolExecutor(_SIZE_THREADS) as threads:
-        return list(threads.map(digest, rows))
+
+def fetch_images(row: pa.Table, load: Loader) -> list[Any] | None:
+    """One row's images as an engine's preparer fetches them, or None if they cannot be read."""
+    requests, _ = load(row)
+    try:
+        return [fetched(image) for image in requests[0].images] if requests else None
+    except RequestError:
+        return None
+
+
+def _content(row: pa.Table, load: Loader) -> str:
+    images = fetch_images(row, load)
+    return UNKNOWN if images is None else shortened(content_hash(images))
+
+
+def _verdict(was: RowDigest, now: RowDigest) -> Verdict:
+    if differ(was.text, now.text) or differ(was.sizes, now.sizes) or differ(was.content, now.content):
+        return Verdict.CHANGED
+    relabelled = differ(was.labels, now.labels)
+    if _agree(was.versions, now.versions) or _agree(was.content, now.content):
+        return Verdict.RELABELLED if relabelled else Verdict.SAME
+    if was.content == UNKNOWN:
+        return _verdict_without_content(was, now)
+    # The images cannot be fetched. Those that are merely gone need no new features.
+    if differ(was.versions, now.versions) or differ(was.names, now.names):
+        return Verdict.CHANGED
+    return Verdict.RELABELLED if relabelled else Verdict.UNCHECKED
+
+
+def _verdict_without_content(was: RowDigest, now: RowDigest) -> Verdict:
+    """For a row of version 0.1, which kept no hash of the images."""
+    relabelled = differ(was.labels, now.labels)
+    if _agree(was.sizes, now.sizes):
+        return Verdict.RELABELLED if relabelled else Verdict.SAME
+    # Nothing shows that the images are the same, so other labels may be those of another image.
+    if relabelled or differ(was.names, now.names):
+        return Verdict.CHANGED
+    return Verdict.UNCHECKED if now.versions == UNKNOWN else Verdict.SAME
+
+
+def _agree(stored: str, current: str) -> bool:
+    return stored == current != UNKNOWN

@@ -1,46 +1,104 @@
-"""What a store remembers of a row, to tell on resume whether its id still means the same request.
+"""The digest of a corpus's row, as far as it is known without fetching an image."""
 
-Stores keep these digests, so how they are made must never change.
-"""
-
-import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from vlmtap.corpus.files import is_url
+import blake3
+import pyarrow as pa
 
-_PART = 8
-_UNKNOWN = "0" * _PART
-DIGEST_LENGTH = 3 * _PART
+from vlmtap.errors import VlmtapError
+from vlmtap.io.credentials import without_credentials
+from vlmtap.io.locations import is_url, stat
+from vlmtap.record import Failure
+from vlmtap.request import Request
+from vlmtap.store.row_digest import UNKNOWN, RowDigest, hash_of, hash_of_labels
+
+Loader = Callable[[pa.Table], tuple[Sequence[Request], Sequence[Failure]]]
+
+_THREADS = 32
+_CLIP_BOUNDS = ("start", "end")
+
+_Status = tuple[int | None, str | None]
+"""A file's size, and its modification time or ETag."""
 
 
-def row_digest(row: dict[str, Any], sizes: Sequence[int | None]) -> str:
-    """Three parts in hex: the row's text, its images' sizes in bytes, and their files' names."""
+def load_with_digests(load: Loader, rows: pa.Table) -> tuple[list[Request], Sequence[Failure]]:
+    """The digests come first: a file that is edited meanwhile then looks changed, and is hashed again."""
+    readable = rows.filter(rows["error"].is_null()).to_pylist()
+    digests = {row["id"]: str(digest) for row, digest in zip(readable, row_digests(readable), strict=True)}
+    requests, failures = load(rows)
+    return [replace(request, digest=digests[request.id]) for request in requests], failures
+
+
+def row_digests(rows: Sequence[dict[str, Any]]) -> list[RowDigest]:
+    """The parts `content` and `pixels` are left unknown. An engine's preparer supplies them."""
+    status = cache(_status)  # Many rows may lie in one archive, or ask about one image.
+    unlisted = {blob["location"] for row in rows for blob in row["images"] if _needs_status(blob)}
+    if remote := [location for location in unlisted if b"://" in location]:
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(status, remote))
+    return [_row_digest(row, status) for row in rows]
+
+
+def _row_digest(row: dict[str, Any], status: Callable[[bytes], _Status]) -> RowDigest:
+    blobs = row["images"]
     turns = None if row["messages"] is None else json.loads(row["messages"])
-    names = [_file_name(blob) for blob in row["images"]]
-    text = _hash([row["prompt"], turns, row["answer"], len(names)])
-    return text + "".join(_UNKNOWN if None in known else _hash(list(known)) for known in (sizes, names))
-
-
-def differs(stored: str, current: str) -> bool:
-    """Names count only where a size is unknown, as a URL's is."""
-    text, sizes, names = (
-        {stored[start : start + _PART], current[start : start + _PART]}
-        for start in range(0, DIGEST_LENGTH, _PART)
+    text = [row["prompt"], turns, row["answer"], len(blobs)]
+    if clip := {name: row[name] for name in _CLIP_BOUNDS if row.get(name) is not None}:
+        text.append(clip)
+    statuses = [status(blob["location"]) if _needs_status(blob) else _listed_status(blob) for blob in blobs]
+    sizes = [blob["file_size"] or size for blob, (size, _) in zip(blobs, statuses, strict=True)]
+    versions = [_version(blob, *known) for blob, known in zip(blobs, statuses, strict=True)]
+    return RowDigest(
+        text=hash_of(text),
+        sizes=_hash_if_known(sizes),
+        names=_hash_if_known([_file_name(blob) for blob in blobs]),
+        labels=hash_of_labels(row.get("meta")),
+        versions=_hash_if_known(versions),
     )
-    images = names if _UNKNOWN in sizes else sizes
-    return len(text) > 1 or len(images - {_UNKNOWN}) > 1
+
+
+def _hash_if_known(values: Sequence[object]) -> str:
+    return UNKNOWN if None in values else hash_of(values)
+
+
+def _needs_status(blob: dict[str, Any]) -> bool:
+    listed = blob["file_size"] is not None and blob["version"] is not None
+    return blob["data"] is None and not listed and not is_url(os.fsdecode(blob["location"]))
+
+
+def _status(location: bytes) -> _Status:
+    try:
+        found = stat(os.fsdecode(location))
+    except VlmtapError:  # The file is then fetched, and that reports the cause.
+        return None, None
+    return (found.size, found.version) if found else (None, None)
+
+
+def _listed_status(blob: dict[str, Any]) -> _Status:
+    if blob["data"] is not None:
+        return len(blob["data"]), blake3.blake3(blob["data"]).hexdigest()
+    if is_url(os.fsdecode(blob["location"])):
+        return blob["file_size"], ""  # The URL itself stands for its content.
+    return blob["file_size"], blob["version"]
+
+
+def _version(blob: dict[str, Any], size: int | None, version: str | None) -> list[object] | None:
+    """It includes the file's place, because two files can have one size and one modification time."""
+    if version is None:
+        return None
+    place = None if blob["data"] is not None else without_credentials(os.fsdecode(blob["location"]))
+    return [place, blob["offset"], size, version, blob["dtype"], blob["shape"], blob["grid"]]
 
 
 def _file_name(blob: dict[str, Any]) -> str | None:
-    """Without the folder, which changes when a corpus moves, or a URL's query, which may be a signature."""
+    """Without the folder, which changes when a corpus moves, or a URL's query."""
     if blob["location"] is None or blob["offset"] is not None:
         return None
     location = os.fsdecode(blob["location"])
     return (location.partition("?")[0] if is_url(location) else location).rpartition("/")[2]
-
-
-def _hash(value: object) -> str:
-    return hashlib.blake2b(json.dumps(value).encode(), digest_size=_PART // 2).hexdigest()

@@ -6,18 +6,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ray import serve
-from ray.serve.exceptions import DeploymentUnavailableError
+from ray.exceptions import RayTaskError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
 
 from vlmtap.deployments.app import deploy
 from vlmtap.deployments.losses import REPLICA_LOST
 from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, engine_handle, follow
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
+from vlmtap.record import PreparedInput
+from vlmtap.request import Request
 from vlmtap.service import EngineInfo
+from vlmtap.store import open_location
 
 _JOB_PREFIX = "vlmtap-job-"
-_DESCRIBE_TIMEOUT_S = 900
+_ANSWER_TIMEOUT_S = 900
 _LAST_LOOK_S = 10
 
 
@@ -27,8 +33,18 @@ def describe_service(app: str) -> EngineInfo:
     if app not in services:
         hint = f"it has {', '.join(services)}" if services else "set RAY_ADDRESS to the service's cluster"
         raise UsageError(f"the Ray cluster has no vlmtap service named {app!r}; {hint}")
-    watch, deadline = Watch(app), time.monotonic() + _DESCRIBE_TIMEOUT_S
-    response = engine_handle(app).describe.remote()
+    return _ask(app, lambda engine: engine.describe.remote())
+
+
+def prepared_input(app: str, request: Request) -> PreparedInput:
+    """What the application's engine makes of a request. The model does not run."""
+    return _ask(app, lambda engine: engine.prepared_input.remote(request))
+
+
+def _ask(app: str, call: Callable[[DeploymentHandle], Any]) -> Any:
+    """The answer of any one replica, waiting for one that is being replaced."""
+    watch, deadline = Watch(app), time.monotonic() + _ANSWER_TIMEOUT_S
+    response = call(engine_handle(app))
     while time.monotonic() < deadline:
         if (now := watch.look()).failure and now.hopeless and now.down:
             response.cancel()
@@ -37,9 +53,13 @@ def describe_service(app: str) -> EngineInfo:
             return response.result(timeout_s=LOOK_EVERY_S)
         except TimeoutError:
             pass
-        except (*REPLICA_LOST, DeploymentUnavailableError):
+        except (*REPLICA_LOST, BackPressureError, DeploymentUnavailableError, UnavailableError):
             time.sleep(LOOK_EVERY_S)
-            response = engine_handle(app).describe.remote()
+            response = call(engine_handle(app))
+        except RayTaskError as error:
+            if isinstance(error.cause, VlmtapError):
+                raise error.cause from None
+            raise
     raise UnavailableError(f"service {app!r} has no running engine; see `serve status`")
 
 
@@ -89,7 +109,7 @@ def own_engines(application: serve.Application, output: str) -> Iterator[str]:
 
 
 def _prefix(output: str) -> str:
-    return f"{_JOB_PREFIX}{hashlib.sha256(output.encode()).hexdigest()[:12]}-"
+    return f"{_JOB_PREFIX}{hashlib.sha256(open_location(output).url.encode()).hexdigest()[:12]}-"
 
 
 def _delete(app: str) -> None:

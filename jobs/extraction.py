@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
@@ -21,18 +21,25 @@ from vlmtap.deployments.notes import activity_notes
 from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.jobs.adding import summary_of_addition, write_session
-from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines
+from vlmtap.jobs.digests import load_with_digests
+from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines, prepared_input
 from vlmtap.jobs.execution import plain_errors, ray_logs
 from vlmtap.jobs.feeding import Feed, Tally
 from vlmtap.jobs.introduction import default_tap_note, describe_corpus, describe_first_prompt
 from vlmtap.jobs.job import Job
+from vlmtap.jobs.preparation import check_preparation
 from vlmtap.jobs.progress import Progress
-from vlmtap.jobs.resume import Backlog, find_backlog, remove_added_taps, remove_changed
+from vlmtap.jobs.redo import apply_successors, remove_added_taps, update_labels
+from vlmtap.jobs.resume import PENDING, Backlog, find_backlog, new_labels
+from vlmtap.jobs.selection import Selection
 from vlmtap.jobs.shared_folder import check_shared
-from vlmtap.jobs.summary import Summary, count_rows, progress_bar
+from vlmtap.jobs.summary import ALREADY_STORED, Summary, count_rows, progress_bar
 from vlmtap.service import EngineInfo
 from vlmtap.store import WriteSession, check_writable
 from vlmtap.store.additions import AdditionSession
+from vlmtap.store.row_digest import UNKNOWN
+from vlmtap.store.scratch import open_scratch
+from vlmtap.store.shards import SUCCESSORS
 
 if TYPE_CHECKING:
     from vlmtap.actors.model.plan import EnginePlan
@@ -57,12 +64,16 @@ def extract(
     `source` is anything that `vlmtap extract` reads, a list of dicts, a DataFrame, or a Hugging Face or Ray
     dataset. `output` is a folder or an S3 URL.
     `settings` are that command's flags, such as `prompt`, `max_new_tokens` and `engine_args={...}`.
-    Rows that fail are counted in the summary; a wrong setting, engine or store raises a `VlmtapError`.
-    So do stored rows whose text or image has changed, unless `redo_changed` is set.
+    Rows that fail are counted in the summary, and in a logged warning. A wrong setting, engine or store
+    raises a `VlmtapError`. So do stored rows whose text or image has changed, unless
+    `redo_changed` is set.
     """
     values = {"model": model, "limit": limit, "service": service, "batch_size": batch_size, **settings}
     with ray_logs(verbose):
-        return run_job(Job.check(source, output, taps, values), sys.stderr, verbose)
+        summary = run_job(Job.check(source, output, taps, values), sys.stderr, verbose)
+    if summary.failed:
+        logger.warning("%s", summary.describe_failures())
+    return summary
 
 
 def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) -> Summary:
@@ -71,69 +82,148 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
     job = job.continuing()
     with (
         planned(job, verbose) as (job, plan, info),
-        write_session(job.output, job.manifest(info), job.settings.add_taps) as session,
+        write_session(job.output, manifest := job.manifest(info), job.settings.add_taps) as session,
     ):
+        say = partial(print, file=console, flush=True)
         if log:
-            print(f"Log: {log}", file=console)
-        if "://" not in job.output:
-            check_shared(job.output)
+            say(f"Log: {log}")
+        check_shared(job.output)
         delete_leftovers(job.output)
         backlog = _backlog(job, session, console)
-        if not backlog.rows:
-            raise UsageError("the corpus has no rows")
-        print(
-            describe_corpus(job, backlog.rows),
-            *default_tap_note(job, info),
-            sep="\n",
-            file=console,
-            flush=True,
-        )
-        tally = Tally(backlog.rows - backlog.outside - backlog.pending, job.settings.max_failed_share)
-        seconds = 0.0
-        if backlog.pending:
-            print(describe_first_prompt(job, plan), file=console, flush=True)
-            with _engines(job, plan, backlog, console) as app:
-                feed = Feed(app, info, session.target, job.loader(), job.settings.batch_size)
-                seconds = _run_feed(feed, backlog, job, tally, session, console)
+        say(describe_corpus(job, backlog.rows), *default_tap_note(job, info), sep="\n")
+        to_redo = backlog.changed.count if job.settings.redo_changed else 0
+        run = _Run(job, session, backlog, console)
+        if rows := backlog.pending.count + to_redo:
+            say(describe_first_prompt(job, plan))
+            with _engines(job, plan, rows, console) as app:
+                run.check_preparation(app, manifest.versions)
+                run.feed(app, info)
         totals = session.finish()
-    _check_counts(
-        backlog, tally, totals.stored + len(session.rejected), totals.failed - len(session.rejected)
+        summary = run.summary()
+    _check_store(
+        backlog, run.new, totals.stored + len(session.rejected), totals.failed - len(session.rejected)
     )
-    summary = Summary(job.output, tally.stored, tally.skipped, tally.failed, seconds, tally.example)
     if isinstance(session, AdditionSession):
         summary = summary_of_addition(summary, session)
-    if problem := _left_undone(job, backlog):
-        if backlog.pending:
-            print(summary, file=console)
+    if problem := _left_undone(job, backlog, run.redone):
+        if rows or summary.relabelled:
+            say(summary)
         raise UsageError(problem)
     return summary
 
 
 def _backlog(job: Job, session: WriteSession, console: TextIO) -> Backlog:
-    find = partial(find_backlog, job.corpus.ids(), job.settings.limit, session.target.url)
-    within = (job.output, session.store.shards()) if isinstance(session, AdditionSession) else None
-    backlog = find(session.shards(), job.corpus.dataset(), within)
-    if backlog.changed and job.settings.redo_changed:
-        print(f"Redoing {count_rows(backlog.changed)} whose text or image changed", file=console)
-        remove_changed(backlog, session.target, session.shards())
-        backlog = find(session.shards())
-    if backlog.pending and (added := remove_added_taps(backlog, session.target)):
-        print(f"New rows will lack {', '.join(added)}; run --add-taps again afterwards", file=console)
-    if backlog.pending and (problem := _left_undone(job, backlog)):  # the error is hours away
-        logger.warning("%s", problem)
+    """Find the job's work, and do the part of it that needs no engine."""
+    with open_scratch() as scratch:
+        backlog = find_backlog(scratch, job.corpus, job.settings.limit, session, job.loader())
+        if not backlog.rows:
+            raise UsageError("the corpus has no rows")
+        if backlog.relabelled and job.settings.add_taps:
+            message = "the labels of %s are not those stored; the store's first command updates them"
+            logger.warning(message, count_rows(backlog.relabelled))
+        elif backlog.relabelled:
+            print(f"Updating the labels of {count_rows(backlog.relabelled)}", file=console, flush=True)
+            update_labels(session, new_labels(scratch))
+        if backlog.pending.count and (added := remove_added_taps(scratch, PENDING, session.target)):
+            print(f"New rows will lack {', '.join(added)}; run --add-taps again afterwards", file=console)
+    if backlog.pending.count and not job.settings.redo_changed and (problem := _left_undone(job, backlog)):
+        logger.warning("%s", problem)  # The error may be hours away.
     return backlog
 
 
-def _left_undone(job: Job, backlog: Backlog) -> str | None:
-    if backlog.changed:
-        unnamed = backlog.changed - len(backlog.first_changed)
+class _Run:
+    """The part of a job that needs its engines, and the counts of what they did."""
+
+    def __init__(self, job: Job, session: WriteSession, backlog: Backlog, console: TextIO) -> None:
+        self._job, self._session, self._backlog, self._console = job, session, backlog, console
+        self._load = job.loader()
+        self._seconds = 0.0
+        self._unchanged = backlog.rows - backlog.outside - backlog.pending.count - backlog.changed.count
+        self.new = Tally(self._unchanged, job.settings.max_failed_share)
+        self.redone = Tally(self._unchanged, job.settings.max_failed_share)
+
+    def check_preparation(self, app: str, versions: dict[str, Any]) -> None:
+        store, samples = self._session.target, self._backlog.samples
+        if isinstance(self._session, AdditionSession):
+            # Such a job compares every row's token ids as it ends, which leaves only the pixels to check.
+            store = self._session.store.target
+            samples = [sample for sample in samples if sample.digest.pixels != UNKNOWN]
+        check_preparation(store, samples, self._load, partial(prepared_input, app), versions)
+
+    def feed(self, app: str, info: EngineInfo) -> None:
+        session, backlog, started = self._session, self._backlog, time.monotonic()
+        load = partial(load_with_digests, self._load)
+        feed = Feed(app, info, session.target, load, self._job.settings.batch_size)
+        session.begin()
+        if backlog.pending.count:
+            self._send(feed, backlog.pending, self.new)
+        if backlog.changed.count and self._job.settings.redo_changed:
+            print(
+                f"Redoing {count_rows(backlog.changed.count)} whose text or image changed", file=self._console
+            )
+            self._send(
+                replace(feed, target=replace(feed.target, prefix=SUCCESSORS)), backlog.changed, self.redone
+            )
+            session.shut_out_writers()
+            if added := apply_successors(session):
+                print(f"Redone rows lack {', '.join(added)}; run --add-taps again", file=self._console)
+        self._seconds = time.monotonic() - started
+
+    def summary(self) -> Summary:
+        backlog = self._backlog
+        undownloaded = (
+            0 if backlog.rows == self._job.settings.limit else self._job.corpus.count_skipped(backlog.rows)
+        )
+        reasons = {
+            ALREADY_STORED: self._unchanged - backlog.unchecked,
+            "already stored, and no longer readable in the corpus": backlog.unchecked,
+            "stored with another text or image": backlog.changed.count - self.redone.stored,
+            "not in the store that gets the taps": backlog.outside,
+            "download failed in img2dataset": undownloaded,
+        }
+        return Summary(
+            self._job.output,
+            stored=self.new.stored + self.redone.stored,
+            failed=self.new.failed,
+            skipped_rows={reason: count for reason, count in reasons.items() if count},
+            seconds=self._seconds,
+            example_failure=self.new.example,
+            relabelled=0 if self._job.settings.add_taps else backlog.relabelled,
+        )
+
+    def _send(self, feed: Feed, rows: Selection, tally: Tally) -> None:
+        with progress_bar(rows.count, self._console) as bar:
+            progress = Progress(bar, tally, activity_notes(feed.target.url).take_all)
+
+            def report() -> None:
+                self._session.check()
+                progress.show()
+
+            with progress.following():
+                feed.run(rows.rows(), rows.count, tally, report)
+        if tally.stored + tally.failed != rows.count:
+            example = f" (one failure: {tally.example.cause})" if tally.example else ""
+            raise StoreError(
+                f"{count_rows(rows.count)} had to run but {tally.stored + tally.failed:,} did, so the corpus "
+                f"is damaged or changed while the job read it{example}; run the same command again"
+            )
+
+
+def _left_undone(job: Job, backlog: Backlog, redone: Tally | None = None) -> str | None:
+    if redone and (failure := redone.example):
+        return (
+            f"{count_rows(redone.failed)} whose text or image changed could not be redone, such as "
+            f"{failure.id!r}: {failure.cause}; the store keeps the old features until a redo succeeds"
+        )
+    if (changed := backlog.changed.count) and not job.settings.redo_changed:
+        unnamed = changed - len(backlog.first_changed)
         ids = ", ".join(map(repr, backlog.first_changed)) + (f" and {unnamed:,} more" if unnamed else "")
         command = "the store's first command" if job.settings.add_taps else "the same command"
         return (
-            f"the text or image of {count_rows(backlog.changed)} is not what was stored: {ids}; "
+            f"the text or image of {count_rows(changed)} is not what was stored: {ids}; "
             f"to replace what is stored, run {command} with --redo-changed (in Python, redo_changed=True)"
         )
-    if backlog.absent and not backlog.limited:
+    if backlog.absent and job.settings.limit is None:
         return (
             f"the corpus lacks {count_rows(backlog.absent)} of the store, which cannot get the new taps "
             "from it; run the same command with the corpus that they came from"
@@ -173,48 +263,26 @@ def _check_service(job: Job) -> EngineInfo:
 
 
 @contextmanager
-def _engines(job: Job, plan: "EnginePlan | None", backlog: Backlog, console: TextIO) -> Iterator[str]:
+def _engines(job: Job, plan: "EnginePlan | None", rows: int, console: TextIO) -> Iterator[str]:
     say = partial(print, file=console, flush=True)
     if plan is None:
-        say(f"Sending {count_rows(backlog.pending)} to service {job.settings.service}")
+        say(f"Sending {count_rows(rows)} to service {job.settings.service}")
         yield str(job.settings.service)
         return
     if len(cluster_nodes()) == 1:  # Another node may lack the compiler that this one has.
-        plan = job.compiled_if_repaid(plan, backlog.pending)
+        plan = job.compiled_if_repaid(plan, rows)
     application = build_engine(plan)
     device = "GPU" if plan.gpu else "CPU"
     dtype = plan.info.catalog.dtype
-    say(f"Loading {plan.settings.model} ({dtype}, {device}) for {count_rows(backlog.pending)}")
+    say(f"Loading {plan.settings.model} ({dtype}, {device}) for {count_rows(rows)}")
     if plan.gpu and ray.available_resources().get("GPU", 0) < plan.ranks * plan.settings.replicas:
         say("Waiting for GPUs that other work holds; `ray status` shows it")
     with own_engines(application, job.output) as app:
         yield app
 
 
-def _run_feed(
-    feed: Feed, backlog: Backlog, job: Job, tally: Tally, session: WriteSession, console: TextIO
-) -> float:
-    started = time.monotonic()
-    with progress_bar(backlog.pending, console) as bar, ExitStack() as running:
-        progress = Progress(bar, tally, activity_notes(session.target.url).take_all)
-        running.enter_context(progress.following())
-
-        def report() -> None:
-            session.check()
-            progress.show()
-
-        feed.run(backlog.select(job.corpus.dataset()), backlog.pending, tally, report)
-    return time.monotonic() - started
-
-
-def _check_counts(backlog: Backlog, tally: Tally, stored: int, failed: int) -> None:
-    if tally.stored + tally.failed != backlog.pending:
-        example = f" (one failure: {tally.example.cause})" if tally.example else ""
-        raise StoreError(
-            f"{count_rows(backlog.pending)} had to run but {tally.stored + tally.failed:,} did, "
-            f"so the corpus is damaged or changed while the job read it{example}; run the same command again"
-        )
-    if stored < backlog.in_store + tally.stored or stored + failed < backlog.in_store + backlog.pending:
+def _check_store(backlog: Backlog, new: Tally, stored: int, failed: int) -> None:
+    if stored < backlog.in_store + new.stored or stored + failed < backlog.in_store + backlog.pending.count:
         raise StoreError(
             f"the store holds {count_rows(stored)} and lists {failed:,} as failed, fewer than were written; "
             "check that nothing else deletes or replaces its files, and run the same command again"

@@ -16,12 +16,11 @@ from vlmtap.deployments.losses import REPLICA_LOST, loss_cause
 from vlmtap.deployments.notes import Notes
 from vlmtap.deployments.writing import unstored
 from vlmtap.errors import UnavailableError, VlmtapError
+from vlmtap.jobs.digests import Loader
 from vlmtap.jobs.outcome import Outcome
 from vlmtap.record import Failure
 from vlmtap.request import Embeddings, ImageFile, Request
 from vlmtap.store import ShardTarget, write_failures
-
-Loader = Callable[[pa.Table], tuple[Sequence[Request], Sequence[Failure]]]
 
 SHARD_INPUT_BYTES = 256 << 20
 """A batch whose image files are larger than this is cut into several shards."""

@@ -11,7 +11,8 @@ from vlmtap.errors import UsageError
 from vlmtap.jobs.extraction import planned
 from vlmtap.jobs.introduction import Trial, default_tap_note, describe_corpus
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.resume import find_backlog, first_rows
+from vlmtap.jobs.listing import first_rows
+from vlmtap.jobs.resume import count_corpus_rows
 from vlmtap.jobs.summary import count_rows
 from vlmtap.record import Column
 
@@ -71,7 +72,7 @@ def preview_job(job: Job, verbose: bool) -> Preview:
     if job.settings.service:
         raise UsageError("--dry-run reads the model's own processor; give --model in place of --service")
     with planned(job, verbose) as (job, plan, info):
-        rows = find_backlog(job.corpus.ids(), job.settings.limit, job.output, shards=[]).rows
+        rows = count_corpus_rows(job.corpus, job.settings.limit)
         if not rows:
             raise UsageError("the corpus has no rows")
         corpus = "\n".join([describe_corpus(job, rows), *default_tap_note(job, info)])

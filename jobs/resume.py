@@ -1,265 +1,167 @@
 """Which rows of a corpus are not stored yet, and which have changed since they were.
 
-Ids become 16-byte keys in Ray tasks and stay in the object store; the driver sees only counts. Unlike a
-join, this never shuffles the rows, which may hold whole images.
+The ids are joined in the scratch database that also builds a store's index. It has a memory limit and
+spills to disk, so the driver's memory does not grow with the corpus. Ray tasks compare the stored rows.
 """
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import compress
+import heapq
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import ray
-from ray.data import Dataset
+import pyarrow.compute as pc
 
-from vlmtap.errors import UsageError
-from vlmtap.jobs.changes import mark_changed
-from vlmtap.jobs.digests import DIGEST_LENGTH
+from vlmtap.corpus import Corpus
+from vlmtap.jobs.changes import Verdict, compare_rows
+from vlmtap.jobs.deep_images import refuse_rescaled_images
+from vlmtap.jobs.digests import Loader
 from vlmtap.jobs.execution import configured
-from vlmtap.jobs.keys import KEY, among, among_parts, key_bytes, keys_of, part_of
-from vlmtap.store import ShardTarget, WriteSession, open_location, read_shard_ids
-from vlmtap.store.additions import read_additions
-from vlmtap.store.footer import row_digests
-from vlmtap.store.index import INDEX
-from vlmtap.store.manifest import read_manifest
-from vlmtap.store.scratch import read_each
-from vlmtap.store.shards import open_shard, shard_ids
-from vlmtap.store.writer import remove_rows
+from vlmtap.jobs.listing import LISTED, Listing, list_corpus
+from vlmtap.jobs.preparation import StoredRow
+from vlmtap.jobs.selection import DIGEST, Selection, select
+from vlmtap.store import WriteSession
+from vlmtap.store.additions import AdditionSession
+from vlmtap.store.row_digest import UNKNOWN, RowDigest
+from vlmtap.store.row_tables import load_rows
+from vlmtap.store.scratch import Scratch, open_scratch
 
-KEYS_PER_PART = 8_000_000
-"""Keys are compared in parts of about this many, which bounds the memory of one task."""
+PENDING = "pending"
+"""The table of the ids that the job is to store."""
 
-_DIGEST = np.dtype(f"V{DIGEST_LENGTH // 2}")
-_NO_DIGEST = np.zeros((), _DIGEST)
-_SHARDS_PER_TASK = 64
 _CHANGED_IDS_NAMED = 20
-
-_Stored = tuple[np.ndarray, np.ndarray]
-"""Keys, and the digest of each."""
+_ROWS_PREPARED_AGAIN = 3
+_VERDICTS = pa.schema({"id": pa.string(), "verdict": pa.string(), "pickled": pa.large_binary()})
+"""`pickled` has a relabelled row's `meta`, or a `StoredRow` that could be prepared again."""
 
 
 @dataclass(frozen=True)
 class Backlog:
     rows: int
     """Rows of the corpus, within the limit."""
-    pending: int
-    """Those of them that are not stored."""
     in_store: int
     """Distinct ids in the store, from this corpus or not."""
-    pending_keys: list[ray.ObjectRef]
-    limited: bool
-    changed: int
-    """Rows that are stored, but with another text or image than they have now."""
-    changed_keys: list[ray.ObjectRef]
+    pending: Selection
+    """The rows that are not stored."""
+    changed: Selection
+    """The rows that are stored, but with another text or image than they have now."""
     first_changed: list[str]
-    outside: int
+    relabelled: int
+    """Rows that are stored with the same text and image, but with other labels."""
+    unchecked: int
+    """Stored rows that cannot be compared, because the row or its image cannot be read now."""
+    samples: list[StoredRow]
+    """A few stored rows that have not changed."""
+    outside: int = 0
     """Rows of the corpus that the store to add taps to does not have."""
-    absent: int
+    absent: int = 0
     """Rows of that store that lack the taps, and that the corpus does not have."""
 
-    def select(self, rows: Dataset) -> Dataset:
-        """The pending rows of the corpus."""
-        if self.pending == self.rows and not self.limited:
-            return rows
-        rows = _having_keys(rows, self.pending_keys)
-        return rows.limit(self.pending) if self.limited else rows
+
+def count_corpus_rows(corpus: Corpus, limit: int | None) -> int:
+    """Refuses an id that appears twice."""
+    with open_scratch() as scratch:
+        return list_corpus(corpus, limit, scratch, keep_rows=False).count
 
 
 def find_backlog(
-    ids: Dataset,
-    limit: int | None,
-    url: str,
-    shards: Sequence[str],
-    content: Dataset | None = None,
-    within: tuple[str, Sequence[str]] | None = None,
+    scratch: Scratch, corpus: Corpus, limit: int | None, session: WriteSession, load: Loader
 ) -> Backlog:
-    """Compare the corpus's first `limit` ids with those in `shards`. Refuses an id that appears twice.
+    """Compare the corpus's first `limit` rows with the store.
 
-    With `content`, the whole rows of `ids`, this also finds the changed ones. `within` is the URL and
-    the shards of a store that taps are added to: only its unchanged rows can be pending.
+    `new_labels` reads what this leaves in `scratch`. Where taps are added, only the store's unchanged
+    rows can be pending.
     """
-    stored, with_digest = _read_all(url, shards)
-    allowed = None
-    if within is not None:
-        allowed, with_digest = _read_all(*within)
-    digests = []
-    if content is not None and with_digest:
-        parts = _part_count(with_digest)
-        ids, digests = (
-            content,
-            [_sort_digests.remote(allowed or stored, part, parts) for part in range(parts)],
+    listing = list_corpus(corpus, limit, scratch)
+    store = session.store if isinstance(session, AdditionSession) else session
+    load_rows(scratch, "stored", store.target, store.shards(), with_digests=True)
+    samples = _compare_stored_rows(scratch, listing, load)
+    scratch.create("changed", f"SELECT id FROM verdicts WHERE verdict = '{Verdict.CHANGED}'")
+    outside = absent = 0
+    if store is session:
+        done = "stored"
+        scratch.create(PENDING, f"FROM {LISTED} ANTI JOIN stored USING (id)")
+    else:
+        load_rows(scratch, done := "added", session.target, session.shards())
+        scratch.create(
+            PENDING, "SELECT id FROM common ANTI JOIN added USING (id) ANTI JOIN changed USING (id)"
         )
-        ray.wait(digests, num_returns=parts, fetch_local=False)
-    ids = first_rows(ids, limit)
-    keys = ids.map_batches(_key_table, fn_args=[digests], batch_format="pyarrow", batch_size=None)
-    keys = keys.materialize()
-    rows, blocks = keys.count(), keys.to_arrow_refs()
-    parts = _part_count(rows)
-    results = [_compare.remote(blocks, stored, allowed, part, parts) for part in range(parts)]
-    pending_keys, changed_keys, counts = map(list, zip(*results, strict=True))
-    *totals, repeated = zip(*ray.get(counts), strict=True)
-    pending, changed, in_store, outside, absent = map(sum, totals)
-    for keys_twice in repeated:
-        if len(keys_twice):
-            name = _having_keys(ids, [ray.put(keys_twice)]).take(1)[0]["id"]
-            raise UsageError(
-                f"the id {name!r} appears more than once; make the ids unique, "
-                "name another column with --id-column, or use --number-rows"
-            )
-    named = ray.get(_first_changed.remote(blocks)) if changed else []
+        outside = listing.count - scratch.count("common")
+        lacking = f"stored ANTI JOIN {LISTED} USING (id) ANTI JOIN added USING (id)"
+        absent = scratch.count(f"(SELECT DISTINCT id FROM {lacking})")
     return Backlog(
-        rows,
-        pending,
-        in_store,
-        pending_keys,
-        limit is not None,
-        changed,
-        changed_keys,
-        named,
-        outside,
-        absent,
+        rows=listing.count,
+        in_store=scratch.count(f"(SELECT DISTINCT id FROM {done})"),
+        pending=select(listing, scratch, PENDING),
+        changed=select(listing, scratch, "changed"),
+        first_changed=[
+            row["id"] for row in scratch.rows(f"FROM changed ORDER BY id LIMIT {_CHANGED_IDS_NAMED}")
+        ],
+        relabelled=scratch.count(f"verdicts WHERE verdict = '{Verdict.RELABELLED}'"),
+        unchecked=scratch.count(
+            f"verdicts ANTI JOIN {PENDING} USING (id) WHERE verdict = '{Verdict.UNCHECKED}'"
+        ),
+        samples=samples,
+        outside=outside,
+        absent=absent,
     )
 
 
-def remove_changed(backlog: Backlog, target: ShardTarget, shards: Sequence[str]) -> None:
-    """Take the changed rows out of the store, which makes them pending for this job or the next."""
-    ray.get([_remove.remote(target, some, backlog.changed_keys) for some in _per_task(shards)])
+def new_labels(scratch: Scratch) -> Iterator[tuple[str, dict[str, Any]]]:
+    """After `find_backlog`: each shard that has relabelled rows, and their new `meta` by id."""
+    relabelled = f"FROM verdicts JOIN stored USING (id) WHERE verdict = '{Verdict.RELABELLED}'"
+    for shard, rows in scratch.grouped(relabelled, "shard"):
+        yield shard, {row["id"]: pickle.loads(row["pickled"]) for row in rows}
 
 
-def remove_added_taps(backlog: Backlog, store: ShardTarget) -> list[str]:
-    """A pending row must not keep taps that were added to a forerunner. Names a tap of each addition."""
-    additions = read_additions(store.url, store.manifest)
-    for addition in additions:
-        with WriteSession(addition.url, addition.manifest) as session:
-            shares = _per_task(session.shards())
-            if any(ray.get([_remove.remote(session.target, some, backlog.pending_keys) for some in shares])):
-                session.target.location.delete(INDEX)  # or readers would report those rows as lost
-    return [addition.manifest.columns[0].name for addition in additions]
+def _compare_stored_rows(scratch: Scratch, listing: Listing, load: Loader) -> list[StoredRow]:
+    """Make the tables `common`, of the corpus's stored rows, and `verdicts`, of those that differ."""
+    scratch.create(
+        "common", f"SELECT id, min(digest) AS digest FROM stored SEMI JOIN {LISTED} USING (id) GROUP BY id"
+    )
+    common = select(listing, scratch, "common", with_digests=True)
+    samples: list[StoredRow] = []
+
+    def differences() -> Iterator[pa.Table]:
+        judge = partial(_judge, load=load)
+        verdicts = common.rows().map_batches(judge, batch_format="pyarrow", batch_size=None)
+        for table in configured(verdicts).iter_batches(batch_format="pyarrow", batch_size=None):
+            is_sample = pc.equal(table["verdict"], Verdict.SAME.value)
+            offered = map(pickle.loads, table.filter(is_sample)["pickled"].to_pylist())
+            samples[:] = heapq.nlargest(_ROWS_PREPARED_AGAIN, [*samples, *offered], key=lambda one: one.worth)
+            yield table.filter(pc.invert(is_sample))
+
+    scratch.load("verdicts", _VERDICTS, differences() if common.count else ())
+    holders = (
+        scratch.rows("SELECT id, shard FROM stored WHERE id IN ?", [[one.id for one in samples]])
+        if samples
+        else ()
+    )
+    shards = {row["id"]: row["shard"] for row in holders}
+    return [replace(one, shard=shards[one.id]) for one in samples]
 
 
-def first_rows(rows: Dataset, limit: int | None) -> Dataset:
-    """The same rows on every run, whichever read task finishes first."""
-    return configured(rows) if limit is None else configured(rows, ordered=True).limit(limit)
-
-
-def _read_all(url: str, shards: Sequence[str]) -> tuple[list[ray.ObjectRef], int]:
-    readings = [_read_stored.remote(url, some) for some in _per_task(shards)]
-    return [keys for keys, _ in readings], sum(ray.get([count for _, count in readings]))
-
-
-def _per_task(shards: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (shards[start : start + _SHARDS_PER_TASK] for start in range(0, len(shards), _SHARDS_PER_TASK))
-
-
-def _part_count(keys: int) -> int:
-    return min(256, max(1, math.ceil(keys / KEYS_PER_PART)))
-
-
-def _having_keys(rows: Dataset, parts: list[ray.ObjectRef]) -> Dataset:
-    def keep_pending(table: pa.Table) -> pa.Table:
-        return table.filter(among_parts(keys_of(table["id"].to_pylist()), ray.get(parts)))
-
-    return rows.map_batches(keep_pending, batch_format="pyarrow", batch_size=None)
-
-
-@ray.remote(num_returns=2)
-def _read_stored(url: str, shards: Sequence[str]) -> tuple[_Stored, int]:
-    """Also counts the rows that have a digest."""
-    location = open_location(url)
-    manifest = read_manifest(location)
-
-    def read(name: str) -> _Stored:
-        assert manifest is not None
-        with open_shard(location, manifest, name) as shard:
-            known = row_digests(shard)
-            ids = list(known) if len(known) == shard.metadata.num_rows else shard_ids(shard).to_pylist()
-        packed = bytes.fromhex("".join(known.get(row_id, "0" * DIGEST_LENGTH) for row_id in ids))
-        return keys_of(ids), np.frombuffer(packed, _DIGEST)
-
-    keys, digests = map(np.concatenate, zip(*read_each(read, shards), strict=True))
-    return (keys, digests), int((digests != _NO_DIGEST).sum())
-
-
-@ray.remote
-def _sort_digests(stored: list[ray.ObjectRef], part: int, parts: int) -> _Stored:
-    pieces = []
-    for keys, digests in map(ray.get, stored):
-        mine = (part_of(keys, parts) == part) & (digests != _NO_DIGEST)
-        pieces.append((keys[mine], digests[mine]))
-    keys, digests = map(np.concatenate, zip(*pieces, strict=True))
-    order = np.argsort(keys)
-    return keys[order], digests[order]
-
-
-def _key_table(table: pa.Table, digests: list[ray.ObjectRef]) -> pa.Table:
-    """Each row's key, and its id if it has changed."""
-    ids = table["id"].to_pylist()
-    changed = mark_changed(table, ray.get(digests)) if digests else np.zeros(len(ids), bool)
-    keys = pa.array(key_bytes(ids), pa.binary(KEY.itemsize))
-    return pa.table({"key": keys, "changed": pa.array(ids, pa.string(), mask=~changed)})
-
-
-@ray.remote(num_returns=3)
-def _compare(
-    blocks: list[ray.ObjectRef],
-    stored: list[ray.ObjectRef],
-    allowed: list[ray.ObjectRef] | None,
-    part: int,
-    parts: int,
-) -> tuple[np.ndarray, np.ndarray, tuple[int, int, int, int, int, np.ndarray]]:
-    """One part's sorted pending and changed keys; then its share of the counts, and a repeated key."""
-
-    def sorted_part(pieces: Iterable[np.ndarray]) -> np.ndarray:
-        mine = [keys[part_of(keys, parts) == part] for keys in pieces]
-        return np.sort(np.concatenate([np.empty(0, KEY), *mine]))
-
-    def sorted_column(tables: Iterable[pa.Table]) -> np.ndarray:
-        chunks = (chunk for table in tables for chunk in table["key"].chunks if len(chunk))
-        return sorted_part(
-            np.frombuffer(chunk.buffers()[1], KEY, len(chunk), chunk.offset * KEY.itemsize)
-            for chunk in chunks
+def _judge(block: pa.Table, load: Loader) -> pa.Table:
+    """The rows of the block that differ, and a few others that could be prepared again."""
+    digests = [RowDigest.parse(digest) for digest in block[DIGEST].to_pylist()]
+    block = block.drop_columns(DIGEST)
+    refuse_rescaled_images(block, digests, load)
+    verdicts, ids = compare_rows(block, digests, load), block["id"].to_pylist()
+    found: list[tuple[str, Verdict, object]] = []
+    for number, verdict in enumerate(verdicts):
+        if verdict in (Verdict.CHANGED, Verdict.UNCHECKED):
+            found.append((ids[number], verdict, None))
+        elif verdict is Verdict.RELABELLED:
+            found.append((ids[number], verdict, block["meta"][number].as_py() or {}))
+    image_counts = pc.list_value_length(block["images"]).to_pylist()
+    usable = (n for n, verdict in enumerate(verdicts) if verdict in (Verdict.SAME, Verdict.RELABELLED))
+    # A row with an image, and with a hash of its pixels, tests the most.
+    worths = {number: bool(image_counts[number]) + (digests[number].pixels != UNKNOWN) for number in usable}
+    for number in heapq.nlargest(_ROWS_PREPARED_AGAIN, worths, key=worths.__getitem__):
+        found.append(
+            (ids[number], Verdict.SAME, StoredRow(block.take([number]), digests[number], worths[number]))
         )
-
-    wanted = sorted_column(_tables(blocks))
-    changed = sorted_column(table.drop_null() for table in _tables(blocks))
-    done = sorted_part(keys for keys, _ in map(ray.get, stored))
-    pending = wanted[~among(wanted, done)]
-    outside = absent = 0
-    if allowed is not None:
-        rows = np.unique(sorted_part(keys for keys, _ in map(ray.get, allowed)))
-        pending = pending[among(pending, rows) & ~among(pending, changed)]
-        outside, absent = (
-            int((~among(wanted, rows)).sum()),
-            int((~among(rows, wanted) & ~among(rows, done)).sum()),
-        )
-    counts = len(pending), len(changed), len(done) - len(_repeats(done)), outside, absent
-    return pending, changed, (*counts, _repeats(wanted)[:1])
-
-
-@ray.remote
-def _first_changed(blocks: list[ray.ObjectRef]) -> list[str]:
-    first: list[str] = []
-    for table in _tables(blocks):
-        first = sorted(first + table["changed"].drop_null().to_pylist())[:_CHANGED_IDS_NAMED]
-    return first
-
-
-@ray.remote
-def _remove(target: ShardTarget, shards: Sequence[str], keys: list[ray.ObjectRef]) -> bool:
-    parts, removed = ray.get(keys), False
-    for name in shards:
-        ids = read_shard_ids(target.url, name).to_pylist()
-        if unwanted := set(compress(ids, among_parts(keys_of(ids), parts))):
-            remove_rows(target, name, unwanted)
-            removed = True
-    return removed
-
-
-def _tables(blocks: list[ray.ObjectRef]) -> Iterator[pa.Table]:
-    return (table for table in map(ray.get, blocks) if len(table))
-
-
-def _repeats(sorted_keys: np.ndarray) -> np.ndarray:
-    return sorted_keys[1:][sorted_keys[1:] == sorted_keys[:-1]]
+    rows = [{"id": name, "verdict": str(kind), "pickled": pickle.dumps(value)} for name, kind, value in found]
+    return pa.Table.from_pylist(rows, _VERDICTS)

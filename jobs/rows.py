@@ -13,8 +13,7 @@ from vlmtap.corpus.files import is_image
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import VlmtapError
 from vlmtap.images import array_to_image
-from vlmtap.io.fetch import fetch, known_size, needs_request
-from vlmtap.jobs.digests import row_digest
+from vlmtap.io.fetch import fetch
 from vlmtap.messages import build_prompt, for_video
 from vlmtap.record import Failure
 from vlmtap.request import Image, ImageFile, Prompt, Request, Video
@@ -43,30 +42,26 @@ def draft_rows(
         if row["error"] is not None:
             return Failure(row["id"], "read", row["error"])
         images: list[Image] = []
-        sizes, stage = [], "read"
+        stage = "read"
         try:
             for fields in row["images"]:
                 blob: Any = {name: value for name, value in fields.items() if value is not None}
                 if refer and _is_plain_file(fields):
-                    size = known_size(fields)
                     images.append(ImageFile(blob))
                 else:
-                    size, stage = len(data := fetch(blob)), "decode"
+                    data, stage = fetch(blob), "decode"
                     images += _unpacked(blob, data)
                     stage = "read"
-                sizes.append(size)
             if is_video := bool(framing and images):
                 images = [_video(images, row, framing or Framing())]
             prompt = _prompt(row, prompting, len(images), is_video)
         except (VlmtapError, ValueError, TypeError) as error:
             return Failure(row["id"], stage, unicode_text(str(error)))
         meta = row.get("meta") or {}
-        return Request(
-            row["id"], prompt, tuple(images), taps, sampling, meta, row_digest(row, sizes), editing
-        )
+        return Request(row["id"], prompt, tuple(images), taps, sampling, meta, editing=editing)
 
     def waits(fields: dict[str, Any]) -> bool:
-        return needs_request(fields) if refer and _is_plain_file(fields) else fields["data"] is None
+        return fields["data"] is None and not (refer and _is_plain_file(fields))
 
     with ThreadPoolExecutor(_FETCH_THREADS) as threads:
         drafts = [

@@ -8,11 +8,14 @@ import ray
 
 from vlmtap.deployments.nodes import on_nodes
 from vlmtap.errors import UsageError
+from vlmtap.store import open_location
 
 
-def check_shared(folder: str) -> None:
+def check_shared(output: str) -> None:
+    """`output` is a store's address, however the user spelled it."""
+    folder = open_location(output).url
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    if len(nodes) < 2:
+    if "://" in folder or len(nodes) < 2:
         return
     with tempfile.NamedTemporaryFile(dir=folder, prefix="_probe-") as probe:
         answers = on_nodes(partial(os.path.exists, probe.name), [node["NodeID"] for node in nodes])

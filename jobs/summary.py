@@ -1,43 +1,74 @@
 """What a job reports: a progress bar while it runs, and a summary when it ends."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import TextIO
 
 from tqdm import tqdm
 
 from vlmtap.record import Failure
 
+ALREADY_STORED = "already stored"
+
 
 @dataclass(frozen=True)
 class Summary:
+    """`stored`, `failed` and `skipped` add up to the rows of the input, within the job's limit."""
+
     output: str
     stored: int
     """Rows that this run stored."""
-    skipped: int
-    """Rows that were stored already."""
     failed: int
     """Rows listed under `_errors/`. The next run tries them again."""
+    skipped_rows: dict[str, int]
+    """The other rows, counted by the reason why they did not run."""
     seconds: float
     """From the first row sent to the last row stored, without the engine's start."""
     example_failure: Failure | None = None
     errors: str = "_errors"
     """The folder, within `output`, that lists the failed rows."""
+    relabelled: int = 0
+    """Those of the skipped rows whose stored labels were updated."""
+    skipped_files: dict[str, int] = field(default_factory=dict)
+    """The input's files that are no part of a row, counted by extension."""
+
+    @property
+    def skipped(self) -> int:
+        return sum(self.skipped_rows.values())
+
+    def describe_failures(self) -> str:
+        example = self.example_failure
+        such_as = f", such as {example.id!r}: {example.cause}" if example else ""
+        return (
+            f"{count_rows(self.failed)} failed{such_as}\n"
+            f"Failed rows are listed in {self.output}/{self.errors}; the same command tries them again"
+        )
 
     def __str__(self) -> str:
-        if not self.stored and not self.failed:
-            return f"Nothing to do: {count_rows(self.skipped)} already stored in {self.output}"
-        rate = self.stored / self.seconds if self.stored else 0
-        lines = [
-            f"Stored {count_rows(self.stored)} in {self.output} "
-            f"({tqdm.format_interval(self.seconds)}, {rate:,.2f} rows/s)"
-        ]
-        if self.skipped:
-            lines.append(f"Skipped {count_rows(self.skipped)} already stored")
-        if failure := self.example_failure:
-            lines.append(f"{count_rows(self.failed)} failed, such as {failure.id!r}: {failure.cause}")
+        skipped, lines = dict(self.skipped_rows), []
+        if self.stored or self.failed:
+            rate = self.stored / self.seconds if self.stored else 0
             lines.append(
-                f"Failed rows are listed in {self.output}/{self.errors}; the same command tries them again"
+                f"Stored {count_rows(self.stored)} in {self.output} "
+                f"({tqdm.format_interval(self.seconds)}, {rate:,.2f} rows/s)"
             )
+        elif not self.relabelled:
+            done = skipped.pop(ALREADY_STORED, 0)
+            lines.append(
+                "Nothing to do"
+                + (f": {count_rows(done)} {ALREADY_STORED}" if done else "")
+                + f" in {self.output}"
+            )
+        if self.relabelled:
+            lines.append(f"Updated the labels of {count_rows(self.relabelled)} in {self.output}")
+        for reason, count in skipped.items():
+            lines.append(f"Skipped {count_rows(count)}{' ' if reason == ALREADY_STORED else ': '}{reason}")
+        if self.skipped_files:
+            counts = Counter(self.skipped_files).most_common()
+            kinds = ", ".join(f"{count:,} {extension or 'with no extension'}" for extension, count in counts)
+            lines.append(f"Files passed over: {kinds}")
+        if self.failed:
+            lines.append(self.describe_failures())
         return "\n".join(lines)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from vlmtap.actors import shelf
-from vlmtap.actors.prepare.files import fetched, to_picture
+from vlmtap.actors.prepare.files import fetched
 from vlmtap.actors.prepare.hashes import content_hash, pixel_hash
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.prepare.prompter import Prompter
@@ -45,7 +45,7 @@ def make_ready(prompter: Prompter, request: Request, address: shelf.Address | No
     if not prompt.images:
         stills = [one for one in files if not isinstance(one, Video)]
         pictures = tuple(
-            one if isinstance(one, Embeddings) else np.asarray(to_picture(one)) for one in stills
+            one if isinstance(one, Embeddings) else np.asarray(prompter.picture(one)) for one in stills
         )
         nbytes = sum(getattr(one, "nbytes", 0) for one in pictures)
         arrays = [one for one in pictures if isinstance(one, np.ndarray)]

@@ -97,7 +97,7 @@ def dry_run(monkeypatch, tmp_path):
         job = job_for(path, ["final:last", "final:all"], model=str(model), **values)
         plan = job.plan(gpu=False)
         monkeypatch.setattr(preview, "planned", lambda *_: nullcontext((job, plan, plan.info)))
-        monkeypatch.setattr(preview, "find_backlog", lambda *_, **__: SimpleNamespace(rows=1))
+        monkeypatch.setattr(preview, "count_corpus_rows", lambda *_: 1)
         monkeypatch.setattr(type(job.corpus), "ids", lambda _: None)
         monkeypatch.setattr(type(job.corpus), "dataset", lambda _: None)
         head = SimpleNamespace(take_batch=lambda *_, **__: job.corpus.head)

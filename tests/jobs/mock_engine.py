@@ -7,13 +7,15 @@ import signal
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from vlmtap.actors.prepare.files import fetched, to_picture
+from vlmtap.actors.prepare.hashes import content_hash, pixel_hash
 from vlmtap.catalog import Catalog, Point
 from vlmtap.deployments.writing import write_shard
 from vlmtap.errors import BadRequestError, CaptureError, StoreError, UnavailableError
-from vlmtap.record import Record
+from vlmtap.record import InputHashes, PreparedInput, Record
 from vlmtap.service import EngineInfo
 
 INFO = EngineInfo(
@@ -42,6 +44,7 @@ class MockEngine:
 
     def __init__(self, prompts=None):
         self.prompts = prompts or {}
+        self.brightness = 0
         self.ran = []
         self.crashes = 0
         self.dead = False
@@ -65,7 +68,7 @@ class MockEngine:
     async def _run(self, request):
         import torch
 
-        pixel = to_picture(fetched(request.images[0])).getpixel((0, 0)) if request.images else [0, 0, 0]
+        pixel, prepared = self.prepare(request)
         crashes = self.crashes
         self.ran.append(request.id)
         await asyncio.sleep(0.01)
@@ -89,7 +92,15 @@ class MockEngine:
             raise errors[kind](f"mock trouble: {kind}")
         columns = {bound.column.name: bound.column for bound in INFO.catalog.bind(request.taps)}
         features = {name: torch.tensor(pixel).float() for name in columns}
-        return Record(request.id, columns, features, {}, {}, self.prompts.get(request.id, [1, 2]), [], "")
+        return Record(
+            request.id, columns, features, {}, {}, prepared.token_ids, [], "", hashes=prepared.hashes
+        )
+
+    def prepare(self, request):
+        files = [fetched(image) for image in request.images]
+        pixel = to_picture(files[0]).getpixel((0, 0)) if files else [0, 0, 0]
+        hashes = InputHashes(content_hash(files), pixel_hash([np.array(pixel) + self.brightness]))
+        return pixel, PreparedInput(self.prompts.get(request.id, [1, 2]), hashes)
 
 
 async def meet_another_replica(folder):
@@ -139,6 +150,12 @@ class MockReplica:
 
     async def write_shard(self, batch):
         return await write_shard(self._engine, batch)
+
+    async def prepared_input(self, request):
+        return self._engine.prepare(request)[1]
+
+    async def change_processor(self, prompts=None, brightness=0):
+        self._engine.prompts, self._engine.brightness = prompts or {}, brightness
 
     async def take_ran(self):
         ran, self._engine.ran = self._engine.ran, []

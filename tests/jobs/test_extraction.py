@@ -1,8 +1,11 @@
 """Whole jobs on one two-CPU Ray cluster, against the mock engine."""
 
 import shutil
+import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import duckdb
 import pyarrow as pa
@@ -16,7 +19,7 @@ from tests.store.test_released import FORMAT_1
 from vlmtap.cli import main
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.scaling import scaling
-from vlmtap.jobs import engines, extraction, resume
+from vlmtap.jobs import engines, extraction, listing, selection, shared_folder
 from vlmtap.jobs.job import Job
 from vlmtap.settings import EngineSettings
 
@@ -196,14 +199,105 @@ def test_a_repeated_id_is_named(ran, tmp_path):
     assert ran() == []
 
 
-def test_keys_compared_in_several_parts(engine, tmp_path, monkeypatch):
-    monkeypatch.setattr(resume, "KEYS_PER_PART", 10)
-    ids = [f"{number:02}" for number in range(30)]
-    vlmtap.extract(dataset(ids[::2]), tmp_path, service="mock", batch_size=15)
-    shards = [path.name for path in tmp_path.glob("*.parquet")]
-    backlog = resume.find_backlog(dataset(ids[4:]), None, str(tmp_path), shards)
-    assert (backlog.rows, backlog.pending, backlog.in_store, len(backlog.pending_keys)) == (26, 13, 15, 3)
-    assert sorted(row["id"] for row in backlog.select(dataset(ids)).take_all()) == ids[5::2]
+@pytest.mark.parametrize("room", [0, 0.25])
+def test_rows_are_picked_by_keys_in_several_parts_and_read_once_if_they_fit(ran, tmp_path, monkeypatch, room):
+    monkeypatch.setattr(selection, "KEYS_PER_PART", 4)
+    monkeypatch.setattr(listing, "SHARE_OF_OBJECT_STORE", room)
+    folder, reads = photos(tmp_path / "photos", 30), tmp_path / "reads"
+    rows = [{"id": f"{n:02}", "image": f"{folder}/{n:02}.png"} for n in range(30)]
+
+    def counted(batch):
+        with reads.open("a") as log:
+            log.write("x")
+        return batch
+
+    vlmtap.extract(rows[::2], tmp_path / "out", service="mock")
+    source = ray.data.from_arrow(pa.Table.from_pylist(rows[4:])).map_batches(counted, batch_size=None)
+    job = Job.check(source, tmp_path / "out", None, {"service": "mock", "limit": 24})
+    reads.unlink()
+    ran()
+    summary = extraction.run_job(job, sys.stderr, verbose=False)
+    assert (summary.stored, summary.skipped) == (12, 12)
+    assert ran() == [row["id"] for row in rows[5:28:2]]
+    assert reads.read_text() == ("x" if room else "xxx")
+
+
+def labelled(folder, labels):
+    lines = (f"r{n},{n:02}.png,{label}\n" for n, label in enumerate(labels))
+    (folder / "rows.csv").write_text("id,image,label\n" + "".join(lines))
+    return folder / "rows.csv"
+
+
+def test_corrected_labels_are_stored_without_a_forward_pass(ran, tmp_path):
+    folder, output = photos(tmp_path / "photos", 4), tmp_path / "out"
+    vlmtap.extract(labelled(folder, "aaaa"), output, service="mock", batch_size=2)
+    before = stored(output)
+    ran()
+    summary = vlmtap.extract(labelled(folder, "abac"), output, service="mock")
+    assert (summary.stored, summary.skipped, summary.relabelled, ran()) == (0, 4, 2, [])
+    assert "Updated the labels of 2 rows" in str(summary)
+    assert vlmtap.open(output).table()["label"].to_pylist() == [*"abac"]
+    assert stored(output) == before
+    assert vlmtap.extract(folder / "rows.csv", output, service="mock").relabelled == 0
+
+
+def test_a_redo_keeps_the_old_row_until_its_successor_is_stored(ran, tmp_path, monkeypatch):
+    folder, output = photos(tmp_path / "photos", 3), tmp_path / "out"
+    redo = partial(vlmtap.extract, folder, output, service="mock", redo_changed=True)
+    redo()
+    before = stored(output)
+    assert len(png(8)) == len(png(1))
+    (folder / "01.png").write_bytes(png(8))
+    (folder / "02.png").write_bytes(b"<html>")
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(extraction, "apply_successors", Mock(side_effect=KeyboardInterrupt))
+        redo()
+    assert stored(output) == before and len(vlmtap.open(output)) == 3
+    assert not vlmtap.open(output).summary()["reconciled"]
+
+    ran()
+    with pytest.raises(vlmtap.UsageError, match=r"could not be redone, such as '02.png'.* keeps the old"):
+        redo()
+    assert ran() == []  # The successor that the interrupted job stored is not computed again.
+    assert [list(row) for _, row in stored(output)] == [color(0), color(8), color(2)]
+    assert not list(output.glob("_redo/*"))
+
+
+def test_a_resumed_job_refuses_other_tokens_or_pixels(engine, ran, tmp_path):
+    folder, output = photos(tmp_path / "photos", 1), tmp_path / "out"
+    vlmtap.extract(folder, output, service="mock")
+    (folder / "new.png").write_bytes(png(5))
+    ran()
+    try:
+        for change, difference in [
+            ({"prompts": {"00.png": [1, 3]}}, "token ids"),
+            ({"brightness": 1}, "pixels"),
+        ]:
+            engine.change_processor.remote(**change).result()
+            with pytest.raises(vlmtap.UsageError, match=f"'00.png' has not changed, .* other {difference}"):
+                vlmtap.extract(folder, output, service="mock")
+    finally:
+        engine.change_processor.remote().result()
+    assert ran() == [] and vlmtap.open(output).summary()["reconciled"]
+
+
+def test_the_summary_accounts_for_the_input_and_failed_rows_are_logged(engine, tmp_path, caplog):
+    folder = photos(tmp_path / "photos", 3)
+    (folder / "02.png").write_bytes(b"<html>")
+    for name in ("a.docx", "b.docx", "c.psd"):
+        (folder / name).write_bytes(b"other")
+    summary = vlmtap.extract(folder, tmp_path / "out", service="mock")
+    assert (summary.stored, summary.failed, summary.skipped) == (2, 1, 0)
+    assert any(one.levelname == "WARNING" and "1 row failed" in one.message for one in caplog.records)
+
+
+def test_a_file_url_must_be_shared_by_every_node(engine, tmp_path, monkeypatch):
+    nodes = [{"Alive": True, "NodeID": name, "NodeManagerAddress": name} for name in ("head", "other")]
+    monkeypatch.setattr(shared_folder, "ray", SimpleNamespace(nodes=lambda: nodes))
+    monkeypatch.setattr(shared_folder, "on_nodes", lambda look, _: [look(), False])
+    with pytest.raises(vlmtap.UsageError, match="node other does not share the folder"):
+        vlmtap.extract(photos(tmp_path / "photos", 1), f"file://{tmp_path}/out", service="mock")
 
 
 def test_the_wrong_service_is_refused(own_engine, tmp_path):
@@ -270,7 +364,8 @@ def test_added_taps_run_for_the_stores_rows_and_follow_a_row_that_is_redone(ran,
         "03.png": color(3),
     }
     summary = vlmtap.extract(folder, output, service="mock", taps=["new=final:last"], add_taps=True)
-    assert (summary.stored, summary.skipped) == (2, 2)
+    assert summary.stored == 2
+    assert summary.skipped_rows == {"already stored": 2, "not in the store that gets the taps": 2}
     assert vlmtap.open(output).matrix(["final_last", "new"])[1].tolist() == [
         [color(number)] * 2 for number in (0, 99, 98, 3)
     ]
@@ -292,12 +387,18 @@ def test_a_released_store_gains_a_tap(engine, tmp_path):
     files = {path: path.read_bytes() for path in output.rglob("*.parquet")}
     try:
         summary = vlmtap.extract(
-            folder / "rows.jsonl", output, service="smol", taps="new=final:last", add_taps=True
+            folder / "rows.jsonl",
+            output,
+            service="smol",
+            taps="new=final:last",
+            add_taps=True,
+            messages_column="conversations",
+            prompt=old.settings["prompt"],
         )
     finally:
         serve.delete("smol")
 
-    assert (summary.stored, summary.skipped, summary.failed) == (1, 0, 1)
+    assert (summary.stored, summary.skipped, summary.failed) == (1, 2, 1)
     assert all(path.read_bytes() == content for path, content in files.items())
     store = vlmtap.open(output)
     assert store["cat"].features["new"].tolist() == color(5)

@@ -110,7 +110,7 @@ def test_a_place_that_holds_other_files_is_left_alone(url):
         check_writable(url)
     with pytest.raises(UsageError, match="not a vlmtap store"), WriteSession(url, MANIFEST):
         pass
-    assert list(location.list()) == [("photos/cat.jpg", 3)]
+    assert [file.name for file in location.list()] == ["photos/cat.jpg"]
 
 
 @pytest.mark.parametrize("place", ["", "gs://bucket/run", "s3://", "s3:/bucket", __file__, f"{__file__}/run"])

@@ -1,22 +1,17 @@
 """Taps that were added to a store later. Each set of them is a store of its own, in a folder of the first."""
 
-import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
-
-import pyarrow as pa
 
 from vlmtap.errors import UsageError
 from vlmtap.record import Column, Failure
+from vlmtap.store.added_rows import token_mismatches
 from vlmtap.store.failures import write_failures
 from vlmtap.store.index import Contents, find_contents
 from vlmtap.store.manifest import Manifest, read_manifest
-from vlmtap.store.scratch import open_scratch, read_each
 from vlmtap.store.session import WriteSession, refuse_differences
 from vlmtap.store.shard_set import ShardSet
-from vlmtap.store.shards import read_row_groups
 from vlmtap.store.urls import open_location
 from vlmtap.store.writer import remove_rows
 
@@ -24,7 +19,6 @@ ADDED = "_added/"
 _OF_THE_TAPS = ("taps", "heads")
 """The settings in which added taps may differ from their store."""
 _LONGEST_NAME = 100
-_TOKENS = pa.schema({"id": pa.string(), "shard": pa.string(), "prompt": pa.int64(), "output": pa.int64()})
 
 
 def read_additions(url: str, manifest: Manifest) -> list[ShardSet]:
@@ -52,17 +46,10 @@ class AdditionSession(WriteSession):
         """Positions mean nothing beside other tokens. A store without digests has no other check."""
         target, store = self.target, self.store.target
         strays: dict[str, set[str]] = defaultdict(set)
-        with open_scratch() as scratch:
-            scratch.load("added", _TOKENS, _token_checksums(ShardSet(target.url, target.manifest)))
-            scratch.load("stored", _TOKENS, _token_checksums(ShardSet(store.url, store.manifest)))
-            for table in scratch.query(
-                "SELECT id, added.shard, added.prompt = stored.prompt AS same_prompt "
-                "FROM added JOIN stored USING (id) "
-                "WHERE added.prompt != stored.prompt OR added.output NOT IN (0, stored.output)"
-            ):
-                for row in table.to_pylist():
-                    strays[row["shard"]].add(row["id"])
-                    self.rejected.append(_rejection(row["id"], row["same_prompt"]))
+        added, stored = ShardSet(target.url, target.manifest), ShardSet(store.url, store.manifest)
+        for row_id, shard, same_prompt in token_mismatches(added, stored):
+            strays[shard].add(row_id)
+            self.rejected.append(_rejection(row_id, same_prompt))
         if not strays:
             return contents
         write_failures(target, self.rejected)
@@ -77,26 +64,6 @@ def _rejection(row_id: str, same_prompt: bool) -> Failure:
     return Failure(
         row_id, "request", "its prompt has other tokens than the stored row; the corpus has changed"
     )
-
-
-def _token_checksums(rows: ShardSet) -> Iterator[pa.Table]:
-    """The checksum of no tokens is 0, as where the added taps needed nothing generated."""
-    location, shards = open_location(rows.url), rows.shards
-    fields = ["id", "prompt_token_ids", "output_token_ids"]
-
-    def read(name: str) -> pa.Table:
-        tables = [_TOKENS.empty_table()]
-        for group in read_row_groups(location, rows.manifest, name, shards[name], fields):
-            sums = [_checksums(group[field].combine_chunks()) for field in fields[1:]]
-            tables.append(pa.table([group["id"], pa.repeat(name, len(group)), *sums], schema=_TOKENS))
-        return pa.concat_tables(tables)
-
-    return read_each(read, shards)
-
-
-def _checksums(lists: pa.ListArray) -> list[int]:
-    values = lists.values.to_numpy()
-    return [zlib.crc32(values[first:end]) for first, end in pairwise(lists.offsets.to_pylist())]
 
 
 def _check_settings(url: str, store: Manifest, added: Manifest) -> None:

@@ -27,8 +27,16 @@ def _new_name(target: ShardTarget, suffix: str) -> str:
 
 
 def write_failures(target: ShardTarget, failures: Sequence[Failure]) -> None:
-    if not failures:
-        return
+    if failures:
+        _write(target, failures)
+
+
+def mark_unreconciled(target: ShardTarget) -> None:
+    """A reconciled store has one file of failures, so a second, empty one shows that a job is not done."""
+    _write(target, ())
+
+
+def _write(target: ShardTarget, failures: Sequence[Failure]) -> None:
     # A file's name may not be valid Unicode, and that may be why its row failed.
     rows = [
         {key: text.encode(errors="backslashreplace").decode() for key, text in asdict(failure).items()}

@@ -18,7 +18,7 @@ from vlmtap.errors import StoreError
 from vlmtap.store.location import Location, StoredFile
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.parquet import DAMAGE, CheckedFile, list_parquet
-from vlmtap.store.scratch import open_scratch, read_each
+from vlmtap.store.scratch import explaining_temporary_files, open_scratch, read_each
 from vlmtap.store.shards import SHARDS, open_shard, shard_ids
 
 INDEX = "_index/ids.parquet"
@@ -158,7 +158,11 @@ def _build(
         )
 
     listing = pa.table([[s.name for s in shards], [s.size for s in shards]], schema=_SCHEMA.remove(0))
-    with open_scratch() as scratch, tempfile.NamedTemporaryFile(prefix="vlmtap-") as file:
+    with (
+        explaining_temporary_files(),
+        open_scratch() as scratch,
+        tempfile.NamedTemporaryFile(prefix="vlmtap-") as file,
+    ):
         scratch.load("listing", listing.schema, [listing])
         scratch.load("known", _SCHEMA, () if old is None else old.tables())
         changed = [

@@ -53,6 +53,12 @@ def is_held(location: Location, token: str) -> bool:
     return claim is not None and claim.token == token and not claim.released
 
 
+def is_being_written(location: Location) -> bool:
+    """Whether a job holds the lease and has renewed it lately."""
+    claim = _latest_claim(location)
+    return claim is not None and not claim.released and time.time() - claim.renewed < LAPSE_SECONDS
+
+
 def lease_lost(url: str) -> StoreError:
     return StoreError(f"this job no longer holds the lease on {url}: it has ended, or another took over")
 

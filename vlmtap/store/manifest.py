@@ -13,6 +13,7 @@ from vlmtap.errors import StoreError, UsageError
 from vlmtap.identity import ModelFiles, compare
 from vlmtap.record import Column
 from vlmtap.store.location import Location
+from vlmtap.store.old_defaults import explain
 
 MANIFEST = "_vlmtap.json"
 FORMAT_VERSION = 1
@@ -68,10 +69,15 @@ class Manifest:
 
     def differences(self, stored: "Manifest") -> list[str]:
         """Why a job with this manifest may not add to a store that has `stored`."""
-        files, settings = compare(
-            stored._comparable(), stored.model_files, self._comparable(), self.model_files
-        )
+        files, settings = self._compare(stored)
         return [*files, *(text for setting in settings for text in _differences(*setting))]
+
+    def explanations(self, stored: "Manifest") -> list[str]:
+        """Reasons and remedies in plain words, for those differences that the user did not choose."""
+        files, settings = self._compare(stored)
+        if files or any(name == "model" for name, _, _ in settings):
+            return []  # Another model explains any of them.
+        return [text for setting in settings if (text := explain(*setting))]
 
     def completed_by(self, job: "Manifest") -> "Manifest":
         """A store that records no model files or architecture takes those of the job that resumes it."""
@@ -81,6 +87,9 @@ class Manifest:
         if self.architecture is None and job.architecture is not None:
             completed = replace(completed, architecture=job.architecture)
         return completed
+
+    def _compare(self, stored: "Manifest") -> tuple[list[str], list[tuple[str, Any, Any]]]:
+        return compare(stored._comparable(), stored.model_files, self._comparable(), self.model_files)
 
     def _comparable(self) -> dict[str, Any]:
         columns = {column.name: f"{column.tap} ({column.width} x {column.dtype})" for column in self.columns}

@@ -3,10 +3,11 @@
 import os
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import ExitStack, contextmanager
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -29,7 +30,10 @@ class Scratch:
         self._database = database
 
     def load(self, table: str, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
-        self._database.from_arrow(schema.empty_table()).create(table)
+        """Make a table of these pieces, in place of any other of that name."""
+        with explaining_temporary_files():
+            self._database.execute(f"DROP TABLE IF EXISTS {table}")
+            self._database.from_arrow(schema.empty_table()).create(table)
         pending: list[pa.Table] = []
         rows = 0
         for piece in pieces:
@@ -41,13 +45,34 @@ class Scratch:
         if pending:
             self._insert(table, pending)
 
-    def _insert(self, table: str, pieces: list[pa.Table]) -> None:
-        self._database.from_arrow(pa.concat_tables(pieces).combine_chunks()).insert_into(table)
+    def create(self, table: str, sql: str) -> None:
+        """Make a table of a query's result, in place of any other of that name."""
+        with explaining_temporary_files():
+            self._database.execute(f"CREATE OR REPLACE TABLE {table} AS {sql}")
 
-    def query(self, sql: str) -> Iterator[pa.Table]:
-        for batch in self._database.sql(sql).to_arrow_reader(BATCH_ROWS):
-            if len(batch):
-                yield pa.table(batch)
+    def query(
+        self, sql: str, batch_rows: int = BATCH_ROWS, parameters: Sequence[object] = ()
+    ) -> Iterator[pa.Table]:
+        """The result in pieces. Read it to its end before running another query."""
+        with explaining_temporary_files():
+            for batch in self._database.sql(sql, params=parameters or None).to_arrow_reader(batch_rows):
+                if len(batch):
+                    yield pa.table(batch)
+
+    def rows(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[dict[str, Any]]:
+        return (row for table in self.query(sql, parameters=parameters) for row in table.to_pylist())
+
+    def grouped(self, sql: str, column: str) -> Iterator[tuple[Any, Iterator[dict[str, Any]]]]:
+        """Each value of `column` in the result, with its rows."""
+        return groupby(self.rows(f"FROM ({sql}) ORDER BY {column}"), itemgetter(column))
+
+    def count(self, table: str) -> int:
+        (row,) = self.rows(f"SELECT count(*) AS count FROM {table}")
+        return row["count"]
+
+    def _insert(self, table: str, pieces: list[pa.Table]) -> None:
+        with explaining_temporary_files():
+            self._database.from_arrow(pa.concat_tables(pieces).combine_chunks()).insert_into(table)
 
 
 @contextmanager
@@ -60,13 +85,21 @@ def open_scratch() -> Iterator[Scratch]:
         "threads": threads,
         "autoinstall_known_extensions": False,
     }
-    try:
-        with (
-            tempfile.TemporaryDirectory(prefix="vlmtap-") as folder,
-            duckdb.connect(config={**config, "temp_directory": folder}) as database,
-        ):
+    with ExitStack() as opened:
+        with explaining_temporary_files():
+            folder = opened.enter_context(tempfile.TemporaryDirectory(prefix="vlmtap-"))
+            database = opened.enter_context(duckdb.connect(config={**config, "temp_directory": folder}))
             database.execute("SET enable_progress_bar = false")
-            yield Scratch(database)
+        yield Scratch(database)
+
+
+@contextmanager
+def explaining_temporary_files() -> Iterator[None]:
+    """Turns a full or missing temporary folder into a StoreError that names it."""
+    import duckdb
+
+    try:
+        yield
     except (OSError, duckdb.OperationalError) as error:
         cause = str(error).partition("\n")[0]
         raise StoreError(

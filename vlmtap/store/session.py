@@ -8,18 +8,18 @@ from typing import Self
 
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.record import Failure
-from vlmtap.store.failures import ERRORS, reconcile_failures
+from vlmtap.store.failures import ERRORS, mark_unreconciled, reconcile_failures
 from vlmtap.store.index import INDEX, Contents, find_contents, read_index
 from vlmtap.store.lease import LEASES, Lease
 from vlmtap.store.location import UPLOADS, Location
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
 from vlmtap.store.parquet import list_parquet
-from vlmtap.store.shards import SHARDS
+from vlmtap.store.shards import SHARDS, SUCCESSORS
 from vlmtap.store.target import ShardTarget
 from vlmtap.store.urls import HASTY_SECONDS, open_location
 from vlmtap.store.writer import remove_rows
 
-_UPLOADED = (SHARDS, ERRORS, INDEX, MANIFEST)
+_UPLOADED = (SHARDS, SUCCESSORS, ERRORS, INDEX, MANIFEST)
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +92,17 @@ class WriteSession:
         """Raise StoreError if the lease is lost. This does not block."""
         self._lease.check()
 
-    def shards(self) -> list[str]:
-        return [shard.name for shard in list_parquet(self._location, SHARDS)]
+    def shards(self, prefix: str = SHARDS) -> list[str]:
+        return [shard.name for shard in list_parquet(self._location, prefix)]
+
+    def begin(self) -> None:
+        """Show readers that the store is unfinished, until `finish`, even if no row gets stored."""
+        mark_unreconciled(self.target)
+
+    def shut_out_writers(self) -> None:
+        """End every earlier `target`. A call that timed out may still be writing."""
+        self._lease.rotate()
+        self._location.clean(_UPLOADED)
 
     def note_addition(self, name: str) -> None:
         if name not in self._manifest.added:
@@ -102,10 +111,7 @@ class WriteSession:
 
     def finish(self) -> Totals:
         """Leave every id once, in a shard or under `_errors/`. Dying at any point loses no row."""
-        # A call that timed out may still be writing.
-        self._lease.rotate()
-        self._location.clean(_UPLOADED)
-
+        self.shut_out_writers()
         target, stored_index = self.target, read_index(self._location, check_pages=True)
         contents = find_contents(self._location, self._manifest, stored_index)
         if contents.lost:
@@ -135,6 +141,8 @@ class WriteSession:
 
 
 def refuse_differences(url: str, stored: Manifest, job: Manifest) -> None:
+    if explanations := job.explanations(stored):
+        raise UsageError(f"{url} cannot be continued: {'. Also, '.join(explanations)}")
     if differences := job.differences(stored):
         more = f" (and {len(differences) - 4} more)" if len(differences) > 4 else ""
         has_new_taps = not set(job.columns) <= set(stored.columns) and "written_by" not in stored.settings

@@ -19,11 +19,13 @@ from vlmtap.store.token_group import CARRIERS, MISFIT
 from vlmtap.store.urls import open_location
 
 SHARDS = "part-"
+SUCCESSORS = "_redo/part-"
+"""Shards of rows that are about to replace stored ones. Readers do not look at them."""
 
 
-def shard_name(ids: Iterable[str]) -> str:
+def shard_name(ids: Iterable[str], prefix: str = SHARDS) -> str:
     digest = hashlib.blake2b(json.dumps(sorted(set(ids))).encode(), digest_size=16)
-    return f"{SHARDS}{digest.hexdigest()}.parquet"
+    return f"{prefix}{digest.hexdigest()}.parquet"
 
 
 @contextmanager

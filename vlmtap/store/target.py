@@ -8,6 +8,7 @@ from typing import IO
 from vlmtap.store.lease import is_held, lease_lost
 from vlmtap.store.location import Location, Upload
 from vlmtap.store.manifest import Manifest
+from vlmtap.store.shards import SHARDS
 from vlmtap.store.urls import open_location
 
 
@@ -16,6 +17,8 @@ class ShardTarget:
     url: str
     token: str
     manifest: Manifest
+    prefix: str = SHARDS
+    """How the names of new shards begin."""
 
     @property
     def location(self) -> Location:

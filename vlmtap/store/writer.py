@@ -1,6 +1,6 @@
 """Streaming records into a shard."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 
 import pyarrow as pa
@@ -67,7 +67,7 @@ class ShardWriter:
     """The shard of one batch of ids. Its methods block; call them from one thread at a time."""
 
     def __init__(self, target: ShardTarget, ids: Sequence[str]) -> None:
-        self.name = shard_name(ids)
+        self.name = shard_name(ids, target.prefix)
         self._target = target
         self._batch = set(ids)
         self._written: set[str] = set()
@@ -144,13 +144,22 @@ class ShardWriter:
 def remove_rows(target: ShardTarget, name: str, ids: Collection[str]) -> None:
     """Replace a shard, in one step, by a copy without `ids`, or delete it if nothing else is left."""
     with open_shard(target.location, target.manifest, name) as shard:
-        kept = [row_id for row_id in shard_ids(shard).to_pylist() if row_id not in ids]
+        kept = any(row_id not in ids for row_id in shard_ids(shard).to_pylist())
         digests = row_digests(shard)
     if not kept:
         target.check()
         target.location.delete(name)
         return
+    rewrite_shard(target, name, read_row_groups(target.location, target.manifest, name, skip=ids), digests)
+
+
+def rewrite_shard(
+    target: ShardTarget, name: str, groups: Iterable[pa.Table], digests: Mapping[str, str]
+) -> None:
+    """Replace a shard, in one step, by one of these row groups."""
+    schema, kept = shard_schema(target.manifest), {}
     with closing(_ShardFile(target, name)) as copy:
-        for table in read_row_groups(target.location, target.manifest, name, skip=ids):
-            copy.write_row_group(table.cast(shard_schema(target.manifest)))
-        copy.publish({row_id: digests[row_id] for row_id in kept if row_id in digests}, replace=True)
+        for table in groups:
+            copy.write_row_group(table.cast(schema))
+            kept |= {row_id: digests[row_id] for row_id in table["id"].to_pylist() if row_id in digests}
+        copy.publish(kept, replace=True)

@@ -1,0 +1,77 @@
+"""Picks out of a corpus the rows whose ids a query found.
+
+The ids go into Ray's object store as sorted 16-byte keys, and each block of the corpus looks its own up.
+Unlike a join, this never shuffles the rows, which may hold whole images.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import ray
+from ray.data import Dataset
+
+from vlmtap.jobs.listing import Listing
+from vlmtap.store.row_digest import DIGEST_LENGTH
+from vlmtap.store.scratch import Scratch
+
+KEYS_PER_PART = 1 << 20
+"""The driver holds one part at a time."""
+
+_KEY = np.dtype("S16")
+_DIGEST = np.dtype(f"V{DIGEST_LENGTH // 2}")
+DIGEST = "stored_digest"
+
+
+@dataclass(frozen=True)
+class Selection:
+    listing: Listing
+    count: int
+    parts: list[ray.ObjectRef] | None
+    """Each is sorted keys, and their digests or None. With no list, the selection is the whole listing."""
+
+    def rows(self) -> Dataset:
+        if self.parts is None:
+            return self.listing.rows
+        pick = partial(_pick, parts=self.parts)
+        rows = self.listing.rows.map_batches(pick, batch_format="pyarrow", batch_size=None)
+        return rows.limit(self.count) if self.listing.has_more else rows
+
+
+def select(listing: Listing, scratch: Scratch, table: str, with_digests: bool = False) -> Selection:
+    """`table` has distinct ids of the listing. Its column `digest` can come along as `DIGEST`."""
+    count = scratch.count(table)
+    if count == listing.count and not listing.has_more and not with_digests:
+        return Selection(listing, count, None)
+    digest = f", unhex(rpad(digest, {DIGEST_LENGTH}, '0')) AS digest" if with_digests else ""
+    query = f"SELECT unhex(left(sha256(id), {2 * _KEY.itemsize})) AS key{digest} FROM {table} ORDER BY key"
+    parts = [
+        ray.put((_as_array(part["key"], _KEY), _as_array(part["digest"], _DIGEST) if with_digests else None))
+        for part in scratch.query(query, KEYS_PER_PART)
+    ]
+    return Selection(listing, count, parts)
+
+
+def _as_array(column: pa.ChunkedArray, dtype: np.dtype) -> np.ndarray:
+    values = column.combine_chunks().cast(pa.binary(dtype.itemsize))
+    return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize)
+
+
+def _pick(block: pa.Table, parts: list[ray.ObjectRef]) -> Iterator[pa.Table]:
+    ids = block["id"].to_pylist()
+    keys = np.array([hashlib.sha256(name.encode()).digest()[: _KEY.itemsize] for name in ids], _KEY)
+    found, digests = np.zeros(len(keys), bool), None
+    for sorted_keys, stored in ray.get(parts):
+        mine = np.flatnonzero((keys >= sorted_keys[0]) & (keys <= sorted_keys[-1]))
+        places = np.searchsorted(sorted_keys, keys[mine])
+        found[mine] = sorted_keys[places] == keys[mine]
+        if stored is not None:
+            digests = np.zeros(len(keys), _DIGEST) if digests is None else digests
+            digests[mine] = stored[places]
+    if digests is not None:
+        block = block.append_column(DIGEST, pa.array([one.hex() for one in digests.tolist()], pa.string()))
+    if found.any():
+        yield block.filter(found)
