@@ -52,7 +52,8 @@ def test_sampled_frames_are_those_of_decoding_it_whole(container, codec):
 
 
 @pytest.mark.parametrize(
-    ("container", "options"), [("mp4", "open-gop=1:bframes=3"), ("avi", "bframes=3"), ("mpeg", "bframes=3")]
+    ("container", "options"),
+    [("mp4", "open-gop=1:bframes=3"), ("avi", "bframes=3"), ("asf", "bframes=3"), ("mpeg", "bframes=3")],
 )
 def test_files_whose_frames_are_stored_out_of_order(container, options):
     file = pan(frames=100, container=container, options={"x264-params": f"{options}:b-adapt=0"})
@@ -224,12 +225,36 @@ def test_a_file_that_is_cut_short_is_refused(container):
             read_clip(Video(file[: int(share * len(file)) | 1], frames=1), EVERY_FRAME)
 
 
+@pytest.mark.parametrize(("container", "codec"), [("avi", "mpeg4"), ("matroska", "libx264")])
+def test_a_file_that_declares_its_length_and_is_cut_between_two_frames(container, codec):
+    file = pan(container=container, codec=codec)
+    with av.open(io.BytesIO(file)) as opened:
+        packet = list(opened.demux(video=0))[15]
+        end = file.index(bytes(packet), packet.pos) + packet.size
+    with pytest.raises(BadRequestError, match="cut short"):
+        read_clip(Video(file[:end], frames=1), EVERY_FRAME)
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "avi", "mpegts", "mpeg", "flv", "asf"])
+def test_sound_that_outlasts_the_picture_is_no_cut(container):
+    with av.open(file := io.BytesIO(), "w", container) as output:
+        video = output.add_stream("libx264", 10, width=32, height=32)
+        audio = output.add_stream("mp3" if container == "flv" else "mp2", 44100, layout="mono")
+        for seed in range(10):
+            output.mux(video.encode(av.VideoFrame.from_ndarray(picture(32, 32, seed), "rgb24")))
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 3 * 44100), np.int16), "s16", "mono")
+        silence.sample_rate, silence.pts = 44100, 0
+        output.mux([*video.encode(), *audio.encode(silence), *audio.encode()])
+    clip = read_clip(Video(file.getvalue()), EVERY_FRAME)
+    assert clip.times == pytest.approx(np.arange(10) / 10)
+
+
 def test_a_transport_stream_that_is_cut_between_two_packets():
-    file = pan(width=320, height=240, container="mpegts")
+    file = pan(frames=40, width=320, height=240, container="mpegts")
     with av.open(io.BytesIO(file)) as container:
-        _, second_key, *_ = (packet.pos for packet in container.demux(video=0) if packet.is_keyframe)
+        *_, last_key = (packet.pos for packet in container.demux(video=0) if packet.is_keyframe)
     with pytest.raises(BadRequestError, match=r"cut short|damaged"):
-        read_clip(Video(file[: second_key + 2 * 188], frames=1), EVERY_FRAME)
+        read_clip(Video(file[: last_key + 20 * 188], frames=1), EVERY_FRAME)
 
 
 def test_recordings_that_were_joined_end_to_end_keep_their_order():

@@ -51,7 +51,8 @@ class Display:
 def _upright(pixels: np.ndarray, frame: Any) -> np.ndarray:
     """Applies the display matrix, which may mirror a frame as well as turn it."""
     # `frame.side_data` makes a reference cycle, which would keep each frame until a garbage collection.
-    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
+    side_data = SideDataContainer(frame)  # type: ignore[call-arg]
+    if (matrix := side_data.get("DISPLAYMATRIX")) is None:
         return pixels
     (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
     smaller, larger = sorted([abs(x_to_x), abs(x_to_y)])

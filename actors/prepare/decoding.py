@@ -87,8 +87,8 @@ class VideoFile:
         if container.format.name.startswith("mov"):  # Its durations are listed in the order of decoding.
             last = (stream.duration or 0) - (self._stamps[-1] - self._stamps[0])
         self.timeline = Timeline(times, float(last * tick) if last > 0 else 1 / rate, rate)
-        # AVI stamps frames in the order of decoding, so seeking to one would give another.
-        if not (container.format.name == "avi" and stream.codec_context.has_b_frames):
+        # AVI and ASF stamp frames in the order of decoding, so seeking to one would give another.
+        if not (container.format.name in ("avi", "asf") and stream.codec_context.has_b_frames):
             self._keys = sorted(keys)
 
     def _seek_each(self, container: Any, stream: Any, wanted: list[int]) -> Iterator[Any]:

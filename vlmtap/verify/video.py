@@ -25,7 +25,7 @@ def open_video(video: Video) -> dict[str, Any]:
         display, rate = Display.of(stream), float(stream.average_rate or stream.guessed_rate or 24)
         decoded = [(display.pixels(one), one.pts, one.duration) for one in file.decode(stream)]
         frames, stamps, durations = map(list, zip(*decoded, strict=True))
-        if file.format.name == "avi" and None not in stamps:  # It stamps frames in the order of decoding.
+        if file.format.name in ("avi", "asf") and None not in stamps:  # They are in the order of decoding.
             stamps.sort()
         opened = {"video": video, "frames": frames, "rate": rate, "times": None}
         if None in stamps or stamps != sorted(set(stamps)):
