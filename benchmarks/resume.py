@@ -4,6 +4,7 @@ import argparse
 import resource
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -12,37 +13,47 @@ import pyarrow.parquet as pq
 
 from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.deployments.cluster import connect
-from vlmtap.jobs.digests import row_digest
+from vlmtap.jobs.digests import row_digests
 from vlmtap.jobs.execution import configured, ray_logs
 from vlmtap.jobs.resume import find_backlog
-from vlmtap.store import Manifest
+from vlmtap.jobs.rows import draft_rows
+from vlmtap.settings import Prompting, Sampling
+from vlmtap.store import Manifest, WriteSession
 from vlmtap.store.footer import notes
 from vlmtap.store.manifest import MANIFEST
 from vlmtap.store.rows import shard_schema
+from vlmtap.store.scratch import open_scratch
 from vlmtap.store.shards import shard_name
 
 SHARD_ROWS = 500
+IMAGES = 100
+STORE = Manifest({}, ())
 
 
-def make_inputs(folder: Path, rows: int) -> list[str]:
-    """A CSV manifest, and shards that hold all its ids but every hundredth. Returns the shards' names."""
-    for n in range(100):
-        (folder / f"{n}.jpg").touch()  # looked for, never read
-    with open(folder / "manifest.csv", "w") as manifest:
+def write_manifest(path: Path, rows: int) -> str:
+    with open(path, "w") as manifest:
         manifest.write("id,image,label\n")
-        manifest.writelines(f"row{n},{n % 100}.jpg,{n % 1000}\n" for n in range(rows))
-    store = Manifest({}, ())
-    (folder / MANIFEST).write_bytes(store.to_json())
-    row = {"prompt": None, "messages": None, "answer": None, "images": [{"location": None}]}
-    digest = row_digest(row, sizes=[0])
-    shards = []
+        manifest.writelines(f"row{n},{n % IMAGES}.jpg,{n % IMAGES}\n" for n in range(rows))
+    return str(path)
+
+
+def make_inputs(folder: Path, rows: int) -> None:
+    """A CSV manifest, and shards that hold all its ids but every hundredth."""
+    for n in range(IMAGES):
+        (folder / f"{n}.jpg").touch()  # looked for, never read
+    write_manifest(folder / "manifest.csv", rows)
+    (folder / MANIFEST).write_bytes(STORE.to_json())
+    first = pa.concat_tables(
+        find_corpus(write_manifest(folder / "first.csv", IMAGES), CorpusSettings()).tables()
+    )
+    digests = [str(digest._replace(content="1" * 8)) for digest in row_digests(first.to_pylist())]
     for start in range(0, rows, SHARD_ROWS):
-        ids = [f"row{n}" for n in range(start, min(start + SHARD_ROWS, rows)) if n % 100]
-        shards.append(shard_name(ids))
-        table = pa.Table.from_pylist([{"id": row_id} for row_id in ids], shard_schema(store))
-        footer = notes(store, dict.fromkeys(ids, digest), {})
-        pq.write_table(table.replace_schema_metadata(footer), folder / shards[-1], write_page_checksum=True)
-    return shards
+        stored = {
+            f"row{n}": digests[n % IMAGES] for n in range(start, min(start + SHARD_ROWS, rows)) if n % 100
+        }
+        table = pa.Table.from_pylist([{"id": row_id} for row_id in stored], shard_schema(STORE))
+        table = table.replace_schema_metadata(notes(STORE, stored, {}))
+        pq.write_table(table, folder / shard_name(stored), write_page_checksum=True)
 
 
 def clocks() -> tuple[float, float]:
@@ -60,17 +71,19 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     rows = parser.parse_args().rows
     with tempfile.TemporaryDirectory() as folder, ray_logs(verbose=False), connect(new=True):
-        shards = make_inputs(Path(folder), rows)
+        make_inputs(Path(folder), rows)
+        load = partial(draft_rows, prompting=Prompting(), sampling=Sampling(), taps=(), refer=True)
         started = clocks()
         corpus = find_corpus(f"{folder}/manifest.csv", CorpusSettings())
-        backlog = find_backlog(corpus.ids(), None, folder, shards, corpus.dataset())
+        with WriteSession(folder, STORE) as session, open_scratch() as scratch:
+            backlog = find_backlog(scratch, corpus, None, session, load)
         counted = clocks()
-        selected = configured(backlog.select(corpus.dataset())).materialize().count()
+        selected = configured(backlog.pending.rows()).materialize().count()
         ended = clocks()
-    assert not backlog.changed
-    assert selected == backlog.pending == len(range(0, rows, 100))
-    print(f"{backlog.pending:,} of {rows:,} rows left, known after {between(started, counted)}")
-    print(f"reading the manifest again for those rows: {between(counted, ended)}")
+    assert not (backlog.changed.count or backlog.relabelled or backlog.unchecked)
+    assert selected == backlog.pending.count == len(range(0, rows, 100))
+    print(f"{selected:,} of {rows:,} rows left, known after {between(started, counted)}")
+    print(f"picking those rows out of the manifest: {between(counted, ended)}")
     print(f"driver's peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
 
 

@@ -32,7 +32,8 @@ def apply_successors(session: WriteSession) -> list[str]:
     with open_scratch() as scratch:
         load_rows(scratch, "written", target, waiting)
         load_rows(scratch, "stored", target, session.shards())
-        scratch.create("successors", "SELECT id, min(shard) AS source FROM written GROUP BY id")
+        once_each = "QUALIFY row_number() OVER (PARTITION BY id) = 1"
+        scratch.create("successors", f"SELECT id, shard AS source FROM written {once_each}")
         added = remove_added_taps(scratch, "successors", target)
         _for_each_shard(replace_rows, target, _successors_by_shard(scratch))
     target.check()

@@ -118,9 +118,8 @@ def new_labels(scratch: Scratch) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _compare_stored_rows(scratch: Scratch, listing: Listing, load: Loader) -> list[StoredRow]:
     """Make the tables `common`, of the corpus's stored rows, and `verdicts`, of those that differ."""
-    scratch.create(
-        "common", f"SELECT id, min(digest) AS digest FROM stored SEMI JOIN {LISTED} USING (id) GROUP BY id"
-    )
+    rows = f"stored SEMI JOIN {LISTED} USING (id)"
+    scratch.create("common", f"SELECT id, digest FROM {rows} QUALIFY row_number() OVER (PARTITION BY id) = 1")
     common = select(listing, scratch, "common", with_digests=True)
     samples: list[StoredRow] = []
 

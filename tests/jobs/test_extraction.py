@@ -9,6 +9,7 @@ from unittest.mock import Mock
 
 import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
 from ray import serve
@@ -22,6 +23,10 @@ from vlmtap.deployments.scaling import scaling
 from vlmtap.jobs import engines, extraction, listing, selection, shared_folder
 from vlmtap.jobs.job import Job
 from vlmtap.settings import EngineSettings
+from vlmtap.store import WriteSession, open_location
+from vlmtap.store.footer import row_digests
+from vlmtap.store.manifest import read_manifest
+from vlmtap.store.writer import rewrite_shard
 
 pytestmark = pytest.mark.cluster
 
@@ -239,6 +244,20 @@ def test_corrected_labels_are_stored_without_a_forward_pass(ran, tmp_path):
     assert vlmtap.open(output).table()["label"].to_pylist() == [*"abac"]
     assert stored(output) == before
     assert vlmtap.extract(folder / "rows.csv", output, service="mock").relabelled == 0
+
+
+def test_rows_with_the_first_releases_digests_resume_and_take_new_labels(ran, tmp_path):
+    folder, output = photos(tmp_path / "photos", 3), tmp_path / "out"
+    vlmtap.extract(labelled(folder, "aa"), output, service="mock")
+    with WriteSession(output, read_manifest(open_location(output))) as session:
+        (name,) = session.shards()
+        shard = pq.ParquetFile(output / name)
+        digests = {key: digest[:24] for key, digest in row_digests(shard).items()}
+        rewrite_shard(session.target, name, [shard.read()], digests)
+    ran()
+    summary = vlmtap.extract(labelled(folder, "abc"), output, service="mock")
+    assert (summary.stored, summary.skipped, summary.relabelled, ran()) == (1, 2, 1, ["r2"])
+    assert vlmtap.open(output).table()["label"].to_pylist() == [*"abc"]
 
 
 def test_a_redo_keeps_the_old_row_until_its_successor_is_stored(ran, tmp_path, monkeypatch):
