@@ -87,11 +87,9 @@ def describe_corpus(job: Job, rows: int) -> str:
     parts = column_parts(job.corpus)
     width = max(map(len, parts))
     lines = [count_rows(rows), *(f"  {part:{width}}  {source}" for part, source in parts.items())]
-    if job.corpus.layout.skips_undownloaded:
-        if rows == limit:  # Counting them would read the rest of the corpus.
-            lines.append("Rows whose download failed in img2dataset are skipped")
-        elif skipped := job.corpus.count_skipped(rows):
-            lines.append(f"Skipped {count_rows(skipped)} whose download failed in img2dataset")
+    lines += job.corpus.skipped(None if rows == limit else rows).describe()
+    if job.corpus.layout.skips_undownloaded and rows == limit:  # Counting them would read the whole corpus.
+        lines.append("Rows whose download failed in img2dataset are skipped")
     return "\n".join([*lines, *guesses(job.corpus)])
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from vlmtap.actors.prepare.files import fetched, to_picture
 from vlmtap.corpus import CorpusSettings, find_corpus
+from vlmtap.corpus.skipped import Skipped
 from vlmtap.errors import BadRequestError
 from vlmtap.jobs.rows import draft_rows
 from vlmtap.record import Failure
@@ -87,6 +88,13 @@ def rows_of(path, prompting=None, **settings):
     assert pa.concat_tables(corpus.tables(ids_only=True)) == table.select(["id"])
     assert corpus.meta_type == (table["meta"].type if "meta" in table.column_names else None)
     return table
+
+
+def skipped_in(path, **settings):
+    """The counts of skipped rows and of files that are passed over."""
+    corpus, skipped = find_corpus(str(path), CorpusSettings(**settings)), Skipped()
+    list(corpus.tables(skipped=skipped))
+    return skipped.rows, skipped.files + corpus.passed_over.files
 
 
 def read(path, **settings):

@@ -5,6 +5,7 @@ import pytest
 from tests.inputs.corpora import load, png, shades, write
 from tests.inputs.test_layouts import downloads
 from vlmtap.corpus import CorpusSettings, find_corpus
+from vlmtap.corpus.formats import spans
 from vlmtap.corpus.schema import BLOCK_ROWS
 from vlmtap.errors import UsageError
 
@@ -99,4 +100,18 @@ def test_a_hugging_face_dataset_is_read_as_it_was_filtered(data):
 
 def test_skipped_downloads_are_counted(data, tmp_path):
     corpus = find_corpus(downloads(tmp_path, failed=2), CorpusSettings())
-    assert corpus.count_skipped(corpus.ids().count()) == 2
+    assert corpus.skipped(corpus.ids().count()).rows.total() == 2
+
+
+def test_tasks_share_one_manifest_and_report_what_they_skip(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(spans, "SPAN_BYTES", 1000)
+    lines = ["# first", *(f'{{"prompt": "{n}"}}' for n in range(200)), "# last"]
+    write(tmp_path, {"m.jsonl": "\n".join(lines), "README.md": ""})
+    corpus = find_corpus(tmp_path, CorpusSettings(number_rows=True))
+    assert corpus.ids().count() == 200
+    assert {row["id"] for row in corpus.dataset().take_all()} == {f"m.jsonl:{n}" for n in range(2, 202)}
+    assert len(corpus._task_parts) == 4
+    assert corpus.skipped(200).describe() == [
+        "Rows that are skipped: comment (2)",
+        "Files that are passed over: .md (1)",
+    ]

@@ -116,7 +116,7 @@ def test_s3_reads_as_a_folder_does(s3_url):
     requests, failures = read(f"{s3_url}/lists/m.csv")
     assert shades(requests) == {"../photos/a.JPG": [1]}
     assert "no such object" in failures["no.png"].cause
-    with pytest.raises(UsageError, match="holds no images"):
+    with pytest.raises(UsageError, match="does not exist"):
         rows_of(f"{s3_url}/nowhere")
     with pytest.raises(UsageError, match="NoSuchBucket"):
         rows_of("s3://no-such-bucket/photos")

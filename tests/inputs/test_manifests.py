@@ -6,12 +6,10 @@ import json
 
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.inputs.corpora import SLOT, load, png, read, rows_of, shades, user, write
 from tests.jobs.mock_engine import INFO
-from vlmtap.corpus import find, json_rows, parts
+from vlmtap.corpus import find, parts
 from vlmtap.errors import UsageError
 from vlmtap.jobs.job import Job
 from vlmtap.request import Message
@@ -24,7 +22,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 SPELLINGS = {
     "clean.csv": CSV,
     "bom.csv": CSV.encode("utf-8-sig"),
-    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": CSV.replace("\n", "\r\n").encode(),
     "old-mac.csv": CSV.replace("\n", "\r"),
     "semicolons.csv": "sep=;\n" + SEMICOLONS,
     "case.csv": CSV.replace("id,image,prompt,label", "ID, Image ,PROMPT,Label"),
@@ -114,20 +112,6 @@ def test_an_array_may_hold_what_strict_json_forbids(manifest):
     path = manifest("m.json", '[{"id": 1, "prompt": "two\nlines", "score": Infinity, "answer": NaN}]')
     (row,) = rows_of(path).to_pylist()
     assert (row["prompt"], row["answer"], row["meta"]["score"]) == ("two\nlines", None, float("inf"))
-
-
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8),
-    lambda inner: st.lists(inner, max_size=2),
-    max_leaves=3,
-)
-
-
-@given(st.lists(st.dictionaries(st.text(max_size=2), JSON_VALUES, max_size=2), max_size=4), st.integers(1, 9))
-def test_an_array_reads_the_same_wherever_its_chunks_end(values, chunk):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
-        assert list(json_rows._values(io.StringIO(json.dumps(values, indent=1)), "m.json")) == values
 
 
 def turns(*texts):

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.inputs.corpora import png, rows_of, tar_of, write
-from vlmtap.corpus import remote_tar, s3
-from vlmtap.corpus.fetch import fetch
+from vlmtap.corpus.formats import remote_tar
+from vlmtap.io import fetch, locations
 
 URL = "s3://bucket/0.tar"
 
@@ -20,8 +20,9 @@ def bucket(monkeypatch):
         bucket.reads.append(len(data))
         return data
 
-    monkeypatch.setattr(s3, "size_of", lambda location: len(bucket.data))
-    monkeypatch.setattr(s3, "read_range", read_range)
+    monkeypatch.setattr(locations, "stat", lambda location: locations.FileInfo(len(bucket.data), None))
+    monkeypatch.setattr(locations, "read_range", read_range)
+    monkeypatch.setattr(fetch, "read_range", read_range)
     monkeypatch.setattr(remote_tar, "_SHORTEST_STRETCH", 1 << 20)
     return bucket
 
@@ -39,7 +40,7 @@ def test_a_job_downloads_a_tar_about_once(bucket):
     rows = rows_of(URL).to_pylist()  # the sample, the rows and their ids
     for n, row in enumerate(rows):
         blob = {name: value for name, value in row["images"][0].items() if value is not None}
-        assert (row["id"], row["prompt"], fetch(blob).startswith(png(n))) == (f"é{n}", str(n), True)
+        assert (row["id"], row["prompt"], fetch.fetch(blob).startswith(png(n))) == (f"é{n}", str(n), True)
     assert len(rows) == 40
     assert sum(bucket.reads) < 1.25 * len(bucket.data)
     assert len(bucket.reads) < 6 * len(rows)

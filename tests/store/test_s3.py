@@ -8,8 +8,8 @@ import pytest
 from botocore.exceptions import ClientError, NoCredentialsError, ReadTimeoutError
 
 from tests.store.records import MANIFEST, assert_same, make_record, write_shard
-from vlmtap.corpus import files
 from vlmtap.errors import StoreError, UsageError
+from vlmtap.io import locations
 from vlmtap.io.s3 import client as s3_client
 from vlmtap.io.s3.client import S3Client
 from vlmtap.store import (
@@ -207,7 +207,7 @@ def test_credentials_that_lapse_for_three_seconds_are_outlasted(s3_url, intercep
     assert open_location(s3_url).put("file", b"data", replace=False)
     for _ in range(2):
         clock.now = 0
-        assert files.read_range(f"{s3_url}/file", 0, 4) == b"data"
+        assert locations.read_range(f"{s3_url}/file", 0, 4) == b"data"
 
 
 def test_renewed_keys_are_read_from_their_file(s3_url, tmp_path, monkeypatch, clock):
@@ -237,9 +237,9 @@ def test_one_forbidden_image_is_not_waited_for(s3_url, monkeypatch, clock):
 
     monkeypatch.setattr(S3Client, "_call_once", forbid)
     open_location(s3_url).put("file", b"data", replace=False)
-    files.read_range(f"{s3_url}/file", 0, 4)
+    locations.read_range(f"{s3_url}/file", 0, 4)
     with pytest.raises(StoreError, match="AccessDenied"):
-        files.read_range(f"{s3_url}/secret", 0, 4)
+        locations.read_range(f"{s3_url}/secret", 0, 4)
     assert clock.now == 0
 
 

@@ -1,20 +1,24 @@
 """A corpus, recognised but not yet read."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from vlmtap.corpus.layout import Layout, Origin
-from vlmtap.corpus.parts import Part
+from vlmtap.corpus.parts import FilePart, Part
 from vlmtap.corpus.schema import BLOCK_ROWS
+from vlmtap.corpus.skipped import Skipped
 from vlmtap.corpus.tables import columns_for_ids, convert_table
 
 if TYPE_CHECKING:
     from ray.data import Dataset
+
+_ENOUGH_PARTS = 256
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,21 @@ class Corpus(ABC):
         """The `id` column of `dataset()`, in the same order."""
         return self._read(ids_only=True)
 
+    def skipped(self, rows: int | None) -> Skipped:
+        """What the input holds besides the `rows` that were read from `ids()` or `dataset()`.
+
+        `rows` is None if reading stopped at a limit. Then only what was met on the way is counted.
+        """
+        if rows is None or not self.layout.skips_undownloaded:
+            return Skipped()
+        return Skipped(+Counter({"not downloaded by img2dataset": self._rows_with_failed_downloads - rows}))
+
     def count_skipped(self, rows: int) -> int:
-        """How many rows there are besides the `rows` that `ids()` gives."""
-        if not self.layout.skips_undownloaded:
-            return 0
-        return replace(self, layout=replace(self.layout, skips_undownloaded=False)).ids().count() - rows
+        return self.skipped(rows).rows.total()
+
+    @cached_property
+    def _rows_with_failed_downloads(self) -> int:
+        return replace(self, layout=replace(self.layout, skips_undownloaded=False)).ids().count()
 
     @abstractmethod
     def _read(self, ids_only: bool) -> "Dataset": ...
@@ -52,16 +66,42 @@ class FileCorpus(Corpus):
     parts: Sequence[Part]
     ignored: tuple[str, ...] = ()
     """Manifests and archives that lie among loose images."""
+    passed_over: Skipped = field(default_factory=Skipped)
+    """The files that belong to no part."""
 
-    def tables(self, ids_only: bool = False) -> Iterator[pa.Table]:
-        """The rows, read in this process."""
+    def tables(self, ids_only: bool = False, skipped: Skipped | None = None) -> Iterator[pa.Table]:
+        """The rows, read in this process. What the parts skip is added to `skipped`."""
         for part in self.parts:
-            yield from part.tables(self.layout, ids_only)
+            yield from part.tables(self.layout, ids_only, skipped or Skipped())
+
+    def skipped(self, rows: int | None) -> Skipped:
+        known = super().skipped(rows) + self.passed_over
+        if "_counts" not in vars(self):  # No task has read it yet.
+            return known
+        import ray
+
+        return known + ray.get(self._counts.total.remote())
+
+    @cached_property
+    def _counts(self) -> Any:
+        from vlmtap.corpus.datasource import start_counts
+
+        return start_counts()
+
+    @cached_property
+    def _task_parts(self) -> Sequence[Part]:
+        """The parts, with large manifests split if there are too few to keep a cluster busy."""
+        from vlmtap.corpus.datasource import map_in_tasks
+
+        files = [part for part in self.parts if isinstance(part, FilePart)]
+        if not 0 < len(files) < _ENOUGH_PARTS:
+            return self.parts
+        return [piece for file in files for piece in file.split(self.layout.settings, map_in_tasks)]
 
     def _read(self, ids_only: bool) -> "Dataset":
         from vlmtap.corpus.datasource import read_parts
 
-        return read_parts(self.parts, self.layout, ids_only)
+        return read_parts(self._task_parts, self.layout, ids_only, self._counts)
 
 
 @dataclass(frozen=True)

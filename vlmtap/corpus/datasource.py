@@ -1,42 +1,78 @@
 """A corpus's parts as Ray Data read tasks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vlmtap.corpus.layout import Layout
 from vlmtap.corpus.parts import Part
+from vlmtap.corpus.skipped import Skipped
 
 _MAX_TASKS = 2048
 
 
-def read_parts(parts: Sequence[Part], layout: Layout, ids_only: bool) -> ray.data.Dataset:
+class SkippedCounts:
+    """Collects what the read tasks skip, so that counting it takes no pass of its own."""
+
+    def __init__(self) -> None:
+        self._by_task: dict[int, Skipped] = {}
+
+    def report(self, task: int, skipped: Skipped) -> None:
+        """A task that runs again replaces its counts."""
+        self._by_task[task] = skipped
+
+    def total(self) -> Skipped:
+        return sum(self._by_task.values(), Skipped())
+
+
+def start_counts() -> Any:
+    """A `SkippedCounts` actor. It lives on the driver's node, so that losing another does not end it."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(SkippedCounts).options(num_cpus=0, scheduling_strategy=here).remote()
+
+
+def map_in_tasks(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return ray.get([_call.remote(function, item) for item in items])
+
+
+@ray.remote
+def _call(function: Callable[[Any], Any], item: Any) -> Any:
+    return function(item)
+
+
+def read_parts(parts: Sequence[Part], layout: Layout, ids_only: bool, counts: Any) -> ray.data.Dataset:
     step = math.ceil(len(parts) / _MAX_TASKS)
-    groups = [parts[start : start + step] for start in range(0, len(parts), step)]
-    return ray.data.read_datasource(
-        CorpusDatasource(groups, layout, ids_only), override_num_blocks=len(groups)
-    )
+    reads = [
+        partial(_read, parts[start : start + step], layout, ids_only, counts, start)
+        for start in range(0, len(parts), step)
+    ]
+    return ray.data.read_datasource(CorpusDatasource(reads), override_num_blocks=len(reads))
 
 
 class CorpusDatasource(ray.data.Datasource):
-    def __init__(self, groups: list[Sequence[Part]], layout: Layout, ids_only: bool) -> None:
+    def __init__(self, reads: Sequence[Callable[[], Iterator[pa.Table]]]) -> None:
         super().__init__()
-        self._groups = groups
-        self._read = partial(_read, layout=layout, ids_only=ids_only)
+        self._reads = reads
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
         unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None)
-        return [ray.data.ReadTask(partial(self._read, group), unknown) for group in self._groups]
+        return [ray.data.ReadTask(read, unknown) for read in self._reads]
 
 
-def _read(parts: Sequence[Part], layout: Layout, ids_only: bool) -> Iterator[pa.Table]:
+def _read(
+    parts: Sequence[Part], layout: Layout, ids_only: bool, counts: Any, task: int
+) -> Iterator[pa.Table]:
+    skipped = Skipped()
     for part in parts:
-        yield from part.tables(layout, ids_only)
+        yield from part.tables(layout, ids_only, skipped)
+    if skipped.rows or skipped.files:
+        ray.get(counts.report.remote(task, skipped))

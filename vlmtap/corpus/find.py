@@ -1,28 +1,33 @@
 """Recognise a corpus from a sample of it, so that a mistake shows before any model loads."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
 
-from vlmtap.corpus import files, meta, s3, stored
-from vlmtap.corpus.captions import CAPTION, has_caption
+from vlmtap.corpus import meta, stored
 from vlmtap.corpus.columns import KEY, FirstRows
 from vlmtap.corpus.corpus import Corpus, DatasetCorpus, FileCorpus, MemoryCorpus
+from vlmtap.corpus.files import LOOSE, kind_of
+from vlmtap.corpus.formats.captions import CAPTION, has_caption
+from vlmtap.corpus.formats.json_rows import is_huge_object
+from vlmtap.corpus.formats.zips import open_zipped_files
 from vlmtap.corpus.guess import choose_columns, unseen_names
 from vlmtap.corpus.layout import Layout, Origin
-from vlmtap.corpus.locate import locate
+from vlmtap.corpus.locate import CorpusFiles, locate
 from vlmtap.corpus.looks import holding_images
 from vlmtap.corpus.memory import hold
-from vlmtap.corpus.parts import LOOSE, FilePart, Part, captioned_for
-from vlmtap.corpus.roots import coco_root, missing_file
+from vlmtap.corpus.parts import FilePart, captioned_for
+from vlmtap.corpus.roots import archives_with_images, coco_root, missing_file
 from vlmtap.corpus.sampling import HEAD_ROWS, CorpusSample, sample_files, sample_tables
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.tables import SAMPLE_ROWS
 from vlmtap.errors import UsageError
+from vlmtap.io import locations
 from vlmtap.settings import Prompting
 
 if TYPE_CHECKING:
@@ -33,6 +38,7 @@ Source: TypeAlias = "str | os.PathLike[str] | Dataset | Iterable[Any]"
 
 SAMPLE_ENTRIES = 50_000
 
+_MANIFESTS_TRIED = 4
 _CAPTION_SETTINGS = ("prompt_column", "prompt_template", "answer_column", "encoding")
 
 
@@ -40,8 +46,8 @@ def find_corpus(source: Source, settings: CorpusSettings, prompting: Prompting |
     """Recognise a corpus. Only a Ray Dataset needs Ray to be running."""
     prompting = prompting or Prompting()
     if settings.image_root is not None:
-        settings = settings.model_copy(update={"image_root": files.absolute(settings.image_root)})
-    with s3.impatient():
+        settings = settings.model_copy(update={"image_root": locations.absolute(settings.image_root)})
+    with locations.impatient():
         if isinstance(source, str | os.PathLike):
             return _find_files(os.fspath(source), settings, prompting)
         if hasattr(source, "map_batches"):
@@ -54,10 +60,18 @@ def find_corpus(source: Source, settings: CorpusSettings, prompting: Prompting |
 def _find_files(path: str, settings: CorpusSettings, prompting: Prompting) -> Corpus:
     if not path:
         raise UsageError("the corpus's path is empty")
-    parts, ignored = locate(path)
-    file_parts = [part for part in parts if isinstance(part, FilePart) and part.kind not in LOOSE]
+    found = locate(path)
+    if asking := _manifests_with_questions(found, settings, prompting):
+        (name, corpus), *others = asking.items()
+        if found.parts[0].kind == "zip" and not others:
+            return corpus
+        raise UsageError(
+            f"{name} has questions for the images in {path}; give that file as the corpus, "
+            "or give --prompt to ask every image the same"
+        )
+    file_parts = [part for part in found.parts if isinstance(part, FilePart) and part.kind not in LOOSE]
     if not file_parts:
-        return _find_folder(path, parts, ignored, settings, prompting)
+        return _find_folder(path, found, settings, prompting)
     if settings.image_template and file_parts[0].kind in ("tar", "zip"):
         raise UsageError(f"--image-template applies to a manifest, but {path} holds its images")
     sample = sample_files(path, file_parts, settings, SAMPLE_ENTRIES)
@@ -67,18 +81,43 @@ def _find_files(path: str, settings: CorpusSettings, prompting: Prompting) -> Co
             layout = replace(layout, settings=settings.model_copy(update={"image_root": root}))
         elif held := _with_held_images(layout, sample, prompting):
             layout = held
+        elif archives := archives_with_images(layout, sample, file_parts[0].origin):
+            file_parts = [replace(part, archives=archives) for part in file_parts]
         else:
             raise UsageError(
                 f"the corpus's files are missing, such as {missing:.300}; "
                 "give their folder with --image-root, or build their paths with --image-template"
             )
-    return FileCorpus(layout, sample.head(layout), parts)
+    return FileCorpus(layout, _head(layout, sample, file_parts[0]), file_parts, passed_over=found.skipped)
 
 
-def _find_folder(
-    path: str, parts: Sequence[Part], ignored: list[str], settings: CorpusSettings, prompting: Prompting
-) -> Corpus:
-    images = list(islice((entry for part in parts for entry in part.entries(settings)), HEAD_ROWS))
+def _head(layout: Layout, sample: CorpusSample, first: FilePart) -> pa.Table:
+    with open_zipped_files(first.archives) as zipped:
+        return zipped.refer_to(sample.head(layout)) if first.archives else sample.head(layout)
+
+
+def _manifests_with_questions(
+    found: CorpusFiles, settings: CorpusSettings, prompting: Prompting
+) -> dict[str, Corpus]:
+    """The manifests beside images or archives whose questions would otherwise go unasked."""
+    if "prompt" in prompting.model_fields_set or settings.named_columns:
+        return {}
+    corpora = {}
+    for name in [name for name in found.others if kind_of(name) in ("json", "csv")][:_MANIFESTS_TRIED]:
+        with suppress(UsageError):  # It is no manifest of these images, and is counted as passed over.
+            if is_huge_object(f"{found.root}/{name}"):
+                continue
+            corpus = _find_files(f"{found.root}/{name}", settings, prompting)
+            if corpus.layout.columns.media and (
+                corpus.layout.columns.prompt or corpus.layout.columns.messages
+            ):
+                corpora[name] = corpus
+    return corpora
+
+
+def _find_folder(path: str, found: CorpusFiles, settings: CorpusSettings, prompting: Prompting) -> Corpus:
+    parts = found.parts
+    images = list(islice((entry for part in parts for entry in part.first_entries(settings)), HEAD_ROWS))
     captioned = any(map(has_caption, images))
     for name, value in settings:
         if value != CorpusSettings.model_fields[name].default and not (
@@ -95,7 +134,7 @@ def _find_folder(
     columns = choose_columns(names, settings, prompting)
     layout = Layout(replace(columns, own=(CAPTION,) * captioned), meta_type, settings, captioned=captioned)
     head = layout.rows(list(captioned_for(layout, iter(images))), Origin("", ""))
-    return FileCorpus(layout, head, parts, tuple(ignored))
+    return FileCorpus(layout, head, parts, found.others)
 
 
 def _find_dataset(source: "Dataset", settings: CorpusSettings, prompting: Prompting) -> Corpus:

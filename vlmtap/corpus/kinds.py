@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
-from vlmtap.corpus.archives import read_tar, read_zip
 from vlmtap.corpus.columns import KEY
+from vlmtap.corpus.files import LOOSE, kind_of
 from vlmtap.corpus.layout import Origin
 from vlmtap.corpus.looks import holding_images
-from vlmtap.corpus.parts import LOOSE, FolderPart, kind_of
+from vlmtap.corpus.parts import FilePart, FolderPart
 from vlmtap.corpus.sampling import sample_tables
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.tables import sample_parquet
@@ -41,7 +41,7 @@ def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
 
 
 def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
-    """The kind, and for loose images the manifests and archives among them."""
+    """The kind, and the files that may be another corpus, such as a manifest among loose images."""
     names = list(islice(_telling_names(folder), _PEEK))
     found = _without_companions(
         [(kind, name) for name in names if (kind := corpus_kind(name))], len(names) == _PEEK
@@ -79,7 +79,8 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
                 source, [next(name for other, name in found if other == kind) for kind in kinds]
             )
         if kinds:
-            return kinds[0], []
+            manifests = [name for kind, name in found if kind in ("json", "csv") and kinds[0] != kind]
+            return kinds[0], [name for name in manifests if not name.endswith(_BOOKKEEPING)]
     if not folder.pattern:
         raise UsageError(f"{source} holds no images; if {found[0][1]} lists them, pass that file")
     return "txt", []
@@ -114,11 +115,7 @@ def _holds_other_images(kind: str, location: str, images: list[str]) -> bool:
             return bool(
                 holding_images(sample_tables(location, [(sample_parquet(location), Origin("", ""))]).values)
             )
-        entries = (
-            read_tar(location, CorpusSettings(), sample=True)
-            if kind == "tar"
-            else read_zip(location, CorpusSettings())
-        )
+        entries = FilePart(kind, Origin("", location)).first_entries(CorpusSettings())
         loose = {posixpath.basename(name).partition(".")[0] for name in images}
         return any(posixpath.basename(entry.values[KEY]).partition(".")[0] not in loose for entry in entries)
     return False

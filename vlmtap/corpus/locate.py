@@ -1,17 +1,18 @@
 """From a path or a glob to the parts of a corpus."""
 
-import os
 import re
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from braceexpand import braceexpand
 from fsspec.utils import glob_translate
 
-from vlmtap.corpus import files
+from vlmtap.corpus.files import LOOSE, kind_of
 from vlmtap.corpus.kinds import EXPECTED, corpus_kind, folder_kind, refuse_saved_dataset
 from vlmtap.corpus.layout import Origin
-from vlmtap.corpus.parts import LOOSE, FilePart, FolderPart, Part, kind_of
+from vlmtap.corpus.parts import FilePart, FolderPart, Part
+from vlmtap.corpus.skipped import Skipped
 from vlmtap.errors import UsageError
+from vlmtap.io import locations
 
 _GLOB = r"[*?\[]"
 _BRACES = r"\{[^{}]*(,|\.\.)[^{}]*\}"
@@ -19,32 +20,47 @@ _NOTHING = "(?!)"
 _MOSTLY_FLAT = 2000
 
 
-def locate(source: str) -> tuple[list[Part], list[str]]:
-    """The parts, and the manifests and archives that loose images were preferred to."""
-    if files.is_url(source):
+@dataclass(frozen=True)
+class CorpusFiles:
+    parts: list[Part]
+    root: str = ""
+    others: tuple[str, ...] = ()
+    """Manifests and archives below `root` that the parts were preferred to."""
+    skipped: Skipped = field(default_factory=Skipped)
+    """The files that belong to no part."""
+
+
+def locate(source: str) -> CorpusFiles:
+    if locations.is_url(source):
         raise UsageError(f"{source} is a URL; download it, or list image URLs in a text file and pass that")
-    location = files.absolute(source)
-    if files.is_file(location):
+    location = locations.absolute(source)
+    if locations.is_file(location):
         name = location.rpartition("/")[2]
         refuse_saved_dataset(source, [name])
         if (kind := kind_of(name)) is None:
             raise UsageError(f"{source} has an unknown file extension; a corpus is {EXPECTED}")
-        return [FilePart(kind, Origin(name, location))], []
+        return CorpusFiles([FilePart(kind, Origin(name, location))])
 
     folder = _as_folder(source, location)
-    kind, ignored = folder_kind(source, folder)
+    kind, others = folder_kind(source, folder)
     if kind in LOOSE:
-        return _split(replace(folder, kind=kind)), ignored
-    names = sorted(name for name in folder.names() if corpus_kind(name) == kind)
-    return [FilePart(kind, Origin(name, f"{folder.root}/{name}")) for name in names], []
+        return CorpusFiles(_split(replace(folder, kind=kind)), folder.root, tuple(others))
+    found = CorpusFiles([], folder.root, tuple(others))
+    for name in sorted(folder.names()):
+        if corpus_kind(name) == kind:
+            found.parts.append(FilePart(kind, Origin(name, f"{folder.root}/{name}")))
+        else:
+            found.skipped.add_file(name)
+    return found
 
 
 def _as_folder(source: str, location: str) -> FolderPart:
     wildcard = _first_wildcard(location)
-    if os.path.isdir(location) or (files.is_s3(location) and (not wildcard or any(files.children(location)))):
+    if locations.is_folder(location):
         return FolderPart(location)
     if not wildcard:
-        raise UsageError(f"{source} does not exist")
+        hint = "; a private or gated data set needs HF_TOKEN" * location.startswith("hf://")
+        raise UsageError(f"{source} does not exist{hint}")
     root = location[: wildcard.start()].rpartition("/")[0]
     glob = location[len(root) + 1 :]
     try:
@@ -59,7 +75,9 @@ def _as_folder(source: str, location: str) -> FolderPart:
     folder = FolderPart(root, recursive=recursive, pattern=pattern, named=names)
     absent = names.difference(folder.names()) if names else set()
     absent |= {
-        name for name in set(globs) - names if not re.search(_GLOB, name) and not _is_folder(f"{root}/{name}")
+        name
+        for name in set(globs) - names
+        if not re.search(_GLOB, name) and not locations.is_folder(f"{root}/{name}")
     }
     if absent:
         raise UsageError(f"{root}/{min(absent)} does not exist, and {source} names it")
@@ -70,19 +88,15 @@ def _first_wildcard(location: str) -> re.Match[str] | None:
     """Braces in the name of a folder that exists are part of that name."""
     for found in re.finditer(f"{_GLOB}|{_BRACES}", location):
         folder = location[: found.end()] + location[found.end() :].partition("/")[0]
-        if not (found[0].startswith("{") and _is_folder(folder)):
+        if not (found[0].startswith("{") and locations.is_folder(folder)):
             return found
     return None
-
-
-def _is_folder(location: str) -> bool:
-    return any(files.children(location)) if files.is_s3(location) else os.path.isdir(location)
 
 
 def _split(folder: FolderPart) -> list[Part]:
     """A part for each subfolder, so that they are listed in parallel."""
     subfolders, images = [], 0
-    for name in files.children(folder.root) if folder.recursive else ():
+    for name, _ in locations.children(folder.root) if folder.recursive else ():
         images += kind_of(name) == folder.kind
         if images == _MOSTLY_FLAT:
             return [folder]

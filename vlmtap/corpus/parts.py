@@ -2,48 +2,28 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from vlmtap.corpus import files
-from vlmtap.corpus.archives import read_tar, read_zip
-from vlmtap.corpus.captions import with_captions
 from vlmtap.corpus.columns import KEY
-from vlmtap.corpus.delimited import read_delimited
-from vlmtap.corpus.json_rows import read_json
+from vlmtap.corpus.files import LOOSE, is_video, kind_of
+from vlmtap.corpus.formats.captions import with_captions
+from vlmtap.corpus.formats.delimited import read_delimited
+from vlmtap.corpus.formats.json_rows import read_json
+from vlmtap.corpus.formats.spans import Map, find_spans
+from vlmtap.corpus.formats.tar import read_tar
+from vlmtap.corpus.formats.text import WHOLE_FILE, Span
+from vlmtap.corpus.formats.zips import open_zipped_files, read_zip
 from vlmtap.corpus.layout import Layout, Origin
-from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, Blob, DamagedFileError, Entry, Located
+from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, Batch, Blob, DamagedFileError, Entry, Located
 from vlmtap.corpus.settings import CorpusSettings
-from vlmtap.corpus.tables import read_parquet
-
-_SUFFIXES = {
-    "images": files.IMAGE_SUFFIXES,
-    "videos": files.VIDEO_SUFFIXES,
-    "tar": (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz"),
-    "zip": (".zip",),
-    "parquet": (".parquet", ".pq"),
-    "json": (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".ndjson.gz"),
-    "csv": (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
-    "txt": (".txt", ".txt.gz", ".token"),
-}
-
-LOOSE = ("images", "videos")
-"""The kinds of which each file is a row."""
-
-READERS: dict[str, Callable[[str, CorpusSettings], Iterator[Entry]]] = {
-    "tar": read_tar,
-    "zip": read_zip,
-    "json": read_json,
-    "csv": read_delimited,
-    "txt": read_delimited,
-}
-
-
-def kind_of(name: str) -> str | None:
-    return next((kind for kind, suffixes in _SUFFIXES.items() if name.lower().endswith(suffixes)), None)
+from vlmtap.corpus.skipped import Skipped
+from vlmtap.corpus.tables import convert_text, read_parquet
+from vlmtap.io import locations
 
 
 @dataclass(frozen=True)
@@ -63,95 +43,150 @@ class FolderPart:
     def names(self) -> Iterator[str]:
         return (name for name, _ in self._listing())
 
-    def _listing(self) -> Iterator[tuple[str, int | None]]:
-        listing = files.listing(f"{self.root}/{self.prefix}", self.recursive)
+    def first_entries(self, settings: CorpusSettings) -> Iterator[Entry]:
+        return self._entries(Skipped())
+
+    def tables(self, layout: Layout, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
+        images = self._entries(skipped)
+        entries = images if ids_only else captioned_for(layout, images)
+        yield from _convert(entries, layout, Origin("", ""), ids_only)
+        if layout.captioned:
+            del skipped.files[".txt"]
+
+    def _listing(self) -> locations.Listing:
+        folder = f"{self.root}/{self.prefix}"
         matches = re.compile(self.pattern).match
-        paths = ((self.prefix + name, size) for name, size in listing)
-        return ((path, size) for path, size in paths if path in self.named or matches(path))
+        for name, info in locations.walk(folder) if self.recursive else sorted(locations.children(folder)):
+            path = self.prefix + name
+            if not name.endswith("/") and (path in self.named or matches(path)):
+                yield path, info
 
-    def entries(self, settings: CorpusSettings) -> Iterator[Entry]:
-        return (_image_entry(self.root, *item) for item in self._listing() if kind_of(item[0]) == self.kind)
-
-    def tables(self, layout: Layout, ids_only: bool) -> Iterator[pa.Table]:
-        images = self.entries(layout.settings)
-        return _convert(
-            images if ids_only else captioned_for(layout, images), layout, Origin("", ""), ids_only
-        )
+    def _entries(self, skipped: Skipped) -> Iterator[Entry]:
+        for name, info in self._listing():
+            if kind_of(name) == self.kind:
+                yield _file_entry(name, f"{self.root}/{name}", info)
+            else:
+                skipped.add_file(name)
 
 
 @dataclass(frozen=True)
 class FilePart:
-    """One manifest, archive, Parquet file or image."""
+    """One archive, Parquet file or image; or a manifest, or a span of one."""
 
     kind: str
     origin: Origin
+    span: Span = WHOLE_FILE
+    archives: tuple[str, ...] = ()
+    """The zip archives that hold a manifest's images."""
 
-    def entries(self, settings: CorpusSettings) -> Iterator[Entry]:
-        if self.kind in LOOSE:
-            return iter(
-                [_image_entry(self.origin.location.removesuffix(f"/{self.origin.name}"), self.origin.name)]
-            )
-        return READERS[self.kind](self.origin.location, settings)
+    def first_entries(self, settings: CorpusSettings) -> Iterator[Entry]:
+        """The entries for a sample. A tar is read only near its top."""
+        for item in self._read(settings, Skipped(), sample=True):
+            yield from item.entries() if isinstance(item, Batch) else [item]
 
-    def tables(self, layout: Layout, ids_only: bool) -> Iterator[pa.Table]:
+    def split(self, settings: CorpusSettings, run: Map) -> list["FilePart"]:
+        """Parts that can be read in parallel, and give the same rows."""
+        if self.kind not in ("json", "csv", "txt"):
+            return [self]
+        try:
+            spans = find_spans(self.origin.location, self.kind == "json", settings, run)
+        except DamagedFileError:  # `tables` reports it.
+            return [self]
+        return [replace(self, span=span) for span in spans]
+
+    def tables(self, layout: Layout, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
         try:
             if self.kind == "parquet":
-                yield from read_parquet(self.origin, layout, ids_only)
+                tables = read_parquet(self.origin, layout, ids_only)
             else:
-                yield from _convert(
-                    captioned_for(layout, self.entries(layout.settings)), layout, self.origin, ids_only
-                )
-        except DamagedFileError as error:  # what the file hides is reported as one failed row
+                items = captioned_for(layout, self._read(layout.settings, skipped))
+                tables = _convert(items, layout, self.origin, ids_only)
+            with open_zipped_files(() if ids_only else self.archives) as zipped:
+                yield from map(zipped.refer_to, tables) if self.archives and not ids_only else tables
+        except DamagedFileError as error:  # What the damage hides is reported as one failed row.
             table = layout.failed_row(self.origin.name, str(error))
             yield table.select(["id"]) if ids_only else table
+
+    def _read(
+        self, settings: CorpusSettings, skipped: Skipped, sample: bool = False
+    ) -> Iterator[Entry | Batch]:
+        location = self.origin.location
+        if self.kind in LOOSE:
+            return iter([_file_entry(self.origin.name, location)])
+        if self.kind == "tar":
+            return read_tar(location, settings, skipped, sample)
+        if self.kind == "zip":
+            return read_zip(location, skipped)
+        return (read_json if self.kind == "json" else read_delimited)(location, settings, skipped, self.span)
 
 
 Part = FolderPart | FilePart
 
 
-def captioned_for(layout: Layout, images: Iterator[Entry]) -> Iterator[Entry]:
+def captioned_for(layout: Layout, images: Iterator[Any]) -> Iterator[Any]:
     if not layout.captioned:
         return images
     return with_captions(images, layout.settings.encoding, needed=bool(layout.columns.texts))
 
 
-def weight(entry: Entry) -> int:
-    """Roughly the bytes that an entry holds."""
-    return sum(map(_weight, entry.values.values()))
-
-
-def _weight(value: Any) -> int:
+def weight(value: Any) -> int:
+    """Roughly the bytes that a value, or an entry's values, hold."""
     if isinstance(value, str):
         return len(value)
+    if isinstance(value, dict):
+        return sum(map(weight, value.values()))
     if isinstance(value, Located):
         return len(value.blob.get("data", b""))
-    if isinstance(value, dict):
-        return sum(map(_weight, value.values()))
-    return sum(map(_weight, value)) if isinstance(value, list) else 8
+    return sum(map(weight, value)) if isinstance(value, list) else 8
 
 
-def _image_entry(root: str, name: str, size: int | None = None) -> Entry:
-    blob: Blob = {"location": os.fsencode(f"{root}/{name}")}
-    if size is not None:
-        blob["file_size"] = size
-    return Entry(0, {KEY: name, "video" if files.is_video(name) else "image": Located(blob)})
+def _file_entry(name: str, location: str, info: locations.FileInfo | None = None) -> Entry:
+    blob: Blob = {"location": os.fsencode(location)}
+    if info:
+        blob["file_size"] = info.size
+    if info and info.version:
+        blob["version"] = info.version
+    return Entry(0, {KEY: name, "video" if is_video(name) else "image": Located(blob)})
 
 
-def _convert(entries: Iterator[Entry], layout: Layout, origin: Origin, ids_only: bool) -> Iterator[pa.Table]:
+def _convert(
+    items: Iterable[Entry | Batch], layout: Layout, origin: Origin, ids_only: bool
+) -> Iterator[pa.Table]:
     convert = layout.ids if ids_only else layout.rows
+    for block in _blocks(items):
+        if isinstance(block, list):
+            yield convert(block, origin)
+        elif _hides_integers(block.table, layout):
+            yield convert(list(block.entries()), origin)
+        else:
+            numbers = np.arange(block.first_line, block.first_line + len(block.table))
+            yield convert_text(block.table, numbers, layout, origin, ids_only)
+
+
+def _hides_integers(table: pa.Table, layout: Layout) -> bool:
+    """pyarrow reads 1 as 1.0 in a column that also has fractions, which matters unless it stays a float."""
+    floats = {field.name for field in layout.meta_type or () if field.type == pa.float64()}
+    floats -= set(layout.columns.read)
+    return any(field.type == pa.float64() and field.name not in floats for field in table.schema)
+
+
+def _blocks(items: Iterable[Entry | Batch]) -> Iterator[list[Entry] | Batch]:
+    """Gathers single entries into lists. Those before any damage come out before it is raised."""
     block: list[Entry] = []
-    size = 0
-    damage = None
+    size, damage = 0, None
     try:
-        for entry in entries:
-            block.append(entry)
-            size += weight(entry)
-            if len(block) == BLOCK_ROWS or size >= BLOCK_BYTES:
-                yield convert(block, origin)
+        for item in items:
+            if block and (isinstance(item, Batch) or len(block) == BLOCK_ROWS or size >= BLOCK_BYTES):
+                yield block
                 block, size = [], 0
+            if isinstance(item, Batch):
+                yield item
+            else:
+                block.append(item)
+                size += weight(item.values)
     except DamagedFileError as error:
         damage = error
     if block:
-        yield convert(block, origin)
+        yield block
     if damage:
         raise damage

@@ -4,9 +4,11 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from vlmtap.corpus import files
+from vlmtap.corpus.files import kind_of, without_caption_number
+from vlmtap.corpus.formats.zips import open_zipped_files
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.sampling import CorpusSample
+from vlmtap.io import locations
 
 _PROBES = 16
 
@@ -18,7 +20,7 @@ def missing_file(layout: Layout, sample: CorpusSample, origins: Sequence[Origin]
     paths = _probes(layout, sample)
     if not paths or any(_holds_any(root, paths) for root in roots):
         return None
-    return files.resolve(roots[0], paths[0])
+    return locations.resolve(roots[0], paths[0])
 
 
 def coco_root(layout: Layout, sample: CorpusSample, origin: Origin) -> str | None:
@@ -29,6 +31,19 @@ def coco_root(layout: Layout, sample: CorpusSample, origin: Origin) -> str | Non
     folder = posixpath.dirname(origin.location)
     roots = (f"{parent}/{split[1]}" for parent in (folder, posixpath.dirname(folder)))
     return next((root for root in roots if _holds_any(root, _probes(layout, sample))), None)
+
+
+def archives_with_images(layout: Layout, sample: CorpusSample, origin: Origin) -> tuple[str, ...]:
+    """The zip archives that lie where a manifest's images should be, if they hold those images."""
+    root = layout.settings.image_root or posixpath.dirname(origin.location)
+    if locations.is_folder(root):
+        found = [f"{root}/{name}" for name, _ in locations.children(root)]
+    else:
+        found = [root] if locations.is_file(root) else []
+    archives = tuple(sorted(location for location in found if kind_of(location) == "zip"))
+    with open_zipped_files(archives) as zipped:
+        paths = (locations.resolve(root, path) for path in _probes(layout, sample))
+        return archives if any(path in zipped for path in paths) else ()
 
 
 def _probes(layout: Layout, sample: CorpusSample) -> list[str]:
@@ -45,10 +60,10 @@ def _paths(layout: Layout, row: dict[str, object]) -> list[str]:
         item.strip() for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)
     ]
     if layout.columns.image_template:
-        paths = [files.without_caption_number(path) for path in paths]
+        paths = [without_caption_number(path) for path in paths]
     return [path for path in paths if path and not path.startswith("[[")]
 
 
 def _holds_any(root: str, paths: list[str]) -> bool:
-    locations = [files.resolve(root, path) for path in paths]
-    return any(map(files.is_url, locations)) or any(map(files.is_file, locations))
+    found = [locations.resolve(root, path) for path in paths]
+    return any(map(locations.is_url, found)) or any(map(locations.is_file, found))

@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 
 from vlmtap.corpus import meta, stored
-from vlmtap.corpus.archives import read_tar
 from vlmtap.corpus.columns import FirstRows
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.parts import FilePart, weight
@@ -46,8 +45,10 @@ def sample_files(path: str, parts: Sequence[FilePart], settings: CorpusSettings,
     if kind == "parquet":
         return sample_tables(path, _first_tables(parts))
     entries, whole = _first_entries(parts, settings, most)
+    if not entries and kind == "tar":
+        raise UsageError(f"{path} has no images; if they have another extension, give it as --image-column")
     if not entries:
-        raise UsageError(f"{path} has no {'images' if kind in ('tar', 'zip') else 'rows'}")
+        raise UsageError(f"{path} has no {'images' if kind == 'zip' else 'rows'}")
     if all(entry.error for entry, _ in entries):
         raise UsageError(f"{path}: {entries[0][0].error}")
     return sample_entries(
@@ -116,17 +117,14 @@ def _first_entries(
     entries: list[PlacedEntry] = []
     size, damage = 0, None
     for count, part in enumerate(parts, 1):
-        is_tar = part.kind == "tar"
         try:
-            for entry in (
-                read_tar(part.origin.location, settings, sample=True) if is_tar else part.entries(settings)
-            ):
+            for entry in part.first_entries(settings):
                 entries.append((entry, part.origin))
-                size += weight(entry)
+                size += weight(entry.values)
                 if len(entries) == most or size > BLOCK_BYTES:
                     return entries, False
         except DamagedFileError as error:
-            if len(parts) == 1 and not is_tar:
+            if len(parts) == 1 and part.kind != "tar":
                 raise
             damage = damage or error
         if entries and count < len(parts) and (part.kind in ("tar", "zip") or count >= _SAMPLE_MANIFESTS):

@@ -1,5 +1,6 @@
 """What readers yield, and the one schema that every corpus is brought into."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -51,6 +52,15 @@ class Entry(NamedTuple):
     """Its line, or its place among the file's rows, from 1."""
     values: dict[str, Any]
     error: str | None = None
+
+
+class Batch(NamedTuple):
+    """Rows of one line each that pyarrow has parsed, which is many times faster than making entries."""
+
+    table: pa.Table
+    first_line: int
+    entries: Callable[[], Iterator[Entry]]
+    """Parses the same rows one at a time."""
 
 
 class DamagedFileError(UsageError):

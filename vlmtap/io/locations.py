@@ -142,7 +142,11 @@ def read_range(location: str, offset: int, size: int) -> bytes:
     """Up to `size` bytes from `offset`."""
     with _explained(location):
         if is_remote(location):
-            return _file_system(location).cat_file(location, offset, offset + size) if size > 0 else b""
+            # The hub's file system would read 5 MB ahead.
+            options = {"cache_type": "none"} if location.startswith("hf://") else {}
+            return (
+                _file_system(location).cat_file(location, offset, offset + size, **options) if size else b""
+            )
         with open_file(location) as file:
             file.seek(offset)
             return file.read(max(0, min(size, os.fstat(file.fileno()).st_size - offset)))

@@ -1,8 +1,8 @@
-"""Reading a tar's headers and sidecars from S3 without its images, which are fetched later, by range.
+"""Reading a remote tar's headers and sidecars without its images, which are fetched later, by range.
 
-Each header says where the next one is, so one reader waits for a request at every image. Scouts therefore
-start at several places at once and keep what they read. They only fill a cache: `tarfile` still follows the
-headers from the start, so a scout that takes an image's bytes for a header does no harm.
+Each header says where the next one is, so one reader waits for a request at every image. Threads therefore
+prefetch from several places at once. They only fill a cache: `tarfile` still follows the headers from the
+start, so a thread that takes an image's bytes for a header does no harm.
 """
 
 import io
@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 
-from vlmtap.corpus import s3
 from vlmtap.errors import VlmtapError
+from vlmtap.io import locations
 
-_SCOUTS = 32
+_THREADS = 32
 _SHORTEST_STRETCH = 2 << 20
 _SEARCH_STEP = 16 << 10
 _MOST_AHEAD = 1 << 20
@@ -51,7 +51,10 @@ class _SkippingFile(io.RawIOBase):
         self._run_end = start + size
         if not self._window_start <= start <= self._window_start + len(self._window) - size:
             ahead = min(max(self._run_end - self._run_start, _GAP, *self._runs), _MOST_AHEAD)
-            self._window_start, self._window = start, s3.read_range(self._location, start, max(size, ahead))
+            self._window_start, self._window = (
+                start,
+                locations.read_range(self._location, start, max(size, ahead)),
+            )
         return self._window[start - self._window_start :][:size]
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
@@ -68,26 +71,28 @@ class _SkippingFile(io.RawIOBase):
 def open_without_images(
     location: str, length: int, is_read: Callable[[tarfile.TarInfo], bool]
 ) -> io.RawIOBase:
-    """The tar, scouted up to `length` for its headers and for the members that will be read."""
+    """The tar, prefetched up to `length` for its headers and for the members that will be read."""
     known: _Reads = {}
-    stretch = max(_SHORTEST_STRETCH, length // _SCOUTS // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE)
+    stretch = max(_SHORTEST_STRETCH, length // _THREADS // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE)
 
-    def scout(start: int) -> None:
+    def prefetch(start: int) -> None:
         file = _SkippingFile(location, known, keep=True)
         # The reader that follows meets the same damage, and reports it.
         with suppress(tarfile.TarError, ValueError, VlmtapError):
             if (header := _first_header(location, start, stretch // 16)) is None:
                 return
             file.seek(header)
-            with tarfile.open(fileobj=file, mode="r:") as tar:
+            with tarfile.open(fileobj=file, mode="r:", ignore_zeros=True) as tar:
                 for member in tar:
                     if is_read(member) and (content := tar.extractfile(member)):
                         content.read()
                     if member.offset >= min(start + stretch, length):
                         return
 
-    with ThreadPoolExecutor(_SCOUTS) as threads:
-        for done in [threads.submit(copy_context().run, scout, start) for start in range(0, length, stretch)]:
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for done in [
+            threads.submit(copy_context().run, prefetch, start) for start in range(0, length, stretch)
+        ]:
             done.result()
     return _SkippingFile(location, known, keep=False)
 
@@ -96,7 +101,7 @@ def _first_header(location: str, start: int, reach: int) -> int | None:
     if not start:
         return 0
     for offset in range(start, start + reach, _SEARCH_STEP):
-        data = s3.read_range(location, offset, _SEARCH_STEP)
+        data = locations.read_range(location, offset, _SEARCH_STEP)
         for place in range(0, len(data), tarfile.BLOCKSIZE):
             if data[place + 257 : place + 262] == b"ustar":
                 return offset + place

@@ -6,39 +6,41 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 
-from vlmtap.corpus import files
+from vlmtap.corpus.formats.text import encoding_of
 from vlmtap.corpus.schema import Entry
 from vlmtap.errors import UsageError
+from vlmtap.io import locations
 
 CAPTION = "txt"
 """The column's name, as in a tar."""
 
 _MAX_BYTES = 1 << 20
 _AT_ONCE = 1024
-_S3_THREADS = 32
+_REMOTE_THREADS = 32
 
 
 def has_caption(image: Entry) -> bool:
-    return files.is_file(_beside(image))
+    return locations.is_file(_beside(image))
 
 
 def with_captions(images: Iterator[Entry], encoding: str | None, needed: bool) -> Iterator[Entry]:
     """A caption that cannot be read fails its row only if it is `needed` for the request."""
-    add = partial(_add_caption, encoding=encoding or "utf-8", needed=needed)
-    with ThreadPoolExecutor(_S3_THREADS) as threads:
+    add = partial(_add_caption, encoding=encoding, needed=needed)
+    with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
         while some := list(islice(images, _AT_ONCE)):
-            yield from threads.map(add, some) if files.is_s3(_beside(some[0])) else map(add, some)
+            yield from threads.map(add, some) if locations.is_remote(_beside(some[0])) else map(add, some)
 
 
-def _add_caption(image: Entry, encoding: str, needed: bool) -> Entry:
+def _add_caption(image: Entry, encoding: str | None, needed: bool) -> Entry:
     location, text, error = _beside(image), None, None
     try:
-        data = files.read_range(location, 0, _MAX_BYTES)
-        text = data.decode(encoding, "strict" if needed else "backslashreplace").lstrip("\ufeff").strip()
+        data = locations.read_range(location, 0, _MAX_BYTES)
+        encoding = encoding_of(data, encoding)
+        text = data.decode(encoding, "strict" if needed else "backslashreplace").strip()
     except UnicodeError:
         error = f"{location} is not {encoding}; pass --encoding"
     except UsageError as cause:
-        error = str(cause) if needed and files.is_file(location) else None
+        error = str(cause) if needed and locations.is_file(location) else None
     return Entry(image.number, {**image.values, CAPTION: text or None}, error)
 
 
