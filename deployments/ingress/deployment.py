@@ -89,7 +89,11 @@ class HandleBackend:
 class Ingress:
     def __init__(self, engine: DeploymentHandle, info: EngineInfo, settings: ServiceSettings) -> None:
         keep_to_loopback()
-        settings = _behind_proxy(settings)
+        # Serve's proxy keeps the address that it was first started with, whatever the settings say.
+        host = proxy_host()
+        assert host is not None, "a replica runs only under Serve"
+        _check_host(host, settings)
+        settings = settings.model_copy(update={"host": host})
         self._api = build_api(HandleBackend(engine, info, EngineHealth(engine.app_name)), settings)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -97,7 +101,8 @@ class Ingress:
 
 
 def bind_ingress(engine: Application, info: EngineInfo, settings: ServiceSettings) -> Application:
-    _behind_proxy(settings)  # If Serve is up already, this refuses before any weights load.
+    if host := proxy_host():  # If Serve is up already, the refusal can come before any weights load.
+        _check_host(host, settings)
     if settings.store_root is not None:
         settings = settings.model_copy(update={"store_root": checked_root(settings.store_root)})
     ingress = serve.deployment(
@@ -113,13 +118,10 @@ def bind_ingress(engine: Application, info: EngineInfo, settings: ServiceSetting
     return ingress.bind(engine, info, settings)
 
 
-def _behind_proxy(settings: ServiceSettings) -> ServiceSettings:
-    """The settings with the host of Serve's proxy, which keeps the address that it was first started with."""
-    host = proxy_host() or settings.host
+def _check_host(host: str, settings: ServiceSettings) -> None:
     if not settings.is_safe_on(host):
         raise UsageError(
             f"Serve listens on {host}, which other machines can reach, and the service has no API key; "
             "set VLMTAP_API_KEY where the cluster is started (`serve run` does not pass on its shell's), "
             "or give the argument api_key or no_api_key: true, or start Serve with host 127.0.0.1"
         )
-    return settings.model_copy(update={"host": host})

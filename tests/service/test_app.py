@@ -73,3 +73,8 @@ def test_the_kuberay_examples_hold_settings_that_vlmtap_takes():
         == job["rayClusterSpec"]["authOptions"]
         == {"mode": "token"}
     )
+    for group in (service["rayClusterConfig"]["headGroupSpec"], *job["rayClusterSpec"]["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        (mount,), (volume,) = pod["containers"][0]["volumeMounts"], pod["volumes"]
+        assert mount == {"name": volume["name"], "mountPath": "/dev/shm"}
+        assert volume["emptyDir"]["medium"] == "Memory"

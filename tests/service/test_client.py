@@ -170,7 +170,8 @@ def test_a_video_reaches_the_engine_in_every_form(server, client):
     ).raise_for_status()
     client.extract(video=[png(), png()], prompt="Why?")
     *files, frames = server.backend.requests
-    assert [(one.prompt, one.images) for one in files] == [(frames.prompt, (Video(b"film", fps=2),))] * 3
-    assert frames.images == (Video((png(), png())),)
+    film = Video(b"film", fps=2, max_pixels=80_000_000)
+    assert [(one.prompt, one.images) for one in files] == [(frames.prompt, (film,))] * 3
+    assert frames.images == (Video((png(), png()), max_pixels=80_000_000),)
     with pytest.raises(BadRequestError, match="either images or one video"):
         client.extract(PIXELS, video=b"film")

@@ -4,6 +4,7 @@ Set VLMTAP_TEST_URL, and VLMTAP_API_KEY if need be, to ask a running service ins
 """
 
 import base64
+import json
 import os
 
 import pytest
@@ -74,7 +75,12 @@ def test_every_route_answers_as_documented(schema, ask):
 
 @pytest.mark.parametrize("path", VALID)
 def test_drawn_requests_are_answered_or_refused(schema, ask, path):
-    cases = [schema[path]["POST"].as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
+    # Schemathesis raises on the files that it draws for a wrong form, so those forms get text in their place.
+    no_files = schemathesis.openapi.from_dict(json.loads(json.dumps(DOCUMENT).replace('"binary"', '"text"')))
+    cases = [
+        schema[path]["POST"].as_strategy(generation_mode=schemathesis.GenerationMode.POSITIVE),
+        no_files[path]["POST"].as_strategy(generation_mode=schemathesis.GenerationMode.NEGATIVE),
+    ]
 
     @settings(max_examples=200 if URL else 12, phases=[Phase.generate])
     @given(st.one_of(cases))

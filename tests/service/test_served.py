@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import httpx
 import psutil
 import pytest
+import ray
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
@@ -113,7 +114,8 @@ def test_the_engine_s_preparers_count_the_tokens_of_a_prompt_that_is_cut(service
 
 
 def test_serve_s_own_address_decides_whether_a_key_is_needed(service):
-    assert proxy_host() == "127.0.0.1"
+    in_a_task = ray.remote(num_cpus=0)(proxy_host).remote()  # A config file's application is built in one.
+    assert proxy_host() == ray.get(in_a_task) == "127.0.0.1"
     assert httpx.get(f"{service.url}/v1/taps", timeout=60).json()["limits"]["max_tokens"] == 100
     assert httpx.get(f"{service.url}/v1/taps", headers={"host": "other.test"}, timeout=60).status_code == 403
 

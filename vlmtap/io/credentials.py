@@ -50,7 +50,7 @@ def without_credentials(url: str) -> str:
     if "://" not in url:
         return url
     if "@" in url:
-        url = _USER_AND_PASSWORD.sub("", url, count=1)
+        url = _USER_AND_PASSWORD.sub("", url)
     address, hash_sign, fragment = url.partition("#")
     path, _, query = address.partition("?")
     return path + _public_query(path, query) + hash_sign + fragment if query else url

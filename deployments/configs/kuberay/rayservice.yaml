@@ -25,8 +25,14 @@ spec:
         spec:
           containers:
             - name: head
-              image: example.com/vlmtap:0.1.0  # yours, with vlmtap[cuda]
+              image: example.com/vlmtap:0.2.0  # yours, with vlmtap[cuda] and a C compiler
               envFrom:
-                - secretRef: {name: vlmtap}
+                - secretRef: {name: vlmtap}  # VLMTAP_API_KEY; the service does not start without it
               resources:
                 limits: {cpu: 12, memory: 48Gi, nvidia.com/gpu: 1}
+              volumeMounts:
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            # For vLLM's queues, NCCL and Ray's object store. A container's own /dev/shm has 64 MB.
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: 16Gi}
