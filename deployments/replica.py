@@ -24,7 +24,7 @@ from vlmtap.deployments.serve_process import keep_to_loopback
 from vlmtap.deployments.tokenizing import Retokenizer, Tokenizing
 from vlmtap.deployments.watch import engine_notes
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
-from vlmtap.record import Record, Run
+from vlmtap.record import PreparedInput, Record, Run
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo, ImageView, Limits
 
@@ -71,6 +71,9 @@ class EngineReplica:
         if engine.last_capture is not None:
             self._metrics.upload_seconds.observe(time.monotonic() - engine.last_capture, {"source": "job"})
         return receipt
+
+    async def prepared_input(self, request: Request) -> PreparedInput:
+        return await self._engine.prepared_input(request)
 
     async def tokenize(self, request: Request, options: Tokenizing) -> list[int] | None:
         return await self._retokenizer.token_ids(request, options)

@@ -1,7 +1,7 @@
 import asyncio
 import os
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 
@@ -25,3 +25,9 @@ def test_an_engine_that_spans_nodes_is_told_its_cluster(monkeypatch, spans_nodes
     monkeypatch.setattr(replica, "Engine", SimpleNamespace(start=start))
     monkeypatch.setenv("RAY_ADDRESS", "as it was")
     assert asyncio.run(build()).address == address
+
+
+def test_a_job_that_resumes_can_ask_how_the_engine_prepares_a_row():
+    one = object.__new__(replica.EngineReplica)
+    one._engine = MagicMock(prepared_input=AsyncMock(side_effect={"row": "prepared"}.get))
+    assert asyncio.run(one.prepared_input("row")) == "prepared"

@@ -1,5 +1,5 @@
-"""Import these from `vlmtap.io.fetch`."""
+"""Import this from `vlmtap.io.fetch`."""
 
-from vlmtap.io.fetch import fetch, known_size, needs_request
+from vlmtap.io.fetch import fetch
 
-__all__ = ["fetch", "known_size", "needs_request"]
+__all__ = ["fetch"]

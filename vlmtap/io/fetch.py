@@ -5,13 +5,11 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from vlmtap.errors import TooLargeError, UsageError
 from vlmtap.io.download import download
-from vlmtap.io.locations import is_remote, is_url, read_range, stat
-from vlmtap.io.s3.errors import RefusedError
+from vlmtap.io.locations import is_url, read_range
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -36,24 +34,6 @@ def fetch(blob: Mapping[str, Any]) -> bytes:
     if len(data) > MAX_FILE_BYTES:
         raise TooLargeError(f"the file in {location} is larger than {MAX_FILE_BYTES:,} bytes")
     return data
-
-
-def known_size(blob: Mapping[str, Any]) -> int | None:
-    """The length of what `fetch` would give, without fetching it. None for a URL, or a file out of reach."""
-    if blob["data"] is not None:
-        return len(blob["data"])
-    if blob["file_size"] is not None:
-        return blob["file_size"]
-    if not is_url(location := os.fsdecode(blob["location"])):
-        with suppress(RefusedError, UsageError):  # Fetching it will fail its row, with the cause.
-            if info := stat(location):
-                return info.size
-    return None
-
-
-def needs_request(blob: Mapping[str, Any]) -> bool:
-    """Whether `known_size` has to ask a server."""
-    return blob["file_size"] is None and is_remote(os.fsdecode(blob["location"] or b""))
 
 
 def _read_zip_member(location: str, offset: int, size: int, crc: int, limit: int) -> bytes:
