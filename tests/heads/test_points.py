@@ -3,15 +3,18 @@
 import json
 
 import pytest
+import torch
 import transformers as hf
 
 from tests.heads.test_heads import LENS, SCOPE, SPARSIFY, THRESHOLD, write
 from tests.tiny import build
 from vlmtap.actors.families import find_family
+from vlmtap.actors.model.plan import plan_engine
 from vlmtap.actors.model.points import build_catalog
 from vlmtap.errors import BadRequestError
 from vlmtap.head_points import check_head_point
 from vlmtap.heads import read_head
+from vlmtap.settings import EngineSettings
 from vlmtap.shapes import HeadShape
 
 GEMMA_SCOPE = SCOPE | {"threshold": THRESHOLD.abs()}
@@ -108,3 +111,19 @@ def test_a_point_that_the_model_lacks_is_refused_everywhere(catalogs, trained_on
 def test_a_block_alone_admits_all_of_its_points(catalogs):
     passing = {name for name, refusal in refusals(catalogs["llava"], "layer_1").items() if refusal is None}
     assert passing == {name for name in catalogs["llava"].points if name.startswith("layer.1")}
+
+
+def test_a_plan_refuses_the_wrong_block_unless_it_is_overridden(model, tmp_path):
+    weights = {"W_enc": torch.ones(256, 4), "b_enc": torch.ones(4), "b_dec": torch.ones(256)}
+    path = write(tmp_path, weights, {"hook_name": "blocks.1.hook_resid_post"})
+
+    def recorded(location, point):
+        taps = [f"{point}:image+head[sae]+max"]
+        plan = plan_engine(EngineSettings(model=model, heads={"sae": location}), taps, False, gpu=False)
+        assert read_head("sae", str(plan.settings.heads["sae"])).shape().outputs == 4  # as a worker does
+        return plan.info.catalog.recorded(taps, (), {})
+
+    for point in ("layer.0", "layer.*", "layer.1.mlp"):
+        with pytest.raises(BadRequestError, match=r"trained on blocks\.1\.hook_resid_post; tap layer\.1,"):
+            recorded(path, point)
+    assert recorded(path, "layer.-1") == recorded(f"{path}@any", "layer.0")
