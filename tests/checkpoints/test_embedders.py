@@ -18,6 +18,7 @@ from vlmtap.embedding import Resizing, as_query
 from vlmtap.errors import BadRequestError
 from vlmtap.request import ImageSlot, Message, Request, Video
 from vlmtap.settings import DEFAULT_PROMPT, EngineSettings
+from vlmtap.verify.reference import Reference
 
 IMAGE = picture(56, 56)
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -242,6 +243,18 @@ def test_qwen3_vl_embedding_orders_and_limits_its_input(tmp_path):
         text("", ImageSlot(), images=(Video(b"not read"),))
 
 
+@torch.no_grad()
 def test_colqwen2_keeps_the_positions_of_an_image(tmp_path):
-    checkpoint, _, _ = colqwen2(tmp_path)
-    assert not planned(checkpoint).info.catalog.embedding.flat_positions
+    checkpoint, theirs, processor = colqwen2(tmp_path)
+    plan, page = planned(checkpoint), picture(120, 90)
+    plan.source.materialise()
+    request = ask(["embedding"], page, prompt=DEFAULT_PROMPT)
+    reference = Reference(plan.checkpoint, "float32", heads=plan.settings.heads)
+    got = reference.extract(request, plan.info.catalog.bind(request.taps)).features["embedding"]
+
+    inputs = processor(images=[PIL.Image.fromarray(page)])
+    kinds = (inputs["input_ids"] == processor.image_token_id).int()
+    flat = theirs(**inputs).embeddings[0]
+    positions, _ = theirs.vlm.get_rope_index(inputs["input_ids"], kinds, inputs["image_grid_thw"])
+    torch.testing.assert_close(got, theirs(**inputs, position_ids=positions).embeddings[0], atol=1e-4, rtol=0)
+    assert (got - flat).abs().max() > 1e-2

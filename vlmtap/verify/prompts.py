@@ -66,11 +66,12 @@ class PromptEncoder:
         return inputs, answer
 
     def _process(self, text: str, images: list[Any], **options: Any) -> dict[str, Any]:
-        if images:
+        if images and self._slot == "image":
             options |= (self.recipe.processor_args if self.recipe else {}) | self._processor_args
-            options |= (
-                {"images": [images]} if self._slot == "image" else with_sampling(images[0], self._processor)
-            )
+            options["images"] = [images]
+        elif images:  # A recipe's sizes are those of a still image.
+            options |= self._processor_args
+            options |= with_sampling(images[0], self._processor, options)
         inputs = dict(self._processor(text=[text], return_tensors="pt", **options))
         if self.recipe and self.recipe.flat_positions and "mm_token_type_ids" in inputs:
             inputs["mm_token_type_ids"].zero_()

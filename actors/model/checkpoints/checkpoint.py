@@ -21,7 +21,6 @@ class Embedder:
     """The path of each head that the recipe's tap names."""
     files: tuple[tuple[Source, str], ...] = ()
     """Those heads' files, which each node downloads for itself."""
-    is_default: bool = True
     refusal: str | None = None
     """Why an embedding that it defines cannot be made."""
 
