@@ -11,7 +11,7 @@ import torch
 from tests.store.records import MANIFEST, assert_same, make_record, write_shard
 from tests.store.test_additions import adding, begin, fill
 from vlmtap.cli import main
-from vlmtap.errors import StoreError
+from vlmtap.errors import StoreError, UsageError
 from vlmtap.record import Failure
 from vlmtap.search.neighbours import nearest
 from vlmtap.store import ShardWriter, WriteSession, open_location, open_store, write_failures
@@ -153,3 +153,13 @@ def test_an_added_tap_is_exported_once_each_row_has_it_or_has_failed(tmp_path, i
         if finish:
             session.finish()
     assert (export(folder, "first"), export(folder, "pooled")) == (0, status)
+
+
+def test_several_ranks_refuse_a_store_that_a_job_is_writing(tmp_path):
+    with WriteSession(write_store(tmp_path), MANIFEST) as session:
+        assert len(open_store(tmp_path).shuffled(rank=0, world_size=2)) == 1  # as while taps are added
+        write_shard(session.target, ["f"])
+        assert len(open_store(tmp_path).shuffled()) == 1
+        with pytest.raises(UsageError, match="a job is writing"):
+            open_store(tmp_path).shuffled(rank=0, world_size=2)
+    assert len(open_store(tmp_path).shuffled(rank=0, world_size=2)) == 1

@@ -1,9 +1,11 @@
 """`vlmtap export`."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 
 from vlmtap.errors import UsageError
+from vlmtap.record import Column
 from vlmtap.store import Store, open_store
 from vlmtap.store.export import export_column
 from vlmtap.store.picking import Picker
@@ -28,12 +30,16 @@ def run(args: argparse.Namespace) -> int:
     if "://" in args.file:
         raise UsageError(f"cannot write to {args.file}; export to a local file, then copy it there")
     store = open_store(args.store)
-    failed = count_failed(store)
     export = _export_speculators if args.format else _export_matrix
     export(store, args.column, Path(args.file).expanduser(), args.partial)
-    if failed:
-        print(f"{failed:,} of the corpus's rows failed and are not in the store; `vlmtap inspect` shows why")
     return 0
+
+
+def _check_rows(store: Store, columns: Iterable[Column], partial: bool) -> None:
+    if not partial:
+        require_complete(store, columns)
+    if failed := count_failed(store):
+        print(f"{failed:,} of the corpus's rows failed and are not in the store; `vlmtap inspect` shows why")
 
 
 def _export_speculators(store: Store, columns: str | None, path: Path, partial: bool) -> None:
@@ -42,8 +48,7 @@ def _export_speculators(store: Store, columns: str | None, path: Path, partial: 
 
     blocks = pick_blocks(store, columns.split(",") if columns else None)
     layers = list(blocks.values())
-    if not partial:
-        require_complete(store, filter(None, [*layers, answer_column(store)]))
+    _check_rows(store, filter(None, [*layers, answer_column(store)]), partial)
     rows = export_speculators(store, layers, path)
     print(f"{path}: {rows:,} rows, with {', '.join(column.tap for column in layers)}")
     # speculators numbers the inputs of blocks, and adds the last block's output itself.
@@ -53,8 +58,7 @@ def _export_speculators(store: Store, columns: str | None, path: Path, partial: 
 
 
 def _export_matrix(store: Store, column: str | None, path: Path, partial: bool) -> None:
-    if not partial:
-        require_complete(store, [Picker(store.url, store.columns).one(column)])
+    _check_rows(store, [Picker(store.url, store.columns).one(column)], partial)
     scan = scan_column(store, column)
     done = export_column(store.url, scan, path)
     print(f"{path}: {scan.column.name}, [{done.rows}, {scan.column.width}] {done.dtype}")

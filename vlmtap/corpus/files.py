@@ -3,7 +3,7 @@
 from typing import IO, Any
 
 from vlmtap.corpus.schema import DamagedFileError
-from vlmtap.io.locations import is_url, open_file, resolve  # noqa: F401
+from vlmtap.io.locations import is_url, open_file
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp"),

@@ -6,7 +6,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from vlmtap.corpus.columns import plain_name
-from vlmtap.corpus.files import is_image, resolve
+from vlmtap.corpus.files import is_image
+from vlmtap.io.locations import resolve
 from vlmtap.store import Store
 
 _IMAGE_WORDS = ("image", "img")

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from vlmtap.errors import StoreError
-from vlmtap.io.s3.errors import RefusedError  # noqa: F401
 
 UPLOADS = "_tmp/"
 

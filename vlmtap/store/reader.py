@@ -167,9 +167,15 @@ class Store:
         A batch is a dict of `features`, `ids`, `positions` and `is_image`; give a DataLoader
         `batch_size=None`. Each worker has a buffer of its own. The rank defaults to torch.distributed's.
         """
-        from vlmtap.store.shuffle.dataset import ShuffledTokens
+        from vlmtap.store.shuffle.dataset import ShuffledTokens, find_rank
 
         scan = scan_column(self, column, one_row=False)
+        rank, world_size = find_rank(rank, world_size)
+        if world_size > 1 and any(one.is_changing() for one in {self._rows, self._owners[scan.column.name]}):
+            raise UsageError(
+                f"a job is writing to {self.url}, so the ranks would not find the same rows; "
+                "let it finish, or stop it"
+            )
         return ShuffledTokens(scan, batch_size, seed, buffer_bytes, rank, world_size)
 
     def errors(self) -> list[Failure]:

@@ -22,10 +22,6 @@ _lists_uploads: dict[str, bool] = {}
 """By store. MinIO lists no uploads under a prefix, so there each leaves a marker for `clean` to find."""
 
 
-def S3File(client: S3Client, key: str) -> Any:
-    return S3FileSystem(client._patience).open(f"{client.bucket}/{key}", cache_type="none")
-
-
 class S3Prefix(Location):
     def __init__(self, bucket: str, prefix: str, patience: float) -> None:
         self._client, self._files = S3Client(bucket, patience), S3FileSystem(patience)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from vlmtap.record import Column
 from vlmtap.store.failures import ERRORS, is_reconciled, read_failures
 from vlmtap.store.index import Contents, DamagedIndexError, Index, find_contents, read_index
+from vlmtap.store.lease import is_being_written
 from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.parquet import list_parquet
@@ -70,6 +71,10 @@ class ShardSet:
     def is_finished(self) -> bool:
         """Whether the last job that wrote here ran to its end."""
         return is_reconciled(list_parquet(self._location, ERRORS), self._found.index)
+
+    def is_changing(self) -> bool:
+        """Whether a job is storing rows here now. One that only adds taps leaves these shards as they are."""
+        return is_being_written(self._location) and not self.is_finished()
 
     def describe_loss(self) -> str | None:
         """Names the shards that the stored index lists and that are missing, if there are any."""

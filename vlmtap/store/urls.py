@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from vlmtap.errors import UsageError
+from vlmtap.io.locations import absolute
 from vlmtap.io.s3.identity import split_bucket
 from vlmtap.store.folder import Folder
 from vlmtap.store.location import Location
@@ -27,7 +28,7 @@ def absolute_url(url: str | os.PathLike[str]) -> str:
     if not text:
         raise UsageError("the store's address is empty; name a folder or s3://bucket/prefix")
     if not (found := re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://|s3:/", text)):
-        return os.path.abspath(os.path.expanduser(text))
+        return absolute(text)
     scheme, rest = (found[1] or "").lower(), text[found.end() :]
     if scheme == "file":
         return absolute_url(rest)

@@ -4,7 +4,6 @@ import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 from botocore import exceptions
@@ -98,20 +97,6 @@ class S3Client:
         except FileNotFoundError:
             return False
         return True
-
-    def list_keys(self, prefix: str, recursive: bool = True, after: str = "") -> Iterator[tuple[str, int]]:
-        """Keys and sizes. Unless `recursive`, a subfolder stands for its keys, and ends in a slash."""
-        arguments = {"Prefix": prefix} if recursive else {"Prefix": prefix, "Delimiter": "/"}
-        start = {"StartAfter": after} if after else {}
-        while True:
-            page = self.call("list_objects_v2", **arguments, **start)
-            for item in page.get("Contents", ()):
-                if not item["Key"].endswith("/"):  # a marker that consoles write for a folder
-                    yield item["Key"], item["Size"]
-            yield from ((item["Prefix"], 0) for item in page.get("CommonPrefixes", ()))
-            if not page.get("IsTruncated"):
-                return
-            start = {"ContinuationToken": page["NextContinuationToken"]}
 
     def _credentials_fix(self) -> str:
         if profile := self._identity.profile:

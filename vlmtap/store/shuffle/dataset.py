@@ -43,12 +43,11 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         batch_size: int,
         seed: int,
         buffer_bytes: int,
-        rank: int | None,
-        world_size: int | None,
+        rank: int,
+        world_size: int,
     ) -> None:
         _check_whole("batch_size", batch_size, 1)
         _check_whole("seed", seed, 0)
-        rank, world_size = _find_rank(rank, world_size)
         value_bytes = CARRIERS[scan.column.dtype].itemsize + 4 * scan.column.has_indices
         row_bytes = scan.column.width * value_bytes + _LABEL_BYTES
         self._capacity = int(buffer_bytes // row_bytes)
@@ -101,7 +100,8 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
             yield tensors
 
 
-def _find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The given rank and number of ranks, or else those of torch.distributed."""
     if rank is None and world_size is None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()

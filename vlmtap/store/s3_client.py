@@ -1,3 +1,0 @@
-from vlmtap.io.s3.client import S3Client
-
-__all__ = ["S3Client"]
