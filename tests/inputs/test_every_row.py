@@ -204,3 +204,18 @@ def test_questions_beside_loose_images_are_not_ignored(tmp_path):
     with pytest.raises(UsageError, match=r"metadata\.jsonl has questions.*--prompt"):
         rows_of(tmp_path)
     assert rows_of(tmp_path, Prompting(prompt="Describe."))["id"].to_pylist() == list(IMAGES)
+
+
+def test_questions_inside_a_zip_are_not_ignored(tmp_path):
+    path = zip_of(tmp_path / "a.zip", {**IMAGES, "metadata.jsonl": questions()})
+    with pytest.raises(UsageError, match=r"metadata\.jsonl in .* has questions.*--prompt"):
+        rows_of(path)
+    assert rows_of(path, Prompting(prompt="Describe."))["id"].to_pylist() == list(IMAGES)
+
+
+def test_labels_beside_or_inside_a_zip_leave_it_the_corpus(tmp_path):
+    labels = {"labels.csv": "file_name,label\na.png,a question\n"}
+    write(tmp_path, labels)
+    zip_of(tmp_path / "a.zip", IMAGES | labels)
+    assert column(tmp_path, "id") == list(IMAGES)
+    assert skipped_in(tmp_path)[1] == {".csv": 2}

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pytest
 
 from tests.inputs.corpora import png, rows_of, write
-from vlmtap.corpus import CorpusSettings, find_corpus
+from vlmtap.corpus import CorpusSettings, find, find_corpus
 from vlmtap.corpus.formats import delimited, json_rows, spans, text
 from vlmtap.corpus.skipped import Skipped
+from vlmtap.errors import UsageError
 from vlmtap.io.fetch import fetch
 
 PLAIN = ["cat", "é", "猫", "😀", "007", "NA", "null", "2024-01-02", "#", "\\", "'", "a b"]
@@ -146,3 +147,13 @@ def test_a_large_manifest_is_split(tmp_path, monkeypatch, name):
     table, parts = read_in_spans(long_manifest(tmp_path, name), number_rows=True)
     assert parts >= 8
     assert table["id"][-1].as_py() == ("m.csv:400" if name == "m.csv" else "m.jsonl:200")
+
+
+def test_a_byte_that_is_not_utf8_past_the_sample_is_refused_with_its_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(spans, "SPAN_BYTES", 400)
+    monkeypatch.setattr(text, "CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr(find, "SAMPLE_ENTRIES", 5)
+    path = long_manifest(tmp_path, "m.jsonl")
+    path.write_bytes(path.read_bytes().replace(b'"150"', b'"caf\xe9"'))
+    with pytest.raises(UsageError, match="line 151 of"):
+        read_in_spans(path)

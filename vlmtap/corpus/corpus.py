@@ -18,7 +18,7 @@ from vlmtap.corpus.tables import columns_for_ids, convert_table
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-_ENOUGH_PARTS = 256
+_ENOUGH_PARTS = 64
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -11,10 +10,10 @@ import pyarrow as pa
 
 from vlmtap.corpus import meta, stored
 from vlmtap.corpus.columns import KEY, FirstRows
+from vlmtap.corpus.companions import manifest_to_read_instead
 from vlmtap.corpus.corpus import Corpus, DatasetCorpus, FileCorpus, MemoryCorpus
-from vlmtap.corpus.files import LOOSE, kind_of
+from vlmtap.corpus.files import LOOSE
 from vlmtap.corpus.formats.captions import CAPTION, has_caption
-from vlmtap.corpus.formats.json_rows import is_huge_object
 from vlmtap.corpus.formats.zips import open_zipped_files
 from vlmtap.corpus.guess import choose_columns, unseen_names
 from vlmtap.corpus.layout import Layout, Origin
@@ -38,7 +37,6 @@ Source: TypeAlias = "str | os.PathLike[str] | Dataset | Iterable[Any]"
 
 SAMPLE_ENTRIES = 50_000
 
-_MANIFESTS_TRIED = 4
 _CAPTION_SETTINGS = ("prompt_column", "prompt_template", "answer_column", "encoding")
 
 
@@ -61,14 +59,11 @@ def _find_files(path: str, settings: CorpusSettings, prompting: Prompting) -> Co
     if not path:
         raise UsageError("the corpus's path is empty")
     found = locate(path)
-    if asking := _manifests_with_questions(found, settings, prompting):
-        (name, corpus), *others = asking.items()
-        if found.parts[0].kind == "zip" and not others:
-            return corpus
-        raise UsageError(
-            f"{name} has questions for the images in {path}; give that file as the corpus, "
-            "or give --prompt to ask every image the same"
-        )
+    has_own_question = (
+        "prompt" in prompting.model_fields_set or settings.named_columns or settings.prompt_template
+    )
+    if not has_own_question and (manifest := manifest_to_read_instead(path, found)):
+        return _find_files(manifest, settings, prompting)
     file_parts = [part for part in found.parts if isinstance(part, FilePart) and part.kind not in LOOSE]
     if not file_parts:
         return _find_folder(path, found, settings, prompting)
@@ -94,25 +89,6 @@ def _find_files(path: str, settings: CorpusSettings, prompting: Prompting) -> Co
 def _head(layout: Layout, sample: CorpusSample, first: FilePart) -> pa.Table:
     with open_zipped_files(first.archives) as zipped:
         return zipped.refer_to(sample.head(layout)) if first.archives else sample.head(layout)
-
-
-def _manifests_with_questions(
-    found: CorpusFiles, settings: CorpusSettings, prompting: Prompting
-) -> dict[str, Corpus]:
-    """The manifests beside images or archives whose questions would otherwise go unasked."""
-    if "prompt" in prompting.model_fields_set or settings.named_columns:
-        return {}
-    corpora = {}
-    for name in [name for name in found.others if kind_of(name) in ("json", "csv")][:_MANIFESTS_TRIED]:
-        with suppress(UsageError):  # It is no manifest of these images, and is counted as passed over.
-            if is_huge_object(f"{found.root}/{name}"):
-                continue
-            corpus = _find_files(f"{found.root}/{name}", settings, prompting)
-            if corpus.layout.columns.media and (
-                corpus.layout.columns.prompt or corpus.layout.columns.messages
-            ):
-                corpora[name] = corpus
-    return corpora
 
 
 def _find_folder(path: str, found: CorpusFiles, settings: CorpusSettings, prompting: Prompting) -> Corpus:

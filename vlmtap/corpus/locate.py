@@ -13,6 +13,7 @@ from vlmtap.corpus.parts import FilePart, FolderPart, Part
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.errors import UsageError
 from vlmtap.io import locations
+from vlmtap.store.manifest import MANIFEST
 
 _GLOB = r"[*?\[]"
 _BRACES = r"\{[^{}]*(,|\.\.)[^{}]*\}"
@@ -46,10 +47,12 @@ def locate(source: str) -> CorpusFiles:
     if kind in LOOSE:
         return CorpusFiles(_split(replace(folder, kind=kind)), folder.root, tuple(others))
     found = CorpusFiles([], folder.root, tuple(others))
-    for name in sorted(folder.names()):
+    names = sorted(folder.names())
+    is_store = MANIFEST in names  # Its index and its list of errors are not passed over.
+    for name in names:
         if corpus_kind(name) == kind:
             found.parts.append(FilePart(kind, Origin(name, f"{folder.root}/{name}")))
-        else:
+        elif not is_store:
             found.skipped.add_file(name)
     return found
 

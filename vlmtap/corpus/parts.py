@@ -23,6 +23,7 @@ from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, Batch, Blob, DamagedFi
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.corpus.tables import convert_text, read_parquet
+from vlmtap.errors import UsageError
 from vlmtap.io import locations
 
 
@@ -90,7 +91,7 @@ class FilePart:
             return [self]
         try:
             spans = find_spans(self.origin.location, self.kind == "json", settings, run)
-        except DamagedFileError:  # `tables` reports it.
+        except UsageError:  # Reading the whole file meets the same fault, and names the right line.
             return [self]
         return [replace(self, span=span) for span in spans]
 

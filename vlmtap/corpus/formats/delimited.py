@@ -6,6 +6,7 @@ with a row.
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -67,7 +68,7 @@ def count_lines(location: str, header: Header, span: Span) -> int | None:
     return lines
 
 
-def _read(location: str, encoding: str | None, span: Span, header: Header, batches: bool) -> Iterator:
+def _read(location: str, encoding: str | None, span: Span, header: Header, batches: bool) -> Iterator[Any]:
     chunks = _below(read_chunks(location, encoding, span), header.last_line)
     for chunk in chunks:
         if batches and (table := _parse_regular(chunk, header)) is not None:

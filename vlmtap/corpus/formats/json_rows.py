@@ -17,9 +17,7 @@ from vlmtap.corpus.formats.text import WHOLE_FILE, Chunk, Span, lines_of, read_c
 from vlmtap.corpus.schema import Batch, DamagedFileError, Entry
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.skipped import Skipped
-from vlmtap.io import locations
 
-_HUGE_BYTES = 32 << 20
 _DECODER = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*\n|```(?:[^\n]*\n|\Z))*")
 _TURNS = re.compile(r'\[\s*\{\s*"(from|role|value|content)"')
@@ -55,12 +53,6 @@ def has_row_per_line(location: str, settings: CorpusSettings) -> bool:
         except json.JSONDecodeError:
             return False
     return name.endswith((".jsonl", ".ndjson")) and not head.startswith(("[", "{\n"))
-
-
-def is_huge_object(location: str) -> bool:
-    """Whether a file is one JSON object that takes long to sample, as COCO's annotations do."""
-    info = locations.stat(location) if location.lower().endswith(".json") else None
-    return bool(info and info.size > _HUGE_BYTES and locations.read_range(location, 0, 1) == b"{")
 
 
 def _entry(number: int, value: Any) -> Entry:

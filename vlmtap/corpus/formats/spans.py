@@ -12,7 +12,6 @@ from vlmtap.corpus.formats.header import Header, read_header
 from vlmtap.corpus.formats.json_rows import has_row_per_line
 from vlmtap.corpus.formats.text import WHOLE_FILE, Span, encoding_of, read_chunks
 from vlmtap.corpus.settings import CorpusSettings
-from vlmtap.errors import UsageError
 from vlmtap.io import locations
 
 SPAN_BYTES = 32 << 20
@@ -51,14 +50,9 @@ def find_spans(location: str, is_json: bool, settings: CorpusSettings, run: Map 
 
 
 def _count_lines(location: str, header: Header | None, span: Span) -> int | None:
-    try:
-        if header:
-            return delimited.count_lines(location, header, span)
-        return sum(chunk.next_line - chunk.first_line for chunk in read_chunks(location, None, span))
-    except UsageError:
-        if not span.start:
-            raise
-        return None  # The span is joined to the next, and the task that reads it names the right line.
+    if header:
+        return delimited.count_lines(location, header, span)
+    return sum(chunk.next_line - chunk.first_line for chunk in read_chunks(location, None, span))
 
 
 def _row_start(location: str, offset: int, header: Header | None) -> int:
@@ -66,13 +60,18 @@ def _row_start(location: str, offset: int, header: Header | None) -> int:
     with locations.open_file(location) as file:
         file.seek(offset)
         start = offset + len(file.readline())
-        lines = io.BytesIO(file.read(_WINDOW_BYTES)).readlines() if header else []
-    for place in range(len(lines) if header else 0):
-        texts = (line.decode(errors="replace") for line in lines[place:])
-        try:
-            rows = list(islice(csv.reader(texts, delimiter=header.delimiter, strict=True), _ROWS_CHECKED))
-        except csv.Error:
-            continue
-        if all(len(cells) == len(header.cells) for cells in rows):
+        lines = io.BytesIO(file.read(_WINDOW_BYTES)).readlines()
+    for place in range(len(lines)):
+        if header is None or _starts_rows(lines[place:], header):
             return start + sum(map(len, lines[:place]))
     return start
+
+
+def _starts_rows(lines: list[bytes], header: Header) -> bool:
+    rows = csv.reader(
+        (line.decode(errors="replace") for line in lines), delimiter=header.delimiter, strict=True
+    )
+    try:
+        return all(len(cells) == len(header.cells) for cells in islice(rows, _ROWS_CHECKED))
+    except csv.Error:
+        return False

@@ -7,13 +7,13 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from vlmtap.corpus.columns import KEY
-from vlmtap.corpus.files import is_image, open_corpus_file
+from vlmtap.corpus.files import is_image, kind_of, open_corpus_file
 from vlmtap.corpus.schema import Blob, DamagedFileError, Entry, Located, unicode_text
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.io.locations import is_hidden
@@ -21,6 +21,7 @@ from vlmtap.io.locations import is_hidden
 # RuntimeError means a password or an unknown method.
 _DAMAGE = (zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, RuntimeError)
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_HEAD_BYTES = 4096
 
 
 class _Member(NamedTuple):
@@ -69,6 +70,16 @@ def read_zip(location: str, skipped: Skipped) -> Iterator[Entry]:
                 yield Entry(number, {KEY: member.name, "image": Located(member.blob())})
             except ValueError as error:
                 yield Entry(number, {KEY: member.name}, str(error))
+
+
+def manifest_heads(location: str) -> Iterator[tuple[str, bytes]]:
+    """The name and the first bytes of each manifest in an archive, but for the sidecars of single images."""
+    with _open_members(location) as members:
+        stems = {posixpath.splitext(member.name)[0] for member in members if is_image(member.name)}
+        for member in members:
+            if kind_of(member.name) in ("json", "csv") and posixpath.splitext(member.name)[0] not in stems:
+                with suppress(*_DAMAGE), member.archive.open(member.info) as file:
+                    yield member.name, file.read(_HEAD_BYTES)
 
 
 class ZippedFiles:
