@@ -4,10 +4,9 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urljoin
 
 import requests
@@ -23,8 +22,6 @@ from vlmtap.io.credentials import redact, without_credentials
 _HEADERS = {"User-Agent": "vlmtap", "Accept": "*/*", "Accept-Encoding": "identity"}
 _CHUNK_BYTES = 1 << 18
 _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
-
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -73,9 +70,6 @@ class Download:
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
 
-    def read(self) -> bytes:
-        return self._run(self._read_body)
-
     def stop(self) -> None:
         """Ends the download with an error, even while it waits for the server."""
         with self._lock, suppress(OSError):  # The server may have closed the connection already.
@@ -83,14 +77,14 @@ class Download:
             if self._socket:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _run(self, read: Callable[[BaseHTTPResponse], _Result]) -> _Result:
+    def read(self) -> bytes:
         # A socket's timeout is not enough, since a server can send a byte now and then for ever.
         timer = threading.Timer(self._policy.seconds, self.stop)
         timer.daemon = True
         timer.start()
         watching = connections.on_socket.set(self._watch)
         try:
-            return self._with_retries(read, time.monotonic() + self._policy.seconds)
+            return self._with_retries(time.monotonic() + self._policy.seconds)
         finally:
             connections.on_socket.reset(watching)
             timer.cancel()
@@ -105,10 +99,10 @@ class Download:
         if self._stopped.is_set():
             self.stop()
 
-    def _with_retries(self, read: Callable[[BaseHTTPResponse], _Result], deadline: float) -> _Result:
+    def _with_retries(self, deadline: float) -> bytes:
         while True:
             try:
-                return self._attempt(read)
+                return self._attempt()
             except _TransientError as error:
                 cause, retry_after = str(error), error.retry_after
             self._check_time()
@@ -120,12 +114,12 @@ class Download:
                 raise self._error(f"{cause}, and asks for a wait of {retry_after:.0f} s; try again later")
             self._stopped.wait(retry_after or self._retry.get_backoff_time())
 
-    def _attempt(self, read: Callable[[BaseHTTPResponse], _Result]) -> _Result:
+    def _attempt(self) -> bytes:
         try:
             response = self._follow_redirects()
             try:
                 self._check_status(response)
-                result = read(response)
+                data = self._read_body(response)
             finally:
                 _release(response)
         except BadRequestError:
@@ -133,7 +127,7 @@ class Download:
         except (HTTPError, OSError, ValueError) as error:
             raise self._explained(error) from None
         self._check_time()  # A body of no stated length looks whole when it is cut off.
-        return result
+        return data
 
     def _follow_redirects(self) -> BaseHTTPResponse:
         """Cookies last for one chain of redirects, and the URL's password goes only to its own server."""
@@ -150,7 +144,8 @@ class Download:
             proxy = connections.proxy_for(url)
             found = self._checked_addresses(url, proxy, after_public)
             after_public = not found or any(map(addresses.is_public, found))
-            headers, server = dict(request.headers), (url.scheme, url.host, url.port)
+            headers = {name: str(value) for name, value in request.headers.items()}
+            server = url.scheme, url.host, url.port
             if authorization := headers.get("Authorization") or passwords.get(server):
                 headers["Authorization"] = passwords[server] = authorization
             response = connections.send(url, found, proxy, headers, self._policy.silence_seconds)
