@@ -156,10 +156,11 @@ def test_first_rows_that_all_fail_are_reported_and_kept(model, engines, capsys):
 @pytest.mark.cluster
 def test_the_stage_runs_on_the_clusters_gpus(model, engines, monkeypatch):
     monkeypatch.setattr(stage, "place", lambda plan, nodes: place(replace(plan, gpu=True), nodes))
-    features = vlmtap.transform(photos(list("abcde")), model=model, taps=TAP, batch_size=2, replicas=2)
+    features = vlmtap.transform(photos(list("abcde")), model=model, taps=TAP, batch_size=2, tensor_parallel=2)
     rows = sorted(features.take_all(), key=lambda row: row["n"])
     assert [list(row["v"]) for row in rows] == list(map(color, range(5)))
-    assert sorted(note.suffix for note in engines.iterdir()) == [".gpu0", ".gpu1"]
+    (note,) = engines.iterdir()
+    assert sorted(note.suffixes) == [".gpu0", ".gpu1"]
 
 
 @pytest.mark.cluster
