@@ -38,7 +38,7 @@ from vlmtap.taps import DEFAULT_TAP, parse_tap
 
 if TYPE_CHECKING:
     from vlmtap.actors.model.plan import EnginePlan
-    from vlmtap.jobs.feeder import Loader
+    from vlmtap.jobs.digests import Loader
 
 _KINDS = (JobSettings, CorpusSettings, Prompting, Sampling, Framing, Editing, EngineSettings)
 SETTING_NAMES = tuple(name for kind in _KINDS for name in kind.model_fields)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.tables import convert_table
 from vlmtap.deployments.replica import engines_on_node
-from vlmtap.jobs.feeder import Loader
+from vlmtap.jobs.digests import Loader
 from vlmtap.jobs.feeding import Tally
 from vlmtap.jobs.outcome import Outcome
 from vlmtap.jobs.stage.outputs import Outputs

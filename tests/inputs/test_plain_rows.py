@@ -10,6 +10,7 @@ from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.schema import Entry
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.tables import convert_text
+from vlmtap.corpus.templates import Template
 
 
 def spelled(*pieces):
@@ -44,6 +45,8 @@ META = pa.struct({"label": pa.string(), "audio": pa.string()})
         Columns(id="id", images=("image",), prompt="q", answer="a", by_path=True, needs_text=True),
         Columns(images=("image",), prompt="q", by_path=True),
         Columns(prompt="q"),
+        Columns(id="id", image_template=Template.parse("{id}.png"), prompt="q", by_path=True),
+        Columns(id="id", images=("image",), prompt="q", system="id", by_path=True),
     ],
 )
 @given(rows=st.lists(ROWS, min_size=1, max_size=12), folder=st.sampled_from(["/data", "s3://bucket/x"]))

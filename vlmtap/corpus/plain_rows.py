@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vlmtap.corpus.columns import Columns
 from vlmtap.corpus.ids import text_suffix
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.public import may_contain, public_array
@@ -27,12 +28,12 @@ def plain_rows(
 ) -> tuple[pa.Table, np.ndarray] | None:
     """Every row converted as if it were plain, and a mask of those that are. None if none can be."""
     columns = layout.columns
-    needed = layout.id_columns(origin) if ids_only else columns.read
-    simple = {columns.id, columns.prompt, columns.answer, *columns.images[: len(columns.images) == 1]}
-    cells = {name: _strings(table, name) for name in needed if name in simple}
-    if len(cells) < len(needed) or any(column is None for column in cells.values()):
+    if not (_has_only_plain_parts(columns) or (ids_only and (columns.id or layout.is_numbered(origin)))):
         return None
-    if not ids_only and (columns.are_videos or columns.prompt_template):
+    cells = {
+        name: _strings(table, name) for name in (layout.id_columns(origin) if ids_only else columns.read)
+    }
+    if any(column is None for column in cells.values()):
         return None
 
     checks = [pa.repeat(True, len(table))]
@@ -68,6 +69,13 @@ def plain_rows(
     ]
     is_plain = reduce(pc.and_, checks).fill_null(False).to_numpy(zero_copy_only=False)
     return pa.Table.from_arrays(arrays, schema=schema), is_plain
+
+
+def _has_only_plain_parts(columns: Columns) -> bool:
+    """Whether a request is made of at most one image, one prompt and one answer, each from its own cell."""
+    others = (columns.embeddings, columns.messages, columns.system, columns.history)
+    templates = (columns.image_template, columns.prompt_template)
+    return len(columns.images) <= 1 and not (columns.are_videos or any(others) or any(templates))
 
 
 def _strings(table: pa.Table, name: str) -> pa.Array | None:

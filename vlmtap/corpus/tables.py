@@ -100,26 +100,23 @@ def _convert(
     own: pa.Array | None,
 ) -> pa.Table:
     """Converts the plain rows a column at a time, and the others one by one."""
+    names = layout.id_columns(origin) if ids_only else [*layout.columns.read, *layout.watched]
 
     def one_by_one(some: pa.Table, their_numbers: Sequence[int], their_meta: pa.Array | None) -> pa.Table:
-        if ids_only:
-            return layout.ids(_entries(some, layout.id_columns(origin), their_numbers), origin)
-        names = [*layout.columns.read, *layout.watched]
-        return layout.rows(_entries(some, names, their_numbers), origin, their_meta)
+        entries = _entries(some, names, their_numbers)
+        return layout.ids(entries, origin) if ids_only else layout.rows(entries, origin, their_meta)
 
     converted = plain_rows(table, numbers, layout, origin, ids_only) if len(table) else None
     if converted is None:
         return one_by_one(table, numbers, own)
     rows, is_plain = converted
-    if own is not None:
-        rows = rows.append_column("meta", public_array(own))
-    if is_plain.all():
-        return rows
-    others = np.flatnonzero(~is_plain)
-    redone = one_by_one(table.take(others), [numbers[row] for row in others], own and own.take(others))
-    order = np.arange(len(rows))
-    order[others] = len(rows) + np.arange(len(others))
-    return pa.concat_tables([rows, redone]).take(order)
+    if len(others := np.flatnonzero(~is_plain)):
+        cells = table.select([name for name in names if name in table.column_names]).take(others)
+        redone = one_by_one(cells, [numbers[row] for row in others], own and pa.nulls(len(others), own.type))
+        order = np.arange(len(rows))
+        order[others] = len(rows) + np.arange(len(others))
+        rows = pa.concat_tables([rows, redone.select(rows.column_names)]).take(order)
+    return rows if own is None else rows.append_column("meta", public_array(own))
 
 
 def column_values(table: pa.Table, name: str) -> list[Any]:
