@@ -18,13 +18,16 @@ from vlmtap.corpus.public import may_contain, public_array
 from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
 from vlmtap.io.locations import resolve
 
+RowNumbers = Sequence[int] | np.ndarray
+"""Each row's line, or its place in its file."""
+
 # A file's or a folder's name that starts with no dot, bracket, space or control code.
 _NAME = r"[^/\\:.\[\p{Z}\p{Cc}][^/\\:]*"
 _PLAIN_PATH = rf"^(/?({_NAME}/)*{_NAME}\.[[:alnum:]]+|https?://[!-\[\]-~]+)$"
 
 
 def plain_rows(
-    table: pa.Table, numbers: Sequence[int], layout: Layout, origin: Origin, ids_only: bool
+    table: pa.Table, numbers: RowNumbers, layout: Layout, origin: Origin, ids_only: bool
 ) -> tuple[pa.Table, np.ndarray] | None:
     """Every row converted as if it were plain, and a mask of those that are. None if none can be."""
     columns = layout.columns

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from vlmtap.corpus import meta, stored
 from vlmtap.corpus.files import open_corpus_file
 from vlmtap.corpus.layout import Layout, Origin
-from vlmtap.corpus.plain_rows import plain_rows
+from vlmtap.corpus.plain_rows import RowNumbers, plain_rows
 from vlmtap.corpus.public import public_array
 from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, DamagedFileError, Entry
 
@@ -63,7 +63,7 @@ def convert_table(
 
 
 def convert_text(
-    table: pa.Table, numbers: Sequence[int], layout: Layout, origin: Origin, ids_only: bool
+    table: pa.Table, numbers: RowNumbers, layout: Layout, origin: Origin, ids_only: bool
 ) -> pa.Table:
     """Like `convert_table`, for rows that Arrow parsed from CSV or JSON. `numbers` are their lines."""
     if ids_only:
@@ -81,7 +81,7 @@ def columns_for_ids(layout: Layout, origin: Origin) -> list[str]:
     return [*layout.id_columns(origin), *([STATUS] if layout.skips_undownloaded else [])]
 
 
-def _convert_with_meta(table: pa.Table, numbers: Sequence[int], layout: Layout, origin: Origin) -> pa.Table:
+def _convert_with_meta(table: pa.Table, numbers: RowNumbers, layout: Layout, origin: Origin) -> pa.Table:
     try:
         own = None if layout.meta_type is None else meta.from_table(table, layout.meta_type)
     except pa.ArrowException as error:
@@ -93,7 +93,7 @@ def _convert_with_meta(table: pa.Table, numbers: Sequence[int], layout: Layout, 
 
 def _convert(
     table: pa.Table,
-    numbers: Sequence[int],
+    numbers: RowNumbers,
     layout: Layout,
     origin: Origin,
     ids_only: bool,
@@ -102,7 +102,7 @@ def _convert(
     """Converts the plain rows a column at a time, and the others one by one."""
     names = layout.id_columns(origin) if ids_only else [*layout.columns.read, *layout.watched]
 
-    def one_by_one(some: pa.Table, their_numbers: Sequence[int], their_meta: pa.Array | None) -> pa.Table:
+    def one_by_one(some: pa.Table, their_numbers: RowNumbers, their_meta: pa.Array | None) -> pa.Table:
         entries = _entries(some, names, their_numbers)
         return layout.ids(entries, origin) if ids_only else layout.rows(entries, origin, their_meta)
 
@@ -147,7 +147,7 @@ def _matrix(cell: Any) -> Any:
     return cell.as_py()
 
 
-def _entries(table: pa.Table, names: Sequence[str], numbers: Sequence[int]) -> list[Entry]:
+def _entries(table: pa.Table, names: Sequence[str], numbers: RowNumbers) -> list[Entry]:
     columns = {name: column_values(table, name) for name in names if name in table.column_names}
     return [
         Entry(int(number), {name: values[row] for name, values in columns.items()})
