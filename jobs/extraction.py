@@ -171,15 +171,13 @@ class _Run:
 
     def summary(self) -> Summary:
         backlog = self._backlog
-        undownloaded = (
-            0 if backlog.rows == self._job.settings.limit else self._job.corpus.count_skipped(backlog.rows)
-        )
+        unread = self._job.corpus.skipped(None if backlog.rows == self._job.settings.limit else backlog.rows)
         reasons = {
             ALREADY_STORED: self._unchanged - backlog.unchecked,
             "already stored, and no longer readable in the corpus": backlog.unchecked,
             "stored with another text or image": backlog.changed.count - self.redone.stored,
             "not in the store that gets the taps": backlog.outside,
-            "download failed in img2dataset": undownloaded,
+            **unread.rows,
         }
         return Summary(
             self._job.output,
@@ -189,6 +187,7 @@ class _Run:
             seconds=self._seconds,
             example_failure=self.new.example,
             relabelled=0 if self._job.settings.add_taps else backlog.relabelled,
+            skipped_files=dict(unread.files),
         )
 
     def _send(self, feed: Feed, rows: Selection, tally: Tally) -> None:

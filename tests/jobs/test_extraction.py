@@ -308,7 +308,16 @@ def test_the_summary_accounts_for_the_input_and_failed_rows_are_logged(engine, t
         (folder / name).write_bytes(b"other")
     summary = vlmtap.extract(folder, tmp_path / "out", service="mock")
     assert (summary.stored, summary.failed, summary.skipped) == (2, 1, 0)
+    assert "Files passed over: 2 .docx, 1 .psd" in str(summary)
     assert any(one.levelname == "WARNING" and "1 row failed" in one.message for one in caplog.records)
+
+
+def test_lines_that_are_no_rows_are_counted_once_however_often_they_are_read(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "SHARE_OF_OBJECT_STORE", 0)
+    manifest = photos(tmp_path / "photos", 2) / "rows.csv"
+    manifest.write_text("id,image\na,00.png\nid,image\nb,01.png\n")
+    summary = vlmtap.extract(manifest, tmp_path / "out", service="mock")
+    assert (summary.stored, summary.failed, summary.skipped_rows) == (2, 0, {"repeated header": 1})
 
 
 def test_a_file_url_must_be_shared_by_every_node(engine, tmp_path, monkeypatch):
