@@ -50,9 +50,6 @@ class Corpus(ABC):
             return Skipped()
         return Skipped(+Counter({"not downloaded by img2dataset": self._rows_with_failed_downloads - rows}))
 
-    def count_skipped(self, rows: int) -> int:
-        return self.skipped(rows).rows.total()
-
     @cached_property
     def _rows_with_failed_downloads(self) -> int:
         return replace(self, layout=replace(self.layout, skips_undownloaded=False)).ids().count()
