@@ -188,7 +188,7 @@ def test_a_manifest_finds_its_images_in_the_zip_beside_it(tmp_path, source, pref
     write(tmp_path, {"metadata.jsonl": questions(prefix)})
     zip_of(tmp_path / "images.zip", IMAGES)
     assert shades(read(tmp_path / source)[0]) == {"a": [1], "b": [2]}
-    assert prompts(tmp_path / source) == [(user(SLOT, "What?"),)] * 2
+    assert prompts(tmp_path / source, prompt_column="question") == [(user(SLOT, "What?"),)] * 2
 
 
 def test_a_name_that_two_zips_hold_needs_a_choice(tmp_path):

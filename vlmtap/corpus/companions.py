@@ -31,7 +31,8 @@ def manifest_to_read_instead(path: str, found: CorpusFiles) -> str | None:
         return f"{found.root}/{asking[0]}"
     if asking:
         raise UsageError(
-            f"{asking[0]} has questions for the images in {path}; give it as the corpus, {_ADVICE}"
+            f"{asking[0]} has questions for the images in {path}; give it as the corpus, "
+            f"name the other files with a glob, {_ADVICE}"
         )
     if isinstance(first, FilePart) and first.kind == "zip" and (name := _zipped_questions(first.origin)):
         raise UsageError(

@@ -59,9 +59,9 @@ def _find_files(path: str, settings: CorpusSettings, prompting: Prompting) -> Co
     if not path:
         raise UsageError("the corpus's path is empty")
     found = locate(path)
-    has_own_question = (
-        "prompt" in prompting.model_fields_set or settings.named_columns or settings.prompt_template
-    )
+    # Captions and sidecars can give these flags their columns, but a zip has no columns of its own.
+    names_text = (settings.prompt_column or settings.prompt_template) and found.parts[0].kind != "zip"
+    has_own_question = "prompt" in prompting.model_fields_set or names_text
     if not has_own_question and (manifest := manifest_to_read_instead(path, found)):
         return _find_files(manifest, settings, prompting)
     file_parts = [part for part in found.parts if isinstance(part, FilePart) and part.kind not in LOOSE]

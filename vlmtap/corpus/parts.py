@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from vlmtap.corpus.columns import KEY
@@ -160,7 +159,7 @@ def _convert(
         elif _hides_integers(block.table, layout):
             yield convert(list(block.entries()), origin)
         else:
-            numbers = np.arange(block.first_line, block.first_line + len(block.table))
+            numbers = range(block.first_line, block.first_line + len(block.table))
             yield convert_text(block.table, numbers, layout, origin, ids_only)
 
 
