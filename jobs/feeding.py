@@ -14,9 +14,10 @@ from vlmtap.batch import CALLS_PER_REPLICA, SHARD_BYTES
 from vlmtap.deployments.notes import Notes
 from vlmtap.deployments.watch import engine_handle
 from vlmtap.errors import VlmtapError
+from vlmtap.jobs.digests import Loader
 from vlmtap.jobs.engines import watched
 from vlmtap.jobs.execution import configured
-from vlmtap.jobs.feeder import STOP, Feeder, Loader
+from vlmtap.jobs.feeder import STOP, Feeder
 from vlmtap.jobs.grouping import group_by_image
 from vlmtap.jobs.outcome import Outcome
 from vlmtap.record import Failure

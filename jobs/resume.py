@@ -1,7 +1,7 @@
 """Which rows of a corpus are not stored yet, and which have changed since they were.
 
 The ids are joined in the scratch database that also builds a store's index. It has a memory limit and
-spills to disk, so the driver's memory does not grow with the corpus. Ray tasks compare the stored rows.
+spills to disk, so a corpus of any size fits on the driver. Ray tasks compare the stored rows.
 """
 
 import heapq

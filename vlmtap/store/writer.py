@@ -157,7 +157,8 @@ def rewrite_shard(
     target: ShardTarget, name: str, groups: Iterable[pa.Table], digests: Mapping[str, str]
 ) -> None:
     """Replace a shard, in one step, by one of these row groups."""
-    schema, kept = shard_schema(target.manifest), {}
+    schema = shard_schema(target.manifest)
+    kept: dict[str, str] = {}
     with closing(_ShardFile(target, name)) as copy:
         for table in groups:
             copy.write_row_group(table.cast(schema))
