@@ -8,7 +8,6 @@ import ray
 from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vlmtap.actors.model.modes import vllm_is_cpu_build
 from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.errors import VlmtapError
 from vlmtap.settings import ModelSettings
@@ -32,8 +31,7 @@ def on_nodes(ask: Callable[[], _Answer], node_ids: Iterable[str]) -> list[_Answe
 
 
 def cluster_has_gpus() -> bool:
-    """Only those count that their node's vLLM can use."""
-    return not all(on_nodes(vllm_is_cpu_build, [node.id for node in cluster_nodes() if node.gpus]))
+    return any(node.gpus for node in cluster_nodes())
 
 
 def cluster_runs_bfloat16(settings: ModelSettings, gpu: bool) -> bool:

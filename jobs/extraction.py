@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import ray
 
-from vlmtap.actors.model.modes import vllm_is_cpu_build
+from vlmtap.actors.model.hardware import machine_has_gpus
 from vlmtap.corpus import Source
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
@@ -234,7 +234,7 @@ def _left_undone(job: Job, backlog: Backlog, redone: Tally | None = None) -> str
 def planned(job: Job, verbose: bool) -> "Iterator[tuple[Job, EnginePlan | None, EngineInfo]]":
     """Join the cluster and say what the job's engines are. A service has no plan: it runs already."""
     # Planning comes first so that a mistake is refused before Ray starts.
-    plan = None if job.settings.service else job.plan(not vllm_is_cpu_build())
+    plan = None if job.settings.service else job.plan(machine_has_gpus())
     with connect(verbose=verbose), plain_errors():
         if plan is None:
             info = _check_service(job)

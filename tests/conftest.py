@@ -28,9 +28,28 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the engines that CI leaves out")
+    parser.addoption("--gpu", action="store_true", help="run the parity tests on a GPU, and no others")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        os.environ["VLMTAP_TEST_ON_GPU"] = "1"
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    def is_wanted(item):
+        if config.getoption("--gpu"):
+            return item.get_closest_marker("gpu") or item.get_closest_marker("gpu_only")
+        if item.get_closest_marker("full") and not config.getoption("--full"):
+            return False
+        return not item.get_closest_marker("gpu_only")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+    if config.getoption("--gpu"):
+        import torch
+
+        for item in items if not torch.cuda.is_available() else ():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))

@@ -1,4 +1,4 @@
-"""Changes to other libraries, and to the environment, that last for one block."""
+"""Changes to other libraries, and to the environment."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -14,6 +14,12 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+def set_existing(owner: object, name: str, value: object) -> None:
+    """`setattr`, which fails if `owner` has no such attribute."""
+    getattr(owner, name)
+    setattr(owner, name, value)
 
 
 @contextmanager

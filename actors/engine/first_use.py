@@ -13,7 +13,6 @@ import psutil
 
 from vlmtap.actors.engine.rehearsal import Rehearsal
 from vlmtap.actors.model.checkpoints.cache import cache_root
-from vlmtap.actors.model.modes import installed_vllm
 from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.actors.rank.hooks import NOT_THE_RESIDUAL_STREAM
 from vlmtap.errors import CaptureError, UsageError
@@ -92,9 +91,9 @@ def _allow_unverified(plan: EnginePlan, reason: str) -> None:
 
 def _pass_marker(plan: EnginePlan, taps: list[str], device: str) -> Path:
     """The file whose existence says that this very comparison has passed."""
-    versions = [metadata.version(name) for name in ("vlmtap", "transformers", "torch")]
+    versions = [metadata.version(name) for name in ("vlmtap", "vllm", "transformers", "torch")]
     ranks = plan.settings.tensor_parallel, plan.settings.pipeline_parallel
-    inputs = [plan.info.identity, plan.info.model_files, versions, installed_vllm(), device, ranks, taps]
+    inputs = [plan.info.identity, plan.info.model_files, versions, device, ranks, taps]
     return cache_root() / "verified" / hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 

@@ -14,7 +14,8 @@ class Qwen35Decoder(Llama):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_text",)
 
     def dtypes(self, gpu: bool) -> tuple[DType, ...]:
-        return ("bfloat16", "float16") if gpu else ("bfloat16",)
+        """vLLM's GPU kernels for linear attention take only 16 bits."""
+        return ("bfloat16", "float16") if gpu else super().dtypes(gpu)
 
     def block(self, index: int) -> dict[str, Site]:
         sites = super().block(index)

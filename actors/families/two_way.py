@@ -7,7 +7,7 @@ _OVER_THE_PROMPT = ("paligemma", "colpali")
 _WITHIN_AN_IMAGE = ("gemma3", "bagel", "molmo2", "moondream3")
 
 
-def check_attention(family: Family, gpu: bool) -> None:
+def check_attention(family: Family) -> None:
     config, kind = family.config, family.config.model_type
     if kind in _OVER_THE_PROMPT:
         raise UsageError(
@@ -21,8 +21,8 @@ def check_attention(family: Family, gpu: bool) -> None:
         getattr(config, "is_mm_prefix_lm", kind in _WITHIN_AN_IMAGE)
         or getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
     )
-    if two_way and not (gpu or family.two_way_blocks):
+    if two_way and not family.two_way_blocks:
         raise UsageError(
-            f"{kind}'s image tokens attend to each other both ways, which vLLM's CPU attention ignores, so "
-            "its features would differ from transformers'; run it on a GPU"
+            f"{kind}'s image tokens attend to each other both ways, and vLLM can cut an image between two "
+            "steps; it needs a family file that names its two_way_blocks, as docs/extending.md shows"
         )

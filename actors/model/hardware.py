@@ -1,16 +1,15 @@
-"""What this machine can run with the vLLM that is installed."""
+"""What this machine can run."""
 
 import joblib
 import torch
 
-from vlmtap.actors.model.modes import vllm_is_cpu_build
 from vlmtap.errors import UsageError
 
 _FIRST_WITH_BFLOAT16 = (8, 0)
 
 
 def machine_has_gpus() -> bool:
-    return not vllm_is_cpu_build() and _count_cards() > 0
+    return _count_cards() > 0
 
 
 def usable_cores() -> int:
@@ -30,6 +29,6 @@ def _count_cards() -> int:
     if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
         raise UsageError(
             f"this machine has a GPU, but CUDA {torch.version.cuda} cannot start on it; install an NVIDIA "
-            "driver that supports it (`nvidia-smi` shows the newest that yours does), or use vlmtap[cpu]"
+            "driver that supports it (`nvidia-smi` shows the newest that yours does), or set CUDA_VISIBLE_DEVICES= to use the CPU"
         )
     return count

@@ -96,7 +96,7 @@ def plan_engine(
         paths[name], heads[name] = Path(path), read_head(name, path).shape()
     settings = settings.model_copy(update={"heads": paths})
     family = _load_family(source, settings)
-    check_attention(family, gpu)
+    check_attention(family)
     _check_ranks(family, settings)
     family.check(settings.tensor_parallel)
     check_vocabulary(source.path, source.revision, settings.trust_remote_code)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -23,16 +22,6 @@ class Segment:
     position: int
     """The absolute position of its first row in the request."""
     count: int
-
-
-class Follower(Protocol):
-    """Hears of each request, and of where its rows are in each step."""
-
-    def open(self, order: Order) -> None: ...
-
-    def close(self, key: int) -> None: ...
-
-    def expect(self, segments: Sequence[Segment]) -> None: ...
 
 
 @dataclass(frozen=True)

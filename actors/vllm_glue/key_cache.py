@@ -34,11 +34,8 @@ class KeyCache:
         """Note the blocks that the scheduler has given to requests that were running already."""
         for request, new in zip(running.req_ids, running.new_block_ids, strict=True) if self._blocks else ():
             if new is not None and (key := keys.get(request)) in self._blocks:
-                if request in running.resumed_req_ids:
-                    self.open(key, new)
-                else:
-                    for group, more in zip(self._blocks[key], new, strict=True):
-                        group += more
+                for group, more in zip(self._blocks[key], new, strict=True):
+                    group += more
 
     def _layer(self, point: str) -> AttentionLayer:
         module = self._modules[point]
@@ -53,7 +50,7 @@ class KeyCache:
             raise CaptureError("attention weights need a cache that is not quantised; set kv_cache_dtype")
         groups = self._runner.kv_cache_config.kv_cache_groups
         number = next(n for n, group in enumerate(groups) if module.layer_name in group.layer_names)
-        tables = self._tables(number, groups[number].kv_cache_spec.block_size, blocks.shape[2])
+        tables = self._tables(number, groups[number].block_size, blocks.shape[2])
         keys = partial(_read, _find_layout(module), module)
         scoring = kernel.scale, kernel.logits_soft_cap, module.sliding_window, point in self._two_way
         return AttentionLayer(

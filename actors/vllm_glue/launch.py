@@ -12,10 +12,11 @@ from vlmtap.actors.families import Family, VisionFamily
 from vlmtap.actors.model.context_length import FIT_TO_MEMORY
 from vlmtap.actors.model.hardware import usable_cores
 from vlmtap.actors.model.plan import EnginePlan
+from vlmtap.actors.vllm_glue import cpu, models
 from vlmtap.actors.vllm_glue.memory import needed_kv_bytes
 from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE
 from vlmtap.errors import UsageError
-from vlmtap.patching import replaced
+from vlmtap.patching import replaced, set_existing
 
 if TYPE_CHECKING:
     from vlmtap.actors.vllm_glue.client import VllmClient
@@ -36,11 +37,12 @@ def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmCl
 
     from vlmtap.actors.vllm_glue.client import VllmClient
 
-    if plan.gpu == current_platform.is_cpu() or not current_platform.device_type:
+    if current_platform.device_type != ("cuda" if plan.gpu else "cpu"):
         raise UsageError(
-            f"the installed vLLM cannot run on this {'GPU' if plan.gpu else 'CPU'}; "
-            f"install vlmtap[{'cuda' if plan.gpu else 'cpu'}]"
+            f"the engine is planned for a {'GPU' if plan.gpu else 'CPU'}, but vLLM has chosen "
+            f"{type(current_platform).__name__} in this process; set CUDA_VISIBLE_DEVICES before importing vLLM"
         )
+    models.register()  # vLLM has called it already if this process used vLLM before, but to no effect.
     known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     if unknown := sorted(set(plan.settings.engine_args) - known):
         raise UsageError(f"vLLM has no engine argument {unknown[0]}; see vllm.AsyncEngineArgs")
@@ -59,7 +61,7 @@ def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmCl
         config = AsyncEngineArgs(**args).create_engine_config()
         if plan.settings.engine_args.get("max_model_len", FIT_TO_MEMORY) == FIT_TO_MEMORY:
             # vLLM then lowers the context length to what its KV cache holds, where it would refuse to start.
-            config.model_config.original_max_model_len = FIT_TO_MEMORY
+            set_existing(config.model_config, "original_max_model_len", FIT_TO_MEMORY)
         llm = AsyncLLM.from_vllm_config(config, disable_log_stats=args["disable_log_stats"])
     return VllmClient(llm, family, plan)
 
@@ -74,6 +76,7 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
     os.environ.update(
         VLLM_NO_USAGE_STATS="1", VLLM_COMPUTE_NANS_IN_LOGITS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"
     )
+    os.environ[models.ENGINE_VARIABLE] = "1"
     if not spans_nodes:
         os.environ[OWNER_VARIABLE] = str(os.getpid())
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
@@ -81,13 +84,10 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
     if plan.gpu and plan.info.catalog.dtype == "float32":
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # Its attention would round to TF32's ten bits.
     if not plan.gpu:
-        # vLLM's own binding keeps a core idle and refuses more ranks than NUMA nodes.
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ[cpu.FORCE_VARIABLE] = "1"
         os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // (plan.ranks * engines_on_node), 1))
         for name, value in CPU_ALLOCATOR.items():
             os.environ.setdefault(name, value)
-        # A single rank then lives in the engine core, which saves a process and its start.
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 
 def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, Any]:
@@ -105,7 +105,8 @@ def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, 
         args["max_num_batched_tokens"] = max(8192, plan.info.batch_size)  # vLLM's 2,048 is three images.
     else:
         args["kv_cache_memory_bytes"] = needed_kv_bytes(plan, family)
-        args["block_size"] = 32  # Prefixes are shared in whole blocks, and vLLM's 128 wastes much of one.
+        args |= {"block_size": 32, "max_num_batched_tokens": max(2048, plan.info.batch_size)}
+        args["async_scheduling"] = False  # The cores that would schedule ahead are busy with the step.
     return args
 
 
@@ -132,7 +133,7 @@ def _required(plan: EnginePlan, family: Family) -> dict[str, Any]:
         "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         "worker_cls": "vlmtap.actors.vllm_glue.worker.CaptureWorker",
         "scheduling_policy": "priority",
-        "scheduler_cls": "vlmtap.actors.vllm_glue.scheduler.CappedScheduler",
+        "scheduler_cls": "vlmtap.actors.vllm_glue.scheduler.CaptureScheduler",
         # Part of the compile cache's key, so a graph is reused only for the same points.
         "additional_config": for_ranks,
     }

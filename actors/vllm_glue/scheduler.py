@@ -10,79 +10,65 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 from vlmtap.actors.protocol import Span
-from vlmtap.actors.vllm_glue import clean_blocks
+from vlmtap.actors.vllm_glue.internals import check_internals
 from vlmtap.actors.vllm_glue.tickets import NAN_LOGITS, read_order
+from vlmtap.patching import set_existing
 
 
-class CappedScheduler:
+class CaptureScheduler(Scheduler):
     def __new__(cls, vllm_config: Any, **kwargs: Any) -> Any:
-        clean_blocks.install()
         # Whether scheduling is async is known only once vLLM has resolved its config.
-        kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
-        scheduler = kind(vllm_config=vllm_config, **kwargs)
-        _cap_hits(scheduler.kv_cache_manager)
-        _keep_spans_whole(scheduler)
-        _end_at_nan_logits(scheduler)
+        return super().__new__(
+            _AsyncCaptureScheduler if vllm_config.scheduler_config.async_scheduling else cls
+        )
+
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, **kwargs: Any) -> None:
+        check_internals()
+        # Attention gives the unused end of a block a weight of zero, which does not hide a NaN that an
+        # earlier request left there.
+        kv_cache_config.needs_kv_cache_zeroing = True
+        super().__init__(vllm_config=vllm_config, kv_cache_config=kv_cache_config, **kwargs)
         # The waiting queues stay ordered by priority. Preempting by priority could take back a chunk that
         # is already scheduled, and leave its blocks in the prefix cache although they were never written.
-        scheduler.policy = SchedulingPolicy.FCFS
-        return scheduler
+        set_existing(self, "policy", SchedulingPolicy.FCFS)
 
-
-def _cap_hits(manager: Any) -> None:
-    """A request's prefix-cache hit ends before the first row that it wants, and not inside a two-way span."""
-    look_up, find_longest = manager.get_computed_blocks, manager.coordinator.find_longest_cache_hit
-    cap: int | None = None
-    spans: Sequence[Span] = ()
-
-    def look_up_capped(request: Any) -> Any:
-        nonlocal cap, spans
-        order = read_order(request.sampling_params)
-        cap, spans = (order.first_token, order.two_way) if order else (None, ())
-        if order and order.afresh:
-            suspects = look_up(request)[0].get_block_ids()
-            manager.evict_blocks({block for group in suspects for block in group})
-            cap = 0
-        return look_up(request)
-
-    def find_longest_capped(block_hashes: Any, longest: int) -> Any:
-        found = find_longest(block_hashes, longest if cap is None else min(longest, cap))
-        while (whole := _last_cut(found[1], spans)) < found[1]:
-            found = find_longest(block_hashes, whole)
-        return found
-
-    manager.get_computed_blocks = look_up_capped
-    manager.coordinator.find_longest_cache_hit = find_longest_capped
-
-
-def _keep_spans_whole(scheduler: Any) -> None:
-    """vLLM's `disable_chunked_mm_input` still cuts an image at which a chunk starts."""
-    schedule = scheduler._try_schedule_encoder_inputs
-
-    def schedule_whole(request: Any, computed: int, new: int, *args: Any, **kwargs: Any) -> Any:
-        if computed < request.num_prompt_tokens and (order := read_order(request.sampling_params)):
-            new = _last_cut(computed + new, order.two_way) - computed
-        return schedule(request, computed, new, *args, **kwargs)
-
-    scheduler._try_schedule_encoder_inputs = schedule_whole
-
-
-def _last_cut(position: int, spans: Sequence[Span]) -> int:
-    return next((start for start, stop in spans if start < position < stop), position)
-
-
-def _end_at_nan_logits(scheduler: Any) -> None:
-    """vLLM would draw some token from them, and go on."""
-    update = scheduler.update_from_output
-
-    def update_and_end(step: Any, result: Any) -> Any:
-        clients = update(step, result)
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        """Ends a request whose logits hold NaN. vLLM would draw some token from them, and go on."""
+        clients = super().update_from_output(scheduler_output, model_runner_output)
         for client in clients.values():
             for output in client.outputs:
                 if output.num_nans_in_logits:
-                    scheduler.finish_requests(output.request_id, RequestStatus.FINISHED_ERROR)
+                    self.finish_requests(output.request_id, RequestStatus.FINISHED_ERROR)
                     output.new_token_ids, output.stop_reason = [], NAN_LOGITS
                     output.finish_reason = FinishReason.ERROR
         return clients
 
-    scheduler.update_from_output = update_and_end
+    def _get_local_prefix_cache_hit(self, request: Any, max_cache_hit_length: int | None = None) -> Any:
+        """A hit ends before the first row that the request wants, and not inside a two-way span."""
+        look_up = super()._get_local_prefix_cache_hit
+        if (order := read_order(request.sampling_params)) is None:
+            return look_up(request, max_cache_hit_length)
+        limits = [limit for limit in (max_cache_hit_length, order.first_token) if limit is not None]
+        hit = look_up(request, min(limits, default=None))
+        if order.afresh:
+            self.kv_cache_manager.evict_blocks({block for group in hit[0].get_block_ids() for block in group})
+            return look_up(request, 0)
+        while (whole := _last_cut(hit[1], order.two_way)) < hit[1]:
+            hit = look_up(request, whole)
+        return hit
+
+    def _try_schedule_encoder_inputs(
+        self, request: Any, computed: int, new: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Ends a chunk outside two-way spans. vLLM's own setting still cuts an image at which a chunk starts."""
+        if computed < request.num_prompt_tokens and (order := read_order(request.sampling_params)):
+            new = _last_cut(computed + new, order.two_way) - computed
+        return super()._try_schedule_encoder_inputs(request, computed, new, *args, **kwargs)
+
+
+class _AsyncCaptureScheduler(CaptureScheduler, AsyncScheduler):
+    pass
+
+
+def _last_cut(position: int, spans: Sequence[Span]) -> int:
+    return next((start for start, stop in spans if start < position < stop), position)

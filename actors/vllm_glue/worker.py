@@ -24,23 +24,22 @@ from vlmtap.actors.rank.buffers import Buffers
 from vlmtap.actors.rank.device import PEAK_BYTES, noting_syncs, use_full_float32
 from vlmtap.actors.rank.editor import Editor, Slots
 from vlmtap.actors.rank.last_block import LastBlock
-from vlmtap.actors.rank.ledger import Follower, Segment, Share
+from vlmtap.actors.rank.ledger import Segment, Share
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.actors.rank.sender import Sender
-from vlmtap.actors.vllm_glue import clean_blocks, early_exit, models, probes
+from vlmtap.actors.vllm_glue import early_exit, models, probes
 from vlmtap.actors.vllm_glue.encoder import wrap_encoder
+from vlmtap.actors.vllm_glue.internals import check_internals
 from vlmtap.actors.vllm_glue.key_cache import KeyCache
 from vlmtap.actors.vllm_glue.memory import budgeting_free_memory
 from vlmtap.actors.vllm_glue.readouts import find_operations
-from vlmtap.actors.vllm_glue.runners import StepLayout, watch_steps, without_graphs
+from vlmtap.actors.vllm_glue.runner import CaptureRunner, StepLayout
 from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE, read_order
 
-if current_platform.is_cpu():
-    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
-
-    from vlmtap.actors.vllm_glue import cpu
+if current_platform.device_type == "cpu":
+    from vlmtap.actors.vllm_glue.cpu.worker import CpuWorker as Worker
 else:
-    from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker.gpu_worker import Worker  # type: ignore[no-redef]
 
 
 class CaptureWorker(Worker):
@@ -53,7 +52,6 @@ class CaptureWorker(Worker):
         self._rehearsing = self._uncompiled = False
         self._syncs: Counter[str] = Counter()
         self._peak_bytes = 0
-        clean_blocks.install()
         if owner := os.environ.get(OWNER_VARIABLE):
             threading.Thread(target=_exit_after, args=(int(owner),), daemon=True).start()
 
@@ -71,19 +69,19 @@ class CaptureWorker(Worker):
             early_exit.loading_first_blocks(extent.decoder_blocks),
         ):
             super().load_model(**kwargs)
+        check_internals()  # After loading, so that the model's own module is checked too.
         model = self.model_runner.get_model()
         decoder = probes.find_decoder(model, family.text_config)
         if not extent.decoder_blocks:
             early_exit.bypass_decoder(decoder.module)
         if extent.tower_stop and isinstance(family, VisionFamily):
             early_exit.stop_tower(model.get_submodule(family.tower_blocks.engine), extent.tower_stop)
-        if current_platform.is_cpu():
-            cpu.install(self.model_runner, self.use_v2_model_runner)
         self._trim_last_block(decoder, family)
-        self._followers: list[Follower] = [self._last_block]
         self._install(model, decoder, family)
-        watch_steps(self.model_runner, self.use_v2_model_runner, self._announce)
-        self._allocate_stage_input()
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        kv_cache_config.needs_kv_cache_zeroing = True  # As the scheduler has it.
+        super().initialize_from_config(kv_cache_config)
 
     def determine_available_memory(self) -> int:
         """vLLM's profile sees the compiled buffers, but runs with no taps."""
@@ -95,14 +93,12 @@ class CaptureWorker(Worker):
         for request_id in scheduler_output.finished_req_ids & self._keys.keys():
             self._recorder.close(key := self._keys.pop(request_id))
             self._key_cache.close(key)
-            for follower in self._followers:
-                follower.close(key)
+            self._last_block.close(key)
         for request in scheduler_output.scheduled_new_reqs:
             if order := read_order(request.sampling_params):
                 self._keys[request.req_id] = order.key
                 self._recorder.open(order)
-                for follower in self._followers:
-                    follower.open(order)
+                self._last_block.open(order)
                 if any(want.keys is not None for want in order.wants):
                     self._key_cache.open(order.key, request.block_ids)
         self._key_cache.follow(scheduler_output.scheduled_cached_reqs, self._keys)
@@ -117,8 +113,7 @@ class CaptureWorker(Worker):
         """Until its end, each step starts with NaN in the buffers, or does without graph and buffers."""
         self._rehearsing, self._uncompiled = True, uncompiled
         if uncompiled and self._extent.compiled_points is not None:
-            runner = self.model_runner
-            self._rehearsal.enter_context(without_graphs(runner, self.use_v2_model_runner, self._decoder))
+            self._rehearsal.enter_context(self.model_runner.without_graphs(self._decoder))
             for probe in self._compiled_probes:
                 self._rehearsal.callback(hooks.attach(probe, self._recorder))
 
@@ -132,10 +127,7 @@ class CaptureWorker(Worker):
 
     def capture_report(self) -> dict[str, Any]:
         """The syncs are those of the rehearsals since the last report."""
-        if current_platform.is_cpu():
-            name, budget = f"CPU with {torch.backends.cpu.get_cpu_capability()}", self.requested_cpu_memory
-        else:
-            name, budget = torch.cuda.get_device_name(self.device), self.requested_memory
+        name, budget = current_platform.get_device_name(self.device.index or 0), self.requested_memory
         sizes = list(self.compilation_config.cudagraph_capture_sizes or ())
         syncs, self._syncs = dict(self._syncs), Counter()
         step_tokens = self.scheduler_config.max_num_batched_tokens
@@ -166,18 +158,20 @@ class CaptureWorker(Worker):
             **self._counts,
             "held": sum(len(holder) for holder in holders) + len(self._last_block),
             "rows_saved": self._last_block.rows_saved,
-            "v2_runner": self.use_v2_model_runner,
             "async_scheduling": overlapped,
-            "decoder_blocks": len(self.get_kv_cache_spec()),
+            "decoder_blocks": len(self.get_kv_cache_layer_configs()),
             "graphs_compiled": compilation_counter.num_aot_compiles,
             "graphs_loaded": compilation_counter.num_aot_artifacts_loaded,
         }
 
     def _memory_taken(self) -> int:
-        if current_platform.is_cpu():
+        if self.device.type == "cpu":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         # The allocator keeps what it once needed, so what is taken now is the peak.
         return self.init_snapshot.free_memory - torch.cuda.mem_get_info(self.device)[0]
+
+    def _make_model_runner(self) -> CaptureRunner:
+        return CaptureRunner(self.vllm_config, self.device, self._announce)
 
     def _step(self, scheduler_output: Any) -> Any:
         with self._recorder.step():
@@ -211,8 +205,6 @@ class CaptureWorker(Worker):
         attending = {probe.point: probe.module for probe in in_decoder if probe.attends}
         two_way = {f"layer.{index}.attention" for index in family.two_way_blocks} & attending.keys()
         self._key_cache = KeyCache(runner, attending, two_way)
-        if two_way and current_platform.is_cpu():
-            self._followers.append(cpu.TwoWayAttention(attending[point] for point in two_way))
         editor = Editor({probe.point: probe.width for probe in eager + in_decoder if probe.editable}, slots)
         self._recorder = Recorder(shares, self._sender.send, self._operations, editor, self._key_cache.layer)
         self._buffers = Buffers(runner.max_num_tokens, self.model_config.dtype, self.device)
@@ -258,16 +250,7 @@ class CaptureWorker(Worker):
         self._counts["steps"] += 1
         self._counts["shared_steps"] += len(segments) > 1
         self._recorder.expect("tokens", segments)
-        for follower in self._followers:
-            follower.expect(segments)
-
-    def _allocate_stage_input(self) -> None:
-        # V1 allocates this in its warm-up, which the CPU worker skips in eager mode.
-        runner = self.model_runner
-        if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
-            runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(
-                batch_size=runner.max_num_tokens, dtype=self.model_config.dtype, device=self.device
-            )
+        self._last_block.expect(segments)
 
 
 def _exit_after(pid: int) -> None:

@@ -21,7 +21,7 @@ from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.heads import Head
 from vlmtap.taps import Op, parse_tap
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+needs_gpu = pytest.mark.gpu_only
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 ROWS, WIDTH = 8, 5

@@ -207,7 +207,7 @@ def test_a_row_that_arrives_twice_is_refused():
         deliver(parcels[0], assembly)
 
 
-@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu_only)])
 def test_a_permuted_tower_shown_over_several_calls(device):
     places = np.array([2, 0, 3, 1])
     image = ImageLayout({"vision": unplaced(4), "image_embeds": unplaced(1)}, {"vision": places})

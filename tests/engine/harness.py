@@ -3,10 +3,11 @@
 import asyncio
 import os
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
+import pytest
 import torch
 
 from tests.engine.processes import starting_engines
@@ -17,6 +18,7 @@ from vlmtap.request import Request
 from vlmtap.settings import Editing, EngineSettings, Prompting, Sampling
 
 TOLERANCE = 1e-4
+ON_GPU = bool(os.environ.get("VLMTAP_TEST_ON_GPU"))
 
 
 def ask(taps, *images, prompt="What is this?", id="row", answer=None, edits=(), tensors=None, **sampling):
@@ -72,6 +74,8 @@ class RunningEngine:
 
     def on_ranks(self, method, *args):
         """Call one of the methods that preload.py gives the workers."""
+        if ON_GPU:
+            pytest.skip("a GPU's engine is spawned, and lacks the methods that break it")
         return self.run(self.engine._llm.collective_rpc(method, args=args))
 
     def stats(self):
@@ -115,7 +119,6 @@ class RunningEngine:
 def running_engine(
     model,
     *,
-    v2=False,
     overlap=False,
     gpu_paths=False,
     taps=None,
@@ -124,17 +127,23 @@ def running_engine(
     editing=None,
     **settings,
 ):
-    """`v2` picks vLLM's V2 model runner, `overlap` its async scheduling, and `gpu_paths` like_gpu.py."""
-    engine_args = (engine_args or {}) | ({"skip_mm_profiling": False} if gpu_paths else {})
+    """`overlap` switches on async scheduling, as a GPU has it, and `gpu_paths` the rest of like_gpu.py."""
+    engine_args = {"async_scheduling": overlap, **(engine_args or {})} | (
+        {"skip_mm_profiling": False} if gpu_paths else {}
+    )
+    if ON_GPU:
+        engine_args = {"gpu_memory_utilization": 0.3} | engine_args
     settings = EngineSettings(
         model=str(model), dtype=dtype, engine_args=engine_args, **{"preparers": 0} | settings
     )
+    if ON_GPU and settings.tensor_parallel * settings.pipeline_parallel > torch.cuda.device_count():
+        pytest.skip("too few GPUs")
     plan = plan_engine(
-        settings, taps, generate=False, gpu=False, editing=editing, open_to_edits=editing is not None
+        settings, taps, generate=False, gpu=ON_GPU, editing=editing, open_to_edits=editing is not None
     )
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    with starting_engines(v2, overlap, gpu_paths):
+    with nullcontext() if ON_GPU else starting_engines(gpu_paths):
         running = RunningEngine(plan, loop)
 
     async def stop():

@@ -10,13 +10,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 GRAPH_SIZES = [1, 2, 4, 8, 16, 48, 64]
-GPU_OPERATORS = (
-    "fused_add_rms_norm_static_fp8_quant",
-    "rms_norm_dynamic_per_token_quant",
-    "rms_norm_static_fp8_quant",
-    "silu_and_mul_quant",
-    "fused_qk_norm_rope",
-)
 
 
 class ReplayedGraph:
@@ -52,23 +45,25 @@ class ReplayedGraph:
 def configuring():
     """For every process that builds or checks vLLM's config."""
     from vllm.config import CompilationMode, CUDAGraphMode
-    from vllm.platforms.cpu import CpuPlatform
 
-    update = CpuPlatform.check_and_update_config
+    from vlmtap.actors.vllm_glue.cpu.platform import TorchCpuPlatform
 
-    def update_and_restore(config):
-        compilation, mode = config.compilation_config, config.compilation_config.mode
+    update = TorchCpuPlatform.check_and_update_config
+
+    def update_with_graphs(config):
         update(config)
-        if mode == CompilationMode.VLLM_COMPILE:
-            compilation.mode, compilation.cudagraph_mode = mode, CUDAGraphMode.PIECEWISE
+        if (compilation := config.compilation_config).mode == CompilationMode.VLLM_COMPILE:
+            compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
             compilation.cudagraph_capture_sizes = GRAPH_SIZES
             compilation.max_cudagraph_capture_size = GRAPH_SIZES[-1]
 
     with mock.patch.multiple(
-        CpuPlatform,
-        check_and_update_config=staticmethod(update_and_restore),
+        TorchCpuPlatform,
+        check_and_update_config=staticmethod(update_with_graphs),
         support_static_graph_mode=staticmethod(lambda: True),
         get_static_graph_wrapper_cls=staticmethod(lambda: f"{__name__}.ReplayedGraph"),
+        get_global_graph_pool=staticmethod(lambda: None),
+        create=True,
     ):
         yield
 
@@ -76,18 +71,10 @@ def configuring():
 @contextmanager
 def running():
     """For the engine's own processes."""
-    from vllm.model_executor.layers import utils as layers
+    from vllm.v1.worker.gpu import cudagraph_utils
 
-    from vlmtap.actors.vllm_glue import cpu, encoder, tickets
+    from vlmtap.actors.vllm_glue import encoder, tickets
     from vlmtap.actors.vllm_glue.worker import CaptureWorker
-
-    library = torch.library.Library("_C", "FRAGMENT")
-    for name in GPU_OPERATORS:  # A compiler pass names them, and finds none in the graph.
-        if not hasattr(torch.ops._C, name):
-            library.define(f"{name}() -> ()")
-
-    def plain_linear(layer, remove_weight):
-        layer.cpu_linear = torch.nn.functional.linear
 
     stats, batches = CaptureWorker.capture_stats, [0]
 
@@ -100,9 +87,7 @@ def running():
 
     with ExitStack() as patches:
         for owner, name, value in [
-            (layers, "dispatch_cpu_unquantized_gemm", plain_linear),
-            (cpu.tower, "install", lambda: None),
-            (cpu.compile_cache, "install", lambda: None),
+            (cudagraph_utils, "graph_capture", lambda *args, **kwargs: ExitStack()),
             (encoder, "read_tickets", read_tickets),
             (CaptureWorker, "capture_stats", more_stats),
         ]:

@@ -14,21 +14,19 @@ from tests.tiny import build, picture
 from vlmtap.errors import BadRequestError, CaptureError, TooLargeError
 from vlmtap.request import Embeddings, ImageSlot, Message, Request
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 STEP_BUDGET = 128
 LAYOUTS = [
-    pytest.param({"preparers": 2}, id="v1-one-rank"),
-    pytest.param({"tensor_parallel": 2}, id="v1-two-ranks"),
-    pytest.param({"pipeline_parallel": 2}, id="v1-two-stages"),
-    pytest.param({"v2": True, "overlap": True}, id="v2-one-rank"),
-    pytest.param(
-        {"v2": True, "overlap": True, "tensor_parallel": 2, "kv_heads": 1}, id="v2-two-ranks-one-kv"
-    ),
-    pytest.param({"v2": True, "pipeline_parallel": 2}, id="v2-two-stages", marks=pytest.mark.full),
+    pytest.param({"preparers": 2}, id="one-rank"),
+    pytest.param({"tensor_parallel": 2}, id="two-ranks"),
+    pytest.param({"pipeline_parallel": 2}, id="two-stages"),
+    pytest.param({"overlap": True}, id="async-one-rank"),
+    pytest.param({"overlap": True, "tensor_parallel": 2, "kv_heads": 1}, id="async-two-ranks-one-kv"),
+    pytest.param({"overlap": True, "pipeline_parallel": 2}, id="async-two-stages", marks=pytest.mark.full),
     pytest.param(
         {"tensor_parallel": 2, "pipeline_parallel": 2, "kv_heads": 1},
-        id="v1-two-by-two-one-kv",
+        id="two-by-two-one-kv",
         marks=pytest.mark.full,
     ),
 ]
@@ -68,8 +66,8 @@ def llava(request, tmp_path_factory):
         "num_gpu_blocks_override": 42,
     }
     with running_engine(model, engine_args=engine_args, heads=write_heads(model.parent), **layout) as running:
-        modes = [(rank["v2_runner"], rank["async_scheduling"]) for rank in running.stats()["ranks"]]
-        assert modes == [(layout.get("v2", False), layout.get("overlap", False))] * running.plan.ranks
+        modes = [rank["async_scheduling"] for rank in running.stats()["ranks"]]
+        assert modes == [layout.get("overlap", False)] * running.plan.ranks
         yield running
 
 

@@ -1,45 +1,71 @@
-"""The CPU attention kernels are as exact as PyTorch's."""
+"""The CPU's attention kernels, against the plainest form of each."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 pytestmark = pytest.mark.engine
 
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    ("rows", "size"), [(577, 64), (729, 72), (1024, 64), (257, 16), (300, 80), (1025, 128)]
-)
-def test_no_less_exact_than_pytorch(dtype, rows, size, monkeypatch):
-    from vlmtap.actors.vllm_glue.cpu import tower
-
-    # Without AVX-512, the product leaves this to PyTorch. The paged kernel's AVX2 build is tested instead.
-    margin = 1.5 if tower._INSTRUCTIONS["avx512_f"] or dtype == torch.float32 else 4
-    monkeypatch.setattr(tower, "_INSTRUCTIONS", {**tower._INSTRUCTIONS, "avx512_f": True})
-    monkeypatch.setattr(tower, "_torch_attention", None)
-
-    def by_torch(*tensors):
-        return torch.nn.functional.scaled_dot_product_attention(*(t.transpose(1, 2) for t in tensors))
-
-    qkv = (2 * torch.randn(2, rows, 3, 3, size, generator=torch.Generator().manual_seed(0))).to(dtype)
-    exact = by_torch(*qkv.double().unbind(2))
-    error = (tower.attend(*qkv.unbind(2)).transpose(1, 2) - exact).norm()
-    assert error <= margin * (by_torch(*qkv.unbind(2)) - exact).norm()
+HEADS, KV_HEADS, SIZE, BLOCK = 4, 2, 8, 4
+# Each request's length and its new tokens: three that decode, a whole prompt, a later chunk, and padding.
+STEP = [(9, 1), (3, 1), (14, 1), (7, 7), (13, 6), (0, 0)]
+IMAGES = {3: [(1, 5)], 4: [(8, 11)]}
 
 
-@pytest.mark.parametrize(("rows", "length"), [(200, 200), (64, 64), (130, 301), (1, 77), (5, 5)])
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 4, 128), (9, 3, 64), (2, 1, 32)])
-def test_decoder_attention_reads_what_vllm_cached(rows, length, heads, kv_heads, size):
-    from vllm import _custom_ops as ops
-
-    from vlmtap.actors.vllm_glue.cpu.prefill import attend
+@pytest.mark.parametrize("two_way", [False, True])
+@pytest.mark.parametrize("soft_cap", [None, 1.5])
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way):
+    from vlmtap.actors.vllm_glue.cpu.attention import TorchAttention, TorchAttentionBuilder
 
     torch.manual_seed(0)
-    q, (k, v) = torch.randn(length, heads, size), torch.randn(2, length, kv_heads, size)
-    cache, table = torch.full((20, kv_heads, 32, 2 * size), torch.nan), torch.randperm(20).int()
-    slots = (32 * table[:, None] + torch.arange(32)).flatten()[:length]
-    ops.cpu_attn_reshape_and_cache(k, v, *cache.view(20, kv_heads, 64, size).chunk(2, 2), slots, "vec")
-    exact = torch.nn.functional.scaled_dot_product_attention(
-        *(tensor.double().transpose(0, 1) for tensor in (q, k, v)), is_causal=True, scale=0.1, enable_gqa=True
-    ).transpose(0, 1)
-    assert (attend(q[-rows:], cache, table, length, 0.1) - exact[-rows:]).abs().max() < 1e-5
+    attention = TorchAttention(HEADS, SIZE, 0.3, KV_HEADS, None, window, "auto", soft_cap)
+    cache = torch.zeros(26, BLOCK, KV_HEADS, 2 * SIZE).transpose(1, 2)
+    cache[25] = torch.nan
+    table = (1 + torch.randperm(24)).view(len(STEP), 4)
+    queries, expected = [], []
+    for request, (length, new) in enumerate(STEP[:-1]):
+        table[request, -(-length // BLOCK) :] = 25  # What an earlier request left in the table.
+        keys, values = torch.randn(2, length, KV_HEADS, SIZE)
+        slots = table[request].repeat_interleave(BLOCK)[:length] * BLOCK + torch.arange(length) % BLOCK
+        attention.do_kv_cache_update(None, keys, values, cache, slots)
+        for position in range(length - new, length):
+            ends = [last for first, last in IMAGES.get(request, ()) if two_way and first <= position <= last]
+            seen = slice(max(position + 1 - (window or length), 0), max([position, *ends]) + 1)
+            queries.append(torch.randn(HEADS, SIZE))
+            scores = 0.3 * torch.einsum("hd,khd->hk", queries[-1], keys[seen].repeat_interleave(2, 1))
+            weights = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores).softmax(1)
+            expected.append(torch.einsum("hk,khd->hd", weights, values[seen].repeat_interleave(2, 1)))
+    lengths, new = torch.tensor(STEP).T
+    step = SimpleNamespace(
+        causal=True,
+        query_start_loc=torch.cat([torch.zeros(1, dtype=torch.long), new.cumsum(0)]),
+        seq_lens=lengths,
+        block_table_tensor=table,
+        mm_req_doc_ranges=IMAGES,
+    )
+    groups = TorchAttentionBuilder(SimpleNamespace(block_size=BLOCK), [], None, "cpu").build(0, step)
+    layer = SimpleNamespace(use_mm_prefix=two_way, mm_prefix_clamp_sliding_window=True)
+    output = torch.empty(len(queries), HEADS, SIZE)
+    attention.forward(layer, torch.stack(queries), None, None, cache, groups, output)
+    assert [len(group.lengths) for group in groups] == [3, 1, 1]
+    torch.testing.assert_close(output, torch.stack(expected))
+
+
+def test_the_gated_delta_rule_in_chunks_equals_token_by_token():
+    from vlmtap.actors.vllm_glue.cpu.linear_attention import gated_delta_rule
+
+    torch.manual_seed(0)
+    queries, keys, values = torch.nn.functional.normalize(torch.randn(3, 1, 150, SIZE), dim=-1)
+    rates, log_decays, start = torch.rand(1, 150), -0.1 * torch.rand(1, 150), torch.randn(1, SIZE, SIZE)
+    log_decays[0, 70] = -200
+    memory, expected = start[0], []
+    for query, key, value, rate, log_decay in zip(
+        *(x[0] for x in (queries, keys, values, rates, log_decays)), strict=True
+    ):
+        memory = memory * log_decay.exp()
+        memory = memory + rate * torch.outer(key, value - key @ memory)
+        expected.append(query @ memory)
+    result = gated_delta_rule(queries, keys, values, rates, log_decays, start)
+    torch.testing.assert_close(result, (torch.stack(expected)[None], memory[None]), atol=1e-4, rtol=0)

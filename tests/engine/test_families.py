@@ -13,7 +13,7 @@ from vlmtap.actors.families import VisionFamily
 from vlmtap.errors import BadRequestError
 from vlmtap.settings import Editing
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 DECODER_TAPS = [
     "embed:all",

@@ -7,7 +7,7 @@ from tests.engine.harness import ask, running_engine
 from tests.tiny import build, picture
 from vlmtap.errors import BadRequestError
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 CAT, DOG = picture(400, 300, seed=1), picture(120, 500, seed=2)
 COMPILED = {"enforce_eager": False, "max_num_batched_tokens": 256}
@@ -69,8 +69,8 @@ def test_compiled_on_two_ranks_from_a_warm_cache(llava):
 
 
 @pytest.mark.full
-def test_compiled_on_the_v2_runner(llava):
-    assert run_compiled(llava, EVERY_POINT, v2=True, overlap=True) == {(1, 0)}
+def test_compiled_with_async_scheduling(llava):
+    assert run_compiled(llava, EVERY_POINT, overlap=True) == {(1, 0)}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_compiled_on_the_v2_runner(llava):
             pytest.param(*case, marks=pytest.mark.full)
             for case in [
                 ("llava", ["layer.2:all", "layer.0:all"], "final", {"pipeline_parallel": 2}),
-                ("llava", ["projector", "image_embeds"], "embed", {"tensor_parallel": 2, "v2": True}),
+                ("llava", ["projector", "image_embeds"], "embed", {"tensor_parallel": 2, "overlap": True}),
                 ("idefics3", ["vision.0"], "vision.1", {}),
                 ("internvl_hf", ["vision.0"], "vision.1", {}),
                 ("qwen2_5_vl", ["vision.0"], "vision.1", {}),

@@ -50,7 +50,7 @@ def model(tmp_path_factory):
 
 
 def load(model, **settings):
-    with starting_engines(v2=False, overlap=False):
+    with starting_engines():
         return vlmtap.load(model, dtype="float32", **settings)
 
 

@@ -79,8 +79,8 @@ def test_keys_are_read_through_a_backend_of_two_kernels():
         MMPrefixAttentionRouting,
         create_composite_attention_backend,
     )
-    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
+    from vlmtap.actors.vllm_glue.cpu.attention import TorchAttentionBackend
     from vlmtap.actors.vllm_glue.key_cache import KeyCache
 
     class Kernel:
@@ -93,7 +93,7 @@ def test_keys_are_read_through_a_backend_of_two_kernels():
         def do_kv_cache_update(self, layer, keys, values, cache, slots):
             cache[0] = torch.cat([keys, values], -1).transpose(0, 1)
 
-    class General(CPUAttentionBackend):
+    class General(TorchAttentionBackend):
         get_impl_cls = staticmethod(lambda: Kernel)
 
     class Causal(General):
@@ -106,7 +106,7 @@ def test_keys_are_read_through_a_backend_of_two_kernels():
     cache = torch.randn(3, 1, 16, 8)
     sizes = {"num_heads": 2, "num_kv_heads": 1, "head_size": 4, "sliding_window": None}
     module = SimpleNamespace(impl=backend.get_impl_cls()(), kv_cache=cache, layer_name="attn", **sizes)
-    group = SimpleNamespace(layer_names=["attn"], kv_cache_spec=SimpleNamespace(block_size=16))
+    group = SimpleNamespace(layer_names=["attn"], block_size=16)
     runner = SimpleNamespace(dtype=torch.float32, kv_cache_config=SimpleNamespace(kv_cache_groups=[group]))
     layer = KeyCache(runner, {"point": module}).layer("point")
     assert (layer.scale, layer.soft_cap) == (0.25, 30.0)

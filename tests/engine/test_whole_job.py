@@ -113,9 +113,7 @@ def test_a_dataset_through_two_ranks_into_s3_and_through_the_examples_stage(tmp_
 
 
 def test_the_readmes_first_command(tmp_path):
-    command = re.search(
-        r"uv run --extra cpu (vlmtap extract .*?[^\\])\n", (ROOT / "README.md").read_text(), re.S
-    )
+    command = re.search(r"uv run (vlmtap extract .*?[^\\])\n", (ROOT / "README.md").read_text(), re.S)
     _, verb, source, output, *flags = shlex.split(command[1].replace("\\\n", ""))
     taps = ["final:last", "final:last_step"]
     flags += ["--dtype", "float32", "--max-new-tokens", "4", "--tap", taps[0], "--tap", taps[1]]
@@ -160,7 +158,7 @@ def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_pat
     added = {"pooled": "layer.2:prompt:mean", "early": "layer.1:text/-3.."}
     new_taps = [f"{name}={tap}" for name, tap in added.items()]
     settings = {"dtype": "float32", "processor_args": {"do_image_splitting": False}}
-    with starting_engines(v2=False, overlap=False):
+    with starting_engines():
         engine = vlmtap.load(SMOLVLM, taps=taps + new_taps, **settings)
     with engine:
         assert not ray.is_initialized()
@@ -176,7 +174,7 @@ def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_pat
     plan = plan_engine(EngineSettings(model=SMOLVLM, **settings), taps + new_taps, False, gpu=False)
     with connect(new=True), own_engines(build_engine(plan), "both jobs") as app:
         adding = vlmtap.extract(folder / "rows.jsonl", output, service=app, taps=new_taps, add_taps=True)
-        assert (adding.skipped, adding.stored, adding.failed) == (0, 2, 0)
+        assert (adding.skipped, adding.stored, adding.failed) == (2, 2, 0)
         assert {path: path.read_bytes() for path in before} == before
         resuming = vlmtap.extract(folder / "rows.jsonl", output, service=app, taps=taps)
     assert (resuming.skipped, resuming.stored, resuming.failed) == (2, 1, 1)

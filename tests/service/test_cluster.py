@@ -96,9 +96,7 @@ def test_a_replica_that_spans_nodes_leaves_every_gpu_to_its_ranks(placed, worker
     assert sorted(ranks) == [(worker, [gpu]) for worker in sorted(workers) for gpu in "01"]
 
 
-def test_only_gpus_that_their_node_s_vllm_can_use_count(workers, monkeypatch):
-    assert not nodes.cluster_has_gpus()  # the tests' vLLM is a CPU build
-    monkeypatch.setattr(nodes, "vllm_is_cpu_build", lambda: False)
+def test_the_workers_gpus_count_though_the_head_has_none(workers):
     assert nodes.cluster_has_gpus()
 
 

@@ -7,8 +7,8 @@ from botocore.httpsession import URLLib3Session
 from tests.store.records import MANIFEST, write_shard
 from tests.store.test_s3 import refusal
 from vlmtap.corpus import CorpusSettings, find_corpus
-from vlmtap.corpus.fetch import fetch
 from vlmtap.errors import StoreError, UnavailableError, UsageError
+from vlmtap.io.fetch import fetch
 from vlmtap.io.s3.client import S3Client
 from vlmtap.store import WriteSession, check_writable, open_location, open_store, s3_upload
 

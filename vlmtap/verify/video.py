@@ -42,9 +42,7 @@ def open_video(video: Video) -> dict[str, Any]:
     return opened | {"frames": [frames[n] for n in shown], "rate": rate, "times": [times[n] for n in shown]}
 
 
-def with_sampling(
-    opened: dict[str, Any], processor: Any, options: dict[str, Any] | None = None
-) -> dict[str, Any]:
+def with_sampling(opened: dict[str, Any], processor: Any, options: dict[str, Any]) -> dict[str, Any]:
     """The processor's arguments for a video, beside the `options` that it is given anyway."""
     video, rate, times, own = opened["video"], opened["rate"], opened["times"], processor.video_processor
     start, end = (video.start or 0) * rate, np.inf if video.end is None else video.end * rate
@@ -61,7 +59,7 @@ def with_sampling(
         "videos": [[np.stack([opened["frames"][step] for step in chosen])]],
         "video_metadata": [[metadata]],
         "do_sample_frames": False,
-        **_pixel_budget(own, options or {}, len(chosen)),
+        **_pixel_budget(own, options, len(chosen)),
     }
 
 

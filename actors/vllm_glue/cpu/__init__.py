@@ -1,21 +1,15 @@
-"""What a rank does differently on a CPU."""
+"""Runs vLLM's official wheel, which has only GPU kernels, on a CPU with plain PyTorch."""
 
-from typing import Any
+import os
 
-import torch
-
-from vlmtap.actors.vllm_glue.cpu import all_reduce, compile_cache, heap, prefill, runner, tower
-from vlmtap.actors.vllm_glue.cpu.two_way import TwoWayAttention
-
-__all__ = ["TwoWayAttention", "install"]
+FORCE_VARIABLE = "VLMTAP_CPU"
+"""Set for an engine that is planned for the CPU, although vLLM may find a GPU that is hidden from it."""
 
 
-def install(model_runner: Any, v2: bool) -> None:
-    if not v2:
-        runner.install(model_runner)
-    heap.install()
-    tower.install()
-    compile_cache.install()
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        prefill.install()
-        all_reduce.install()
+def platform_plugin() -> str | None:
+    """vLLM calls this as it starts. The platform takes over only where vLLM has none of its own."""
+    from vllm.platforms import builtin_platform_plugins
+
+    if os.environ.get(FORCE_VARIABLE) or not any(detect() for detect in builtin_platform_plugins.values()):
+        return f"{__name__}.platform.TorchCpuPlatform"
+    return None

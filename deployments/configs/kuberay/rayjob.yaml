@@ -19,7 +19,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: &image example.com/vlmtap:0.2.0  # yours, with vlmtap[cuda] and a C compiler
+              image: &image example.com/vlmtap:0.2.0  # yours, with vlmtap and a C compiler
               envFrom: &secrets
                 - secretRef: {name: vlmtap, optional: true}
               resources:

@@ -25,7 +25,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: example.com/vlmtap:0.2.0  # yours, with vlmtap[cuda] and a C compiler
+              image: example.com/vlmtap:0.2.0  # yours, with vlmtap and a C compiler
               envFrom:
                 - secretRef: {name: vlmtap}  # VLMTAP_API_KEY; the service does not start without it
               resources:

@@ -1,22 +1,35 @@
-"""Sums over ranks through shared memory. vLLM's AVX2 build uses TCP, which halves the speed of decoding."""
+"""Collectives between CPU ranks. A sum goes through shared memory, since gloo's TCP halves the speed of decoding."""
 
 import tempfile
 import time
-from functools import cache
+from typing import Any
 
 import torch
-from vllm.distributed import get_tp_group
+import torch.distributed
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.distributed.parallel_state import in_the_same_node_as
 
 _SLOT_BYTES = 1 << 20
 _CACHE_LINE = 64
 
 
-def install() -> None:
-    group = get_tp_group()
-    if group.world_size > 1 and all(in_the_same_node_as(group.cpu_group)):
-        _board()
-        group.device_communicator.all_reduce = _all_reduce
+class SharedMemoryCommunicator(DeviceCommunicatorBase):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        on_one_node = self.unique_name.startswith("tp") and all(in_the_same_node_as(self.cpu_group))
+        self._board = self._shared_board() if on_one_node else None
+
+    def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
+        return super().all_reduce(input_.clone()) if self._board is None else self._board.sum(input_)
+
+    def _shared_board(self) -> "Board":
+        # The name goes once all have mapped it, so a rank that is killed leaves nothing behind.
+        with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="vlmtap-") as file:
+            paths = [file.name]
+            torch.distributed.broadcast_object_list(paths, self.ranks[0], self.cpu_group)
+            board = Board(paths[0], self.rank_in_group, self.world_size)
+            torch.distributed.barrier(self.cpu_group)
+        return board
 
 
 class Board:
@@ -45,23 +58,3 @@ class Board:
                 time.sleep(0)
             torch.sum(slots, 0, out=result)
         return total
-
-
-@cache
-def _board() -> Board:
-    group = get_tp_group()
-    # The name goes once all have mapped it, so a rank that is killed leaves nothing behind.
-    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="vlmtap-") as file:
-        path = group.broadcast_object(file.name)
-        board = Board(path, group.rank_in_group, group.world_size)
-        group.barrier()
-    return board
-
-
-# As an operator, it stays whole in a compiled graph.
-@torch.library.custom_op("vlmtap::all_reduce", mutates_args=())
-def _all_reduce(tensor: torch.Tensor) -> torch.Tensor:
-    return _board().sum(tensor)
-
-
-_all_reduce.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
