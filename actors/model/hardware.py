@@ -29,6 +29,7 @@ def _count_cards() -> int:
     if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
         raise UsageError(
             f"this machine has a GPU, but CUDA {torch.version.cuda} cannot start on it; install an NVIDIA "
-            "driver that supports it (`nvidia-smi` shows the newest that yours does), or set CUDA_VISIBLE_DEVICES= to use the CPU"
+            "driver that supports it (`nvidia-smi` shows the newest that yours does), or use the CPU by "
+            "setting CUDA_VISIBLE_DEVICES to nothing"
         )
     return count

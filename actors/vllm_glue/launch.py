@@ -40,7 +40,7 @@ def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmCl
     if current_platform.device_type != ("cuda" if plan.gpu else "cpu"):
         raise UsageError(
             f"the engine is planned for a {'GPU' if plan.gpu else 'CPU'}, but vLLM has chosen "
-            f"{type(current_platform).__name__} in this process; set CUDA_VISIBLE_DEVICES before importing vLLM"
+            f"{type(current_platform).__name__}; set CUDA_VISIBLE_DEVICES before you import vLLM"
         )
     models.register()  # vLLM has called it already if this process used vLLM before, but to no effect.
     known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}

@@ -30,7 +30,7 @@ def budgeting_free_memory() -> Iterator[None]:
     from vllm.v1.worker import gpu_worker
 
     def share_of_free(snapshot: Any, cache_config: Any, *_: object) -> int:
-        return int(snapshot.free_memory * cache_config.gpu_memory_utilization)
+        return int(snapshot.free_memory * cache_config.resolved_gpu_memory_utilization)
 
     with replaced(gpu_worker, "request_memory", share_of_free):
         yield

@@ -60,7 +60,7 @@ class CaptureScheduler(Scheduler):
     def _try_schedule_encoder_inputs(
         self, request: Any, computed: int, new: int, *args: Any, **kwargs: Any
     ) -> Any:
-        """Ends a chunk outside two-way spans. vLLM's own setting still cuts an image at which a chunk starts."""
+        """Ends a chunk outside two-way spans. vLLM's setting still cuts an image that starts a chunk."""
         if computed < request.num_prompt_tokens and (order := read_order(request.sampling_params)):
             new = _last_cut(computed + new, order.two_way) - computed
         return super()._try_schedule_encoder_inputs(request, computed, new, *args, **kwargs)

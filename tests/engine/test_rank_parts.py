@@ -117,6 +117,7 @@ def test_keys_are_read_through_a_backend_of_two_kernels():
 def test_a_worker_starts_on_a_card_that_a_notebook_uses_and_switches_tf32_off(
     shares_gpu, budget, monkeypatch
 ):
+    from vllm.config import CacheConfig
     from vllm.v1.worker import gpu_worker
 
     from vlmtap.actors.vllm_glue.worker import MOST_KV_BYTES, CaptureWorker, Worker
@@ -124,7 +125,7 @@ def test_a_worker_starts_on_a_card_that_a_notebook_uses_and_switches_tf32_off(
     def init_device(self):
         card = SimpleNamespace(total_memory=24 << 30, free_memory=12 << 30, device_="cuda:0")
         with suppress(ValueError):
-            self.budget = gpu_worker.request_memory(card, SimpleNamespace(gpu_memory_utilization=0.75), 0)
+            self.budget = gpu_worker.request_memory(card, CacheConfig(gpu_memory_utilization=0.75), 0)
 
     monkeypatch.setattr(Worker, "init_device", init_device)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)

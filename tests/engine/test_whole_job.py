@@ -173,10 +173,11 @@ def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_pat
     (output / "_vlmtap.json").write_text(json.dumps(manifest))
     plan = plan_engine(EngineSettings(model=SMOLVLM, **settings), taps + new_taps, False, gpu=False)
     with connect(new=True), own_engines(build_engine(plan), "both jobs") as app:
-        adding = vlmtap.extract(folder / "rows.jsonl", output, service=app, taps=new_taps, add_taps=True)
+        job = {"service": app, "messages_column": "conversations", "prompt": manifest["settings"]["prompt"]}
+        adding = vlmtap.extract(folder / "rows.jsonl", output, taps=new_taps, add_taps=True, **job)
         assert (adding.skipped, adding.stored, adding.failed) == (2, 2, 0)
         assert {path: path.read_bytes() for path in before} == before
-        resuming = vlmtap.extract(folder / "rows.jsonl", output, service=app, taps=taps)
+        resuming = vlmtap.extract(folder / "rows.jsonl", output, taps=taps, **job)
     assert (resuming.skipped, resuming.stored, resuming.failed) == (2, 1, 1)
     assert shard.read_bytes() == before[shard] and len(pq.read_table(output)) == 3
     store = vlmtap.open(output)

@@ -34,7 +34,7 @@ class RequestGroup:
         return (self.rows.stop - self.rows.start) // len(self.lengths)
 
     def mask(self, window: int | None, two_way: bool, images_in_window: bool) -> torch.Tensor | None:
-        """`[requests, 1, queries, keys]`: which keys each query sees. None if the kernel can tell by itself."""
+        """`[requests, 1, queries, keys]`: the keys that each query sees, or None if plainly causal."""
         if (kind := (window, two_way, images_in_window)) not in self.masks:
             longest = max(self.lengths)
             whole_prompts = min(self.lengths) == longest and self.queries in (1, longest)

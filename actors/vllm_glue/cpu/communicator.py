@@ -1,4 +1,4 @@
-"""Collectives between CPU ranks. A sum goes through shared memory, since gloo's TCP halves the speed of decoding."""
+"""Collectives between CPU ranks. Sums use shared memory, since gloo's TCP halves the speed of decoding."""
 
 import tempfile
 import time

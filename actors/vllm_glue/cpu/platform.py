@@ -27,7 +27,10 @@ class TorchCpuPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{_PACKAGE}.worker.CpuWorker"
         vllm_config.parallel_config.disable_custom_all_reduce = True
-        vllm_config.compilation_config.inductor_compile_config |= {
+        compilation = vllm_config.compilation_config
+        # vLLM fills these in only together with the sizes of CUDA graphs.
+        compilation.compile_sizes = compilation.compile_sizes or []
+        compilation.inductor_compile_config |= {
             "size_asserts": False,
             "combo_kernels": False,
             "benchmark_combo_kernel": False,

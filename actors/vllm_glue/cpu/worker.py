@@ -35,6 +35,9 @@ class CpuModelRunner(GPUModelRunner):
             # The layers move their states from block to block themselves, where vLLM would launch kernels.
             set_existing(self.model_state, "prefix_caching", False)
 
+    def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
+        """It measures the memory of sampling settings that no request has."""
+
     def _init_kv_zero_meta(self) -> None:
         self.kv_block_zeroer = self
 
