@@ -35,7 +35,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--gpu"):
         os.environ["VLMTAP_TEST_ON_GPU"] = "1"
-    else:
+    elif os.path.exists("/dev/nvidiactl"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

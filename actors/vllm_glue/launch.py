@@ -85,6 +85,8 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # Its attention would round to TF32's ten bits.
     if not plan.gpu:
         os.environ[cpu.FORCE_VARIABLE] = "1"
+        # An empty value hides GPUs too, but vLLM then takes Triton for usable, and some models launch it.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // (plan.ranks * engines_on_node), 1))
         for name, value in CPU_ALLOCATOR.items():
             os.environ.setdefault(name, value)
