@@ -1,5 +1,6 @@
 """Files that rot, go missing or come from elsewhere."""
 
+import pickle
 import shutil
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from tests.store.records import COLUMNS, MANIFEST, assert_same, make_record, wri
 from vlmtap.cli import main
 from vlmtap.errors import StoreError
 from vlmtap.record import Failure
-from vlmtap.store import ShardWriter, Totals, WriteSession, open_store, read_shard_ids, write_failures
+from vlmtap.store import ShardWriter, Store, Totals, WriteSession, open_store, read_shard_ids, write_failures
 from vlmtap.store.shards import shard_name
 
 SHARD = shard_name("ab")
@@ -138,18 +139,30 @@ def test_a_shard_without_checksums_is_read(run):
     assert open_store(run).matrix()[0] == ["a", "b", "c"]
 
 
-def test_a_missing_shard_stops_export_and_readers_warn(run, capsys, caplog):
+def test_a_missing_shard_stops_export_until_its_rows_are_stored_again(run, capsys, caplog):
     (run / SHARD).unlink()
     assert export(run) == 1 and SHARD in capsys.readouterr().err
     assert not caplog.text and not (run.parent / "out.npy").exists()
-    assert [record.id for record in open_store(run)] == ["c"] and SHARD in caplog.text
 
-    caplog.clear()
     with WriteSession(run, MANIFEST) as session:
         write_shard(session.target, ["a", "b", "d"])
         assert export(run) == 2 and SHARD not in capsys.readouterr().err  # unfinished, but no row is lost
         session.finish()
     assert open_store(run).ids() == list("abcd") and not caplog.text
+
+
+@pytest.mark.parametrize("read", [len, Store.ids, Store.table, *(read for read, _ in READERS.values())])
+def test_a_missing_shard_stops_every_reader(run, read):
+    (run / SHARD).unlink()
+    with pytest.raises(StoreError, match=rf"lost 2 of its rows.*{SHARD}.*partial=True"):
+        read(open_store(run))
+
+
+def test_what_is_left_can_be_inspected_and_read_on_request(run, caplog):
+    (run / SHARD).unlink()
+    assert open_store(run).summary()["rows"] == 1 and SHARD in caplog.text
+    store = pickle.loads(pickle.dumps(open_store(run, partial=True)))
+    assert [record.id for record in store] == store.matrix()[0] == ["c"]
 
 
 def test_a_job_that_does_not_redo_a_missing_shard_says_so(run, caplog):

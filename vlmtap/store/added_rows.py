@@ -30,7 +30,7 @@ class AddedShards(ShardSet):
     """The shards of one set of added taps, without the rows that match no row of `store`."""
 
     def __init__(self, added: ShardSet, store: ShardSet) -> None:
-        super().__init__(added.url, added.manifest)
+        super().__init__(added.url, added.manifest, store.partial)
         self._store = store
 
     @cached_property

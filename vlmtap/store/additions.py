@@ -46,7 +46,7 @@ class AdditionSession(WriteSession):
         """Positions mean nothing beside other tokens. A store without digests has no other check."""
         target, store = self.target, self.store.target
         strays: dict[str, set[str]] = defaultdict(set)
-        added, stored = ShardSet(target.url, target.manifest), ShardSet(store.url, store.manifest)
+        added, stored = (ShardSet(one.url, one.manifest, partial=True) for one in (target, store))
         for row_id, shard, same_prompt in token_mismatches(added, stored):
             strays[shard].add(row_id)
             self.rejected.append(_rejection(row_id, same_prompt))

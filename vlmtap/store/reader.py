@@ -36,9 +36,11 @@ logger = logging.getLogger(__name__)
 class Store:
     """Records by id. The shards are listed once, when first needed; open it again to see later ones."""
 
-    def __init__(self, url: str, manifest: Manifest, additions: Sequence[ShardSet] = ()) -> None:
+    def __init__(
+        self, url: str, manifest: Manifest, additions: Sequence[ShardSet] = (), partial: bool = False
+    ) -> None:
         self.url = url
-        self._rows = ShardSet(url, manifest)
+        self._rows = ShardSet(url, manifest, partial)
         self._additions = [AddedShards(added, self._rows) for added in additions]
         parts = [(column, one) for one in (self._rows, *self._additions) for column in one.manifest.columns]
         self._owners = {column.name: one for column, one in parts}
@@ -197,6 +199,8 @@ class Store:
 
     def summary(self) -> dict[str, Any]:
         """What `vlmtap inspect` shows, as plain JSON values."""
+        if not self._rows.partial:  # A store that has lost rows is the one that most needs inspecting.
+            return Store(self.url, self._rows.manifest, self._additions, partial=True).summary()
         return self._rows.summary() | {
             "columns": [asdict(column) for column in self.columns.values()],
             "meta": self._rows.manifest.meta_columns,
@@ -209,7 +213,7 @@ class Store:
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.url, self._rows.manifest, self._additions)
+        return Store, (self.url, self._rows.manifest, self._additions, self._rows.partial)
 
     def __repr__(self) -> str:
         return f"<vlmtap store {self.url}: {', '.join(self.columns)}>"
@@ -226,8 +230,7 @@ def _extend(record: Record, row: pa.Table | None, manifest: Manifest) -> None:
 def require_complete(store: Store, columns: Iterable[Column]) -> None:
     """Refuses to export columns that may lack rows, since the exported file would not show it."""
     partial = "or give --partial to export the rows that it has"
-    if loss := store._rows.describe_loss():
-        raise StoreError(f"{loss}; run the job again to redo them, {partial}")
+    len(store)  # This raises if a shard is missing, which is a likelier cause than those below.
     # The service adds a row at a time, and has no end to reach.
     if store.settings.get("written_by") != "service" and not store._rows.is_finished():
         raise UsageError(
@@ -254,8 +257,11 @@ def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> 
     return store._owners[column.name].scan(column)
 
 
-def open_store(url: str | os.PathLike[str]) -> Store:
-    """Open the output of a job, finished or not, in a folder or at `s3://bucket/prefix`."""
+def open_store(url: str | os.PathLike[str], *, partial: bool = False) -> Store:
+    """Open the output of a job, finished or not, in a folder or at `s3://bucket/prefix`.
+
+    If a shard has gone missing, reading raises a StoreError. With `partial`, it gives the rows that are left.
+    """
     location = open_location(url, HASTY_SECONDS)
     try:
         manifest = read_manifest(location)
@@ -264,4 +270,4 @@ def open_store(url: str | os.PathLike[str]) -> Store:
         raise UsageError(str(error)) from None
     if manifest is None:
         raise UsageError(f"{location.url} is not a vlmtap store: it has no {MANIFEST}")
-    return Store(location.url, manifest, additions)
+    return Store(location.url, manifest, additions, partial)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from vlmtap.errors import StoreError
 from vlmtap.record import Column
 from vlmtap.store.failures import ERRORS, is_reconciled, read_failures
 from vlmtap.store.index import Contents, DamagedIndexError, Index, find_contents, read_index
@@ -29,10 +30,11 @@ class ShardSet:
     """Each id counts once. The shards are listed once, when first needed.
 
     Reading a shard that a job has replaced since then raises StoreError, because its rows may have changed.
+    So does finding that rows which the index lists are in no shard, unless `partial` is set.
     """
 
-    def __init__(self, url: str, manifest: Manifest) -> None:
-        self.url, self.manifest = url, manifest
+    def __init__(self, url: str, manifest: Manifest, partial: bool = False) -> None:
+        self.url, self.manifest, self.partial = url, manifest, partial
         self._location = open_location(url)
 
     @cached_property
@@ -46,7 +48,13 @@ class ShardSet:
     @cached_property
     def contents(self) -> Contents:
         if self._found.lost:
-            logger.warning("%s; run the job again to redo them", self._found.describe_loss(self.url))
+            loss = f"{self._found.describe_loss(self.url)}; run the job again to redo them"
+            if not self.partial:
+                raise StoreError(
+                    f"{loss}, or read the rows that are left with vlmtap.open(..., partial=True) "
+                    "or `vlmtap export --partial`"
+                )
+            logger.warning("%s", loss)
         return self._found
 
     @cached_property
@@ -75,10 +83,6 @@ class ShardSet:
     def is_changing(self) -> bool:
         """Whether a job is storing rows here now. One that only adds taps leaves these shards as they are."""
         return is_being_written(self._location) and not self.is_finished()
-
-    def describe_loss(self) -> str | None:
-        """Names the shards that the stored index lists and that are missing, if there are any."""
-        return self._found.describe_loss(self.url) if self._found.lost else None
 
     def ask_index(self, question: Callable[[Index], Answer]) -> Answer:
         """The index is read only as far as it is needed, so any question may be the first to meet damage."""
@@ -166,4 +170,4 @@ class ShardSet:
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardSet, (self.url, self.manifest)
+        return ShardSet, (self.url, self.manifest, self.partial)
