@@ -300,3 +300,18 @@ def test_a_process_can_fork_after_a_thread_has_decoded():
         child.join(20)
     child.kill()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("profile", "compatible_with", "read"), [(5, 0, False), (10, 0, False), (8, 4, True)]
+)
+def test_dolby_vision_is_read_only_with_an_ordinary_base_layer(profile, compatible_with, read):
+    file = pan(frames=2)
+    at = file.rindex(b"btrt")  # The bit rates are optional, so the configuration can take their place.
+    record = b"dvcC" + bytes([1, 0, profile << 1, 0b1101, compatible_with << 4]).ljust(12, b"\0")
+    file = file[:at] + record + file[at + len(record) :]
+    if read:
+        assert len(read_clip(Video(file), EVERY_FRAME).frames) == 2
+    else:
+        with pytest.raises(BadRequestError, match=f"Dolby Vision profile {profile}"):
+            VideoFile(file)

@@ -8,9 +8,9 @@ import numpy as np
 from av.sidedata.sidedata import SideDataContainer
 
 from vlmtap.errors import BadRequestError
+from vlmtap.hdr import HLG, PQ
 
-# Transfer characteristics and colour primaries, as ITU-T H.273 numbers them.
-_PQ, _HLG = 16, 18
+# Colour primaries, as ITU-T H.273 numbers them.
 _BT709, _UNSPECIFIED, _BT2020 = 1, 2, 9
 
 _WHITE_NITS = 203  # HDR's reference white in ITU-R BT.2408
@@ -34,6 +34,7 @@ class Display:
         """Call it before decoding, which changes the stream's size to that of the latest frame."""
         if (codec := stream.codec_context) is None:
             raise BadRequestError("FFmpeg has no decoder for the video's codec; convert it to H.264")
+        _check_dolby_vision(codec.coded_side_data.get("dovi_conf"))
         return cls(round(codec.width * (stream.sample_aspect_ratio or 1)), codec.height)
 
     def pixels(self, frame: Any) -> np.ndarray:
@@ -42,10 +43,22 @@ class Display:
         options: dict[str, Any] = {"threads": 1}
         if (frame.width, frame.height) != (self.width, self.height):
             options |= {"width": self.width, "height": self.height, "interpolation": "BICUBIC"}
-        if frame.color_trc in (_PQ, _HLG):
+        if frame.color_trc in (PQ, HLG):
             codes = frame.to_ndarray(format="rgb48le", **options)
             return _upright(_tone_mapped(codes, frame.color_trc, frame.color_primaries), frame)
         return _upright(frame.to_ndarray(format="rgb24", **options), frame)
+
+
+def _check_dolby_vision(configuration: bytes | None) -> None:
+    """Most profiles add to an ordinary video. The others have a colour space that FFmpeg takes for YUV."""
+    if configuration is None:
+        return
+    profile, compatible_with = configuration[2], configuration[7]
+    if profile == 5 or (profile >= 10 and not compatible_with):
+        raise BadRequestError(
+            f"the video is Dolby Vision profile {profile}, whose colours cannot be decoded; "
+            "convert it to HDR10 or SDR"
+        )
 
 
 def _upright(pixels: np.ndarray, frame: Any) -> np.ndarray:
@@ -73,7 +86,7 @@ def _tone_mapped(codes: np.ndarray, transfer: int, primaries: int) -> np.ndarray
             "the video is HDR with primaries other than BT.2020 or BT.709; convert it to SDR"
         )
     light = _light_of_codes(transfer)[codes]
-    if transfer == _HLG:  # HLG records the scene's light, to which a display applies a gamma of 1.2.
+    if transfer == HLG:  # HLG records the scene's light, to which a display applies a gamma of 1.2.
         light *= (light @ _BT2020_LUMINANCE)[..., None] ** 0.2 * (_HLG_PEAK_NITS / _WHITE_NITS)
     if primaries != _BT709:
         light = (light @ _BT2020_TO_BT709.T).clip(0)
@@ -88,7 +101,7 @@ def _tone_mapped(codes: np.ndarray, transfer: int, primaries: int) -> np.ndarray
 def _light_of_codes(transfer: int) -> np.ndarray:
     """The curves of ITU-R BT.2100. For PQ, 1 is reference white; for HLG, it is the scene's peak."""
     signal = np.linspace(0, 1, 2**16)
-    if transfer == _HLG:
+    if transfer == HLG:
         upper = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
         return np.where(signal <= 0.5, signal**2 / 3, upper).astype(np.float32)
     root = signal ** (1 / 78.84375)

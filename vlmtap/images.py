@@ -4,7 +4,6 @@ import io
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlmtap.depth import Depth, check_deep_colour, declared_depth, is_deep_grey, to_8_bits
 from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.hdr import is_hdr
 from vlmtap.png import without_large_notes
 
 MAX_PIXELS = 80_000_000
@@ -53,11 +53,13 @@ def decode_image(data: bytes, white_level: int | None = None) -> np.ndarray:
     `white_level` is the value of white in deep grey whose file declares no depth.
     """
     with _opened(data) as image:
+        _refuse_hdr(data)
         return np.array(_upright_rgb(image, declared_depth(image, data), white_level))
 
 
 def decode_picture(data: bytes, white_level: int | None = None) -> Image.Image:
     with _opened(data) as image:
+        _refuse_hdr(data)
         picture = _upright_rgb(image, declared_depth(image, data), white_level).copy()
     picture.info.clear()  # Or a processor could turn it once more.
     return picture
@@ -65,6 +67,7 @@ def decode_picture(data: bytes, white_level: int | None = None) -> Image.Image:
 
 def to_file(image: Image.Image) -> bytes:
     """Lossless, with its mode, depth and orientation, so that it is treated as its own file would be."""
+    _refuse_hdr(_source_file(image))
     file, depth, tags = io.BytesIO(), declared_depth(image), image.getexif()
     if depth.white:
         _upright_rgb(image, depth, None).save(file, "PNG", compress_level=1)
@@ -78,6 +81,7 @@ def to_file(image: Image.Image) -> bytes:
 def picture_to_image(image: Image.Image) -> np.ndarray | bytes:
     """An open image as a request holds it: RGB pixels, or a file if the engine's white level may apply."""
     if not is_deep_grey(image):
+        _refuse_hdr(_source_file(image))
         return np.array(_upright_rgb(image, Depth(), None))
     with _naming_damage():
         return to_file(image)
@@ -87,6 +91,8 @@ def depth_changes_pixels(data: bytes) -> bool:
     """Whether scaling a file from all of its 16 bits, with zero as black, gives another picture than ours."""
     try:
         with _opened(data) as image:
+            if is_hdr(data):
+                return True
             depth = declared_depth(image, data)
             if not (is_deep_grey(image) or depth.deep_colour):
                 return False
@@ -97,6 +103,24 @@ def depth_changes_pixels(data: bytes) -> bool:
             return ours != _to_rgb(image, Depth(), 1 if image.mode == "F" else 65535)
     except BadRequestError:  # It is no image, so no row was made from it as one.
         return False
+
+
+def _refuse_hdr(data: bytes) -> None:
+    """Pillow keeps only 8 of its bits, which are too few to tone-map."""
+    if is_hdr(data):
+        raise BadRequestError("the image is HDR (PQ or HLG), and would look washed out; convert it to SDR")
+
+
+def _source_file(image: Image.Image) -> bytes:
+    """The file of an image that may be HDR. Once Pillow has loaded its pixels, it has none."""
+    file = getattr(image, "fp", None)
+    if image.format not in ("AVIF", "HEIF", "PNG") or file is None or getattr(file, "closed", False):
+        return b""
+    position = file.tell()
+    file.seek(0)
+    data = file.read()
+    file.seek(position)
+    return data
 
 
 def _upright_rgb(image: Image.Image, depth: Depth, white_level: int | None) -> Image.Image:
@@ -170,7 +194,7 @@ def array_to_picture(pixels: np.ndarray) -> Image.Image:
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(without_large_notes(data)), formats=_formats()) as image:
+        with _open(data) as image:
             check_size(image.width, image.height)
             yield image
     except BadRequestError:
@@ -183,14 +207,18 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise BadRequestError(f"the image is damaged: {' '.join(str(error).split())}") from error
 
 
-@cache
-def _formats() -> tuple[str, ...]:
+def _open(data: bytes) -> Image.Image:
     try:
-        import pillow_heif
+        return Image.open(io.BytesIO(without_large_notes(data)), formats=_FORMATS)
+    except UnidentifiedImageError:
+        if not (data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS):
+            raise
+    try:
+        from pillow_heif import HeifImageFile
     except ImportError:
-        return _FORMATS
-    pillow_heif.register_heif_opener()
-    return (*_FORMATS, "HEIF")
+        raise BadRequestError("the image is HEIC; install vlmtap[heic] to read it") from None
+    # Registering it as a plugin would change Pillow for the whole of the user's program.
+    return HeifImageFile(io.BytesIO(data))
 
 
 def check_size(width: int, height: int) -> None:
@@ -209,13 +237,11 @@ def _aspect(width: int, height: int) -> float:
 def _why_unknown(data: bytes) -> str:
     if not data:
         return "the image file is empty"
-    if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and "HEIF" not in _formats():
-        return "the image is HEIC; install vlmtap[heic] to read it"
     if data[:256].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
         return "the file holds HTML or XML, not an image"
     if data.startswith(b"version https://git-lfs"):
         return "the file is a Git LFS pointer, not an image; run git lfs pull"
-    return f"the file is damaged or not an image; the formats read are {', '.join(_formats())}"
+    return f"the file is damaged or not an image; the formats read are {', '.join(_FORMATS)} and HEIC"
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -14,6 +14,11 @@ def significant_bits(data: bytes) -> int | None:
     return next((body[0] for kind, body, _ in _chunks(data) if kind == b"sBIT" and body), None)
 
 
+def transfer_function(data: bytes) -> int | None:
+    """The transfer function that a PNG file declares, by its number in ITU-T H.273."""
+    return next((body[1] for kind, body, _ in _chunks(data) if kind == b"cICP" and len(body) > 1), None)
+
+
 def without_large_notes(data: bytes) -> bytes:
     """A file less the colour profile and the notes that do not affect its pixels, if it is a PNG.
 

@@ -11,7 +11,7 @@ from PIL import Image, PngImagePlugin
 
 from tests.inputs.corpora import encode
 from vlmtap.errors import BadRequestError, TooLargeError
-from vlmtap.images import array_to_image, decode_image
+from vlmtap.images import array_to_image, decode_image, depth_changes_pixels, picture_to_image, to_file
 
 UPRIGHT = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
 AS_STORED = {
@@ -166,3 +166,49 @@ def test_pillow_s_limits_stay_as_the_program_has_them():
         "assert png.MAX_TEXT_CHUNK == limit"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def with_transfer(format, transfer):
+    """A grey picture whose file declares this transfer function, by its number in ITU-T H.273."""
+    picture, file = Image.new("RGB", (32, 32), "grey"), io.BytesIO()
+    if format == "HEIF":
+        heif = pytest.importorskip("pillow_heif").from_pillow(picture)
+        heif.save(file, transfer_characteristics=transfer, color_primaries=9, matrix_coefficients=9)
+    elif format == "PNG":
+        chunks = PngImagePlugin.PngInfo()
+        chunks.add(b"cICP", bytes([9, transfer, 0, 1]))
+        picture.save(file, "PNG", pnginfo=chunks)
+    else:
+        picture.save(file, "AVIF")
+        return file.getvalue().replace(b"nclx\0\x01\0\x0d", b"nclx\0\x09\0" + bytes([transfer]))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("format", ["AVIF", "HEIF", "PNG"])
+def test_an_hdr_still_is_refused(format):
+    assert np.abs(decode_image(with_transfer(format, 13)).astype(int) - 128).max() <= 2
+    for transfer in (16, 18):
+        with pytest.raises(BadRequestError, match=r"HDR.*SDR"):
+            decode_image(with_transfer(format, transfer))
+        assert depth_changes_pixels(with_transfer(format, transfer))
+
+
+@pytest.mark.parametrize("format", ["AVIF", "PNG"])
+def test_an_open_hdr_still_is_refused_too(format):
+    assert picture_to_image(Image.open(io.BytesIO(with_transfer(format, 13)))).shape == (32, 32, 3)
+    for convert in (picture_to_image, to_file):
+        with pytest.raises(BadRequestError, match="HDR"):
+            convert(Image.open(io.BytesIO(with_transfer(format, 16))))
+
+
+def test_only_the_primary_picture_s_transfer_counts():
+    """A photo with a gain map is SDR, and its file also describes the HDR picture that the map would give."""
+    file = with_transfer("AVIF", 16)
+    properties = b"\0\x01\x04\x01\x02\x83\x04"  # Item 1 has four properties, of which the last is its colour.
+    assert file.count(properties) == 1
+    assert decode_image(file.replace(properties, properties[:-1] + b"\0")).shape == (32, 32, 3)
+
+
+def test_reading_heic_registers_nothing_in_pillow():
+    decode_image(with_transfer("HEIF", 13))
+    assert "HEIF" not in Image.OPEN
