@@ -45,12 +45,17 @@ _REFUSED_MODES: dict[str, tuple[str, tuple[object, ...]]] = {
     "hf_overrides": ("a config that differs from the checkpoint's", ()),
     "hf_config_path": ("a config that differs from the checkpoint's", (None, "")),
     "model_weights": ("weights from outside the checkpoint", (None, "")),
+    "model_share_config": ("weights from outside the checkpoint", (None,)),
+    "monokernel": ("a kernel that runs whole blocks", (False,)),
+    "video_pruning_rate": ("the pruning of video tokens", (None, 0)),
+    "enable_extensible_kv_cache": ("a KV cache that takes the memory which taps need", (False,)),
+    "checkpoint_prepare_on_startup": ("an engine that waits to be restored", (False,)),
     "worker_cls": ("another worker class", ()),
     "scheduling_policy": ("another scheduling policy", ("priority",)),
     "scheduler_cls": ("another scheduler class", ()),
     "additional_config": ("another additional_config", ()),
 }
-_OUTSIDE_LOADERS = ("tensorizer", "ipc_cache", "modelexpress")
+_OUTSIDE_LOADERS = ("tensorizer", "ipc_cache", "modelexpress", "model_share")
 
 CODE_ARGS = ("logits_processors", "model_class_overrides", "worker_extension_cls")
 """These name Python code to import."""
@@ -70,7 +75,7 @@ _NUMERIC_ARGS: dict[str, tuple[object, ...]] = {
             *("tokenizer_revision", "code_revision", "ignore_patterns", "skip_tokenizer_init", "tokens_only"),
             *("override_generation_config", "watermark_config", "diffusion_config", "use_fp64_gumbel"),
             *("kv_cache_dtype_skip_layers", "mm_encoder_attn_dtype", "mm_encoder_fp8_scale_path"),
-            *("enable_mamba_cache_stochastic_rounding", "mamba_cache_philox_rounds"),
+            *("enable_mamba_cache_stochastic_rounding", "mamba_cache_philox_rounds", "masked_token_ids"),
         ),
         (None, False, "", [], {}),
     ),
@@ -103,6 +108,9 @@ def check_engine_args(args: dict[str, Any]) -> None:
             mode, off = _REFUSED_MODES[name]
             if value not in off:
                 raise UsageError(f"capture cannot follow {mode}; drop the engine argument {name}")
+        if name == "kernel_config" and isinstance(value, dict) and value.get("monokernel"):
+            mode = _REFUSED_MODES["monokernel"][0]
+            raise UsageError(f"capture cannot follow {mode}; drop monokernel from kernel_config")
         if name == "load_format" and str(value).lower() in _OUTSIDE_LOADERS:
             raise UsageError(f"load_format {value} takes weights from outside the checkpoint; drop it")
         if (name, value) == ("max_model_len", FIT_TO_MEMORY):

@@ -300,15 +300,39 @@ def test_a_file_that_was_just_written_is_not_remembered(model, cache, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "args", [{"hf_config_path": "other"}, {"model_weights": "other"}, {"load_format": "tensorizer"}]
+    "args",
+    [
+        {"hf_config_path": "other"},
+        {"model_weights": "other"},
+        {"load_format": "tensorizer"},
+        {"load_format": "model_share"},
+        {"model_share_config": {"peers": ["other"]}},
+    ],
 )
 def test_parts_of_another_model_are_refused(args):
     with pytest.raises(UsageError, match=next(iter(args))):
         check_engine_args(args)
 
 
+@pytest.mark.parametrize(
+    ("name", "on", "off"),
+    [
+        ("monokernel", True, False),
+        ("kernel_config", {"monokernel": True}, {"monokernel": False, "moe_backend": "triton"}),
+        ("enable_extensible_kv_cache", True, False),
+        ("checkpoint_prepare_on_startup", True, False),
+        ("video_pruning_rate", 0.5, 0),
+    ],
+)
+def test_modes_that_capture_cannot_follow_are_refused(name, on, off):
+    check_engine_args({name: off})
+    with pytest.raises(UsageError, match=f"cannot follow.*{name}"):
+        check_engine_args({name: on})
+
+
 def test_arguments_that_alter_the_model_are_recorded():
     args = {
+        "masked_token_ids": [7],
         "tokenizer_revision": "v2",
         "code_revision": "v2",
         "generation_config": "vllm",
