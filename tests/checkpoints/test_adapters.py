@@ -1,6 +1,7 @@
 """A merged adapter against peft's unmerged model, and the adapters that are refused."""
 
 import functools
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -206,6 +207,27 @@ def test_a_whole_model_with_an_adapter_beside_it(base, folder):
     torch.testing.assert_close(unmerged, expected, atol=1e-4, rtol=0)
     # A store or a service that records the model alone has answered the question.
     assert resolve_checkpoint(ModelSettings(model=str(folder)), alone.identity).path == alone.path
+
+
+def test_a_base_that_holds_another_adapter_is_not_taken_unasked(base, folder, tmp_path_factory):
+    holder = tmp_path_factory.mktemp("holder")
+    adapters.train(base("qwen3"), holder, **ATTENTION)
+    shutil.copytree(base("qwen3"), holder, dirs_exist_ok=True)
+    adapters.train(base("qwen3"), folder, **ATTENTION)
+    config = folder / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": str(holder)}))
+    refused(f"holds another adapter.*--model {holder} --adapter {folder}", model=str(folder))
+    named = resolve(model=str(holder), adapter=str(folder))
+    assert resolve_checkpoint(ModelSettings(model=str(folder)), named.identity).path == named.path
+
+
+def test_an_adapter_beside_a_model_with_its_own_code_is_never_loaded(base, folder):
+    adapters.train(base("qwen3"), folder, **ATTENTION)
+    shutil.copytree(base("qwen3"), folder, dirs_exist_ok=True)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"auto_map": {"AutoModel": "own.Model"}}))
+    assert not Path(resolve(model=str(folder), adapter="none").path, adapters.WEIGHTS).exists()
+    refused("without its adapter_", model=str(folder), adapter="none", trust_remote_code=True)
 
 
 def test_tensors_that_do_not_fit_are_refused(base, folder):

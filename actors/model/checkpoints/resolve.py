@@ -63,7 +63,12 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
                 f"{MERGE_IT_YOURSELF}"
             )
         conversion = Merged(model, adapter)
-    elif conversion is None and model.has(ADAPTER_CONFIG) and "auto_map" not in config:
+    elif conversion is None and model.has(ADAPTER_CONFIG):
+        if "auto_map" in config and (settings.trust_remote_code or _needs_own_code(config)):
+            raise UsageError(
+                f"{model.name!r} runs its own Python code, so it is loaded together with the adapter beside "
+                "it; copy the folder without its adapter_* files, and pass the copy as --model"
+            )
         conversion = WithoutAdapter(model)
     if _has_revised_conversation(conversion):
         identity["conversation_version"] = templates.VERSION
@@ -76,8 +81,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
     plain = loads_plainly(_engine_args(settings))
     embedder_in = partial(find_embedder, model, adapter.source if adapter else None, config)
     if conversion is None:
-        needs_code = "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
-        if needs_code and not settings.trust_remote_code:
+        if _needs_own_code(config) and not settings.trust_remote_code:
             raise UsageError(f"{model.name!r} runs its own Python code; allow that with --trust-remote-code")
         return Checkpoint(
             model.name,
@@ -129,7 +133,13 @@ def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[Sour
         if settings.adapter == NO_ADAPTER:
             raise UsageError(f"{settings.model!r} is an adapter alone; for its base, name that with --model")
         adapter = Adapter.read(model)
-        return adapter.find_base(recorded.get("revision")), adapter
+        base = adapter.find_base(recorded.get("revision"))
+        if base.has(ADAPTER_CONFIG) and recorded.get("adapter") != model.name:
+            raise UsageError(
+                f"{base.name!r}, the base of {settings.model!r}, holds another adapter; to leave that one "
+                f"out, use --model {base.name} --adapter {settings.model}, or else {MERGE_IT_YOURSELF}"
+            )
+        return base, adapter
     recorded_alone = recorded.get("model") == model.name and "adapter" not in recorded
     if model.has(ADAPTER_CONFIG) and settings.adapter is None and not recorded_alone:
         raise UsageError(
@@ -138,6 +148,10 @@ def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[Sour
             "or not wanted"
         )
     return model, None
+
+
+def _needs_own_code(config: dict[str, Any]) -> bool:
+    return "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
 
 
 def _has_revised_conversation(conversion: Conversion | None) -> bool:
