@@ -23,6 +23,7 @@ from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
 from vlmtap.deployments.placement import cluster_nodes, place
 from vlmtap.deployments.replica import EngineReplica
 from vlmtap.deployments.scaling import scaling
+from vlmtap.deployments.serve_process import cluster_started_by_serve_run
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, follow
 from vlmtap.errors import UsageError
@@ -31,8 +32,6 @@ from vlmtap.settings import Editing, EngineSettings, Settings, take_settings
 APP_NAME = "vlmtap"
 
 _CONTROLLER = {"name": "SERVE_CONTROLLER_ACTOR", "namespace": "serve"}
-
-_log = logging.getLogger(__name__)
 
 
 class _Taps(Settings):
@@ -80,10 +79,11 @@ def build(args: dict[str, Any]) -> Application:
     taps = take_settings(_Taps, args).taps
     if not ray.is_initialized():
         raise UsageError("the application is built on its cluster; give `serve run` a config file")
-    if service_settings.api_key is None and not service_settings.no_api_key:
-        _log.warning(
-            "The service has no API key, so it starts only if Serve listens on loopback. VLMTAP_API_KEY is "
-            "read where the cluster was started, not in the shell that runs `serve run` or `serve deploy`."
+    if not (service_settings.api_key or service_settings.no_api_key or cluster_started_by_serve_run()):
+        raise UsageError(
+            "the service has no API key, and a cluster that was already running cannot see VLMTAP_API_KEY in "
+            "the shell of `serve run` or `serve deploy`; set it for `ray start` or in the application's "
+            "runtime_env, or give the argument no_api_key: true"
         )
     return build_service(_plan_service(engine_settings, taps, take_settings(Editing, args)), service_settings)
 

@@ -1,5 +1,10 @@
-"""Where Serve listens. Its public interface neither says nor sets all of that."""
+"""Where Serve listens, and how it was started. Its public interface neither says nor sets all of that."""
 
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
 import ray
 from ray._common.network_utils import build_address
 from ray._common.tls_utils import add_port_to_grpc_server
@@ -12,6 +17,15 @@ def proxy_host() -> str | None:
     if not ray.is_initialized() or not (client := _get_global_client(raise_if_no_controller_running=False)):
         return None
     return client.http_config.host or "0.0.0.0"
+
+
+def cluster_started_by_serve_run() -> bool:
+    """For a Ray worker to call. If so, it has the environment of the shell that ran `serve run`."""
+    for parent in psutil.Process().parents():
+        with suppress(psutil.Error):  # It has ended, or is another user's.
+            if ("serve", "run") in pairwise(Path(word).name for word in parent.cmdline()[:3]):
+                return True
+    return False
 
 
 def keep_to_loopback() -> None:

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -51,6 +53,28 @@ def test_the_ingress_goes_by_the_address_of_serve_s_proxy(monkeypatch, host, set
         else:
             with pytest.raises(UsageError, match=r"0\.0\.0\.0.*no_api_key"):
                 step(*arguments)
+
+
+def test_a_running_cluster_needs_a_key_or_a_refusal_of_one(monkeypatch):
+    """It cannot know whether the shell of `serve run` had a key, even on loopback."""
+    monkeypatch.setattr(app.ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(app, "_plan_service", lambda *_: None)
+    monkeypatch.setattr(app, "build_service", lambda _, settings: settings)
+    with pytest.raises(UsageError, match=r"already running.*no_api_key"):
+        app.build({"model": "m"})
+    assert app.build({"model": "m", "no_api_key": True}).api_key is None
+    monkeypatch.setenv("VLMTAP_API_KEY", "k")
+    assert app.build({"model": "m"}).api_key == "k"
+
+
+@pytest.mark.parametrize(("command", "expected"), [("run", "True"), ("start", "False")])
+def test_a_worker_knows_whether_serve_run_started_it(tmp_path, command, expected):
+    worker = "from vlmtap.deployments.serve_process import *; print(cluster_started_by_serve_run())"
+    (tmp_path / "serve").write_text(
+        f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
+    )
+    said = subprocess.check_output([sys.executable, tmp_path / "serve", command, "config.yaml"], text=True)
+    assert said.strip() == expected
 
 
 def test_no_api_key_overrides_the_environment_and_contradicts_a_key(monkeypatch):

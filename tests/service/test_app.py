@@ -23,6 +23,7 @@ CONFIGS = Path(app.__file__).parent / "configs"
 def test_a_shipped_config_builds_and_listens_on_loopback(monkeypatch, name, ranks):
     config = ServeDeploySchema(**yaml.safe_load((CONFIGS / f"{name}.yaml").read_text()))
     planned = []
+    monkeypatch.setattr(app, "cluster_started_by_serve_run", lambda: True)
     monkeypatch.setattr(app.ray, "is_initialized", lambda: True)
     monkeypatch.setattr(app, "cluster_nodes", lambda: [Node("only", 2, 0)])
     monkeypatch.setattr("vlmtap.deployments.ingress.deployment.proxy_host", lambda: config.http_options.host)
