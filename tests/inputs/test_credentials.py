@@ -1,3 +1,5 @@
+from urllib.parse import quote
+
 import pytest
 
 from vlmtap.io.credentials import redact, without_credentials
@@ -50,3 +52,38 @@ def test_a_user_and_password_are_dropped(user):
 )
 def test_what_tells_files_apart_is_kept(text):
     assert without_credentials(text) == redact(text) == text
+
+
+ENCODINGS = {
+    "whole": lambda url: quote(url, safe=""),
+    "but for slashes": quote,
+    "twice": lambda url: quote(quote(url, safe=""), safe=""),
+}
+
+
+@pytest.mark.parametrize("signature", SIGNATURES.values(), ids=SIGNATURES)
+@pytest.mark.parametrize("encode", ENCODINGS.values(), ids=ENCODINGS)
+@pytest.mark.parametrize("outer", ["https://proxy.test/fit?url={}&w=2", "https://proxy.test/fit/{}?w=2"])
+def test_a_url_inside_another_loses_its_credentials_too(signature, encode, outer):
+    public = outer.format(encode(f"{FILE}?v=1"))
+    assert without_credentials(public) == public
+    inner = FILE.replace("//", "//me:hush@") + "?v=1&" + signature
+    first, second = (outer.format(encode(inner.format(n=n))) for n in ("hush1", "hush2"))
+    assert without_credentials(first) == without_credentials(second) == public
+    assert redact(f"cannot read {first} now") == f"cannot read {public} now"
+
+
+@pytest.mark.parametrize("signature", SIGNATURES.values(), ids=SIGNATURES)
+def test_so_does_one_that_is_not_encoded(signature):
+    public = f"https://proxy.test/fit?w=2&url={FILE}"
+    assert without_credentials(f"{public}?{signature.format(n=1)}") == public
+    assert without_credentials(f"{public}?{signature.format(n=1)}&v=1") == f"{public}?v=1"
+    assert without_credentials(f"{public}?v=1&h=2") == f"{public}?v=1&h=2"
+
+
+def test_a_signature_is_found_on_either_side_of_another_url():
+    inner = f"url={FILE}?v=1"
+    assert (
+        without_credentials(f"https://proxy.test/?Expires=1&{inner}&Signature=s")
+        == f"https://proxy.test/?{inner}"
+    )

@@ -1,7 +1,7 @@
 """Removes passwords and signatures from URLs, so that they stay out of stores and logs."""
 
 import re
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 # The signing schemes of S3, Google Cloud Storage, Alibaba OSS and Tencent COS, and common names of API keys.
 _ALWAYS_SECRET = re.compile(
@@ -41,6 +41,9 @@ _USER_AND_PASSWORD = re.compile(
 # A query is matched without its URL's start, since paths can hold spaces and libraries quote paths alone.
 _QUERY_IN_TEXT = re.compile(r"""\?([^\s"'<>#]*[^\s"'<>#.,:;)\]])""")
 
+# Image proxies take another URL, percent-encoded, in their path or query.
+_ENCODED_URL = re.compile(r"""https?(?:%(?:25){0,3}3A|:%2F)[^\s&?#"'<>]*[^\s&?#"'<>.,:;)\]]""", re.IGNORECASE)
+
 
 def without_credentials(url: str) -> str:
     """The URL without its user, password and signature. Text that is not a URL comes back unchanged.
@@ -49,6 +52,7 @@ def without_credentials(url: str) -> str:
     """
     if "://" not in url:
         return url
+    url = _ENCODED_URL.sub(_public_encoded_url, url)
     if "@" in url:
         url = _USER_AND_PASSWORD.sub("", url)
     address, hash_sign, fragment = url.partition("#")
@@ -58,21 +62,41 @@ def without_credentials(url: str) -> str:
 
 def redact(text: str) -> str:
     """The message with the credentials removed from every URL in it."""
-    text = _USER_AND_PASSWORD.sub("", text)
+    text = _USER_AND_PASSWORD.sub("", _ENCODED_URL.sub(_public_encoded_url, text))
     return _QUERY_IN_TEXT.sub(
         lambda found: _public_query(text[max(found.start() - 16, 0) : found.start()], found[1]), text
     )
 
 
+def _public_encoded_url(found: re.Match[str]) -> str:
+    encoded, url, layers = found[0], found[0], 0
+    while not url.lower().startswith(("http://", "https://")):
+        if (decoded := unquote(url, errors="surrogateescape")) == url:
+            return encoded
+        url, layers = decoded, layers + 1
+    if (public := without_credentials(url)) == url:
+        return encoded
+    for _ in range(layers):
+        public = quote(public, safe="/" if "//" in encoded else "", errors="surrogateescape")
+    return public
+
+
 def _public_query(path: str, query: str) -> str:
     """The parameters that are not credentials, after a question mark, or nothing if there are none."""
-    parameters = query.split("&")
-    names = [unquote(parameter.partition("=")[0]).lower().removeprefix("amp;") for parameter in parameters]
+    outer, _, inner = query.partition("?")
+    # A parameter may be another URL that is not encoded, whose own query then follows.
+    nested = bool(inner) and "://" in outer.rpartition("&")[2]
+    queries = [part.split("&") for part in ((outer, inner) if nested else (query,))]
+    names = [_name(parameter) for parameters in queries for parameter in parameters]
     secret = set(filter(_ALWAYS_SECRET.fullmatch, names))
     for signature, companion in _SIGNATURE_COMPANIONS.items():
         if signature in names and (companions := set(filter(companion.fullmatch, names))):
             secret |= {signature, *companions}
-    if _NAMES_A_FILE.search(path):
+    if _NAMES_A_FILE.search(path) or (nested and _NAMES_A_FILE.search(outer)):
         secret |= {"token", "jwt"}
-    kept = [parameter for parameter, name in zip(parameters, names, strict=True) if name not in secret]
-    return "?" + "&".join(kept) if kept else ""
+    kept = ([one for one in parameters if _name(one) not in secret] for parameters in queries)
+    return "".join("?" + "&".join(parameters) for parameters in kept if parameters)
+
+
+def _name(parameter: str) -> str:
+    return unquote(parameter.partition("=")[0]).lower().removeprefix("amp;")
