@@ -1,5 +1,6 @@
 """A checkpoint that transformers saved passes, and one that vLLM would load wrongly does not."""
 
+import json
 import shutil
 
 import pytest
@@ -134,3 +135,30 @@ def test_dummy_weights_are_not_read(model, weights):
     save_file(without(weights, KEY), model / "model.safetensors")
     settings = EngineSettings(model=str(model), engine_args={"load_format": "dummy"})
     plan_engine(settings, None, False, gpu=False).source.materialise()
+
+
+def add_to_config(model, **settings):
+    config = model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+
+
+def test_an_auto_map_is_no_excuse_unless_its_code_runs(model, weights):
+    add_to_config(model, auto_map={"AutoModel": "own.Model"})
+    with pytest.raises(UsageError, match=r"lacks .*k_proj"):
+        check(model, without(weights, KEY))
+    assert resolve(model=str(model), trust_remote_code=True).materialise() is None
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [("awq", "qweight"), ("compressed-tensors", "weight_packed"), ("fp8", "weight")]
+)
+def test_a_quantised_checkpoint_needs_every_weight_too(model, weights, method, name, caplog):
+    add_to_config(model, quantization_config={"quant_method": method})
+    module = KEY.removesuffix(".weight")
+    scales_only = without(weights, KEY) | {f"{module}.scales": torch.ones(2)}
+    check(model, scales_only | {f"{module}.{name}": torch.ones(3, 5, dtype=torch.int32)})
+    assert not caplog.records
+    with pytest.raises(UsageError, match=r"lacks .*k_proj"):
+        check(model, scales_only)
+    # Some quantisers split or fuse modules, and only vLLM knows their names.
+    check(model, scales_only | {f"{module}_fused.{name}": torch.ones(3, 5)})

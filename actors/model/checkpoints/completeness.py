@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from vlmtap.actors.model.checkpoints.files import QUANTISATION_FILES, loaded_weights
 from vlmtap.actors.model.checkpoints.skeleton import Skeleton, is_quantised, model_class
@@ -24,6 +24,8 @@ from vlmtap.errors import UsageError
 _DOWNLOADS_AT_ONCE = 8
 _FEED_NO_POINT = r"vision_tower\.(head|post_layernorm)\."
 _OTHER_LAYOUTS = ("params.json", *QUANTISATION_FILES)
+_KNOWN_QUANTISATION = ("awq", "gptq", "fp8", "compressed-tensors")
+_PACKED_WEIGHT = re.compile(r"\.(qweight|weight_packed)$")
 _OWN_LOADING = ("download_dir", "ignore_patterns")
 
 Places = list[tuple[Path, str]]
@@ -50,7 +52,12 @@ def check_weights(source: Source, needs_head: bool) -> str | None:
     except ImportError as error:  # transformers may need a library for this model that vLLM does not.
         _warn(f"The weights of {source.name} are NOT checked for completeness: {error}")
         return None
-    places, rearranged = _place(source, skeleton, paths)
+    if not is_quantised(source.json("config.json")):
+        places, rearranged = _place(source, skeleton, paths)
+    elif (present := _quantised_weights(skeleton, paths)) is not None:
+        places, rearranged = {}, present
+    else:
+        return None
     for name, found in places.items():
         if _differ(found):
             files = " and ".join(path.name for path, _ in found)
@@ -83,9 +90,15 @@ def check_weights(source: Source, needs_head: bool) -> str | None:
 
 
 def _weight_files(source: Source) -> list[Path]:
-    """None for a layout that transformers does not describe: quantised, Mistral's, or with its own code."""
+    """None for a layout that transformers does not describe, such as Mistral's."""
     config = source.json("config.json")
-    if model_class(config) is None or "auto_map" in config or is_quantised(config):
+    if model_class(config) is None or config.get("model_type") not in CONFIG_MAPPING:
+        return []
+    quantisation = config.get("quantization_config") or {}
+    known = quantisation.get("quant_method") in _KNOWN_QUANTISATION and not quantisation.get(
+        "sparsity_config"
+    )
+    if is_quantised(config) and not known:
         return []
     if any(map(source.has, _OTHER_LAYOUTS)):
         return []
@@ -119,6 +132,18 @@ def _place(source: Source, skeleton: Skeleton, paths: list[Path]) -> tuple[dict[
     if unused:
         _warn(f"{len(unused)} tensors of {source.name}, such as {unused[0]}, have no place in its model")
     return dict(places), rearranged
+
+
+def _quantised_weights(skeleton: Skeleton, paths: list[Path]) -> set[str] | None:
+    """The weights that a quantised checkpoint has. None if its quantiser has split or fused modules."""
+    present: set[str] = set()
+    ignored = skeleton.model._keys_to_ignore_on_load_unexpected or ()
+    for key in (_PACKED_WEIGHT.sub(".weight", key) for path in paths for key in read_shapes(path)):
+        found = [name] if (name := skeleton.name(key)) else skeleton.rearranged_into(key)
+        if not found and key.endswith(".weight") and not _matches(ignored, key):
+            return None
+        present.update(found)
+    return present
 
 
 def _differ(places: Places) -> bool:

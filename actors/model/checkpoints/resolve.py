@@ -55,6 +55,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
     if projector is not None:
         identity["projector"] = projector.digest
 
+    runs_own_code = "auto_map" in config and (settings.trust_remote_code or _needs_own_code(config))
     conversion = _conversion(model, config, tower, projector)
     if adapter is not None:
         if conversion is not None:
@@ -64,7 +65,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
             )
         conversion = Merged(model, adapter)
     elif conversion is None and model.has(ADAPTER_CONFIG):
-        if "auto_map" in config and (settings.trust_remote_code or _needs_own_code(config)):
+        if runs_own_code:
             raise UsageError(
                 f"{model.name!r} runs its own Python code, so it is loaded together with the adapter beside "
                 "it; copy the folder without its adapter_* files, and pass the copy as --model"
@@ -88,7 +89,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
             model.commit,
             identity,
             sources=sources,
-            checks_weights=plain,
+            checks_weights=plain and not runs_own_code,
             embedder=embedder_in(model.name),
         )
 
@@ -101,7 +102,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
         identity,
         conversion=conversion,
         sources=sources,
-        checks_weights=plain,
+        checks_weights=plain and not (runs_own_code and isinstance(conversion, Merged)),
         embedder=embedder_in(str(folder)),
     )
     write_metadata(conversion, folder, checkpoint.check_unchanged)
