@@ -230,6 +230,9 @@ def test_the_generation_config_counts_only_where_it_changes_tokens(tmp_path):
     overridden.check(4, 0.0)
     with pytest.raises(BadRequestError, match="sets typical_p"):
         overridden.check(4, 1.0)
+    with pytest.raises(BadRequestError, match="sets num_beams"):
+        generation({"num_beams": 4}).check(4, 0.0)
+    generation({"num_beams": 1}).check(4, 0.0)
 
 
 def test_preparers_keep_within_the_cpu_quota_and_a_bound(plan, monkeypatch):

@@ -12,6 +12,8 @@ _ALWAYS_UNSUPPORTED = {
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "min_length": 0,
+    "num_beams": 1,
+    "watermarking_config": None,
     "guidance_scale": 1,
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
