@@ -23,13 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["speculators"],
         help="write a draft model's training data; --column then takes a range's name, or NAME,NAME,...",
     )
-    parser.add_argument("--partial", action="store_true", help="export a store whose job has not finished")
+    parser.add_argument(
+        "--partial",
+        action="store_true",
+        help="export a store whose job has not finished, or that has lost a shard",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if "://" in args.file:
         raise UsageError(f"cannot write to {args.file}; export to a local file, then copy it there")
-    store = open_store(args.store)
+    store = open_store(args.store, partial=args.partial)
     export = _export_speculators if args.format else _export_matrix
     export(store, args.column, Path(args.file).expanduser(), args.partial)
     return 0
