@@ -7,7 +7,7 @@ from typing import Any
 from vlmtap.errors import BadRequestError
 
 # Each setting, with the values that switch it off.
-_ALWAYS_UNSUPPORTED = {
+_ALWAYS_UNSUPPORTED: dict[str, object] = {
     "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
