@@ -1,5 +1,8 @@
 """Converting a column at a time gives the same rows as converting one row at a time."""
 
+import hashlib
+import json
+
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -22,7 +25,18 @@ PATHS = st.sampled_from(["a.png", "/d/a b.png", "http://h/a"]) | spelled(
     *ODD, "a", "a.png", ".png", "/", "./", "../", "\\", ":", "file://", "s3://b/", "data:", "['a']"
 )
 TEXTS = st.just("Why?") | spelled(
-    *ODD, "Why?", "<", "<image>", "<image 2>", "<video>", "<img>b.png</img>", "<ref-object>"
+    *ODD,
+    "Why?",
+    "<",
+    "<image>",
+    "<image 2>",
+    "<video>",
+    "<img>b.png</img>",
+    "<ref-object>",
+    '"',
+    "\\",
+    "\x7f",
+    "\U0001f600",
 )
 ROWS = st.fixed_dictionaries(
     {
@@ -44,6 +58,7 @@ META = pa.struct({"label": pa.string(), "audio": pa.string()})
         Columns(images=("image",)),
         Columns(id="id", images=("image",), prompt="q", answer="a", by_path=True, needs_text=True),
         Columns(images=("image",), prompt="q", by_path=True),
+        Columns(images=("image",), prompt="q", answer="a", by_path=True),
         Columns(prompt="q"),
         Columns(id="id", image_template=Template.parse("{id}.png"), prompt="q", by_path=True),
         Columns(id="id", images=("image",), prompt="q", system="id", by_path=True),
@@ -72,6 +87,24 @@ def test_plain_rows_are_not_converted_one_by_one(monkeypatch):
         ("7", "/data/d/é 1.png", "<image>\nWhy?"),
         ("8", "https://h/b?s=1", "How?"),
     ]
+
+
+@pytest.mark.parametrize("answer", ["Yes", 'é "\\', "\x7f", "http://u:p@h/a", "", None, 3])
+def test_ids_of_whole_columns_are_those_of_the_first_release(answer):
+    written = json.dumps(["Why?", answer]).replace("u:p@", "")
+    expected = f"a.png#{hashlib.blake2b(written.encode(), digest_size=10).hexdigest()}"
+    table = pa.table(
+        {"image": ["a.png"], "q": ["Why?"], "a": pa.array([answer], None if answer else "string")}
+    )
+    layout = Layout(Columns(images=("image",), prompt="q", answer="a", by_path=True), None, CorpusSettings())
+    assert convert_text(table, [1], layout, Origin("m", "/m"), ids_only=True)["id"].to_pylist() == [expected]
+
+
+def test_a_signed_url_inside_another_is_cleaned_in_a_whole_column():
+    url = "https://proxy/fit/https%3A%2F%2Fh%2Fa.png%3FX-Amz-Signature%3DSECRET"
+    layout = Layout(Columns(images=("image",), by_path=True), None, CorpusSettings())
+    ids = convert_text(pa.table({"image": [url]}), [1], layout, Origin("m", "/m"), ids_only=True)["id"]
+    assert ids[0].as_py().startswith("https://proxy/fit/") and "SECRET" not in ids[0].as_py()
 
 
 def test_values_that_do_not_fit_their_type_are_kept():

@@ -5,11 +5,18 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
-from vlmtap.corpus.blobs import image_blobs, is_inline
-from vlmtap.corpus.public import public_text
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from vlmtap.corpus.blobs import image_blobs, is_inline
+from vlmtap.corpus.public import may_contain, public_text
+
+_DIGEST_BYTES = 10
+_UNESCAPED = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
+"""The characters that JSON writes as they are."""
 _to_json = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
@@ -49,8 +56,33 @@ def text_suffix(texts: Sequence[Any]) -> str:
     """What follows the image in an id: a digest of the row's texts, or nothing if it has none."""
     if not any(texts):
         return ""
-    written = f"[{', '.join(map(_to_json, texts))}]"  # Strings alone are encoded far faster than a list.
-    return f"#{_digest(public_text(written).encode())}"
+    return f"#{_digest(public_text(_to_json(list(texts))).encode())}"
+
+
+def text_suffixes(columns: Sequence[pa.Array]) -> pa.Array:
+    """`text_suffix` of each row of these string columns. It is right only where no cell is empty or null."""
+    written = pc.binary_join_element_wise(*map(_json_strings, columns), ", ")
+    distinct = pc.binary_join_element_wise("[", written, "]", "").dictionary_encode()
+    texts = distinct.dictionary
+    if may_contain(texts, "://"):
+        texts = pa.array(map(public_text, texts.to_pylist()), pa.string())
+    empty, digests = hashlib.blake2b(digest_size=_DIGEST_BYTES), []
+    for text in texts.cast(pa.binary()).to_numpy(zero_copy_only=False).tolist():
+        hasher = empty.copy()  # Copying is quicker than making one.
+        hasher.update(text)
+        digests.append(hasher.digest())
+    in_hex = pa.py_buffer(b"".join(digests).hex().encode())
+    array = pa.Array.from_buffers(pa.binary(2 * _DIGEST_BYTES), len(digests), [None, in_hex])
+    return pc.binary_join_element_wise("#", array.cast(pa.string()), "").take(distinct.indices)
+
+
+def _json_strings(texts: pa.Array) -> pa.Array:
+    texts = texts.fill_null("")
+    if not bytes(texts.buffers()[2]).translate(None, _UNESCAPED):
+        return pc.binary_join_element_wise('"', texts, '"', "")
+    return pa.array(
+        map(encode_basestring_ascii, texts.to_numpy(zero_copy_only=False)), pa.string(), size=len(texts)
+    )
 
 
 def hold_credentials(values: Sequence[Any]) -> bool:
@@ -59,4 +91,4 @@ def hold_credentials(values: Sequence[Any]) -> bool:
 
 
 def _digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=10).hexdigest()
+    return hashlib.blake2b(data, digest_size=_DIGEST_BYTES).hexdigest()

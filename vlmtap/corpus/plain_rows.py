@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlmtap.corpus.columns import Columns
-from vlmtap.corpus.ids import text_suffix
+from vlmtap.corpus.ids import text_suffixes
 from vlmtap.corpus.layout import Layout, Origin
 from vlmtap.corpus.public import may_contain, public_array
 from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
@@ -51,8 +51,10 @@ def plain_rows(
     else:
         ids = pa.repeat("", len(table)) if paths is None else public_array(paths)
         if columns.texts:
-            texts = zip(*(table[name].to_pylist() for name in columns.texts), strict=True)
-            ids = _joined(ids, pa.array(map(text_suffix, texts), pa.string()))
+            if any(pa.types.is_integer(table[name].type) for name in columns.texts):
+                return None  # The digest of a number is not that of its text.
+            ids = _joined(ids, text_suffixes([cells[name] for name in columns.texts]))
+            checks += [pc.not_equal(cells[name], "") for name in columns.texts]
         checks.append(pc.not_equal(ids, ""))
 
     rows = {"id": ids}
@@ -85,7 +87,7 @@ def _strings(table: pa.Table, name: str) -> pa.Array | None:
     if name not in table.column_names:
         return None
     kind = table.schema.field(name).type
-    is_text = kind in (pa.string(), pa.large_string()) and table[name].nbytes < 1 << 30
+    is_text = kind in (pa.string(), pa.large_string()) and table[name].nbytes < 1 << 27
     return table[name].cast(pa.string()).combine_chunks() if is_text or pa.types.is_integer(kind) else None
 
 

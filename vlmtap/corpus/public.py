@@ -19,10 +19,10 @@ def public_text(text: str) -> str:
 
 def public_array(array: pa.Array) -> pa.Array:
     """The array with `public_text` applied to every string in it, at any depth."""
-    if "string" not in str(array.type) or not (may_contain(array, "=") or may_contain(array, "@")):
+    if "string" not in str(array.type) or not any(may_contain(array, mark) for mark in "=@%"):
         return array
     if array.type in (pa.string(), pa.large_string()):
-        urls = pc.match_substring_regex(array, "(?s)://.*[=@]|=.*://").fill_null(False)
+        urls = pc.match_substring_regex(array, "(?s)://.*[=@%]|=.*://").fill_null(False)
         cleaned = pa.array(map(public_text, array.filter(urls).to_pylist()), array.type)
         return pc.replace_with_mask(array, urls, cleaned)
     if pa.types.is_struct(array.type):
