@@ -40,14 +40,17 @@ def list_corpus(corpus: Corpus, limit: int | None, scratch: Scratch, keep_rows: 
     def ids() -> Iterator[pa.Table]:
         nonlocal room
         blocks = first_rows(corpus.dataset() if keep_rows else corpus.ids(), limit)
-        for block in blocks.iter_batches(batch_format="pyarrow", batch_size=None):
-            room -= block.nbytes
+        for bundle in blocks.iter_internal_ref_bundles():
+            filled = [
+                block
+                for block, about in zip(bundle.block_refs, bundle.metadata, strict=True)
+                if about.num_rows
+            ]
+            room -= bundle.size_bytes()
+            kept.extend(filled)
             if room < 0:
                 kept.clear()
-            elif len(block):
-                kept.append(ray.put(block))
-            if len(block):
-                yield block.select(["id"])
+            yield from ray.get([_ids_of.remote(block) for block in filled])
 
     scratch.load(LISTED, _IDS, ids())
     for row in scratch.rows(
@@ -65,6 +68,12 @@ def list_corpus(corpus: Corpus, limit: int | None, scratch: Scratch, keep_rows: 
 def first_rows(rows: Dataset, limit: int | None) -> Dataset:
     """The same rows on every run, whichever read task finishes first."""
     return configured(rows) if limit is None else configured(rows, ordered=True).limit(limit)
+
+
+@ray.remote(num_cpus=0)
+def _ids_of(block: pa.Table) -> pa.Table:
+    """Runs where the block lies, so that the driver's memory does not grow with the rows."""
+    return block.select(["id"])
 
 
 def _holds_images(rows: pa.Table) -> bool:

@@ -13,12 +13,13 @@ import numpy as np
 import pyarrow as pa
 import ray
 from ray.data import Dataset
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vlmtap.jobs.listing import Listing
 from vlmtap.store.row_digest import DIGEST_LENGTH
 from vlmtap.store.scratch import Scratch
 
-KEYS_PER_PART = 1 << 20
+KEYS_PER_PART = 1 << 18
 """The driver holds one part at a time."""
 
 _KEY = np.dtype("S16")
@@ -48,11 +49,20 @@ def select(listing: Listing, scratch: Scratch, table: str, with_digests: bool = 
         return Selection(listing, count, None)
     digest = f", unhex(rpad(digest, {DIGEST_LENGTH}, '0')) AS digest" if with_digests else ""
     query = f"SELECT unhex(left(sha256(id), {2 * _KEY.itemsize})) AS key{digest} FROM {table} ORDER BY key"
-    parts = [
-        ray.put((_as_array(part["key"], _KEY), _as_array(part["digest"], _DIGEST) if with_digests else None))
-        for part in scratch.query(query, KEYS_PER_PART)
-    ]
+    # A part cannot be made again, so it stays on the driver's node.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    parts = []
+    for part in scratch.query(query, KEYS_PER_PART):
+        parts.append(_as_part.options(scheduling_strategy=here).remote(part))
+        ray.wait(parts[-1:], fetch_local=False)
     return Selection(listing, count, parts)
+
+
+@ray.remote(num_cpus=0)
+def _as_part(part: pa.Table) -> tuple[np.ndarray, np.ndarray | None]:
+    """A task, because the pages that the driver itself fills in the object store stay mapped in it."""
+    digests = _as_array(part["digest"], _DIGEST) if "digest" in part.column_names else None
+    return _as_array(part["key"], _KEY), digests
 
 
 def _as_array(column: pa.ChunkedArray, dtype: np.dtype) -> np.ndarray:

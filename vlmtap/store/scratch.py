@@ -1,6 +1,5 @@
 """Room to sort and join more ids than fit in memory."""
 
-import os
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,8 +13,8 @@ import pyarrow as pa
 
 from vlmtap.errors import StoreError
 
-_MEGABYTES_A_THREAD = 192
-_MOST_THREADS = 16
+_LIMITS = {"memory_limit": "192MB", "threads": 1}
+"""A million rows fill this much, so more rows take no more memory. Each thread would need as much again."""
 _READERS = 16
 BATCH_ROWS = 1 << 16
 
@@ -79,12 +78,7 @@ class Scratch:
 def open_scratch() -> Iterator[Scratch]:
     import duckdb  # reading a finished store does without it
 
-    threads = min(max((os.cpu_count() or 0) // 2, 2), _MOST_THREADS)
-    config: dict[str, Any] = {
-        "memory_limit": f"{threads * _MEGABYTES_A_THREAD}MB",
-        "threads": threads,
-        "autoinstall_known_extensions": False,
-    }
+    config: dict[str, Any] = {**_LIMITS, "autoinstall_known_extensions": False}
     with ExitStack() as opened:
         with explaining_temporary_files():
             folder = opened.enter_context(tempfile.TemporaryDirectory(prefix="vlmtap-"))
