@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from vlmtap.corpus.answers import IMAGE_POINTS
 from vlmtap.jobs.redo import apply_successors
 from vlmtap.jobs.summary import ALREADY_STORED, Summary
 from vlmtap.store import Manifest, WriteSession, open_location
@@ -12,7 +13,6 @@ from vlmtap.store.additions import AdditionSession
 from vlmtap.store.manifest import read_manifest
 from vlmtap.taps import IMAGE_SELECTIONS, Selection, parse_tap
 
-_IMAGE_POINTS = ("vision.", "projector", "image_embeds")
 _IN_THE_PROMPT = ("last", "prompt", "image", "text", "answer", *IMAGE_SELECTIONS)
 
 
@@ -23,7 +23,7 @@ def see_only_the_prompt(taps: Sequence[str]) -> bool:
         return any(first in _IN_THE_PROMPT for first in selections[:1])
 
     return all(
-        tap.point.startswith(_IMAGE_POINTS)
+        tap.point.startswith(IMAGE_POINTS)
         or (in_prompt(tap.selections) and in_prompt(tap.queries or ["last"]))
         for tap in map(parse_tap, taps)
     )

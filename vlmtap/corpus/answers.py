@@ -10,7 +10,7 @@ from typing import Self
 from vlmtap.edits import parse_edit
 from vlmtap.taps import DEFAULT_TAP, Tap, parse_tap
 
-_IMAGE_POINTS = ("vision.", "projector", "image_embeds")
+IMAGE_POINTS = ("vision.", "projector", "image_embeds")
 _SELECTIONS_PAST_THE_QUESTION = {"last", "last_step", "prompt", "text", "generated"}
 
 
@@ -44,7 +44,7 @@ def changes_with_answer(tap: str) -> bool:
 
 def _tapped_tokens(tap: Tap) -> set[str]:
     """The selections that a tap makes among the decoder's tokens, with the defaults filled in."""
-    if tap.point.startswith(_IMAGE_POINTS):
+    if tap.point.startswith(IMAGE_POINTS):
         return set()
     if tap.point.endswith(".attention"):
         return set(map(str, (*tap.selections, *(tap.queries or ["last"]))))

@@ -25,12 +25,18 @@ def is_inline(text: str) -> bool:
     )
 
 
-def unlisted(value: Any) -> Any:
-    """A CSV cell holds several images as the text of a Python or JSON list."""
-    if isinstance(value, str) and value.startswith(("['", '["')):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return json.loads(value) if value[1] == '"' else ast.literal_eval(value)
+def as_list(value: Any) -> Any:
+    """The list in a cell that holds it as JSON or Python text, as a CSV file does. Else the value itself."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
     return value
+
+
+def unlisted(value: Any) -> Any:
+    """A cell with several images as a list. Other text that starts with a bracket is a file's name."""
+    return as_list(value) if isinstance(value, str) and value.startswith(("['", '["')) else value
 
 
 def image_blobs(value: Any, root: str) -> list[Blob]:

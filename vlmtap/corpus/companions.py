@@ -10,6 +10,7 @@ from vlmtap.corpus.formats.cells import holds_media
 from vlmtap.corpus.formats.zips import manifest_heads
 from vlmtap.corpus.layout import Origin
 from vlmtap.corpus.locate import CorpusFiles
+from vlmtap.corpus.looks import first_item
 from vlmtap.corpus.parts import FilePart
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.errors import UsageError
@@ -49,9 +50,7 @@ def _has_questions(location: str) -> bool:
         part = FilePart(str(kind_of(location)), Origin("", location))
         # Only the columns' names matter here, and Latin-1 decodes any bytes.
         for entry in islice(part.first_entries(CorpusSettings(encoding="latin-1")), _ROWS_TRIED):
-            cells = (
-                value[0] if isinstance(value, list) and value else value for value in entry.values.values()
-            )
+            cells = map(first_item, entry.values.values())
             has_image = any(isinstance(cell, str) and holds_media(cell) for cell in cells)
             if has_image and any(plain_name(name) in _QUESTIONS for name in entry.values):
                 return True

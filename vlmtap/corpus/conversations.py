@@ -1,12 +1,11 @@
 """A row's text in the spellings of training sets: images in tags, parts as {type, value}, video and audio."""
 
-import ast
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
+from vlmtap.corpus.blobs import as_list
 from vlmtap.corpus.files import is_reference
 from vlmtap.messages import Turn, image_in, parse_turns, role_of, typed_parts, video_in, with_video_place
 
@@ -37,15 +36,6 @@ def hold_only_videos(conversations: Iterable[Any]) -> bool:
     """Whether video files are written into them, and no images."""
     texts = (one if isinstance(one, str) else json.dumps(one, default=repr) for one in conversations)
     return {found[1] or found[2] for text in texts for found in _WRITTEN_PART.finditer(text)} == {"video"}
-
-
-def as_list(value: Any) -> Any:
-    """The list in a cell that holds it as JSON or Python text, as a CSV file does. Else the value itself."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-    return value
 
 
 def is_conversation(value: Any) -> bool:

@@ -131,7 +131,7 @@ def _layout_without_files(sample: CorpusSample, settings: CorpusSettings, prompt
     settings = settings.model_copy(update={"image_root": settings.image_root or os.getcwd()})
     layout = _choose_layout(sample, settings, prompting)
     held = _with_held_images(layout, sample, prompting)
-    return held if held and missing_file(layout, sample, []) else layout
+    return held if held and missing_file(layout, sample, [Origin("", "")]) else layout
 
 
 def _with_held_images(layout: Layout, sample: CorpusSample, prompting: Prompting) -> Layout | None:

@@ -32,7 +32,7 @@ _PROMPT = ({"prompt"}, {"question", "instruction"})
 _MESSAGES = {"messages", "conversations", "conversation"}
 _EMBEDDINGS = {"imageembeds", "imageembedsall", "imageembeddings", "embeddings"}
 
-KNOWN_NAMES = _IMAGE_FILE.union(_EMBEDDINGS, *_ID, _IMAGE, *_PROMPT, _MESSAGES, {"answer"})
+_KNOWN = _IMAGE_FILE.union(_EMBEDDINGS, *_ID, _IMAGE, *_PROMPT, _MESSAGES, {"answer"})
 
 # These also name labels, such as the search that found a picture, so their values must agree.
 _MAYBE_PROMPT = {"problem", "query", "input", "questiontext", "userprompt", "prompts", "instructions"}
@@ -41,6 +41,12 @@ _NUMBERED_IMAGE = re.compile(r"(image|img)\d*")
 _VIDEO_NAME = re.compile(r"videos?(path|file|url)?s?")
 _CLIP_NAME = re.compile(r"(video|audio)s?(path|file|url)?s?")
 _CLIP_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
+
+
+def known_names(settings: CorpusSettings) -> set[str]:
+    """The plain names that show a cell or a key to be a column's name. `#2` names a column by its place."""
+    named = (*settings.named_columns, *settings.template_columns)
+    return _KNOWN | {plain_name(name) for name in named if name[:1] not in "#"}
 
 
 def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Prompting) -> Columns:

@@ -112,9 +112,8 @@ def _holds_other_images(kind: str, location: str, images: list[str]) -> bool:
     """A few pictures beside such a file illustrate a README. Beside their backup, they are the corpus."""
     with suppress(UsageError):
         if kind == "parquet":
-            return bool(
-                holding_images(sample_tables(location, [(sample_parquet(location), Origin("", ""))]).values)
-            )
+            sample = sample_tables(location, [(sample_parquet(location), Origin("", ""))])
+            return bool(holding_images(sample.values))
         entries = FilePart(kind, Origin("", location)).first_entries(CorpusSettings())
         loose = {posixpath.basename(name).partition(".")[0] for name in images}
         return any(posixpath.basename(entry.values[KEY]).partition(".")[0] not in loose for entry in entries)

@@ -48,16 +48,18 @@ def is_sentence(text: str) -> bool:
 
 
 def first_items(sample: FirstRows) -> dict[str, list[Any]]:
-    return {name: list(map(_first, values[:VALUES_JUDGED])) for name, values in sample.items() if name != KEY}
+    return {
+        name: [*map(first_item, values[:VALUES_JUDGED])] for name, values in sample.items() if name != KEY
+    }
 
 
-def _first(value: Any) -> Any:
+def first_item(value: Any) -> Any:
     value = unlisted(value)
     return value[0] if isinstance(value, list) and value else value
 
 
 def is_path(value: Any) -> bool:
-    return isinstance(first := _first(value), str) and not is_inline(first)
+    return isinstance(first := first_item(value), str) and not is_inline(first)
 
 
 def holds_video(value: Any) -> bool:

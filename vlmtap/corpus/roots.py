@@ -15,8 +15,7 @@ _PROBES = 16
 
 def missing_file(layout: Layout, sample: CorpusSample, origins: Sequence[Origin]) -> str | None:
     """An example, if none of the paths that are tried exists."""
-    folders = dict.fromkeys(posixpath.dirname(origin.location) for origin in origins)
-    roots = [layout.settings.image_root] if layout.settings.image_root else list(folders)
+    roots = list(dict.fromkeys(map(layout.root, origins)))
     paths = _probes(layout, sample)
     if not paths or any(_holds_any(root, paths) for root in roots):
         return None
@@ -35,7 +34,7 @@ def coco_root(layout: Layout, sample: CorpusSample, origin: Origin) -> str | Non
 
 def archives_with_images(layout: Layout, sample: CorpusSample, origin: Origin) -> tuple[str, ...]:
     """The zip archives that lie where a manifest's images should be, if they hold those images."""
-    root = layout.settings.image_root or posixpath.dirname(origin.location)
+    root = layout.root(origin)
     if locations.is_folder(root):
         found = [f"{root}/{name}" for name, _ in locations.children(root)]
     else:

@@ -8,7 +8,7 @@ from vlmtap.corpus.columns import plain_name
 from vlmtap.corpus.files import is_reference
 from vlmtap.corpus.formats.cells import holds_media, split_rows
 from vlmtap.corpus.formats.text import lines_of, read_chunks
-from vlmtap.corpus.guess import KNOWN_NAMES
+from vlmtap.corpus.guess import known_names
 from vlmtap.corpus.settings import CorpusSettings
 
 CODE_FENCE = re.compile(r"```\w*")
@@ -49,8 +49,7 @@ class Header:
 
 def read_header(location: str, settings: CorpusSettings) -> Header:
     head = list(islice(lines_of(read_chunks(location, settings.encoding)), _HEAD_LINES))
-    named = (*settings.named_columns, *settings.template_columns)
-    known = KNOWN_NAMES | {plain_name(name) for name in named if name[:1] not in "#"}
+    known = known_names(settings)
     extension = location.lower().removesuffix(".gz").rpartition(".")[2]
     headers = [_find(head, mark, known) for mark in (",;\t|" if extension == "csv" else "\t,;|")]
     if extension == "txt" and not any(_count_known(header.cells, known) for header in headers):

@@ -6,7 +6,8 @@ from typing import Any
 
 from vlmtap.corpus.columns import plain_name
 from vlmtap.corpus.formats.cells import holds_media
-from vlmtap.corpus.guess import KNOWN_NAMES
+from vlmtap.corpus.guess import known_names
+from vlmtap.corpus.looks import first_item
 from vlmtap.corpus.schema import DamagedFileError
 from vlmtap.corpus.settings import CorpusSettings
 
@@ -22,7 +23,6 @@ def is_conversation(value: Any) -> bool:
 
 
 def rows_in_object(document: dict[str, Any], location: str, settings: CorpusSettings) -> Iterable[Any]:
-    known = KNOWN_NAMES | set(map(plain_name, (*settings.named_columns, *settings.template_columns)))
     lists = [key for key, value in document.items() if _holds_objects(value) and not is_conversation(value)]
     if "images" in lists and "file_name" in document["images"][0]:
         return _coco(document)
@@ -31,7 +31,7 @@ def rows_in_object(document: dict[str, Any], location: str, settings: CorpusSett
     if _has_question_lists(document):
         return (dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True))
     if document and all(isinstance(value, dict) for value in document.values()):
-        return _from_nested(document, known)
+        return _from_nested(document, known_names(settings))
     if not lists or _is_row(document):
         return [document]
     if len(lists) > 1:
@@ -51,7 +51,7 @@ def _holds_objects(value: Any) -> bool:
 def _is_row(document: dict[str, Any]) -> bool:
     """A row has its own image or conversation. A wrapper's `url` may only be its data set's home page."""
     for key, value in document.items():
-        first = value[0] if isinstance(value, list) and value else value
+        first = first_item(value)
         is_media = isinstance(first, str) and holds_media(first)
         if is_conversation(value) or (is_media and (key.startswith("image") or "://" not in first)):
             return True
