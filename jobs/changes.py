@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -25,7 +25,13 @@ class Verdict(StrEnum):
     CHANGED = "changed"
 
 
-def compare_rows(rows: pa.Table, stored: Sequence[RowDigest], load: Loader) -> list[Verdict]:
+class Comparison(NamedTuple):
+    verdict: Verdict
+    moved: RowDigest | None = None
+    """The row's present digest, if its images have the stored content but another place or version."""
+
+
+def compare_rows(rows: pa.Table, stored: Sequence[RowDigest], load: Loader) -> list[Comparison]:
     """A verdict for each row. An image is fetched only if its place, modification time or ETag differs."""
     readable = {number: row for number, row in enumerate(rows.to_pylist()) if row["error"] is None}
     current = dict(zip(readable, row_digests(list(readable.values())), strict=True))
@@ -35,9 +41,14 @@ def compare_rows(rows: pa.Table, stored: Sequence[RowDigest], load: Loader) -> l
         for number, content in zip(in_doubt, hashes, strict=True):
             current[number] = current[number]._replace(content=content)
     return [
-        _verdict(was, current[number]) if number in current else Verdict.UNCHECKED
+        _compare(was, current[number]) if number in current else Comparison(Verdict.UNCHECKED)
         for number, was in enumerate(stored)
     ]
+
+
+def _compare(was: RowDigest, now: RowDigest) -> Comparison:
+    has_moved = _agree(was.content, now.content) and now.versions != UNKNOWN
+    return Comparison(_verdict(was, now), now if has_moved else None)
 
 
 def _needs_content(was: RowDigest, now: RowDigest) -> bool:

@@ -18,7 +18,7 @@ from vlmtap.jobs.digests import Loader
 from vlmtap.store.row_digest import UNKNOWN, RowDigest
 
 _EIGHT_BIT_NAMES = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
-_DEEP_NAMES = (".png", ".tif", ".tiff", ".pgm", ".jp2")
+_DEEP_NAMES = (".png", ".tif", ".tiff", ".pgm", ".jp2", ".avif", ".heic", ".heif")
 _JPEG = b"\xff\xd8"
 
 

@@ -123,6 +123,7 @@ def _backlog(job: Job, session: WriteSession, console: TextIO) -> Backlog:
             logger.warning(message, count_rows(backlog.relabelled))
         elif backlog.relabelled:
             print(f"Updating the labels of {count_rows(backlog.relabelled)}", file=console, flush=True)
+            session.begin()  # A shard with new labels may keep its size, which would hide a kill.
             update_labels(session, new_labels(scratch))
         if backlog.pending.count and (added := remove_added_taps(scratch, PENDING, session.target)):
             print(f"New rows will lack {', '.join(added)}; run --add-taps again afterwards", file=console)

@@ -24,6 +24,7 @@ from vlmtap.jobs.preparation import StoredRow
 from vlmtap.jobs.selection import DIGEST, Selection, select
 from vlmtap.store import WriteSession
 from vlmtap.store.additions import AdditionSession
+from vlmtap.store.moves import load_moves, save_moves, with_moves
 from vlmtap.store.row_digest import UNKNOWN, RowDigest
 from vlmtap.store.row_tables import load_rows
 from vlmtap.store.scratch import Scratch, open_scratch
@@ -33,8 +34,12 @@ PENDING = "pending"
 
 _CHANGED_IDS_NAMED = 20
 _ROWS_PREPARED_AGAIN = 3
-_VERDICTS = pa.schema({"id": pa.string(), "verdict": pa.string(), "pickled": pa.large_binary()})
-"""`pickled` has a relabelled row's `meta`, or a `StoredRow` that could be prepared again."""
+_MOVED = "moved"
+_VERDICTS = pa.schema(
+    {"id": pa.string(), "verdict": pa.string(), "pickled": pa.large_binary(), "digest": pa.string()}
+)
+"""`pickled` has a relabelled row's `meta`, or a `StoredRow` that could be prepared again. A row whose
+images have moved has one more entry, with its present `digest`."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,10 @@ def find_backlog(
     listing = list_corpus(corpus, limit, scratch)
     store = session.store if isinstance(session, AdditionSession) else session
     load_rows(scratch, "stored", store.target, store.shards(), with_digests=True)
+    load_moves(scratch, store.target)
     samples = _compare_stored_rows(scratch, listing, load)
+    if scratch.count(moved := f"verdicts WHERE verdict = '{_MOVED}'"):
+        save_moves(scratch, store.target, f"SELECT id, digest FROM {moved}")
     scratch.create("changed", f"SELECT id FROM verdicts WHERE verdict = '{Verdict.CHANGED}'")
     outside = absent = 0
     if store is session:
@@ -120,6 +128,8 @@ def _compare_stored_rows(scratch: Scratch, listing: Listing, load: Loader) -> li
     """Make the tables `common`, of the corpus's stored rows, and `verdicts`, of those that differ."""
     rows = f"stored SEMI JOIN {LISTED} USING (id)"
     scratch.create("common", f"SELECT id, digest FROM {rows} QUALIFY row_number() OVER (PARTITION BY id) = 1")
+    if scratch.count("moves"):
+        scratch.create("common", with_moves("common"))
     common = select(listing, scratch, "common", with_digests=True)
     samples: list[StoredRow] = []
 
@@ -147,7 +157,8 @@ def _judge(block: pa.Table, load: Loader) -> pa.Table:
     digests = [RowDigest.parse(digest) for digest in block[DIGEST].to_pylist()]
     block = block.drop_columns(DIGEST)
     refuse_rescaled_images(block, digests, load)
-    verdicts, ids = compare_rows(block, digests, load), block["id"].to_pylist()
+    comparisons, ids = compare_rows(block, digests, load), block["id"].to_pylist()
+    verdicts = [one.verdict for one in comparisons]
     found: list[tuple[str, Verdict, object]] = []
     for number, verdict in enumerate(verdicts):
         if verdict in (Verdict.CHANGED, Verdict.UNCHECKED):
@@ -163,4 +174,9 @@ def _judge(block: pa.Table, load: Loader) -> pa.Table:
             (ids[number], Verdict.SAME, StoredRow(block.take([number]), digests[number], worths[number]))
         )
     rows = [{"id": name, "verdict": str(kind), "pickled": pickle.dumps(value)} for name, kind, value in found]
+    rows += [
+        {"id": name, "verdict": _MOVED, "digest": str(one.moved)}
+        for name, one in zip(ids, comparisons, strict=True)
+        if one.moved
+    ]
     return pa.Table.from_pylist(rows, _VERDICTS)

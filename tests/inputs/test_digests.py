@@ -49,7 +49,7 @@ def as_first_released(digest):
 
 def verdict(path, digest):
     (found,) = compare_rows(rows_of(path), [digest], LOAD)
-    return found
+    return found.verdict
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_an_array_of_the_same_shape_is_compared_by_its_values():
         find_corpus([{"id": "a", "image": np.full((4, 4, 3), n, np.uint8)}], CorpusSettings()).head
         for n in (1, 2)
     )
-    assert [compare_rows(rows, [digest_of_rows(first)], LOAD) for rows in (first, second)] == [
+    assert [[compare_rows(rows, [digest_of_rows(first)], LOAD)[0].verdict] for rows in (first, second)] == [
         [Verdict.SAME],
         [Verdict.CHANGED],
     ]
@@ -132,7 +132,10 @@ def test_a_row_whose_image_is_gone_stands_unless_it_names_another(tmp_path):
     rows = rows_of(write(tmp_path, {"a.csv": "id,image\na,a.png\nb,b.png\nc,kept.png"}))
     digest = digest_of(write(tmp_path, {"one.csv": "id,image\na,a.png"}))
     (tmp_path / "a.png").unlink()
-    assert compare_rows(rows[:2], [digest] * 2, LOAD) == [Verdict.UNCHECKED, Verdict.CHANGED]
+    assert [one.verdict for one in compare_rows(rows[:2], [digest] * 2, LOAD)] == [
+        Verdict.UNCHECKED,
+        Verdict.CHANGED,
+    ]
 
 
 def test_text_and_labels_are_compared_however_they_are_saved(tmp_path):

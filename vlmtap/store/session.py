@@ -13,13 +13,14 @@ from vlmtap.store.index import INDEX, Contents, find_contents, read_index
 from vlmtap.store.lease import LEASES, Lease
 from vlmtap.store.location import UPLOADS, Location
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
+from vlmtap.store.moves import MOVES
 from vlmtap.store.parquet import list_parquet
 from vlmtap.store.shards import SHARDS, SUCCESSORS
 from vlmtap.store.target import ShardTarget
 from vlmtap.store.urls import HASTY_SECONDS, open_location
 from vlmtap.store.writer import remove_rows
 
-_UPLOADED = (SHARDS, SUCCESSORS, ERRORS, INDEX, MANIFEST)
+_UPLOADED = (SHARDS, SUCCESSORS, ERRORS, INDEX, MOVES, MANIFEST)
 
 logger = logging.getLogger(__name__)
 
