@@ -98,7 +98,7 @@ def export(folder, column, *flags):
 
 
 def assert_added_taps_of(ids, folder):
-    store = open_store(folder)
+    store = open_store(folder, partial=True)
     assert store.matrix("pooled")[0] == store.dataset("tokens").ids == ids
     assert sorted(hit.id for hit in READERS["search"](store)) == ids
     assert sorted(row_id for batch in store.shuffled() for row_id in batch["ids"]) == sorted(ids * 3)

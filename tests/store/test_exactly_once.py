@@ -98,7 +98,7 @@ def test_a_deleted_shard_is_missed_and_can_be_written_again(folder):
         write_shard(session.target, ["b"])
         session.finish()
         (folder / ShardWriter(session.target, ["a"]).name).unlink()
-    store = open_store(folder)
+    store = open_store(folder, partial=True)
     assert store.ids() == ["b"]
     with pytest.raises(KeyError):
         store["a"]
