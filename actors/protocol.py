@@ -24,7 +24,7 @@ def space_of(point: str) -> Space:
     return next((space for space in IMAGE_SPACES if space == stem), "tokens")
 
 
-class Want(msgspec.Struct, frozen=True, array_like=True):
+class CaptureSpec(msgspec.Struct, frozen=True, array_like=True):
     """The same rows of several points that are alike, such as one of each layer."""
 
     points: tuple[str, ...]
@@ -40,7 +40,7 @@ class Want(msgspec.Struct, frozen=True, array_like=True):
     sums_keys: bool = False
 
 
-class Change(msgspec.Struct, frozen=True, array_like=True):
+class EditSpec(msgspec.Struct, frozen=True, array_like=True):
     """Turns each of its rows h into `scale * h + vector * (add - ablate * (h @ vector))`."""
 
     point: str
@@ -53,34 +53,34 @@ class Change(msgspec.Struct, frozen=True, array_like=True):
     ablate: float
 
 
-class Order(msgspec.Struct, frozen=True, array_like=True):
+class CapturePlan(msgspec.Struct, frozen=True, array_like=True):
     """The rows that the ranks owe one request, and what they change for it."""
 
     key: int
-    wants: list[Want]
+    specs: list[CaptureSpec]
     first_token: int | None
     """The first decoder position wanted. The prefix cache may cover only what lies before it."""
-    afresh: bool = False
+    skip_prefix_cache: bool = False
     """The prefix cache must not be trusted for this prompt."""
-    changes: list[Change] = []
+    changes: list[EditSpec] = []
     blobs: list[bytes] = []
     two_way: list[Span] = []
     """Tokens that attend to each other both ways, and so must be computed in one step."""
 
 
-class Piece(msgspec.Struct, frozen=True, array_like=True):
+class RowRange(msgspec.Struct, frozen=True, array_like=True):
     """Stands for `count` consecutive rows of a want, from row `first` on."""
 
     key: int
-    want: int
+    spec: int
     first: int
     count: int
 
 
-class Block(msgspec.Struct, frozen=True, array_like=True):
+class TensorInfo(msgspec.Struct, frozen=True, array_like=True):
     """Describes `[members, rows, width]` values: the rows of its pieces, end to end, for each member."""
 
-    pieces: list[Piece]
+    row_ranges: list[RowRange]
     pooled: bool
     """Each piece has one row."""
     members: list[int]
@@ -94,54 +94,63 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     stop: int
 
 
-class Fault(msgspec.Struct, frozen=True, array_like=True):
+class CaptureFailure(msgspec.Struct, frozen=True, array_like=True):
     key: int
     cause: str
 
 
-_HEADER = msgspec.msgpack.Decoder(tuple[list[Block], list[Fault]])
+_HEADER = msgspec.msgpack.Decoder(tuple[list[TensorInfo], list[CaptureFailure]])
 
 
 @dataclass
-class Parcel:
+class StepOutput:
     """What one rank sends after one step. A fault voids its request's pieces."""
 
-    blocks: list[Block] = field(default_factory=list)
+    tensor_infos: list[TensorInfo] = field(default_factory=list)
     data: list[np.ndarray] = field(default_factory=list)
     """Frames of bytes: one, unless the step had more than a device may hold back."""
-    faults: list[Fault] = field(default_factory=list)
+    failures: list[CaptureFailure] = field(default_factory=list)
     copied: torch.cuda.Event | None = None
     """Fires once the data has left the GPU."""
-    doubts: list[tuple[np.ndarray, list[Fault]]] = field(default_factory=list)
+    conditional_failures: list[tuple[np.ndarray, list[CaptureFailure]]] = field(default_factory=list)
     """Faults that hold if their byte is set."""
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Wait for the device. This must not run on the engine's thread."""
         if self.copied is not None:
             self.copied.synchronize()
-        self.faults += [fault for condition, faults in self.doubts if condition.any() for fault in faults]
+        self.failures += [
+            failure
+            for condition, failures in self.conditional_failures
+            if condition.any()
+            for failure in failures
+        ]
 
-    def pieces(self) -> Iterator[tuple[Block, Piece, np.ndarray]]:
+    def row_ranges(self) -> Iterator[tuple[TensorInfo, RowRange, np.ndarray]]:
         """Each piece with its `[members, rows, bytes of a row]`."""
-        for block in self.blocks:
-            row_bytes, start = block.width * getattr(torch, block.dtype).itemsize, 0
-            values = self.data[block.frame][block.start : block.stop].reshape(
-                len(block.members), -1, row_bytes
+        for tensor_info in self.tensor_infos:
+            row_bytes, start = tensor_info.width * getattr(torch, tensor_info.dtype).itemsize, 0
+            values = self.data[tensor_info.frame][tensor_info.start : tensor_info.stop].reshape(
+                len(tensor_info.members), -1, row_bytes
             )
-            for piece in block.pieces:
-                yield block, piece, values[:, start : (start := start + (1 if block.pooled else piece.count))]
+            for row_range in tensor_info.row_ranges:
+                yield (
+                    tensor_info,
+                    row_range,
+                    values[:, start : (start := start + (1 if tensor_info.pooled else row_range.count))],
+                )
 
     def frames(self) -> list[Any]:
-        self.settle()
-        return [msgspec.msgpack.encode((self.blocks, self.faults)), *self.data]
+        self.synchronize()
+        return [msgspec.msgpack.encode((self.tensor_infos, self.failures)), *self.data]
 
     @classmethod
-    def from_frames(cls, header: memoryview, *buffers: memoryview) -> "Parcel":
-        blocks, faults = _HEADER.decode(header)
-        return cls(blocks, [np.frombuffer(buffer, np.uint8) for buffer in buffers], faults)
+    def from_frames(cls, header: memoryview, *buffers: memoryview) -> "StepOutput":
+        tensor_infos, failures = _HEADER.decode(header)
+        return cls(tensor_infos, [np.frombuffer(buffer, np.uint8) for buffer in buffers], failures)
 
 
-class LateWork(msgspec.Struct, frozen=True, array_like=True):
+class DeferredOps(msgspec.Struct, frozen=True, array_like=True):
     """Operations that a step could not apply, with their float32 `[members, rows, width]`."""
 
     ops: tuple[Op, ...]

@@ -12,24 +12,26 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-Address = tuple[int, int, int]
-"""The owner's process, its file descriptor, and a number that tells this shelf from a later one there."""
+BufferAddress = tuple[int, int, int]
+"""The owner's process, its file descriptor, and a number that tells this pixel buffer from a later
+one there.
+"""
 
 _DTYPES = [dtype for name, dtype in sorted(vars(torch).items()) if isinstance(dtype, torch.dtype)]
 _MOST_DIMENSIONS = 6
 _ALIGNMENT = 64
 
 
-class Shelf:
+class SharedPixelBuffer:
     def __init__(self) -> None:
         number = secrets.randbits(62)
-        self.address: Address = os.getpid(), os.memfd_create(f"vlmtap-{number}"), number
+        self.address: BufferAddress = os.getpid(), os.memfd_create(f"vlmtap-{number}"), number
 
     def close(self) -> None:
         os.close(self.address[1])
 
 
-def put(address: Address, tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
+def put(address: BufferAddress, tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
     """Gives each tensor's place, as int64 numbers that `get` takes."""
     places = []
     with _opened(address) as descriptor, open(descriptor, "wb", closefd=False) as file:
@@ -53,7 +55,7 @@ def get(place: Sequence[int]) -> torch.Tensor:
     return memory[start:].view(dtype).view(shape)
 
 
-def can_reach(address: Address) -> bool:
+def can_reach(address: BufferAddress) -> bool:
     """Not from another node, nor where the kernel hides one process's files from another."""
     try:
         with _opened(address):
@@ -63,7 +65,7 @@ def can_reach(address: Address) -> bool:
 
 
 @contextmanager
-def _opened(address: Address) -> Iterator[int]:
+def _opened(address: BufferAddress) -> Iterator[int]:
     process, descriptor, number = address
     own = os.open(f"/proc/{process}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
     try:

@@ -14,7 +14,7 @@ from vlmtap.actors.engine import Engine
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.messages import build_prompt
 from vlmtap.request import Request
-from vlmtap.settings import EngineSettings, Prompting, Sampling
+from vlmtap.settings import EngineSettings, PromptSettings, SamplingSettings
 
 TAPS = ("layer.*:all", "final:image:mean", "projector")
 AT_ONCE, PARTS = 25, 8
@@ -22,9 +22,9 @@ AT_ONCE, PARTS = 25, 8
 
 def request(number: int) -> Request:
     sizes = random.Random(number)
-    prompt = build_prompt(Prompting(prompt=f"{number}? " * sizes.randint(1, 20)), 1)
+    prompt = build_prompt(PromptSettings(prompt=f"{number}? " * sizes.randint(1, 20)), 1)
     image = picture(sizes.randint(40, 300), sizes.randint(40, 300), number)
-    return Request(str(number), prompt, (image,), TAPS, Sampling(max_new_tokens=number % 3))
+    return Request(str(number), prompt, (image,), TAPS, SamplingSettings(max_new_tokens=number % 3))
 
 
 async def run(model: str, requests: int) -> None:

@@ -20,15 +20,17 @@ from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.deployments.cluster import connect
 from vlmtap.jobs.execution import ray_logs
 from vlmtap.jobs.resume import find_backlog
-from vlmtap.jobs.rows import draft_rows
-from vlmtap.settings import Prompting, Sampling
+from vlmtap.jobs.rows import rows_to_requests
+from vlmtap.settings import PromptSettings, SamplingSettings
 from vlmtap.store import Manifest, WriteSession
 from vlmtap.store.scratch import open_scratch
 
 
 def measure(path: Path) -> tuple[int, float, float]:
     """Rows to run, seconds and peak MiB."""
-    load = partial(draft_rows, prompting=Prompting(), sampling=Sampling(), taps=(), refer=True)
+    load = partial(
+        rows_to_requests, prompt_settings=PromptSettings(), sampling=SamplingSettings(), taps=(), refer=True
+    )
     with tempfile.TemporaryDirectory() as output, ray_logs(verbose=False), connect(new=True):
         start = time.monotonic()
         with WriteSession(output, Manifest({}, ())) as session, open_scratch() as scratch:

@@ -16,10 +16,10 @@ from vlmtap.deployments.cluster import connect
 from vlmtap.jobs.digests import row_digests
 from vlmtap.jobs.execution import configured, ray_logs
 from vlmtap.jobs.resume import find_backlog
-from vlmtap.jobs.rows import draft_rows
-from vlmtap.settings import Prompting, Sampling
+from vlmtap.jobs.rows import rows_to_requests
+from vlmtap.settings import PromptSettings, SamplingSettings
 from vlmtap.store import Manifest, WriteSession
-from vlmtap.store.footer import notes
+from vlmtap.store.footer import footer_metadata
 from vlmtap.store.manifest import MANIFEST
 from vlmtap.store.rows import shard_schema
 from vlmtap.store.scratch import open_scratch
@@ -52,7 +52,7 @@ def make_inputs(folder: Path, rows: int) -> None:
             f"row{n}": digests[n % IMAGES] for n in range(start, min(start + SHARD_ROWS, rows)) if n % 100
         }
         table = pa.Table.from_pylist([{"id": row_id} for row_id in stored], shard_schema(STORE))
-        table = table.replace_schema_metadata(notes(STORE, stored, {}))
+        table = table.replace_schema_metadata(footer_metadata(STORE, stored, {}))
         pq.write_table(table, folder / shard_name(stored), write_page_checksum=True)
 
 
@@ -72,7 +72,13 @@ def main() -> None:
     rows = parser.parse_args().rows
     with tempfile.TemporaryDirectory() as folder, ray_logs(verbose=False), connect(new=True):
         make_inputs(Path(folder), rows)
-        load = partial(draft_rows, prompting=Prompting(), sampling=Sampling(), taps=(), refer=True)
+        load = partial(
+            rows_to_requests,
+            prompt_settings=PromptSettings(),
+            sampling=SamplingSettings(),
+            taps=(),
+            refer=True,
+        )
         started = clocks()
         corpus = find_corpus(f"{folder}/manifest.csv", CorpusSettings())
         with WriteSession(folder, STORE) as session, open_scratch() as scratch:

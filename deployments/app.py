@@ -25,9 +25,9 @@ from vlmtap.deployments.replica import EngineReplica
 from vlmtap.deployments.scaling import scaling
 from vlmtap.deployments.serve_process import cluster_started_by_serve_run
 from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, follow
+from vlmtap.deployments.watch import ENGINE, POLL_EVERY_S, StatusMonitor, follow
 from vlmtap.errors import UsageError
-from vlmtap.settings import Editing, EngineSettings, Settings, take_settings
+from vlmtap.settings import EditSettings, EngineSettings, Settings, take_settings
 
 APP_NAME = "vlmtap"
 
@@ -66,7 +66,7 @@ def build(args: dict[str, Any]) -> Application:
     known = {
         *EngineSettings.model_fields,
         *ServiceSettings.model_fields,
-        *Editing.model_fields,
+        *EditSettings.model_fields,
         *_Taps.model_fields,
     }
     for name in args:
@@ -85,18 +85,20 @@ def build(args: dict[str, Any]) -> Application:
             "the shell of `serve run` or `serve deploy`; set it for `ray start` or in the application's "
             "runtime_env, or give the argument no_api_key: true"
         )
-    return build_service(_plan_service(engine_settings, taps, take_settings(Editing, args)), service_settings)
+    return build_service(
+        _plan_service(engine_settings, taps, take_settings(EditSettings, args)), service_settings
+    )
 
 
 def deploy(application: Application, name: str, route_prefix: str | None = None) -> DeploymentHandle:
     """`serve.run`, which ends at the first replica that fails to start, with its cause in one line."""
     target = serve.RunTarget(application, name=name, route_prefix=route_prefix)
     (handle,) = serve.run_many([target], wait_for_applications_running=False)
-    watch = Watch(name)
-    while not (now := watch.look()).deployed:
+    monitor = StatusMonitor(name)
+    while not (now := monitor.poll()).deployed:
         if now.failure:
             raise now.failure
-        time.sleep(LOOK_EVERY_S)
+        time.sleep(POLL_EVERY_S)
     return handle
 
 
@@ -105,7 +107,7 @@ def serve_forever(
     service_settings: ServiceSettings,
     taps: Sequence[str] | None = None,
     verbose: bool = False,
-    editing: Editing | None = None,
+    edit_settings: EditSettings | None = None,
 ) -> None:
     """Serve until Ctrl-C, SIGTERM or an engine that cannot be restarted, then stop what was started."""
     host, port = service_settings.host, service_settings.port
@@ -118,7 +120,7 @@ def serve_forever(
     with ExitStack() as until_disconnected, connect(verbose=verbose):
         if not verbose:
             logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-        application = build_service(_plan_service(engine_settings, taps, editing), service_settings)
+        application = build_service(_plan_service(engine_settings, taps, edit_settings), service_settings)
         _start_serve(host, port)
         try:
             print(f"Loading {engine_settings.model}", file=sys.stderr)
@@ -137,7 +139,7 @@ def serve_forever(
 
 
 def _plan_service(
-    settings: EngineSettings, taps: Sequence[str] | None, editing: Editing | None
+    settings: EngineSettings, taps: Sequence[str] | None, edit_settings: EditSettings | None
 ) -> EnginePlan:
     gpu = cluster_has_gpus()
     bfloat16 = cluster_runs_bfloat16(settings, gpu)
@@ -147,7 +149,7 @@ def _plan_service(
         generate=not taps,
         gpu=gpu,
         bfloat16=bfloat16,
-        editing=editing,
+        edit_settings=edit_settings,
         open_to_edits=True,
     )
 

@@ -11,7 +11,7 @@ from vlmtap.service import ImageView
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class Legend:
+class Detokenizer:
     """Loads its own processor when first asked, so that it shares no tokenizer with the engine's threads."""
 
     def __init__(self, plan: EnginePlan) -> None:

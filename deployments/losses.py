@@ -10,7 +10,7 @@ REPLICA_LOST = (
 )
 
 
-def loss_cause(error: Exception) -> str:
+def replica_loss_cause(error: Exception) -> str:
     if isinstance(error, exceptions.OutOfMemoryError):
         return "Ray killed its replica because the node ran out of memory"
     return "its replica was lost"

@@ -11,7 +11,7 @@ import ray
 from ray.serve import metrics
 
 from vlmtap.errors import BadRequestError
-from vlmtap.record import Record, Run
+from vlmtap.record import Record, RunRequest
 
 Caller = Literal["http", "job"]
 
@@ -45,8 +45,8 @@ class EngineMetrics:
 
     @asynccontextmanager
     async def measure(
-        self, admission: AbstractAsyncContextManager[Run], source: Caller
-    ) -> AsyncIterator[Run]:
+        self, admission: AbstractAsyncContextManager[RunRequest], source: Caller
+    ) -> AsyncIterator[RunRequest]:
         """`Engine.admit`, with the row counted and timed."""
         tags = {"source": source}
 

@@ -11,7 +11,7 @@ _NAMESPACE = "vlmtap"
 
 
 @dataclass(frozen=True)
-class Notes:
+class ClusterState:
     """Kept by Ray's head. An actor could be killed along with the others when memory runs out."""
 
     topic: str
@@ -40,6 +40,6 @@ class Notes:
         return f"{self.topic}/{name}"
 
 
-def activity_notes(store: str) -> Notes:
+def activity_state(store: str) -> ClusterState:
     """Where each replica keeps saying what it does for the job that writes this store."""
-    return Notes(f"activity {hashlib.sha256(store.encode()).hexdigest()}")
+    return ClusterState(f"activity {hashlib.sha256(store.encode()).hexdigest()}")

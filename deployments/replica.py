@@ -13,18 +13,18 @@ from ray import serve
 
 from vlmtap.actors.engine import Engine
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.batch import Activity, Receipt, ShardBatch
+from vlmtap.batch import Activity, BatchResult, ShardBatch
 from vlmtap.deployments import writing
-from vlmtap.deployments.legend import Legend
+from vlmtap.deployments.legend import Detokenizer
 from vlmtap.deployments.metrics import EngineMetrics
 from vlmtap.deployments.nodes import materialise_for_ranks
-from vlmtap.deployments.notes import activity_notes
+from vlmtap.deployments.notes import activity_state
 from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.deployments.serve_process import keep_to_loopback
-from vlmtap.deployments.tokenizing import Retokenizer, Tokenizing
-from vlmtap.deployments.watch import engine_notes
+from vlmtap.deployments.tokenizing import Retokenizer, TokenizerOptions
+from vlmtap.deployments.watch import engine_state
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
-from vlmtap.record import PreparedInput, Record, Run
+from vlmtap.record import PreparedInput, Record, RunRequest
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo, ImageView, Limits
 
@@ -34,15 +34,15 @@ _REPORT_EVERY_S = 1
 class EngineReplica:
     async def __init__(self, plan: EnginePlan, spans_nodes: bool = False) -> None:  # type: ignore[misc]
         keep_to_loopback()
-        self._notes = engine_notes(serve.get_replica_context().app_name)
-        self._notes.clear()
+        self._cluster_state = engine_state(serve.get_replica_context().app_name)
+        self._cluster_state.clear()
         host = ray.util.get_node_ip_address() if spans_nodes else None
         try:
             if spans_nodes:
                 # vLLM's core is a process of its own, which must join this cluster to start the ranks.
                 os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
                 materialise_for_ranks(plan.source)
-            self._metrics, self._legend = EngineMetrics(), Legend(plan)
+            self._metrics, self._detokenizer = EngineMetrics(), Detokenizer(plan)
             self._engine = await Engine.start(plan, host, engines_on_node(plan))
         except Exception as error:
             # Only the traceback's text leaves a constructor, so its last line must say it all.
@@ -61,34 +61,34 @@ class EngineReplica:
         async with self._metrics.measure(admission, "http") as run:
             return await run()
 
-    async def write_shard(self, batch: ShardBatch) -> Receipt:
+    async def write_shard(self, batch: ShardBatch) -> BatchResult:
         engine = _ShardEngine(self._engine, self._metrics)
         self._batches[engine] = batch.target.url
         try:
-            receipt = await writing.write_shard(engine, batch)
+            batch_result = await writing.write_shard(engine, batch)
         finally:
             del self._batches[engine]
         if engine.last_capture is not None:
             self._metrics.upload_seconds.observe(time.monotonic() - engine.last_capture, {"source": "job"})
-        return receipt
+        return batch_result
 
     async def prepared_input(self, request: Request) -> PreparedInput:
         return await self._engine.prepared_input(request)
 
-    async def tokenize(self, request: Request, options: Tokenizing) -> list[int] | None:
+    async def tokenize(self, request: Request, options: TokenizerOptions) -> list[int] | None:
         return await self._retokenizer.token_ids(request, options)
 
     async def detokenize(self, token_ids: list[int]) -> list[str]:
-        return await asyncio.to_thread(self._legend.detokenize, token_ids)
+        return await asyncio.to_thread(self._detokenizer.detokenize, token_ids)
 
     async def image_view(self) -> ImageView:
-        return await asyncio.to_thread(self._legend.image_view)
+        return await asyncio.to_thread(self._detokenizer.image_view)
 
     async def check_health(self) -> None:
         try:
             self._engine.check_health()
         except UnavailableError as error:
-            self._notes.put("death", str(error))
+            self._cluster_state.put("death", str(error))
             raise
 
     async def _report_activity(self) -> None:
@@ -98,7 +98,7 @@ class EngineReplica:
             for store in set(self._batches.values()):
                 rows = sum(engine.rows for engine, url in self._batches.items() if url == store)
                 await asyncio.to_thread(
-                    activity_notes(store).put, name, Activity(rows, self._engine.waits_for())
+                    activity_state(store).put, name, Activity(rows, self._engine.waits_for())
                 )
 
     def __del__(self) -> None:
@@ -127,7 +127,7 @@ class _ShardEngine:
         self._engine.check_health()
 
     @asynccontextmanager
-    async def admit(self, request: Request) -> AsyncIterator[Run]:
+    async def admit(self, request: Request) -> AsyncIterator[RunRequest]:
         async with self._metrics.measure(self._engine.admit(request), "job") as run:
 
             async def noted_run() -> Record:

@@ -17,7 +17,7 @@ from vlmtap.request import Message, Request
 
 
 @dataclass(frozen=True)
-class Tokenizing:
+class TokenizerOptions:
     """None leaves a choice as it is on every other route."""
 
     add_generation_prompt: bool | None = None
@@ -39,7 +39,7 @@ class Retokenizer:
         self._plan, self._lay_out = plan, lay_out
         self._templating = asyncio.Lock()
 
-    async def token_ids(self, request: Request, options: Tokenizing) -> list[int] | None:
+    async def token_ids(self, request: Request, options: TokenizerOptions) -> list[int] | None:
         """None if the options leave the request as it is."""
         token_ids = None
         if request.video or embedding_points(request.taps):
@@ -66,7 +66,7 @@ class Retokenizer:
             )
         return layout.token_ids[start : start + most]
 
-    def _templated(self, turns: tuple[Message, ...], options: Tokenizing) -> list[int]:
+    def _templated(self, turns: tuple[Message, ...], options: TokenizerOptions) -> list[int]:
         """With one placeholder for each image."""
         processor = self._processor
         tokenizer = getattr(processor, "tokenizer", processor)

@@ -10,12 +10,12 @@ from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import DeploymentStatusOverview
 
-from vlmtap.deployments.notes import Notes
+from vlmtap.deployments.notes import ClusterState
 from vlmtap.errors import UsageError, VlmtapError
 
 ENGINE = "engine"
 """The name of the engine's deployment."""
-LOOK_EVERY_S = 0.5
+POLL_EVERY_S = 0.5
 
 _RESTART_TRIES = 3
 """A restart may fail for a reason that passes, as when the dead engine still holds its GPU."""
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Sighting:
+class AppStatus:
     running: int
     """Engines that take requests."""
     deployed: bool
@@ -36,25 +36,25 @@ class Sighting:
     unhealthy: bool = False
     failure: VlmtapError | None = None
     """Why the last start failed, until another succeeds."""
-    hopeless: bool = False
+    unrecoverable: bool = False
     """Starting again will not help."""
     down: bool = False
     """The deployment that fails has no replica running."""
 
 
-class Watch:
+class StatusMonitor:
     def __init__(self, app: str) -> None:
         self._app = app
         self._starts: dict[str, _Starts] = {}
 
-    def look(self) -> Sighting:
+    def poll(self) -> AppStatus:
         try:
             status = serve.status().applications.get(self._app)
         except RayActorError:  # A controller that crashes is restarted, so this one was shut down.
             status = None
         if status is None:
             gone = VlmtapError(f"the Serve application {self._app!r} was deleted; start it again")
-            return Sighting(0, False, failure=gone, hopeless=True, down=True)
+            return AppStatus(0, False, failure=gone, unrecoverable=True, down=True)
         for name, deployment in status.deployments.items():
             self._starts.setdefault(name, _Starts(name)).update(deployment)
         running = self._starts[ENGINE].running if ENGINE in self._starts else 0
@@ -63,39 +63,39 @@ class Watch:
         if not failing and status.status == "DEPLOY_FAILED":
             messages = [status.message, *(deployment.message for deployment in status.deployments.values())]
             cause = " ".join(" ".join(messages).split())
-            return Sighting(
+            return AppStatus(
                 running, False, failure=VlmtapError(f"Serve could not deploy the engine: {cause}")
             )
         if not failing:
-            return Sighting(running, status.status == "RUNNING", unhealthy)
-        worst = max(failing, key=lambda starts: (starts.hopeless, not starts.running))
-        return Sighting(running, False, unhealthy, worst.failure, worst.hopeless, not worst.running)
+            return AppStatus(running, status.status == "RUNNING", unhealthy)
+        worst = max(failing, key=lambda starts: (starts.unrecoverable, not starts.running))
+        return AppStatus(running, False, unhealthy, worst.failure, worst.unrecoverable, not worst.running)
 
 
 def follow(app: str, until: threading.Event, needs_every_replica: bool) -> None:
     """Warn of each engine that stops or fails to start, and raise the cause once there is no way on."""
-    watch = Watch(app)
-    last, told = Sighting(1, True), ""
+    monitor = StatusMonitor(app)
+    last, told = AppStatus(1, True), ""
     while not until.is_set():
-        now = watch.look()
-        if now.failure and now.hopeless and (now.down or needs_every_replica):
+        now = monitor.poll()
+        if now.failure and now.unrecoverable and (now.down or needs_every_replica):
             raise now.failure
         if now.running < last.running and now.unhealthy:
-            cause = engine_notes(app).get("death") or "an engine's replica was lost"
+            cause = engine_state(app).get("death") or "an engine's replica was lost"
             _log.warning("Starting another engine, because %s", cause)
         if now.failure and str(now.failure) != told:
             _log.warning("Trying again, because %s", now.failure)
         last, told = now, str(now.failure or "")
-        until.wait(LOOK_EVERY_S)
+        until.wait(POLL_EVERY_S)
 
 
 def engine_handle(app: str) -> DeploymentHandle:
     return serve.get_deployment_handle(ENGINE, app)
 
 
-def engine_notes(app: str) -> Notes:
+def engine_state(app: str) -> ClusterState:
     """Serve's status does not say why a health check failed, so the replica notes it as `death`."""
-    return Notes(f"engines of {app}")
+    return ClusterState(f"engines of {app}")
 
 
 class _Starts:
@@ -110,7 +110,7 @@ class _Starts:
         self.failure: VlmtapError | None = None
 
     @property
-    def hopeless(self) -> bool:
+    def unrecoverable(self) -> bool:
         serve_gave_up = self._looks_without_replicas >= _LOOKS_TO_GIVE_UP
         return isinstance(self.failure, UsageError) or len(self._reports) >= _RESTART_TRIES or serve_gave_up
 

@@ -7,27 +7,27 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from vlmtap.batch import SHARD_BYTES, SHARD_SECONDS, EngineCrashError, Receipt, ShardBatch
+from vlmtap.batch import SHARD_BYTES, SHARD_SECONDS, BatchResult, EngineCrashError, ShardBatch
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import RequestError, UnavailableError
-from vlmtap.record import Failure, Record, Run
+from vlmtap.record import Failure, Record, RunRequest
 from vlmtap.request import Request
 from vlmtap.store import ShardTarget, ShardWriter
 from vlmtap.store.row_digest import RowDigest
 
 
-class Admitter(Protocol):
+class AdmittingEngine(Protocol):
     def check_health(self) -> None: ...
 
-    def admit(self, request: Request) -> AbstractAsyncContextManager[Run]: ...
+    def admit(self, request: Request) -> AbstractAsyncContextManager[RunRequest]: ...
 
 
-async def write_shard(engine: Admitter, batch: ShardBatch) -> Receipt:
+async def write_shard(engine: AdmittingEngine, batch: ShardBatch) -> BatchResult:
     """Store every request that can be stored, or raise. Called again, it goes on after what it stored."""
     engine.check_health()  # a batch that finds the engine dead is not what killed it
     requests = await asyncio.to_thread(unstored, batch.target, batch.requests)
     failures = await _fill(engine, _Shards(batch, requests), requests) if requests else []
-    return Receipt(len(batch.requests) - len(failures), tuple(failures))
+    return BatchResult(len(batch.requests) - len(failures), tuple(failures))
 
 
 def unstored(target: ShardTarget, requests: tuple[Request, ...]) -> tuple[Request, ...]:
@@ -66,7 +66,7 @@ class _Shards:
             self._writer.abort()
 
 
-async def _fill(engine: Admitter, shards: _Shards, requests: Sequence[Request]) -> list[Failure]:
+async def _fill(engine: AdmittingEngine, shards: _Shards, requests: Sequence[Request]) -> list[Failure]:
     loop = asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, "shard")  # one thread, so that abort waits for a write in progress
     failures: list[Failure] = []

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from vlmtap.corpus.answers import IMAGE_POINTS
-from vlmtap.jobs.redo import apply_successors
+from vlmtap.jobs.redo import apply_replacements
 from vlmtap.jobs.summary import ALREADY_STORED, Summary
 from vlmtap.store import Manifest, WriteSession, open_location
 from vlmtap.store.additions import AdditionSession
@@ -33,7 +33,7 @@ def see_only_the_prompt(taps: Sequence[str]) -> bool:
 def write_session(url: str, manifest: Manifest, adding: bool) -> Iterator[WriteSession]:
     stored = read_manifest(open_location(url)) if adding else None
     with WriteSession(url, stored or manifest) as session:
-        apply_successors(session)  # A job that was killed may have left some.
+        apply_replacements(session)  # A job that was killed may have left some.
         if stored is None:
             yield session
             return

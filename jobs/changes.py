@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from vlmtap.actors.prepare.files import fetched
+from vlmtap.actors.prepare.files import fetch_media
 from vlmtap.actors.prepare.hashes import content_hash
 from vlmtap.errors import RequestError
 from vlmtap.jobs.digests import Loader, row_digests
@@ -16,7 +16,7 @@ from vlmtap.store.row_digest import UNKNOWN, RowDigest, differ, shortened
 FETCH_THREADS = 16
 
 
-class Verdict(StrEnum):
+class RowStatus(StrEnum):
     SAME = "same"
     UNCHECKED = "unchecked"
     """The row or its image cannot be read now, so the stored row stands."""
@@ -26,7 +26,7 @@ class Verdict(StrEnum):
 
 
 class Comparison(NamedTuple):
-    verdict: Verdict
+    verdict: RowStatus
     moved: RowDigest | None = None
     """The row's present digest, if its images have the stored content but another place or version."""
 
@@ -41,7 +41,7 @@ def compare_rows(rows: pa.Table, stored: Sequence[RowDigest], load: Loader) -> l
         for number, content in zip(in_doubt, hashes, strict=True):
             current[number] = current[number]._replace(content=content)
     return [
-        _compare(was, current[number]) if number in current else Comparison(Verdict.UNCHECKED)
+        _compare(was, current[number]) if number in current else Comparison(RowStatus.UNCHECKED)
         for number, was in enumerate(stored)
     ]
 
@@ -61,7 +61,7 @@ def fetch_images(row: pa.Table, load: Loader) -> list[Any] | None:
     """One row's images as an engine's preparer fetches them, or None if they cannot be read."""
     requests, _ = load(row)
     try:
-        return [fetched(image) for image in requests[0].images] if requests else None
+        return [fetch_media(image) for image in requests[0].images] if requests else None
     except RequestError:
         return None
 
@@ -71,29 +71,29 @@ def _content(row: pa.Table, load: Loader) -> str:
     return UNKNOWN if images is None else shortened(content_hash(images))
 
 
-def _verdict(was: RowDigest, now: RowDigest) -> Verdict:
+def _verdict(was: RowDigest, now: RowDigest) -> RowStatus:
     if differ(was.text, now.text) or differ(was.sizes, now.sizes) or differ(was.content, now.content):
-        return Verdict.CHANGED
+        return RowStatus.CHANGED
     relabelled = differ(was.labels, now.labels)
     if _agree(was.versions, now.versions) or _agree(was.content, now.content):
-        return Verdict.RELABELLED if relabelled else Verdict.SAME
+        return RowStatus.RELABELLED if relabelled else RowStatus.SAME
     if was.content == UNKNOWN:
         return _verdict_without_content(was, now)
     # The images cannot be fetched. Those that are merely gone need no new features.
     if differ(was.versions, now.versions) or differ(was.names, now.names):
-        return Verdict.CHANGED
-    return Verdict.RELABELLED if relabelled else Verdict.UNCHECKED
+        return RowStatus.CHANGED
+    return RowStatus.RELABELLED if relabelled else RowStatus.UNCHECKED
 
 
-def _verdict_without_content(was: RowDigest, now: RowDigest) -> Verdict:
+def _verdict_without_content(was: RowDigest, now: RowDigest) -> RowStatus:
     """For a row of version 0.1, which kept no hash of the images."""
     relabelled = differ(was.labels, now.labels)
     if _agree(was.sizes, now.sizes):
-        return Verdict.RELABELLED if relabelled else Verdict.SAME
+        return RowStatus.RELABELLED if relabelled else RowStatus.SAME
     # Nothing shows that the images are the same, so other labels may be those of another image.
     if relabelled or differ(was.names, now.names):
-        return Verdict.CHANGED
-    return Verdict.UNCHECKED if now.versions == UNKNOWN else Verdict.SAME
+        return RowStatus.CHANGED
+    return RowStatus.UNCHECKED if now.versions == UNKNOWN else RowStatus.SAME
 
 
 def _agree(stored: str, current: str) -> bool:

@@ -3,8 +3,8 @@
 from vlmtap.corpus import Corpus
 from vlmtap.corpus.columns import KEY
 from vlmtap.corpus.description import has_numbered_rows
-from vlmtap.corpus.layout import Layout
-from vlmtap.corpus.public import public_array
+from vlmtap.corpus.layout import CorpusLayout
+from vlmtap.corpus.public import redacted_array
 from vlmtap.errors import UsageError
 from vlmtap.store import Manifest, open_location, read_shard_ids
 from vlmtap.store.parquet import list_parquet
@@ -26,7 +26,7 @@ def check_resumable(url: str, stored: Manifest, corpus: Corpus) -> None:
         )
 
 
-def _other_input(stored: dict[str, str], layout: Layout) -> str | None:
+def _other_input(stored: dict[str, str], layout: CorpusLayout) -> str | None:
     """Explains the differences that arise without a change to the command. The manifest reports the rest."""
     current, settings = layout.reading(), layout.settings
     if (name := stored.get("answer_column")) and not (layout.columns.answer or settings.answer_column):
@@ -63,4 +63,4 @@ def _has_signed_ids(url: str, corpus: Corpus) -> bool:
     if has_digests and columns.has_credentials:  # A digest does not show what it was made from.
         return True
     shards = (file.name for file in list_parquet(open_location(url), SHARDS))
-    return any(public_array(ids) != ids for ids in (read_shard_ids(url, name) for name in shards))
+    return any(redacted_array(ids) != ids for ids in (read_shard_ids(url, name) for name in shards))

@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 
 from vlmtap.deployments.app import deploy
 from vlmtap.deployments.losses import REPLICA_LOST
-from vlmtap.deployments.watch import ENGINE, LOOK_EVERY_S, Watch, engine_handle, follow
+from vlmtap.deployments.watch import ENGINE, POLL_EVERY_S, StatusMonitor, engine_handle, follow
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.record import PreparedInput
 from vlmtap.request import Request
@@ -43,18 +43,18 @@ def prepared_input(app: str, request: Request) -> PreparedInput:
 
 def _ask(app: str, call: Callable[[DeploymentHandle], Any]) -> Any:
     """The answer of any one replica, waiting for one that is being replaced."""
-    watch, deadline = Watch(app), time.monotonic() + _ANSWER_TIMEOUT_S
+    monitor, deadline = StatusMonitor(app), time.monotonic() + _ANSWER_TIMEOUT_S
     response = call(engine_handle(app))
     while time.monotonic() < deadline:
-        if (now := watch.look()).failure and now.hopeless and now.down:
+        if (now := monitor.poll()).failure and now.unrecoverable and now.down:
             response.cancel()
             raise now.failure
         try:
-            return response.result(timeout_s=LOOK_EVERY_S)
+            return response.result(timeout_s=POLL_EVERY_S)
         except TimeoutError:
             pass
         except (*REPLICA_LOST, BackPressureError, DeploymentUnavailableError, UnavailableError):
-            time.sleep(LOOK_EVERY_S)
+            time.sleep(POLL_EVERY_S)
             response = call(engine_handle(app))
         except RayTaskError as error:
             if isinstance(error.cause, VlmtapError):
@@ -68,14 +68,14 @@ def watched(app: str, stop: Callable[[VlmtapError], None]) -> Iterator[None]:
     """While the block lasts, call `stop` from another thread if the engines cannot be restarted."""
     done = threading.Event()
 
-    def watch() -> None:
+    def monitor() -> None:
         try:
             # A service's other engines are enough. A job's own would be restarted until it ends.
             follow(app, done, needs_every_replica=app.startswith(_JOB_PREFIX))
         except VlmtapError as error:
             stop(error)
 
-    thread = threading.Thread(target=watch, name="engines", daemon=True)
+    thread = threading.Thread(target=monitor, name="engines", daemon=True)
     thread.start()
     try:
         yield

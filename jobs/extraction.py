@@ -13,25 +13,25 @@ from typing import TYPE_CHECKING, Any, TextIO
 import ray
 
 from vlmtap.actors.model.hardware import machine_has_gpus
-from vlmtap.corpus import Source
+from vlmtap.corpus import CorpusSource
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
-from vlmtap.deployments.notes import activity_notes
+from vlmtap.deployments.notes import activity_state
 from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.jobs.adding import summary_of_addition, write_session
 from vlmtap.jobs.digests import load_with_digests
 from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines, prepared_input
 from vlmtap.jobs.execution import plain_errors, ray_logs
-from vlmtap.jobs.feeding import Feed, Tally
+from vlmtap.jobs.feeding import FeederPipeline, JobCounts
 from vlmtap.jobs.introduction import default_tap_note, describe_corpus, describe_first_prompt
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.preparation import check_preparation
+from vlmtap.jobs.preparation import check_prepared_inputs
 from vlmtap.jobs.progress import Progress
-from vlmtap.jobs.redo import apply_successors, remove_added_taps, update_labels
+from vlmtap.jobs.redo import apply_replacements, remove_added_taps, update_labels
 from vlmtap.jobs.resume import PENDING, Backlog, find_backlog, new_labels
-from vlmtap.jobs.selection import Selection
+from vlmtap.jobs.selection import RowSelection
 from vlmtap.jobs.shared_folder import check_shared
 from vlmtap.jobs.summary import ALREADY_STORED, Summary, count_rows, progress_bar
 from vlmtap.service import EngineInfo
@@ -39,7 +39,7 @@ from vlmtap.store import WriteSession, check_writable
 from vlmtap.store.additions import AdditionSession
 from vlmtap.store.row_digest import UNKNOWN
 from vlmtap.store.scratch import open_scratch
-from vlmtap.store.shards import SUCCESSORS
+from vlmtap.store.shards import REPLACEMENTS
 
 if TYPE_CHECKING:
     from vlmtap.actors.model.plan import EnginePlan
@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 
 def extract(
-    source: Source,
+    source: CorpusSource,
     output: str | os.PathLike[str],
     *,
     model: str | None = None,
@@ -96,7 +96,7 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
         if rows := backlog.pending.count + to_redo:
             say(describe_first_prompt(job, plan))
             with _engines(job, plan, rows, console) as app:
-                run.check_preparation(app, manifest.versions)
+                run.check_prepared_inputs(app, manifest.versions)
                 run.feed(app, info)
         totals = session.finish()
         summary = run.summary()
@@ -140,21 +140,21 @@ class _Run:
         self._load = job.loader()
         self._seconds = 0.0
         self._unchanged = backlog.rows - backlog.outside - backlog.pending.count - backlog.changed.count
-        self.new = Tally(self._unchanged, job.settings.max_failed_share)
-        self.redone = Tally(self._unchanged, job.settings.max_failed_share)
+        self.new = JobCounts(self._unchanged, job.settings.max_failed_share)
+        self.redone = JobCounts(self._unchanged, job.settings.max_failed_share)
 
-    def check_preparation(self, app: str, versions: dict[str, Any]) -> None:
+    def check_prepared_inputs(self, app: str, versions: dict[str, Any]) -> None:
         store, samples = self._session.target, self._backlog.samples
         if isinstance(self._session, AdditionSession):
             # Such a job compares every row's token ids as it ends, which leaves only the pixels to check.
             store = self._session.store.target
             samples = [sample for sample in samples if sample.digest.pixels != UNKNOWN]
-        check_preparation(store, samples, self._load, partial(prepared_input, app), versions)
+        check_prepared_inputs(store, samples, self._load, partial(prepared_input, app), versions)
 
     def feed(self, app: str, info: EngineInfo) -> None:
         session, backlog, started = self._session, self._backlog, time.monotonic()
         load = partial(load_with_digests, self._load)
-        feed = Feed(app, info, session.target, load, self._job.settings.batch_size)
+        feed = FeederPipeline(app, info, session.target, load, self._job.settings.batch_size)
         session.begin()
         if backlog.pending.count:
             self._send(feed, backlog.pending, self.new)
@@ -163,10 +163,10 @@ class _Run:
                 f"Redoing {count_rows(backlog.changed.count)} whose text or image changed", file=self._console
             )
             self._send(
-                replace(feed, target=replace(feed.target, prefix=SUCCESSORS)), backlog.changed, self.redone
+                replace(feed, target=replace(feed.target, prefix=REPLACEMENTS)), backlog.changed, self.redone
             )
             session.shut_out_writers()
-            if added := apply_successors(session):
+            if added := apply_replacements(session):
                 print(f"Redone rows lack {', '.join(added)}; run --add-taps again", file=self._console)
         self._seconds = time.monotonic() - started
 
@@ -191,25 +191,25 @@ class _Run:
             skipped_files=dict(unread.files),
         )
 
-    def _send(self, feed: Feed, rows: Selection, tally: Tally) -> None:
+    def _send(self, feed: FeederPipeline, rows: RowSelection, job_counts: JobCounts) -> None:
         with progress_bar(rows.count, self._console) as bar:
-            progress = Progress(bar, tally, activity_notes(feed.target.url).take_all)
+            progress = Progress(bar, job_counts, activity_state(feed.target.url).take_all)
 
             def report() -> None:
                 self._session.check()
                 progress.show()
 
             with progress.following():
-                feed.run(rows.rows(), rows.count, tally, report)
-        if tally.stored + tally.failed != rows.count:
-            example = f" (one failure: {tally.example.cause})" if tally.example else ""
+                feed.run(rows.rows(), rows.count, job_counts, report)
+        if job_counts.stored + job_counts.failed != rows.count:
+            example = f" (one failure: {job_counts.example.cause})" if job_counts.example else ""
             raise StoreError(
-                f"{count_rows(rows.count)} had to run but {tally.stored + tally.failed:,} did, so the corpus "
+                f"{count_rows(rows.count)} had to run but {job_counts.stored + job_counts.failed:,} did, so the corpus "
                 f"is damaged or changed while the job read it{example}; run the same command again"
             )
 
 
-def _left_undone(job: Job, backlog: Backlog, redone: Tally | None = None) -> str | None:
+def _left_undone(job: Job, backlog: Backlog, redone: JobCounts | None = None) -> str | None:
     if redone and (failure := redone.example):
         return (
             f"{count_rows(redone.failed)} whose text or image changed could not be redone, such as "
@@ -270,7 +270,7 @@ def _engines(job: Job, plan: "EnginePlan | None", rows: int, console: TextIO) ->
         yield str(job.settings.service)
         return
     if len(cluster_nodes()) == 1:  # Another node may lack the compiler that this one has.
-        plan = job.compiled_if_repaid(plan, rows)
+        plan = job.compiled_if_worthwhile(plan, rows)
     application = build_engine(plan)
     device = "GPU" if plan.gpu else "CPU"
     dtype = plan.info.catalog.dtype
@@ -281,7 +281,7 @@ def _engines(job: Job, plan: "EnginePlan | None", rows: int, console: TextIO) ->
         yield app
 
 
-def _check_store(backlog: Backlog, new: Tally, stored: int, failed: int) -> None:
+def _check_store(backlog: Backlog, new: JobCounts, stored: int, failed: int) -> None:
     if stored < backlog.in_store + new.stored or stored + failed < backlog.in_store + backlog.pending.count:
         raise StoreError(
             f"the store holds {count_rows(stored)} and lists {failed:,} as failed, fewer than were written; "

@@ -11,13 +11,13 @@ from ray.exceptions import OutOfMemoryError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
-from vlmtap.batch import EngineCrashError, Receipt, ShardBatch
-from vlmtap.deployments.losses import REPLICA_LOST, loss_cause
-from vlmtap.deployments.notes import Notes
+from vlmtap.batch import BatchResult, EngineCrashError, ShardBatch
+from vlmtap.deployments.losses import REPLICA_LOST, replica_loss_cause
+from vlmtap.deployments.notes import ClusterState
 from vlmtap.deployments.writing import unstored
 from vlmtap.errors import UnavailableError, VlmtapError
 from vlmtap.jobs.digests import Loader
-from vlmtap.jobs.outcome import Outcome
+from vlmtap.jobs.outcome import BatchOutcome
 from vlmtap.record import Failure
 from vlmtap.request import Embeddings, ImageFile, Request
 from vlmtap.store import ShardTarget, write_failures
@@ -50,13 +50,13 @@ class Feeder:
         connect: Callable[[], DeploymentHandle],
         target: ShardTarget,
         load: Loader,
-        notes: Notes,
+        cluster_state: ClusterState,
         alone: bool,
     ):
         self._engine = connect()
         self._target = target
         self._load = load
-        self._notes = notes
+        self._cluster_state = cluster_state
         self._alone = alone
         self._memory_kills: set[str] = set()
 
@@ -64,46 +64,48 @@ class Feeder:
         try:
             outcome = self.feed(rows)
         except VlmtapError as error:
-            outcome = Outcome(error=error)
+            outcome = BatchOutcome(error=error)
         return outcome.as_row(rows.schema)
 
-    def feed(self, rows: pa.Table) -> Outcome:
+    def feed(self, rows: pa.Table) -> BatchOutcome:
         with self._noting("batch", rows["id"].to_pylist()) as deadly:
             if not deadly:
                 return self._feed(rows, self._load)
             if self._alone:
                 return self._feed(rows, self._load_singly)
             # Whole, so that it is cut into the same shards again: the engine may have stored some.
-            return Outcome(suspects=rows, crash=_FEEDER_DEATH, victim="a feeder")
+            return BatchOutcome(suspects=rows, crash=_FEEDER_DEATH, victim="a feeder")
 
-    def _feed(self, rows: pa.Table, load: Loader) -> Outcome:
-        total = Receipt()
+    def _feed(self, rows: pa.Table, load: Loader) -> BatchOutcome:
+        total = BatchResult()
         suspect_ids: list[str] = []
         crash = None
         for requests, unreadable in _shards(rows, load):
-            total += Receipt(failures=unreadable)
+            total += BatchResult(failures=unreadable)
             try:
                 total += self._send_alone(requests) if self._alone else self._send(requests, CRASHES_TO_BLAME)
             except EngineCrashError as error:
                 left = unstored(self._target, requests)
-                total += Receipt(len(requests) - len(left))
+                total += BatchResult(len(requests) - len(left))
                 suspect_ids += [request.id for request in left]
                 crash = str(error)
         if total.failures:
             write_failures(self._target, total.failures)
         suspects = rows.filter(pc.field("id").isin(suspect_ids)) if suspect_ids else None
-        return Outcome(total.stored, len(total.failures), next(iter(total.failures), None), suspects, crash)
+        return BatchOutcome(
+            total.stored, len(total.failures), next(iter(total.failures), None), suspects, crash
+        )
 
     @contextmanager
     def _noting(self, work: str, ids: Sequence[str], most: int = CRASHES_TO_BLAME) -> Iterator[bool]:
         """Yields whether `most` feeders have died in this block with these rows."""
         name = f"{work} {hashlib.blake2b(repr(ids).encode(), digest_size=16).hexdigest()}"
-        deaths = self._notes.get(name) or 0
-        self._notes.put(name, deaths + 1)
+        deaths = self._cluster_state.get(name) or 0
+        self._cluster_state.put(name, deaths + 1)
         yield deaths >= most
         # A culprit's note stays, since another row may yet make Ray run this batch again.
         if deaths < most:
-            self._notes.delete(name)
+            self._cluster_state.delete(name)
 
     def _load_singly(self, rows: pa.Table) -> tuple[list[Request], list[Failure]]:
         requests: list[Request] = []
@@ -119,7 +121,7 @@ class Feeder:
                     failures.append(Failure(row, "decode", cause))
         return requests, failures
 
-    def _send_alone(self, requests: tuple[Request, ...]) -> Receipt:
+    def _send_alone(self, requests: tuple[Request, ...]) -> BatchResult:
         with self._noting("shard", [request.id for request in requests], _DEATHS_TO_STOP) as deadly:
             if deadly:
                 raise VlmtapError(
@@ -127,23 +129,23 @@ class Feeder:
                     "free some memory, or lower --batch-size, then run the same command to resume"
                 )
             left = unstored(self._target, requests)
-            return Receipt(len(requests) - len(left)) + self._isolate(left)
+            return BatchResult(len(requests) - len(left)) + self._isolate(left)
 
-    def _isolate(self, requests: tuple[Request, ...]) -> Receipt:
+    def _isolate(self, requests: tuple[Request, ...]) -> BatchResult:
         try:
             return self._send(requests, CRASHES_TO_BLAME if len(requests) == 1 else 1)
         except EngineCrashError as error:
             if len(requests) == 1:
                 cause = f"the engine died each time it ran this row: {error}"
-                return Receipt(failures=(Failure(requests[0].id, "engine", cause),))
+                return BatchResult(failures=(Failure(requests[0].id, "engine", cause),))
         middle = len(requests) // 2
         return self._isolate(requests[:middle]) + self._isolate(requests[middle:])
 
-    def _send(self, requests: tuple[Request, ...], crashes_allowed: int) -> Receipt:
+    def _send(self, requests: tuple[Request, ...], crashes_allowed: int) -> BatchResult:
         if not requests:
-            return Receipt()
-        patience = _PATIENCE_S + _PATIENCE_PER_ROW_S * len(requests)
-        deadline = time.monotonic() + patience
+            return BatchResult()
+        retry_seconds = _PATIENCE_S + _PATIENCE_PER_ROW_S * len(requests)
+        deadline = time.monotonic() + retry_seconds
         pause, reason = 0.25, ""
         while (time_left := deadline - time.monotonic()) > 0:
             try:
@@ -157,11 +159,11 @@ class Feeder:
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_S)
         raise UnavailableError(
-            f"no engine finished a shard in {patience // 60} minutes{reason}; "
+            f"no engine finished a shard in {retry_seconds // 60} minutes{reason}; "
             "check `serve status`, then run the same command to resume"
         )
 
-    def _call(self, batch: ShardBatch, timeout_s: float) -> Receipt:
+    def _call(self, batch: ShardBatch, timeout_s: float) -> BatchResult:
         """One attempt, with Ray's errors turned into ours."""
         self._check_stop()
         known_kills = set(self._memory_kills)
@@ -176,13 +178,13 @@ class Feeder:
             if isinstance(error, OutOfMemoryError):
                 # Serve goes on routing to such a replica until its next health check.
                 if str(error) in known_kills:
-                    raise UnavailableError(loss_cause(error)) from None
+                    raise UnavailableError(replica_loss_cause(error)) from None
                 self._memory_kills.add(str(error))
-            raise EngineCrashError(loss_cause(error)) from None
+            raise EngineCrashError(replica_loss_cause(error)) from None
         except (BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError) as error:
             raise UnavailableError(str(error)) from None
 
-    def _wait(self, response: DeploymentResponse, deadline: float) -> Receipt:
+    def _wait(self, response: DeploymentResponse, deadline: float) -> BatchResult:
         while True:
             try:
                 return response.result(timeout_s=_READ_NOTES_EVERY_S)
@@ -198,7 +200,7 @@ class Feeder:
                 raise
 
     def _check_stop(self) -> None:
-        if error := self._notes.get(STOP):
+        if error := self._cluster_state.get(STOP):
             raise error
 
 

@@ -11,7 +11,7 @@ import ray
 from ray.data import ActorPoolStrategy, Dataset
 
 from vlmtap.batch import CALLS_PER_REPLICA, SHARD_BYTES
-from vlmtap.deployments.notes import Notes
+from vlmtap.deployments.notes import ClusterState
 from vlmtap.deployments.watch import engine_handle
 from vlmtap.errors import VlmtapError
 from vlmtap.jobs.digests import Loader
@@ -19,7 +19,7 @@ from vlmtap.jobs.engines import watched
 from vlmtap.jobs.execution import configured
 from vlmtap.jobs.feeder import STOP, Feeder
 from vlmtap.jobs.grouping import group_by_image
-from vlmtap.jobs.outcome import Outcome
+from vlmtap.jobs.outcome import BatchOutcome
 from vlmtap.record import Failure
 from vlmtap.service import EngineInfo
 from vlmtap.store import ShardTarget
@@ -33,7 +33,7 @@ _BATCHES_PER_REPLICA = 8
 
 
 @dataclass
-class Tally:
+class JobCounts:
     skipped: int
     max_failed_share: float
     stored: int = 0
@@ -42,7 +42,7 @@ class Tally:
     suspects: list[ray.ObjectRef] = field(default_factory=list)
     crashes_in_a_row: int = 0
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: BatchOutcome) -> None:
         """Count one batch, and raise if the job should not go on."""
         if outcome.error:
             raise outcome.error
@@ -66,23 +66,23 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Feed:
+class FeederPipeline:
     app: str
     info: EngineInfo
     target: ShardTarget
     load: Loader
     batch_size: int | None
 
-    def run(self, rows: Dataset, pending: int, tally: Tally, report: Callable[[], None]) -> None:
+    def run(self, rows: Dataset, pending: int, job_counts: JobCounts, report: Callable[[], None]) -> None:
         size = self.batch_size or self._default_size(pending)
         feeders = min(self.info.replicas, math.ceil(pending / size))
 
-        def drain(outcomes: Iterator[Outcome]) -> None:
+        def drain(outcomes: Iterator[BatchOutcome]) -> None:
             for outcome in outcomes:
-                tally.add(outcome)
+                job_counts.add(outcome)
                 report()
-                tally.check_share(pending)
-                if tally.crashes_in_a_row > 3 * CALLS_PER_REPLICA * feeders:
+                job_counts.check_share(pending)
+                if job_counts.crashes_in_a_row > 3 * CALLS_PER_REPLICA * feeders:
                     raise VlmtapError(
                         f"stopped because {outcome.victim} dies on every shard: {outcome.crash}"
                     )
@@ -92,18 +92,18 @@ class Feed:
             .map_batches(group_by_image, batch_format="pyarrow", batch_size=None)
             .repartition(target_num_rows_per_block=size, strict=True)
         )
-        notes = Notes(f"feeders {secrets.token_hex(8)}")
+        cluster_state = ClusterState(f"feeders {secrets.token_hex(8)}")
         try:
-            with watched(self.app, partial(notes.put, STOP)):
-                with closing(self._outcomes(batches, feeders, notes, alone=False)) as outcomes:
+            with watched(self.app, partial(cluster_state.put, STOP)):
+                with closing(self._outcomes(batches, feeders, cluster_state, alone=False)) as outcomes:
                     drain(outcomes)
-                if tally.suspects:
+                if job_counts.suspects:
                     # Each stays a batch. Regrouped, rows that are already in a shard would be stored twice.
-                    suspects = configured(ray.data.from_arrow_refs(tally.suspects))
-                    with closing(self._outcomes(suspects, 1, notes, alone=True)) as outcomes:
+                    suspects = configured(ray.data.from_arrow_refs(job_counts.suspects))
+                    with closing(self._outcomes(suspects, 1, cluster_state, alone=True)) as outcomes:
                         drain(outcomes)
         finally:
-            notes.clear()
+            cluster_state.clear()
 
     def _default_size(self, pending: int) -> int:
         """A shard's worth of pooled rows. A replica cuts a batch that proves larger, or slower."""
@@ -115,8 +115,8 @@ class Feed:
         return min(max(size, 2 * batch), math.ceil(pending / replicas))
 
     def _outcomes(
-        self, batches: Dataset, feeders: int, notes: Notes, alone: bool
-    ) -> Generator[Outcome, None, None]:
+        self, batches: Dataset, feeders: int, cluster_state: ClusterState, alone: bool
+    ) -> Generator[BatchOutcome, None, None]:
         calls = 1 if alone else CALLS_PER_REPLICA
         pool = ActorPoolStrategy(
             size=feeders,
@@ -126,14 +126,20 @@ class Feed:
         )
         outcomes = batches.map_batches(
             Feeder,
-            fn_constructor_args=(partial(engine_handle, self.app), self.target, self.load, notes, alone),
+            fn_constructor_args=(
+                partial(engine_handle, self.app),
+                self.target,
+                self.load,
+                cluster_state,
+                alone,
+            ),
             batch_format="pyarrow",
             batch_size=None,
             compute=pool,
             num_cpus=_feeder_cpus(feeders),
         )
         for table in outcomes.iter_batches(batch_format="pyarrow", batch_size=None, prefetch_batches=0):
-            yield from (Outcome.from_row(table.slice(row, 1)) for row in range(len(table)))
+            yield from (BatchOutcome.from_row(table.slice(row, 1)) for row in range(len(table)))
 
 
 def _feeder_cpus(feeders: int) -> float:

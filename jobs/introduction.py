@@ -25,7 +25,7 @@ _LONGEST_RUN = 3
 
 
 @dataclass(frozen=True)
-class TriedRow:
+class DryRunRow:
     request: Request
     layout: "PromptLayout | None"
     """None if the model is a service's, whose processor is not at hand."""
@@ -36,28 +36,30 @@ class TriedRow:
         return self.layout is not None and len(self.layout.images) >= len(self.request.images)
 
 
-class Trial:
+class DryRun:
     """Takes a job's rows as far as they go without weights."""
 
     def __init__(self, job: Job, plan: "EnginePlan | None") -> None:
         self._load, self._plan = job.loader(), plan
         self.failures: list[str] = []
         if plan is not None:
-            from vlmtap.actors.prepare.prompter import Prompter  # loads transformers, which takes seconds
+            from vlmtap.actors.prepare.prompter import (
+                PromptProcessor,  # loads transformers, which takes seconds
+            )
 
-            self._prompter = Prompter(plan)
+            self._prompt_processor = PromptProcessor(plan)
 
-    def run(self, rows: pa.Table) -> Iterator[TriedRow]:
+    def run(self, rows: pa.Table) -> Iterator[DryRunRow]:
         """The rows that would reach the model. The others add to `failures`."""
         requests, unreadable = self._load(rows)
         self.failures += [f"{failure.id!r}: {failure.cause}" for failure in unreadable]
         for request in requests:
             try:
-                yield TriedRow(request, self._layout(request))
+                yield DryRunRow(request, self._layout(request))
             except RequestError as error:
                 self.failures.append(f"{request.id!r}: {error}")
 
-    def describe(self, row: TriedRow) -> str:
+    def describe(self, row: DryRunRow) -> str:
         if self._plan is None or row.layout is None:
             size, text = "before the service's chat template", _as_written(row.request)
         else:
@@ -75,7 +77,7 @@ class Trial:
     def _layout(self, request: Request) -> "PromptLayout | None":
         if self._plan is None:
             return None
-        layout, most = self._prompter.prepare(request).layout, self._plan.info.max_tokens
+        layout, most = self._prompt_processor.prepare(request).layout, self._plan.info.max_tokens
         check_token_limit(
             len(layout.token_ids), len(layout.image_positions), request.sampling.max_new_tokens, most
         )
@@ -100,12 +102,12 @@ def default_tap_note(job: Job, info: EngineInfo) -> list[str]:
 
 
 def describe_first_prompt(job: Job, plan: "EnginePlan | None") -> str:
-    trial, head = Trial(job, plan), job.corpus.head[: job.settings.limit]
+    dry_run, head = DryRun(job, plan), job.corpus.head[: job.settings.limit]
     # Only if the first row fails are more images fetched.
     for rows in (head[:1], head[1:]):
-        if row := next(trial.run(rows), None):
-            return trial.describe(row)
-    return "".join(f"The first rows will fail, such as {failure}" for failure in trial.failures[:1])
+        if row := next(dry_run.run(rows), None):
+            return dry_run.describe(row)
+    return "".join(f"The first rows will fail, such as {failure}" for failure in dry_run.failures[:1])
 
 
 def _as_seen(plan: "EnginePlan", token_ids: list[int]) -> str:

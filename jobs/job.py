@@ -10,7 +10,7 @@ from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from vlmtap.corpus import Corpus, CorpusSettings, Source, find_corpus
+from vlmtap.corpus import Corpus, CorpusSettings, CorpusSource, find_corpus
 from vlmtap.corpus.answers import AnswerUse
 from vlmtap.embedding import embedding_points
 from vlmtap.errors import UsageError
@@ -18,17 +18,17 @@ from vlmtap.identity import always_recorded, compare
 from vlmtap.images import IMAGE_POLICY, VIDEO_POLICY
 from vlmtap.jobs.adding import see_only_the_prompt
 from vlmtap.jobs.earlier_stores import ID_RULES, check_resumable
-from vlmtap.jobs.rows import draft_rows
+from vlmtap.jobs.rows import rows_to_requests
 from vlmtap.jobs.settings import JobSettings
 from vlmtap.record import Column
 from vlmtap.service import EngineInfo
 from vlmtap.settings import (
-    Editing,
+    EditSettings,
     EngineSettings,
-    Framing,
+    FrameSettings,
     ModelSettings,
-    Prompting,
-    Sampling,
+    PromptSettings,
+    SamplingSettings,
     take_settings,
 )
 from vlmtap.store import Manifest, open_location
@@ -40,7 +40,15 @@ if TYPE_CHECKING:
     from vlmtap.actors.model.plan import EnginePlan
     from vlmtap.jobs.digests import Loader
 
-_KINDS = (JobSettings, CorpusSettings, Prompting, Sampling, Framing, Editing, EngineSettings)
+_KINDS = (
+    JobSettings,
+    CorpusSettings,
+    PromptSettings,
+    SamplingSettings,
+    FrameSettings,
+    EditSettings,
+    EngineSettings,
+)
 SETTING_NAMES = tuple(name for kind in _KINDS for name in kind.model_fields)
 
 _RECORDED_PACKAGES = ("vlmtap", "vllm", "transformers", "torch", "pillow")
@@ -53,26 +61,26 @@ class Job:
     output: str
     taps: tuple[str, ...]
     settings: JobSettings
-    prompting: Prompting
-    sampling: Sampling
+    prompt_settings: PromptSettings
+    sampling: SamplingSettings
     engine: EngineSettings | None
     """None when the job takes whichever model its service runs."""
     recorded: dict[str, Any] | None = None
     """The settings of the store or service whose hub commits the job keeps."""
     bfloat16: bool = True
     """Whether the engines' devices run it."""
-    editing: Editing = field(default_factory=Editing)
+    edit_settings: EditSettings = field(default_factory=EditSettings)
     ungenerated: int = 0
     """The `max_new_tokens` of the store, where the taps that are added to it need none generated."""
     named_taps: bool = True
     """False if the model's default is to take the place of `taps`."""
-    framing: Framing | None = None
+    frame_settings: FrameSettings | None = None
     """Set if the corpus is one of videos."""
 
     @classmethod
     def check(
         cls,
-        source: Source,
+        source: CorpusSource,
         output: str | os.PathLike[str],
         taps: Sequence[str] | None,
         values: dict[str, Any],
@@ -90,23 +98,34 @@ class Job:
         for tap in taps:
             parse_tap(tap)
         settings = take_settings(JobSettings, values)
-        prompting, sampling = take_settings(Prompting, values), take_settings(Sampling, values)
-        editing, framing = take_settings(Editing, values).loaded(), take_settings(Framing, values)
+        prompt_settings, sampling = (
+            take_settings(PromptSettings, values),
+            take_settings(SamplingSettings, values),
+        )
+        edit_settings, frame_settings = (
+            take_settings(EditSettings, values).loaded(),
+            take_settings(FrameSettings, values),
+        )
         engine = _engine_settings(values, settings.service)
         if isinstance(source, os.PathLike):
             source = os.fspath(source)
-        answer_use = AnswerUse.of(taps if named_taps else (), editing.edits)
+        answer_use = AnswerUse.of(taps if named_taps else (), edit_settings.edits)
         reading = take_settings(CorpusSettings, values).with_answer_use(answer_use)
-        corpus = find_corpus(source, reading, prompting)
-        if prompting.prefill is not None and (answers := corpus.layout.columns.answer):
+        corpus = find_corpus(source, reading, prompt_settings)
+        if prompt_settings.prefill is not None and (answers := corpus.layout.columns.answer):
             raise UsageError(
                 f"--prefill opens an answer, and column {answers!r} has one; add --answer-column none"
             )
         has_video = corpus.layout.columns.are_videos
-        if framing != Framing() and not has_video:
+        if frame_settings != FrameSettings() and not has_video:
             raise UsageError("--fps and --frames apply to videos; drop them, or add --video-column")
-        job = cls(corpus, absolute_url(output), taps, settings, prompting, sampling, engine)
-        return replace(job, editing=editing, named_taps=named_taps, framing=framing if has_video else None)
+        job = cls(corpus, absolute_url(output), taps, settings, prompt_settings, sampling, engine)
+        return replace(
+            job,
+            edit_settings=edit_settings,
+            named_taps=named_taps,
+            frame_settings=frame_settings if has_video else None,
+        )
 
     def fitted(self, info: EngineInfo) -> "Job":
         return self if self.named_taps else replace(self, taps=(info.catalog.default_tap,))
@@ -148,16 +167,18 @@ class Job:
             gpu=gpu,
             bfloat16=self.bfloat16,
             recorded=self.recorded,
-            editing=self.editing,
+            edit_settings=self.edit_settings,
         )
         self.check_edits(plan.info)
         return plan
 
     def check_edits(self, info: EngineInfo) -> None:
         """Or every row would fail for the same reason."""
-        info.catalog.bind_edits(self.editing.edits, self.editing.tensors, self.sampling.max_new_tokens)
+        info.catalog.bind_edits(
+            self.edit_settings.edits, self.edit_settings.tensors, self.sampling.max_new_tokens
+        )
 
-    def compiled_if_repaid(self, plan: "EnginePlan", rows: int) -> "EnginePlan":
+    def compiled_if_worthwhile(self, plan: "EnginePlan", rows: int) -> "EnginePlan":
         """On a CPU, compiling takes minutes. It gains a third in bfloat16, and far less in float32."""
         args = plan.settings.engine_args
         repaid = rows >= _ROWS_THAT_REPAY_COMPILING and plan.info.catalog.dtype == "bfloat16"
@@ -176,7 +197,7 @@ class Job:
         args = {name: value for name, value in running_args.items() if not always_recorded(name, value)}
         unverified = service.identity.get("unverified", False)
         engine = self.engine.model_copy(update={"engine_args": args, "unverified": unverified})
-        job = replace(self, engine=engine, taps=(DEFAULT_TAP,), editing=Editing())
+        job = replace(self, engine=engine, taps=(DEFAULT_TAP,), edit_settings=EditSettings())
         wanted = job.following(service.identity).plan(gpu).info
         files, settings = compare(service.identity, service.model_files, wanted.identity, wanted.model_files)
         causes = [f"runs another model: {change}" for change in files]
@@ -190,13 +211,13 @@ class Job:
     def loader(self) -> "Loader":
         """A service may run where the corpus cannot be reached, so it gets the files' bytes."""
         return partial(
-            draft_rows,
+            rows_to_requests,
             refer=self.settings.service is None,
-            prompting=self.prompting,
+            prompt_settings=self.prompt_settings,
             sampling=self.sampling,
             taps=self.taps,
-            editing=self.editing,
-            framing=self.framing,
+            edit_settings=self.edit_settings,
+            frame_settings=self.frame_settings,
         )
 
     def columns(self, info: EngineInfo) -> tuple[Column, ...]:
@@ -208,15 +229,15 @@ class Job:
         settings = {
             **info.identity,
             "taps": {column.name: column.tap for column in columns},
-            **info.catalog.recorded(self.taps, self.editing.edits, self.editing.tensors),
-            **self.prompting.model_dump(mode="json"),
+            **info.catalog.recorded(self.taps, self.edit_settings.edits, self.edit_settings.tensors),
+            **self.prompt_settings.model_dump(mode="json"),
             **self.sampling.model_dump(mode="json"),
             "max_new_tokens": new_tokens,
             "image_policy": IMAGE_POLICY,
             "corpus": self.corpus.layout.reading(),
         }
-        if self.framing:
-            settings[VIDEO] = self.framing.model_dump() | VIDEO_POLICY
+        if self.frame_settings:
+            settings[VIDEO] = self.frame_settings.model_dump() | VIDEO_POLICY
         if generation := info.generation.in_effect(new_tokens, self.sampling.temperature):
             settings["generation_config"] = generation
         branch = self.engine.revision if self.engine else None

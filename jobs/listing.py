@@ -11,7 +11,7 @@ from ray.data import Dataset
 from vlmtap.corpus import Corpus
 from vlmtap.errors import UsageError
 from vlmtap.jobs.execution import configured
-from vlmtap.store.scratch import Scratch
+from vlmtap.store.scratch import ScratchDatabase
 
 LISTED = "listed"
 """The table of the corpus's ids."""
@@ -22,7 +22,7 @@ _IDS = pa.schema({"id": pa.string()})
 
 
 @dataclass(frozen=True)
-class Listing:
+class CorpusListing:
     rows: Dataset
     count: int
     """Of the rows within the job's limit."""
@@ -30,7 +30,9 @@ class Listing:
     """Whether `rows` may go on past the limit."""
 
 
-def list_corpus(corpus: Corpus, limit: int | None, scratch: Scratch, keep_rows: bool = True) -> Listing:
+def list_corpus(
+    corpus: Corpus, limit: int | None, scratch: ScratchDatabase, keep_rows: bool = True
+) -> CorpusListing:
     """Load the first `limit` ids into the table `LISTED`."""
     # Rows that hold whole images would not fit, and their ids alone are much quicker to read.
     keep_rows = keep_rows and not _holds_images(corpus.head)
@@ -62,7 +64,7 @@ def list_corpus(corpus: Corpus, limit: int | None, scratch: Scratch, keep_rows: 
                 "name another column with --id-column, or use --number-rows"
             )
     rows = ray.data.from_arrow_refs(kept) if kept else corpus.dataset()
-    return Listing(rows, scratch.count(LISTED), has_more=limit is not None and not kept)
+    return CorpusListing(rows, scratch.count(LISTED), has_more=limit is not None and not kept)
 
 
 def first_rows(rows: Dataset, limit: int | None) -> Dataset:

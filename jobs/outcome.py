@@ -16,7 +16,7 @@ _SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
-class Outcome:
+class BatchOutcome:
     """What became of one batch of rows."""
 
     stored: int = 0
@@ -38,7 +38,7 @@ class Outcome:
         return pa.Table.from_pylist([fields], _SCHEMA).append_column("suspects", listed)
 
     @classmethod
-    def from_row(cls, row: pa.Table) -> "Outcome":
+    def from_row(cls, row: pa.Table) -> "BatchOutcome":
         (fields,) = row.drop_columns("suspects").to_pylist()
         example, error, suspects = fields.pop("example"), fields.pop("error"), row["suspects"][0].values
         return cls(

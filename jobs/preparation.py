@@ -37,7 +37,7 @@ class StoredRow:
         return self.row["id"][0].as_py()
 
 
-def check_preparation(
+def check_prepared_inputs(
     store: ShardTarget,
     samples: Sequence[StoredRow],
     load: Loader,

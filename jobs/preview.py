@@ -5,11 +5,11 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.assembly import RecordBuilder
 from vlmtap.corpus.sampling import HEAD_ROWS
 from vlmtap.errors import UsageError
 from vlmtap.jobs.extraction import planned
-from vlmtap.jobs.introduction import Trial, default_tap_note, describe_corpus
+from vlmtap.jobs.introduction import DryRun, default_tap_note, describe_corpus
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.listing import first_rows
 from vlmtap.jobs.resume import count_corpus_rows
@@ -42,7 +42,7 @@ class ColumnSize:
 
 @dataclass(frozen=True)
 class Preview:
-    introduction: str
+    startup_report: str
     rows: int
     sampled: int
     sizes: list[ColumnSize]
@@ -78,12 +78,12 @@ def preview_job(job: Job, verbose: bool) -> Preview:
         corpus = "\n".join([describe_corpus(job, rows), *default_tap_note(job, info)])
         sampled = min(rows, HEAD_ROWS)
         head = first_rows(job.corpus.dataset(), sampled).take_batch(sampled, batch_format="pyarrow")
-    trial, taps = Trial(job, plan), info.catalog.bind(job.taps)
-    tried = list(trial.run(head))
+    dry_run, taps = DryRun(job, plan), info.catalog.bind(job.taps)
+    tried = list(dry_run.run(head))
     if not tried:
-        raise UsageError(f"every sampled row would fail, such as {trial.failures[0]}")
+        raise UsageError(f"every sampled row would fail, such as {dry_run.failures[0]}")
     counts = [
-        Assembly(0, row.request, taps, row.layout).most_rows()
+        RecordBuilder(0, row.request, taps, row.layout).most_rows()
         for row in tried
         if row.layout and row.is_counted
     ]
@@ -92,7 +92,7 @@ def preview_job(job: Job, verbose: bool) -> Preview:
         ColumnSize(column, [count[column.name] for count in counts] if known else None)
         for column in job.columns(info)
     ]
-    return Preview(f"{corpus}\n{trial.describe(tried[0])}", rows, sampled, sizes, trial.failures)
+    return Preview(f"{corpus}\n{dry_run.describe(tried[0])}", rows, sampled, sizes, dry_run.failures)
 
 
 def _format_bytes(size: float | None, times: int = 1) -> str:

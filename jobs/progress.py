@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from vlmtap.batch import Activity
-from vlmtap.jobs.feeding import Tally
+from vlmtap.jobs.feeding import JobCounts
 
 _LOOK_EVERY_S = 2
 _LOOKS_REMEMBERED = 5
 
 
 class Progress:
-    def __init__(self, bar: tqdm, tally: Tally, activities: Callable[[], list[Activity]]) -> None:
-        self._bar, self._tally, self._activities = bar, tally, activities
+    def __init__(self, bar: tqdm, job_counts: JobCounts, activities: Callable[[], list[Activity]]) -> None:
+        self._bar, self._job_counts, self._activities = bar, job_counts, activities
         self._waits: deque[list[str]] = deque(maxlen=_LOOKS_REMEMBERED)
         self._lock = threading.Lock()
 
@@ -36,18 +36,18 @@ class Progress:
 
     def look(self) -> None:
         # Read first: a batch that is in the tally has left its replica's count.
-        settled = self._tally.stored + self._tally.failed
+        settled = self._job_counts.stored + self._job_counts.failed
         activities = self._activities()
         self._waits.append([activity.waits_for for activity in activities] or ["input"])
         self._show(settled + sum(activity.rows for activity in activities))
 
     def show(self) -> None:
-        self._show(self._tally.stored + self._tally.failed)
+        self._show(self._job_counts.stored + self._job_counts.failed)
 
     def _show(self, rows: int) -> None:
         with self._lock:
             waits = Counter(cause for look in list(self._waits) for cause in look).most_common(1)
-            remarks = [f"{self._tally.failed:,} failed"] * bool(self._tally.failed)
+            remarks = [f"{self._job_counts.failed:,} failed"] * bool(self._job_counts.failed)
             self._bar.set_postfix_str(
                 ", ".join(remarks + [f"waits for {cause}" for cause, _ in waits]), False
             )

@@ -13,8 +13,8 @@ from vlmtap.store.additions import read_additions
 from vlmtap.store.index import INDEX
 from vlmtap.store.replacing import replace_labels, replace_rows
 from vlmtap.store.row_tables import load_rows
-from vlmtap.store.scratch import Scratch, open_scratch
-from vlmtap.store.shards import SUCCESSORS
+from vlmtap.store.scratch import ScratchDatabase, open_scratch
+from vlmtap.store.shards import REPLACEMENTS
 from vlmtap.store.writer import remove_rows
 
 _TASKS_IN_FLIGHT = 64
@@ -24,9 +24,9 @@ def update_labels(session: WriteSession, labels_by_shard: Iterable[tuple[str, di
     _for_each_shard(replace_labels, session.target, labels_by_shard)
 
 
-def apply_successors(session: WriteSession) -> list[str]:
+def apply_replacements(session: WriteSession) -> list[str]:
     """Move the rows of `_redo/` into the store. Names a tap of each addition, which those rows now lack."""
-    target, waiting = session.target, session.shards(SUCCESSORS)
+    target, waiting = session.target, session.shards(REPLACEMENTS)
     if not waiting:
         return []
     with open_scratch() as scratch:
@@ -42,7 +42,7 @@ def apply_successors(session: WriteSession) -> list[str]:
     return added
 
 
-def remove_added_taps(scratch: Scratch, table: str, store: ShardTarget) -> list[str]:
+def remove_added_taps(scratch: ScratchDatabase, table: str, store: ShardTarget) -> list[str]:
     """A new row must not inherit the added taps of an older one. Names a tap of each addition."""
     additions = read_additions(store.url, store.manifest)
     for addition in additions:
@@ -59,7 +59,7 @@ def remove_added_taps(scratch: Scratch, table: str, store: ShardTarget) -> list[
     return [addition.manifest.columns[0].name for addition in additions]
 
 
-def _successors_by_shard(scratch: Scratch) -> Iterator[tuple[str, dict[str, set[str]]]]:
+def _successors_by_shard(scratch: ScratchDatabase) -> Iterator[tuple[str, dict[str, set[str]]]]:
     for name, rows in scratch.grouped(
         "SELECT shard, source, id FROM stored JOIN successors USING (id)", "shard"
     ):

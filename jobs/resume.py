@@ -15,19 +15,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlmtap.corpus import Corpus
-from vlmtap.jobs.changes import Verdict, compare_rows
+from vlmtap.jobs.changes import RowStatus, compare_rows
 from vlmtap.jobs.deep_images import refuse_rescaled_images
 from vlmtap.jobs.digests import Loader
 from vlmtap.jobs.execution import configured
-from vlmtap.jobs.listing import LISTED, Listing, list_corpus
+from vlmtap.jobs.listing import LISTED, CorpusListing, list_corpus
 from vlmtap.jobs.preparation import StoredRow
-from vlmtap.jobs.selection import DIGEST, Selection, select
+from vlmtap.jobs.selection import DIGEST, RowSelection, select_rows
 from vlmtap.store import WriteSession
 from vlmtap.store.additions import AdditionSession
 from vlmtap.store.moves import load_moves, save_moves, with_moves
 from vlmtap.store.row_digest import UNKNOWN, RowDigest
 from vlmtap.store.row_tables import load_rows
-from vlmtap.store.scratch import Scratch, open_scratch
+from vlmtap.store.scratch import ScratchDatabase, open_scratch
 
 PENDING = "pending"
 """The table of the ids that the job is to store."""
@@ -48,9 +48,9 @@ class Backlog:
     """Rows of the corpus, within the limit."""
     in_store: int
     """Distinct ids in the store, from this corpus or not."""
-    pending: Selection
+    pending: RowSelection
     """The rows that are not stored."""
-    changed: Selection
+    changed: RowSelection
     """The rows that are stored, but with another text or image than they have now."""
     first_changed: list[str]
     relabelled: int
@@ -72,7 +72,7 @@ def count_corpus_rows(corpus: Corpus, limit: int | None) -> int:
 
 
 def find_backlog(
-    scratch: Scratch, corpus: Corpus, limit: int | None, session: WriteSession, load: Loader
+    scratch: ScratchDatabase, corpus: Corpus, limit: int | None, session: WriteSession, load: Loader
 ) -> Backlog:
     """Compare the corpus's first `limit` rows with the store.
 
@@ -86,7 +86,7 @@ def find_backlog(
     samples = _compare_stored_rows(scratch, listing, load)
     if scratch.count(moved := f"verdicts WHERE verdict = '{_MOVED}'"):
         save_moves(scratch, store.target, f"SELECT id, digest FROM {moved}")
-    scratch.create("changed", f"SELECT id FROM verdicts WHERE verdict = '{Verdict.CHANGED}'")
+    scratch.create("changed", f"SELECT id FROM verdicts WHERE verdict = '{RowStatus.CHANGED}'")
     outside = absent = 0
     if store is session:
         done = "stored"
@@ -102,14 +102,14 @@ def find_backlog(
     return Backlog(
         rows=listing.count,
         in_store=scratch.count(f"(SELECT DISTINCT id FROM {done})"),
-        pending=select(listing, scratch, PENDING),
-        changed=select(listing, scratch, "changed"),
+        pending=select_rows(listing, scratch, PENDING),
+        changed=select_rows(listing, scratch, "changed"),
         first_changed=[
             row["id"] for row in scratch.rows(f"FROM changed ORDER BY id LIMIT {_CHANGED_IDS_NAMED}")
         ],
-        relabelled=scratch.count(f"verdicts WHERE verdict = '{Verdict.RELABELLED}'"),
+        relabelled=scratch.count(f"verdicts WHERE verdict = '{RowStatus.RELABELLED}'"),
         unchecked=scratch.count(
-            f"verdicts ANTI JOIN {PENDING} USING (id) WHERE verdict = '{Verdict.UNCHECKED}'"
+            f"verdicts ANTI JOIN {PENDING} USING (id) WHERE verdict = '{RowStatus.UNCHECKED}'"
         ),
         samples=samples,
         outside=outside,
@@ -117,27 +117,27 @@ def find_backlog(
     )
 
 
-def new_labels(scratch: Scratch) -> Iterator[tuple[str, dict[str, Any]]]:
+def new_labels(scratch: ScratchDatabase) -> Iterator[tuple[str, dict[str, Any]]]:
     """After `find_backlog`: each shard that has relabelled rows, and their new `meta` by id."""
-    relabelled = f"FROM verdicts JOIN stored USING (id) WHERE verdict = '{Verdict.RELABELLED}'"
+    relabelled = f"FROM verdicts JOIN stored USING (id) WHERE verdict = '{RowStatus.RELABELLED}'"
     for shard, rows in scratch.grouped(relabelled, "shard"):
         yield shard, {row["id"]: pickle.loads(row["pickled"]) for row in rows}
 
 
-def _compare_stored_rows(scratch: Scratch, listing: Listing, load: Loader) -> list[StoredRow]:
-    """Make the tables `common`, of the corpus's stored rows, and `verdicts`, of those that differ."""
+def _compare_stored_rows(scratch: ScratchDatabase, listing: CorpusListing, load: Loader) -> list[StoredRow]:
+    """Make the tables `common`, of the corpus's stored rows, and `statuses`, of those that differ."""
     rows = f"stored SEMI JOIN {LISTED} USING (id)"
     scratch.create("common", f"SELECT id, digest FROM {rows} QUALIFY row_number() OVER (PARTITION BY id) = 1")
     if scratch.count("moves"):
         scratch.create("common", with_moves("common"))
-    common = select(listing, scratch, "common", with_digests=True)
+    common = select_rows(listing, scratch, "common", with_digests=True)
     samples: list[StoredRow] = []
 
     def differences() -> Iterator[pa.Table]:
         judge = partial(_judge, load=load)
-        verdicts = common.rows().map_batches(judge, batch_format="pyarrow", batch_size=None)
-        for table in configured(verdicts).iter_batches(batch_format="pyarrow", batch_size=None):
-            is_sample = pc.equal(table["verdict"], Verdict.SAME.value)
+        statuses = common.rows().map_batches(judge, batch_format="pyarrow", batch_size=None)
+        for table in configured(statuses).iter_batches(batch_format="pyarrow", batch_size=None):
+            is_sample = pc.equal(table["verdict"], RowStatus.SAME.value)
             offered = map(pickle.loads, table.filter(is_sample)["pickled"].to_pylist())
             samples[:] = heapq.nlargest(_ROWS_PREPARED_AGAIN, [*samples, *offered], key=lambda one: one.worth)
             yield table.filter(pc.invert(is_sample))
@@ -158,20 +158,20 @@ def _judge(block: pa.Table, load: Loader) -> pa.Table:
     block = block.drop_columns(DIGEST)
     refuse_rescaled_images(block, digests, load)
     comparisons, ids = compare_rows(block, digests, load), block["id"].to_pylist()
-    verdicts = [one.verdict for one in comparisons]
-    found: list[tuple[str, Verdict, object]] = []
-    for number, verdict in enumerate(verdicts):
-        if verdict in (Verdict.CHANGED, Verdict.UNCHECKED):
+    statuses = [one.verdict for one in comparisons]
+    found: list[tuple[str, RowStatus, object]] = []
+    for number, verdict in enumerate(statuses):
+        if verdict in (RowStatus.CHANGED, RowStatus.UNCHECKED):
             found.append((ids[number], verdict, None))
-        elif verdict is Verdict.RELABELLED:
+        elif verdict is RowStatus.RELABELLED:
             found.append((ids[number], verdict, block["meta"][number].as_py() or {}))
     image_counts = pc.list_value_length(block["images"]).to_pylist()
-    usable = (n for n, verdict in enumerate(verdicts) if verdict in (Verdict.SAME, Verdict.RELABELLED))
+    usable = (n for n, verdict in enumerate(statuses) if verdict in (RowStatus.SAME, RowStatus.RELABELLED))
     # A row with an image, and with a hash of its pixels, tests the most.
     worths = {number: bool(image_counts[number]) + (digests[number].pixels != UNKNOWN) for number in usable}
     for number in heapq.nlargest(_ROWS_PREPARED_AGAIN, worths, key=worths.__getitem__):
         found.append(
-            (ids[number], Verdict.SAME, StoredRow(block.take([number]), digests[number], worths[number]))
+            (ids[number], RowStatus.SAME, StoredRow(block.take([number]), digests[number], worths[number]))
         )
     rows = [{"id": name, "verdict": str(kind), "pickled": pickle.dumps(value)} for name, kind, value in found]
     rows += [

@@ -17,28 +17,28 @@ from vlmtap.io.fetch import fetch
 from vlmtap.messages import build_prompt, for_video
 from vlmtap.record import Failure
 from vlmtap.request import Image, ImageFile, Prompt, Request, Video
-from vlmtap.settings import Editing, Framing, Prompting, Sampling
+from vlmtap.settings import EditSettings, FrameSettings, PromptSettings, SamplingSettings
 
-_UNEDITED = Editing()
+_UNEDITED = EditSettings()
 _FETCH_THREADS = 32
 
 
-def draft_rows(
+def rows_to_requests(
     batch: pa.Table,
-    prompting: Prompting,
-    sampling: Sampling,
+    prompt_settings: PromptSettings,
+    sampling: SamplingSettings,
     taps: tuple[str, ...],
-    editing: Editing = _UNEDITED,
+    edit_settings: EditSettings = _UNEDITED,
     refer: bool = False,
-    framing: Framing | None = None,
+    frame_settings: FrameSettings | None = None,
 ) -> tuple[list[Request], list[Failure]]:
     """Each row of `Corpus.dataset()` becomes either a request or a failure, in the batch's order.
 
     Files stay encoded. With `refer`, image and video files are left for the engine's preparers to fetch.
-    With `framing`, a row's one file is a video, and several are its frames.
+    With `frame_settings`, a row's one file is a video, and several are its frames.
     """
 
-    def draft(row: dict[str, Any]) -> Request | Failure:
+    def build_request(row: dict[str, Any]) -> Request | Failure:
         if row["error"] is not None:
             return Failure(row["id"], "read", row["error"])
         images: list[Image] = []
@@ -52,20 +52,22 @@ def draft_rows(
                     data, stage = fetch(blob), "decode"
                     images += _unpacked(blob, data)
                     stage = "read"
-            if is_video := bool(framing and images):
-                images = [_video(images, row, framing or Framing())]
-            prompt = _prompt(row, prompting, len(images), is_video)
+            if is_video := bool(frame_settings and images):
+                images = [_video(images, row, frame_settings or FrameSettings())]
+            prompt = _prompt(row, prompt_settings, len(images), is_video)
         except (VlmtapError, ValueError, TypeError) as error:
             return Failure(row["id"], stage, unicode_text(str(error)))
         meta = row.get("meta") or {}
-        return Request(row["id"], prompt, tuple(images), taps, sampling, meta, editing=editing)
+        return Request(row["id"], prompt, tuple(images), taps, sampling, meta, edit_settings=edit_settings)
 
     def waits(fields: dict[str, Any]) -> bool:
         return fields["data"] is None and not (refer and _is_plain_file(fields))
 
     with ThreadPoolExecutor(_FETCH_THREADS) as threads:
         drafts = [
-            threads.submit(draft, row).result if any(map(waits, row["images"] or ())) else partial(draft, row)
+            threads.submit(build_request, row).result
+            if any(map(waits, row["images"] or ()))
+            else partial(build_request, row)
             for row in batch.to_pylist()
         ]
         results = [finish() for finish in drafts]
@@ -86,19 +88,19 @@ def _unpacked(blob: Any, data: bytes) -> list[Image]:
     return [data]
 
 
-def _video(files: list[Image], row: dict[str, Any], framing: Framing) -> Video:
+def _video(files: list[Image], row: dict[str, Any], frame_settings: FrameSettings) -> Video:
     first = row["images"][0]
     name = os.fsdecode(first["location"] or b"").lower()
     is_frame = first["dtype"] is not None or (is_image(name) and not name.endswith(".gif"))
     source = tuple(files) if is_frame or len(files) > 1 else files[0]
-    return Video(source, framing.fps, framing.frames, row["start"], row["end"])
+    return Video(source, frame_settings.fps, frame_settings.frames, row["start"], row["end"])
 
 
-def _prompt(row: dict[str, Any], prompting: Prompting, image_count: int, is_video: bool) -> Prompt:
+def _prompt(row: dict[str, Any], prompt_settings: PromptSettings, image_count: int, is_video: bool) -> Prompt:
     if row["prompt"] is not None:
-        prompting = prompting.model_copy(update={"prompt": row["prompt"]})
+        prompt_settings = prompt_settings.model_copy(update={"prompt": row["prompt"]})
     if is_video:
-        prompting = for_video(prompting)
+        prompt_settings = for_video(prompt_settings)
     return build_prompt(
-        prompting, image_count, row["answer"], row["messages"] and json.loads(row["messages"])
+        prompt_settings, image_count, row["answer"], row["messages"] and json.loads(row["messages"])
     )

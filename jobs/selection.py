@@ -15,9 +15,9 @@ import ray
 from ray.data import Dataset
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vlmtap.jobs.listing import Listing
+from vlmtap.jobs.listing import CorpusListing
 from vlmtap.store.row_digest import DIGEST_LENGTH
-from vlmtap.store.scratch import Scratch
+from vlmtap.store.scratch import ScratchDatabase
 
 KEYS_PER_PART = 1 << 18
 """The driver holds one part at a time."""
@@ -28,8 +28,8 @@ DIGEST = "stored_digest"
 
 
 @dataclass(frozen=True)
-class Selection:
-    listing: Listing
+class RowSelection:
+    listing: CorpusListing
     count: int
     parts: list[ray.ObjectRef] | None
     """Each is sorted keys, and their digests or None. With no list, the selection is the whole listing."""
@@ -42,11 +42,13 @@ class Selection:
         return rows.limit(self.count) if self.listing.has_more else rows
 
 
-def select(listing: Listing, scratch: Scratch, table: str, with_digests: bool = False) -> Selection:
+def select_rows(
+    listing: CorpusListing, scratch: ScratchDatabase, table: str, with_digests: bool = False
+) -> RowSelection:
     """`table` has distinct ids of the listing. Its column `digest` can come along as `DIGEST`."""
     count = scratch.count(table)
     if count == listing.count and not listing.has_more and not with_digests:
-        return Selection(listing, count, None)
+        return RowSelection(listing, count, None)
     digest = f", unhex(rpad(digest, {DIGEST_LENGTH}, '0')) AS digest" if with_digests else ""
     query = f"SELECT unhex(left(sha256(id), {2 * _KEY.itemsize})) AS key{digest} FROM {table} ORDER BY key"
     # A part cannot be made again, so it stays on the driver's node.
@@ -55,7 +57,7 @@ def select(listing: Listing, scratch: Scratch, table: str, with_digests: bool = 
     for part in scratch.query(query, KEYS_PER_PART):
         parts.append(_as_part.options(scheduling_strategy=here).remote(part))
         ray.wait(parts[-1:], fetch_local=False)
-    return Selection(listing, count, parts)
+    return RowSelection(listing, count, parts)
 
 
 @ray.remote(num_cpus=0)

@@ -9,11 +9,11 @@ from tests.tiny import build
 from vlmtap.actors.engine.rehearsal import Difference
 from vlmtap.actors.protocol import RankReport
 from vlmtap.cli import doctor, main
-from vlmtap.distance import Errors
-from vlmtap.doctor.examination import Check, Findings
+from vlmtap.distance import RowErrors
+from vlmtap.doctor.examination import Check, CheckResults
 from vlmtap.errors import VlmtapError
 
-LIMITS = Errors(0.1, 0.5)
+LIMITS = RowErrors(0.1, 0.5)
 
 
 @pytest.fixture(scope="module")
@@ -32,12 +32,15 @@ def run(model, tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize(
-    ("errors", "status"), [(Errors(0.1, 0.5), 0), (Errors(0.2, 0.3), 1), (Errors(0.0, 0.6), 1)]
+    ("errors", "status"), [(RowErrors(0.1, 0.5), 0), (RowErrors(0.2, 0.3), 1), (RowErrors(0.0, 0.6), 1)]
 )
 def test_a_difference_fails(run, errors, status):
-    differences = [Difference("embed:all", Errors(0, 0.4), LIMITS), Difference("final:all", errors, LIMITS)]
+    differences = [
+        Difference("embed:all", RowErrors(0, 0.4), LIMITS),
+        Difference("final:all", errors, LIMITS),
+    ]
     rank = RankReport("A card", 9_000_000_000, 8_000_000_000, 8192, [1, 2], {"engine/hooks.py:7": 3})
-    got, printed, report = run(Findings([Check("a long prefill", differences)], [rank]))
+    got, printed, report = run(CheckResults([Check("a long prefill", differences)], [rank]))
     assert (got, json.loads(report)["ok"], "DIFFERENT" in printed) == (status, not status, bool(status))
     assert "final:all" in printed
     assert "a peak of 9.00GB for a budget of 8.00GB, which is OVER it" in printed
@@ -47,7 +50,7 @@ def test_a_difference_fails(run, errors, status):
 def test_the_report_names_nothing_of_the_users(run, model):
     error = f"OSError: {model}/x, '/home/ann/y', s3://ann/z, hf_ann on {platform.node()} (10.1.2.3): 3/4 full"
     flags = ["--engine-arg", "hf_token=hf_ann", "--engine-arg", "max_num_seqs=3"]
-    status, printed, report = run(Findings([Check("the engine's start", error=error)]), *flags)
+    status, printed, report = run(CheckResults([Check("the engine's start", error=error)]), *flags)
     assert status == 1
     assert error in printed
     assert [word for word in ("secret", "ann", "10.1.2.3", f" {platform.node()} ") if word in report] == []
@@ -57,7 +60,7 @@ def test_the_report_names_nothing_of_the_users(run, model):
 
 def test_the_doctor_compiles_on_a_cpu_unless_told_not_to(run):
     def compiled(*flags):
-        return json.loads(run(Findings([]), "--tap", "layer.0", *flags)[2])["extent"]["compiled_points"]
+        return json.loads(run(CheckResults([]), "--tap", "layer.0", *flags)[2])["extent"]["compiled_points"]
 
     assert (compiled(), compiled("--engine-arg", "enforce_eager=true")) == (["layer.0"], None)
 
@@ -65,7 +68,7 @@ def test_the_doctor_compiles_on_a_cpu_unless_told_not_to(run):
 @pytest.mark.parametrize(("gpu", "flags"), [(True, []), (False, ["--engine-arg", "enforce_eager=false"])])
 def test_verify_compiles_its_default_taps_wherever_a_job_would(model, gpu, flags, monkeypatch, capfd):
     def say_points(plan):
-        raise VlmtapError(plan.extent.compiled_points)
+        raise VlmtapError(plan.load_scope.compiled_points)
 
     monkeypatch.setattr("vlmtap.local.thread.EngineThread", say_points)
     monkeypatch.setattr("vlmtap.actors.model.hardware.machine_has_gpus", lambda: gpu)

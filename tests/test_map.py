@@ -30,7 +30,7 @@ class Thread:
 
 @pytest.fixture(autouse=True)
 def prompts_as_requests(monkeypatch):
-    monkeypatch.setattr(local, "draft", lambda fields, info: fields["prompt"])
+    monkeypatch.setattr(local, "build_request", lambda fields, info: fields["prompt"])
 
 
 def rows(text):
@@ -56,12 +56,12 @@ def test_a_row_that_was_awaited_comes_next():
 def test_a_row_that_was_being_copied_is_started_again(monkeypatch):
     interrupts = {"c": KeyboardInterrupt()}
 
-    def draft(fields, info):
+    def build_request(fields, info):
         if error := interrupts.pop(fields["prompt"], None):
             raise error
         return fields["prompt"] + fields["id"]
 
-    monkeypatch.setattr(local, "draft", draft)
+    monkeypatch.setattr(local, "build_request", build_request)
     results = local.LocalEngine(Thread()).map(rows("abcd"))
     assert next(results) == "a0"
     with pytest.raises(KeyboardInterrupt):

@@ -12,30 +12,40 @@ import pytest
 from tests.tiny import build, picture
 from vlmtap import client
 from vlmtap.actors.model.plan import plan_engine
-from vlmtap.actors.prepare.files import fetched
-from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.prepare.files import fetch_media
+from vlmtap.actors.prepare.prompter import PromptProcessor
 from vlmtap.corpus.schema import ROW_SCHEMA
 from vlmtap.deployments.ingress.schema import FeaturesBody
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image, to_file
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.rows import draft_rows
-from vlmtap.local.rows import draft, row_fields
+from vlmtap.jobs.rows import rows_to_requests
+from vlmtap.local.rows import build_request, row_fields
 from vlmtap.messages import build_prompt, parse_turns
 from vlmtap.request import ImageSlot, Message, Prefill, Request
-from vlmtap.settings import Editing, EngineSettings, Prompting, Sampling, take_settings, validate
+from vlmtap.settings import (
+    EditSettings,
+    EngineSettings,
+    PromptSettings,
+    SamplingSettings,
+    take_settings,
+    validate,
+)
 from vlmtap.wire import decode_base64
 
 PHOTO = PIL.Image.fromarray(picture(9, 7))
-SLOT, INFO = ImageSlot(), SimpleNamespace(default_taps=("final",), default_editing=Editing())
+SLOT, INFO = ImageSlot(), SimpleNamespace(default_taps=("final",), default_edit_settings=EditSettings())
 CHAT = [{"role": "user", "content": "Look:\n<image>"}, {"role": "assistant", "content": "A cat."}]
 
 
 def in_a_job(fields):
     messages = json.dumps(parse_turns(fields["messages"])[0]) if "messages" in fields else None
     row = {"id": "a", "images": [{"data": to_file(PHOTO)}], "messages": messages}
-    requests, failures = draft_rows(
-        pa.Table.from_pylist([row], ROW_SCHEMA), take_settings(Prompting, fields), Sampling(), ("final",)
+    requests, failures = rows_to_requests(
+        pa.Table.from_pylist([row], ROW_SCHEMA),
+        take_settings(PromptSettings, fields),
+        SamplingSettings(),
+        ("final",),
     )
     if failures:
         raise BadRequestError(failures[0].cause)
@@ -43,11 +53,11 @@ def in_a_job(fields):
 
 
 def over_http(fields):
-    return validate(FeaturesBody, client._body(PHOTO, (), fields)).draft(INFO)[0].prompt
+    return validate(FeaturesBody, client._body(PHOTO, (), fields)).to_request(INFO)[0].prompt
 
 
 def in_python(fields):
-    return draft({"image": PHOTO, **fields}, INFO).prompt
+    return build_request({"image": PHOTO, **fields}, INFO).prompt
 
 
 @pytest.mark.parametrize("route", [in_a_job, over_http, in_python])
@@ -89,8 +99,8 @@ def test_images_written_into_messages_keep_their_order(tmp_path):
     parts += [{"base64": encoded}, {"image": pixels[4]}]
     fields = {"messages": [{"role": "user", "content": [{"type": "image", **part} for part in parts]}]}
     body = validate(FeaturesBody, json.loads(json.dumps(client._body(pixels[1], (), fields))))
-    sent = [decode_base64(text.rpartition(",")[2], "it") for text in body.draft(INFO)[1]]
-    for images in (sent, map(fetched, draft({"image": pixels[1], **fields}, INFO).images)):
+    sent = [decode_base64(text.rpartition(",")[2], "it") for text in body.to_request(INFO)[1]]
+    for images in (sent, map(fetch_media, build_request({"image": pixels[1], **fields}, INFO).images)):
         assert np.array_equal([decode_image(x) if isinstance(x, bytes) else x for x in images], pixels)
 
 
@@ -115,15 +125,15 @@ def test_a_rows_own_text_and_images_replace_the_defaults():
 
 def test_a_picture_is_copied_before_its_file_closes():
     with PIL.Image.open(io.BytesIO(to_file(PHOTO))) as opened:
-        (copy,) = draft({"image": opened}, INFO).images
+        (copy,) = build_request({"image": opened}, INFO).images
     assert np.array_equal(copy, PHOTO)
 
 
 def test_a_prefill_is_left_open_and_is_no_answer(tmp_path):
     plan = plan_engine(EngineSettings(model=str(build("qwen2_vl", tmp_path))), None, True, gpu=False)
-    prompter, decode = Prompter(plan), plan.load_processor(plan.load_family()).decode
+    prompt_processor, decode = PromptProcessor(plan), plan.load_processor(plan.load_family()).decode
     plain, opened = (
-        prompter.prepare(Request("a", build_prompt(Prompting(prefill=prefill), 0))).layout
+        prompt_processor.prepare(Request("a", build_prompt(PromptSettings(prefill=prefill), 0))).layout
         for prefill in (None, "It is")
     )
     assert decode(opened.token_ids) == decode(plain.token_ids) + " It is"

@@ -16,13 +16,13 @@ from tests.tiny import build, picture
 from tests.tiny.tokenizer import byte_tokenizer
 from vlmtap.actors import families
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.assembly import RecordBuilder
 from vlmtap.actors.engine.first_use import refuse_unverifiable
-from vlmtap.actors.engine.rehearsal import Rehearsal
+from vlmtap.actors.engine.rehearsal import SelfTest
 from vlmtap.actors.model import hardware
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.actors.prepare.pool import preparer_count
-from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.prepare.prompter import PromptProcessor
 from vlmtap.cli import main
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.request import Request
@@ -63,7 +63,7 @@ def test_another_vllm_release_is_refused_by_name(plan, monkeypatch):
 
 
 def test_the_tower_is_built_as_deep_as_its_taps(plan):
-    assert [plan(taps).extent.vision_blocks for taps in (None, ["final"], ["vision.-1"])] == [4, 3, 4]
+    assert [plan(taps).load_scope.vision_blocks for taps in (None, ["final"], ["vision.-1"])] == [4, 3, 4]
     with pytest.raises(UsageError, match="loaded only the 3 tower blocks"):
         plan(["final"]).info.catalog.bind(["vision.-1"])
 
@@ -83,15 +83,15 @@ def test_the_tower_is_built_as_deep_as_its_taps(plan):
 )
 def test_the_decoder_runs_as_deep_as_its_taps(plan, taps, settings, blocks, tower_stop):
     planned = plan(taps, **settings)
-    assert (planned.extent.decoder_blocks, planned.extent.tower_stop) == (blocks, tower_stop)
+    assert (planned.load_scope.decoder_blocks, planned.load_scope.tower_stop) == (blocks, tower_stop)
     assert planned.info.can_generate == (blocks == 4)
 
 
 def test_a_gpu_compiles_the_points_that_are_declared(plan):
     taps = ["layer.-1:all", "layer.3:last", "projector"]
-    assert plan(taps, gpu=True).extent.compiled_points == ["layer.3"]
+    assert plan(taps, gpu=True).load_scope.compiled_points == ["layer.3"]
     for eager in (plan(taps), plan(gpu=True), plan(taps, gpu=True, engine_args={"enforce_eager": True})):
-        assert eager.extent.compiled_points is None
+        assert eager.load_scope.compiled_points is None
 
 
 def test_only_arguments_that_change_numbers_are_part_of_the_identity(plan):
@@ -100,8 +100,8 @@ def test_only_arguments_that_change_numbers_are_part_of_the_identity(plan):
 
 
 def measure(plan, request):
-    layout = Prompter(plan).prepare(request).layout
-    return Assembly(0, request, plan.info.catalog.bind(request.taps), layout).most_rows()
+    layout = PromptProcessor(plan).prepare(request).layout
+    return RecordBuilder(0, request, plan.info.catalog.bind(request.taps), layout).most_rows()
 
 
 def test_rows_are_measured_without_weights(plan):
@@ -173,7 +173,7 @@ def test_verify_refuses_a_quantised_checkpoint_before_its_engine_starts(method, 
 )
 def test_only_rounding_loosens_the_compiled_self_check(plan, settings, median):
     planned = plan(**settings)
-    assert Rehearsal(SimpleNamespace(plan=planned, info=planned.info), [1])._limits.median == median
+    assert SelfTest(SimpleNamespace(plan=planned, info=planned.info), [1])._limits.median == median
 
 
 def test_gemma_3_never_runs_in_float16(tmp_path):
@@ -271,7 +271,7 @@ def test_one_old_card_rules_out_bfloat16(monkeypatch):
 
 def test_the_first_stage_holds_the_blocks_that_take_deepstack_features(tmp_path):
     config = hf.Qwen3VLConfig(architectures=["Qwen3VLForConditionalGeneration"])
-    assert plan_for(config, tmp_path, ["layer.0"], pipeline_parallel=2).extent.decoder_blocks == 6
+    assert plan_for(config, tmp_path, ["layer.0"], pipeline_parallel=2).load_scope.decoder_blocks == 6
     with pytest.raises(UsageError, match="too few for 16 stages"):
         plan_for(config, tmp_path, pipeline_parallel=16)
 

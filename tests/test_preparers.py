@@ -13,15 +13,15 @@ import torch
 from tests.tiny import build, picture
 from vlmtap.actors import shelf
 from vlmtap.actors.model.plan import plan_engine
-from vlmtap.actors.prepare.pool import Pool
-from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.prepare.pool import PreparerPool
+from vlmtap.actors.prepare.prompter import PromptProcessor
 from vlmtap.actors.scaling import SCALING_INPUT, normalised
 from vlmtap.corpus.blobs import image_blobs
 from vlmtap.errors import BadRequestError
 from vlmtap.jobs.job import Job
 from vlmtap.messages import build_prompt
 from vlmtap.request import ImageFile, Request
-from vlmtap.settings import EngineSettings, Prompting
+from vlmtap.settings import EngineSettings, PromptSettings
 
 
 def planned(name, folder, dtype="float32"):
@@ -30,13 +30,13 @@ def planned(name, folder, dtype="float32"):
 
 
 def asking(*images):
-    return Request("row", build_prompt(Prompting(), len(images), None), images)
+    return Request("row", build_prompt(PromptSettings(), len(images), None), images)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("llava", "bfloat16"), ("qwen3_vl", "float32")])
 def test_pixels_travel_as_bytes_and_come_back_to_the_processors_bits(tmp_path, name, dtype):
     plan, request = planned(name, tmp_path, dtype), asking(picture(301, 170, 1), picture(64, 333, 2))
-    small, whole = (Prompter(plan, for_engine).prepare(request).images for for_engine in (True, False))
+    small, whole = (PromptProcessor(plan, for_engine).prepare(request).images for for_engine in (True, False))
     for sent, expected in zip(small, whole, strict=True):
         pixels = sent.inputs["pixel_values"]
         assert pixels.dtype == torch.uint8
@@ -54,16 +54,16 @@ def test_a_preparers_death_costs_at_most_its_own_row(tmp_path):
     plan = planned("llava", tmp_path / "model")
     PIL.Image.fromarray(picture(50, 40, 3)).save(tmp_path / "a.png")
     request = asking(ImageFile(*image_blobs("a.png", str(tmp_path))))
-    expected = Prompter(plan, for_engine=True).prepare(asking(picture(50, 40, 3))).images[0]
+    expected = PromptProcessor(plan, for_engine=True).prepare(asking(picture(50, 40, 3))).images[0]
 
     async def check(pool):
-        with closing(shelf.Shelf()) as room:
+        with closing(shelf.SharedPixelBuffer()) as room:
             (image,) = (await pool.prepare(request, room.address)).images
             pixels = shelf.get(image.places["pixel_values"].tolist())
             assert torch.equal(pixels, expected.inputs["pixel_values"])
 
     async def run():
-        with closing(Pool(plan)) as pool:
+        with closing(PreparerPool(plan)) as pool:
             deadly = replace(asking(b"another file"), meta={"x": Deadly()})
             error, _ = await asyncio.gather(pool.prepare(deadly, None), check(pool), return_exceptions=True)
             assert isinstance(error, BadRequestError) and "a preparer died each time" in str(error)
@@ -90,6 +90,6 @@ def test_a_preparers_death_costs_at_most_its_own_row(tmp_path):
 def test_a_job_compiles_on_a_cpu_where_that_is_repaid(tmp_path, rows, settings, compiled):
     model = str(build("llava", tmp_path / "model", layers=1))
     job = Job.check([{"prompt": "Hi"}], tmp_path / "out", None, {"model": model, **settings})
-    plan = job.compiled_if_repaid(first := job.plan(gpu=False), rows)
-    assert (plan.extent.compiled_points == ["final"]) == compiled
+    plan = job.compiled_if_worthwhile(first := job.plan(gpu=False), rows)
+    assert (plan.load_scope.compiled_points == ["final"]) == compiled
     assert job.manifest(plan.info) == job.manifest(first.info)

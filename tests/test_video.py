@@ -13,14 +13,16 @@ import transformers as hf
 from tests.tiny import picture
 from tests.tiny.videos import film, pan
 from vlmtap.actors.prepare.decoding import VideoFile
-from vlmtap.actors.prepare.video import FrameModel, read_clip
+from vlmtap.actors.prepare.video import VideoModelInfo, read_clip
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Video
-from vlmtap.settings import Framing
+from vlmtap.settings import FrameSettings
 
 
 def unscaled(sampler):
-    return FrameModel(sampler, Framing(), scale=lambda pixels, count: pixels, most_frames=lambda frame: 1000)
+    return VideoModelInfo(
+        sampler, FrameSettings(), scale=lambda pixels, count: pixels, most_frames=lambda frame: 1000
+    )
 
 
 TWO_A_SECOND = unscaled(hf.Qwen3VLVideoProcessor())

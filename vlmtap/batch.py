@@ -37,14 +37,14 @@ class Activity:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class BatchResult:
     """What became of a batch. Each of its requests is stored or has failed."""
 
     stored: int = 0
     failures: tuple[Failure, ...] = ()
 
-    def __add__(self, other: "Receipt") -> "Receipt":
-        return Receipt(self.stored + other.stored, self.failures + other.failures)
+    def __add__(self, other: "BatchResult") -> "BatchResult":
+        return BatchResult(self.stored + other.stored, self.failures + other.failures)
 
 
 class EngineCrashError(UnavailableError):

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from vlmtap.edits import Edit, Tensors, named_tensors, parse_edit, tensor_digest
-from vlmtap.embedding import EMBEDDING_POINTS, Recipe
+from vlmtap.embedding import EMBEDDING_POINTS, EmbeddingRecipe
 from vlmtap.errors import BadRequestError
 from vlmtap.head_points import check_head_point
 from vlmtap.record import Column
 from vlmtap.settings import DType
-from vlmtap.shapes import Readouts, Shape, shape_after
+from vlmtap.shapes import OpSizes, Shape, shape_after
 from vlmtap.taps import DEFAULT_TAP, IMAGE_SELECTIONS, TOKEN_SELECTIONS, Op, Slice, Tap, parse_tap
 
 LOGPROB = "logprob"
@@ -57,7 +57,7 @@ class BoundTap:
     """Its POOL, then its operations."""
     shapes: tuple[Shape, ...] = ()
     """Before each of those, and after the last."""
-    recipe: Recipe | None = None
+    recipe: EmbeddingRecipe | None = None
     """For an embedding, whose `tap` is the one that its authors define."""
 
     @property
@@ -78,7 +78,7 @@ class BoundEdit:
 
 
 @dataclass(frozen=True)
-class EditRoom:
+class EditCapacity:
     """The edits that one request can make in a compiled decoder."""
 
     slots: dict[str, int]
@@ -87,12 +87,12 @@ class EditRoom:
     """How many of them may set each row to one of its own."""
 
     @classmethod
-    def needed_by(cls, edits: Sequence[BoundEdit], tensors: Tensors) -> "EditRoom":
+    def needed_by(cls, edits: Sequence[BoundEdit], tensors: Tensors) -> "EditCapacity":
         inside = [one for one in edits if one.point.per_token]
         patches = sum(len(one.edit.values(tensors, one.point.width)) > 1 for one in inside)
         return cls(dict(Counter(one.point.name for one in inside)), patches)
 
-    def check(self, needed: "EditRoom") -> None:
+    def check(self, needed: "EditCapacity") -> None:
         counts = [(self.slots.get(name, 0), count, f"of {name}") for name, count in needed.slots.items()]
         for most, count, kind in (*counts, (self.patches, needed.patches, "that set several rows")):
             if count > most:
@@ -114,11 +114,11 @@ class Catalog:
     """Point names by module path."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Why a point or module path cannot be tapped, by a regular expression for its name."""
-    readouts: Readouts = field(default_factory=Readouts)
-    edit_room: EditRoom | None = None
+    op_sizes: OpSizes = field(default_factory=OpSizes)
+    edit_capacity: EditCapacity | None = None
     only_editable: dict[str, Point] = field(default_factory=dict)
     """Points that a compiled engine can edit, and not tap."""
-    embedding: Recipe | None = None
+    embedding: EmbeddingRecipe | None = None
     default_tap: str = DEFAULT_TAP
     deepstack_blocks: int = 0
     """How many of the first decoder blocks have image features added to their output, as in Qwen3-VL."""
@@ -173,8 +173,8 @@ class Catalog:
             bound += [BoundEdit(replace(edit, place=place.tap), place.point) for place in places]
         for one in bound:
             one.edit.values(tensors, one.point.width)
-        if self.edit_room is not None:
-            self.edit_room.check(EditRoom.needed_by(bound, tensors))
+        if self.edit_capacity is not None:
+            self.edit_capacity.check(EditCapacity.needed_by(bound, tensors))
         return tuple(bound)
 
     def recorded(self, taps: Iterable[str], edits: Sequence[str], tensors: Tensors) -> dict[str, Any]:
@@ -183,7 +183,7 @@ class Catalog:
         used = {name for bound in bound_taps for name in bound.tap.heads}
         settings = {
             "embedding": next((bound.recipe.digest for bound in bound_taps if bound.recipe), None),
-            "heads": {name: self.readouts.heads[name].digest for name in sorted(used)},
+            "heads": {name: self.op_sizes.heads[name].digest for name in sorted(used)},
             "edits": [str(bound.edit) for bound in self.bind_edits(edits, tensors)],
             "tensors": {
                 name: tensor_digest(values) for name, values in named_tensors(edits, tensors).items()
@@ -243,18 +243,18 @@ class Catalog:
 
     def _chain(self, tap: Tap, point: Point) -> tuple[tuple[Op, ...], tuple[Shape, ...]]:
         shape = Shape(point.width, "other", one_row=not tap.pool and replace(tap, ops=()).one_row)
-        if point.width == self.readouts.width and not _OTHER_SPACES.fullmatch(point.name):
+        if point.width == self.op_sizes.width and not _OTHER_SPACES.fullmatch(point.name):
             shape = replace(shape, columns="normed" if point.name == "final" else "stream")
         ops, shapes = [], [shape]
         try:
             for op in (Op(tap.pool), *tap.ops) if tap.pool else tap.ops:
-                op, shape = shape_after(op, shape, self.readouts)
+                op, shape = shape_after(op, shape, self.op_sizes)
                 ops.append(op)
                 shapes.append(shape)
             for name in tap.heads:
-                check_head_point(name, self.readouts.heads[name], point.name, self.points, self.aliases)
+                check_head_point(name, self.op_sizes.heads[name], point.name, self.points, self.aliases)
             if tap.l2:
-                shape_after(Op("l2"), shape, self.readouts)
+                shape_after(Op("l2"), shape, self.op_sizes)
         except BadRequestError as error:
             raise BadRequestError(f"tap '{tap}': {error}") from None
         return tuple(ops), tuple(shapes)

@@ -15,7 +15,7 @@ _JPEG2000_SIZE_MARKER = b"\xff\x4f\xff\x51"
 
 
 @dataclass(frozen=True)
-class Depth:
+class BitDepth:
     """What a file declares about its samples."""
 
     white: int | None = None
@@ -32,24 +32,24 @@ def is_deep_grey(image: Image.Image) -> bool:
     return image.mode in ("I", "F") or image.mode.startswith("I;16")
 
 
-def declared_depth(image: Image.Image, data: bytes = b"") -> Depth:
+def declared_depth(image: Image.Image, data: bytes = b"") -> BitDepth:
     """From an image that is not loaded yet, and its file if that is at hand."""
     decoder = str([tile.args for tile in getattr(image, "tile", ())[:1]])
     if not is_deep_grey(image):
-        return Depth(deep_colour=bool(re.search(r";16[BLN]", decoder)))
+        return BitDepth(deep_colour=bool(re.search(r";16[BLN]", decoder)))
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         inverted = image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
-        return Depth(None if image.mode == "F" else _tiff_white(image.tag_v2), inverted=inverted)
+        return BitDepth(None if image.mode == "F" else _tiff_white(image.tag_v2), inverted=inverted)
     # Pillow scales these two formats up to 16 bits from the depth in their headers.
     if image.format == "PPM" and image.mode == "I" and re.search(r", (?!65535)\d+\)", decoder):
-        return Depth(_FULL)
+        return BitDepth(_FULL)
     if image.format == "JPEG2000" and (at := data.find(_JPEG2000_SIZE_MARKER)) >= 0:
-        return Depth(_FULL if data[at + 42] + 1 < 16 else None)
+        return BitDepth(_FULL if data[at + 42] + 1 < 16 else None)
     bits = significant_bits(data)
-    return Depth(significant_bits=bits if bits and bits < 16 else None)
+    return BitDepth(significant_bits=bits if bits and bits < 16 else None)
 
 
-def to_8_bits(image: Image.Image, depth: Depth, white_level: int | None) -> Image.Image:
+def to_8_bits(image: Image.Image, depth: BitDepth, white_level: int | None) -> Image.Image:
     """Scales deep grey, which Pillow's `convert` would clip to white."""
     values = np.asarray(image)
     known = _declared_white(values, depth) or white_level
@@ -82,7 +82,7 @@ def check_deep_colour(image: Image.Image, white_level: int | None) -> None:
         )
 
 
-def _declared_white(values: np.ndarray, depth: Depth) -> int | None:
+def _declared_white(values: np.ndarray, depth: BitDepth) -> int | None:
     if depth.significant_bits is None:
         return depth.white
     # PNG asks for values that are scaled up to 16 bits, but many instruments leave them as they are.

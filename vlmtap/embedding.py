@@ -26,7 +26,7 @@ _SIZE_ARGS = ("size", "min_pixels", "max_pixels", "do_resize")
 
 
 @dataclass(frozen=True)
-class Resizing:
+class ResizeRule:
     """Qwen-VL's rule for an image's size: sides that are multiples of `factor`, and an area within bounds."""
 
     factor: int
@@ -53,7 +53,7 @@ class Resizing:
 
 
 @dataclass(frozen=True)
-class Wording:
+class PromptTemplates:
     """Raw prompts with `{instruction}`, `{images}` and `{text}`. None where the authors define none."""
 
     text: str | None = None
@@ -64,10 +64,10 @@ class Wording:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EmbeddingRecipe:
     tap: str
-    query: Wording
-    document: Wording
+    query: PromptTemplates
+    document: PromptTemplates
     image_mark: str = ""
     """Stands for each image in `{images}`."""
     chat: dict[str, Any] | None = None
@@ -78,7 +78,7 @@ class Recipe:
     most_tokens: int | None = None
     """The authors' code would cut a longer prompt short."""
     takes_images: bool = True
-    resizing: Resizing | None = None
+    resizing: ResizeRule | None = None
     """The authors' code resizes each image with Pillow, before the processor sees it."""
     tidies_turns: bool = False
     """The authors' code puts the images before the text, and ends the instruction with a full stop."""

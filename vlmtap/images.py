@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from vlmtap.depth import Depth, check_deep_colour, declared_depth, is_deep_grey, to_8_bits
+from vlmtap.depth import BitDepth, check_deep_colour, declared_depth, is_deep_grey, to_8_bits
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.hdr import is_hdr
-from vlmtap.png import without_large_notes
+from vlmtap.png import without_large_text_chunks
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 2_000
@@ -82,7 +82,7 @@ def picture_to_image(image: Image.Image) -> np.ndarray | bytes:
     """An open image as a request holds it: RGB pixels, or a file if the engine's white level may apply."""
     if not is_deep_grey(image):
         _refuse_hdr(_source_file(image))
-        return np.array(_upright_rgb(image, Depth(), None))
+        return np.array(_upright_rgb(image, BitDepth(), None))
     with _naming_damage():
         return to_file(image)
 
@@ -100,7 +100,7 @@ def depth_changes_pixels(data: bytes) -> bool:
                 ours = _to_rgb(image, depth, None)
             except BadRequestError:
                 return True
-            return ours != _to_rgb(image, Depth(), 1 if image.mode == "F" else 65535)
+            return ours != _to_rgb(image, BitDepth(), 1 if image.mode == "F" else 65535)
     except BadRequestError:  # It is no image, so no row was made from it as one.
         return False
 
@@ -123,7 +123,7 @@ def _source_file(image: Image.Image) -> bytes:
     return data
 
 
-def _upright_rgb(image: Image.Image, depth: Depth, white_level: int | None) -> Image.Image:
+def _upright_rgb(image: Image.Image, depth: BitDepth, white_level: int | None) -> Image.Image:
     check_size(image.width, image.height)
     with _naming_damage():
         image.load()
@@ -209,7 +209,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 def _open(data: bytes) -> Image.Image:
     try:
-        return Image.open(io.BytesIO(without_large_notes(data)), formats=_FORMATS)
+        return Image.open(io.BytesIO(without_large_text_chunks(data)), formats=_FORMATS)
     except UnidentifiedImageError:
         if not (data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS):
             raise
@@ -253,7 +253,7 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _to_rgb(image: Image.Image, depth: Depth, white_level: int | None) -> Image.Image:
+def _to_rgb(image: Image.Image, depth: BitDepth, white_level: int | None) -> Image.Image:
     if is_deep_grey(image):
         image = to_8_bits(image, depth, white_level)
     elif depth.deep_colour:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlmtap.errors import BadRequestError
 from vlmtap.request import ImageSlot, Message, Prefill, Prompt, Video
-from vlmtap.settings import Prompting
+from vlmtap.settings import PromptSettings
 
 Turn = tuple[str, list[str | None]]
 """A role and its content, in which None stands for an image. Stores keep digests of this form."""
@@ -23,14 +23,17 @@ _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "ass
 
 
 def build_prompt(
-    prompting: Prompting, image_count: int, answer: str | None = None, turns: Sequence[Turn] | None = None
+    prompt_settings: PromptSettings,
+    image_count: int,
+    answer: str | None = None,
+    turns: Sequence[Turn] | None = None,
 ) -> Prompt:
     """`turns` take the place of the prompt's text. `answer` is a last assistant turn."""
-    if turns is None and prompting.raw_prompt:
-        return prompting.prompt + (answer or "")
-    turns = [("user", _split_text(prompting.prompt))] if turns is None else list(turns)
-    if prompting.system is not None and all(role != "system" for role, _ in turns):
-        turns.insert(0, ("system", [prompting.system]))
+    if turns is None and prompt_settings.raw_prompt:
+        return prompt_settings.prompt + (answer or "")
+    turns = [("user", _split_text(prompt_settings.prompt))] if turns is None else list(turns)
+    if prompt_settings.system is not None and all(role != "system" for role, _ in turns):
+        turns.insert(0, ("system", [prompt_settings.system]))
     if answer is not None:
         turns.append(("assistant", [answer]))
     placed: list[Any] = _place_images(turns, image_count)
@@ -38,10 +41,10 @@ def build_prompt(
         Message(role, tuple(ImageSlot() if part is None else part for part in parts))
         for role, parts in placed
     ]
-    if prompting.prefill is not None:
+    if prompt_settings.prefill is not None:
         if messages and messages[-1].role == "assistant":
             raise BadRequestError("prefill opens an answer, but the last turn is one already; drop either")
-        messages.append(Prefill("assistant", (prompting.prefill,)))
+        messages.append(Prefill("assistant", (prompt_settings.prefill,)))
     return tuple(messages)
 
 
@@ -50,9 +53,9 @@ def with_video_place(text: str) -> str:
     return text.replace("<video>", _IMAGE_TOKEN)
 
 
-def for_video(prompting: Prompting) -> Prompting:
-    text = prompting.prompt if prompting.raw_prompt else with_video_place(prompting.prompt)
-    return prompting.model_copy(update={"prompt": text})
+def for_video(prompt_settings: PromptSettings) -> PromptSettings:
+    text = prompt_settings.prompt if prompt_settings.raw_prompt else with_video_place(prompt_settings.prompt)
+    return prompt_settings.model_copy(update={"prompt": text})
 
 
 def parse_turns(value: Any, has_video: bool = False) -> tuple[list[Turn], list[Any]]:

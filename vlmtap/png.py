@@ -19,7 +19,7 @@ def transfer_function(data: bytes) -> int | None:
     return next((body[1] for kind, body, _ in _chunks(data) if kind == b"cICP" and len(body) > 1), None)
 
 
-def without_large_notes(data: bytes) -> bytes:
+def without_large_text_chunks(data: bytes) -> bytes:
     """A file less the colour profile and the notes that do not affect its pixels, if it is a PNG.
 
     Pillow takes a PNG for damaged if one of these unpacks to over 1 MB. Its limit is a global, which

@@ -10,7 +10,14 @@ from vlmtap.errors import BadRequestError
 from vlmtap.messages import build_prompt, for_video, parse_turns
 from vlmtap.request import Request, Video
 from vlmtap.service import EngineInfo
-from vlmtap.settings import ClipBounds, Editing, Framing, Prompting, Sampling, take_settings
+from vlmtap.settings import (
+    ClipBounds,
+    EditSettings,
+    FrameSettings,
+    PromptSettings,
+    SamplingSettings,
+    take_settings,
+)
 
 DEFAULT_ID = "request"
 """Fixed, because the id seeds sampling: the same question gets the same answer."""
@@ -25,7 +32,7 @@ _MOST_STOP_CHARACTERS = 4096
 _LONG_STOP = f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters together"
 
 
-class Question(Prompting, Sampling, Framing, ClipBounds):
+class RequestFields(PromptSettings, SamplingSettings, FrameSettings, ClipBounds):
     id: str | None = Field(None, min_length=1, max_length=1024, description="names the row")
     images: tuple[Any, ...] = ()
     video: Any = None
@@ -39,13 +46,13 @@ class Question(Prompting, Sampling, Framing, ClipBounds):
     )
     tensors: dict[str, Any] = Field({})
 
-    def draft(self, info: EngineInfo, more_images: Sequence[Any] = ()) -> tuple[Request, list[Any]]:
+    def to_request(self, info: EngineInfo, more_images: Sequence[Any] = ()) -> tuple[Request, list[Any]]:
         """The request less its images, and those as they were given, in the order of the prompt."""
         turns, images = None, [*self.images, *more_images]
-        prompting: Prompting = self
+        prompt_settings: PromptSettings = self
         if has_video := self.video is not None:
             images.append(Video(self.video))
-            prompting = for_video(self)
+            prompt_settings = for_video(self)
         if self.messages is not None:
             turns, written = parse_turns(self._conversation(), has_video)
             places = sum(image is None for image in written)
@@ -64,12 +71,14 @@ class Question(Prompting, Sampling, Framing, ClipBounds):
             raise BadRequestError(
                 "start and end bound a clip of a video, and the request has none; drop them"
             )
-        prompt = self.prompt_token_ids or build_prompt(prompting, len(images), turns=turns)
+        prompt = self.prompt_token_ids or build_prompt(prompt_settings, len(images), turns=turns)
         taps = info.default_taps if self.taps is None else self.taps
-        edits = info.default_editing.edits if self.edits is None else self.edits
-        editing = Editing(edits=edits, tensors=info.default_editing.tensors | self._tensors()).loaded()
-        sampling = take_settings(Sampling, dict(self))
-        return Request(self.id or DEFAULT_ID, prompt, (), taps, sampling, editing=editing), images
+        edits = info.default_edit_settings.edits if self.edits is None else self.edits
+        edit_settings = EditSettings(
+            edits=edits, tensors=info.default_edit_settings.tensors | self._tensors()
+        ).loaded()
+        sampling = take_settings(SamplingSettings, dict(self))
+        return Request(self.id or DEFAULT_ID, prompt, (), taps, sampling, edit_settings=edit_settings), images
 
     def _tensors(self) -> dict[str, Any]:
         return self.tensors

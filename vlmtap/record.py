@@ -142,5 +142,5 @@ class Failure:
         object.__setattr__(self, "cause", redact(self.cause))
 
 
-Run = Callable[[], Awaitable[Record]]
+RunRequest = Callable[[], Awaitable[Record]]
 """Runs a request that an engine has admitted."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from vlmtap.settings import Editing, Sampling
+from vlmtap.settings import EditSettings, SamplingSettings
 from vlmtap.taps import DEFAULT_TAP
 
 if TYPE_CHECKING:
@@ -91,11 +91,11 @@ class Request:
     prompt: Prompt
     images: tuple[Image, ...] = ()
     taps: tuple[str, ...] = (DEFAULT_TAP,)
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
     meta: dict[str, Any] = field(default_factory=dict)
     digest: str | None = None
     """Of the corpus's row, which a job stores to see later whether the row has changed."""
-    editing: Editing = field(default_factory=Editing)
+    edit_settings: EditSettings = field(default_factory=EditSettings)
     """Its tensors are loaded."""
 
     @property

@@ -7,7 +7,7 @@ from vlmtap.catalog import Catalog
 from vlmtap.embedding import EMBEDDING
 from vlmtap.generation import GenerationConfig
 from vlmtap.identity import ModelFiles
-from vlmtap.settings import Editing
+from vlmtap.settings import EditSettings
 from vlmtap.taps import DEFAULT_TAP
 
 
@@ -26,7 +26,7 @@ class EngineInfo:
     replicas: int
     """How many replicas there can be."""
     model_files: ModelFiles | None = None
-    default_editing: Editing = field(default_factory=Editing)
+    default_edit_settings: EditSettings = field(default_factory=EditSettings)
     generation: GenerationConfig = field(default_factory=GenerationConfig)
 
     @property

@@ -67,7 +67,7 @@ class EngineSettings(ModelSettings):
         return self
 
 
-class Prompting(Settings):
+class PromptSettings(Settings):
     """The text that goes with each image, unless its row brings its own."""
 
     prompt: str = Field(DEFAULT_PROMPT, description="the user's turn, wrapped by the chat template")
@@ -89,7 +89,7 @@ class Prompting(Settings):
         return self
 
 
-class Framing(Settings):
+class FrameSettings(Settings):
     """Which frames of a video the model sees. Its own processor chooses them."""
 
     fps: float | None = Field(None, gt=0, le=1000, description="frames to sample for each second of a video")
@@ -115,7 +115,7 @@ class ClipBounds(Settings):
         return self
 
 
-class Editing(Settings):
+class EditSettings(Settings):
     """What is changed in the forward pass."""
 
     edits: tuple[str, ...] = Field((), description="POINT[:TOKENS]+CHANGE, such as layer.8+add[T,4]")
@@ -126,14 +126,14 @@ class Editing(Settings):
     def _list_one(cls, edits: object) -> object:
         return [edits] if isinstance(edits, str) else edits
 
-    def loaded(self) -> "Editing":
+    def loaded(self) -> "EditSettings":
         """With the tensors that an edit names, as arrays, and no others."""
         return self.model_copy(
             update={"tensors": named_tensors(self.edits, self.tensors) if self.edits else {}}
         )
 
 
-class Sampling(Settings):
+class SamplingSettings(Settings):
     """What is generated after the prompt."""
 
     max_new_tokens: int = Field(0, ge=0, description="tokens to generate")

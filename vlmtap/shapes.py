@@ -19,7 +19,7 @@ class HeadShape:
 
 
 @dataclass(frozen=True)
-class Readouts:
+class OpSizes:
     """The sizes of the modules that operations apply."""
 
     width: int = 0
@@ -36,7 +36,7 @@ class Shape:
     indexed: bool = False
 
 
-def shape_after(op: Op, shape: Shape, readouts: Readouts) -> tuple[Op, Shape]:
+def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
     """Also gives the operation with its columns counted from the first."""
     if op.name in POOLS:
         _require(not shape.one_row, f"{op} has only one row to pool; select more tokens, or drop it")
@@ -44,17 +44,17 @@ def shape_after(op: Op, shape: Shape, readouts: Readouts) -> tuple[Op, Shape]:
     match op:
         case Op("norm"):
             _require(shape.columns != "normed", "these rows have passed the final norm already; drop +norm")
-            _require(shape.columns == "stream", f"+norm takes {_stream(readouts)}")
+            _require(shape.columns == "stream", f"+norm takes {_stream(op_sizes)}")
             return op, Shape(shape.width, "normed", shape.one_row)
         case Op("logits"):
             fits = shape.columns in ("stream", "normed")
-            _require(fits, f"+logits takes {_stream(readouts)}")
-            return op, Shape(readouts.vocabulary, "vocabulary", shape.one_row)
+            _require(fits, f"+logits takes {_stream(op_sizes)}")
+            return op, Shape(op_sizes.vocabulary, "vocabulary", shape.one_row)
         case Op("head", (str() as name,)):
-            _require(name in readouts.heads, f"the engine has no head {name!r}; give it --head {name}=PATH")
-            head = readouts.heads[name]
+            _require(name in op_sizes.heads, f"the engine has no head {name!r}; give it --head {name}=PATH")
+            head = op_sizes.heads[name]
             _require(head.inputs == shape.width, f"{op} takes {head.inputs} columns, and gets {shape.width}")
-            columns: Literal["stream", "other"] = "stream" if head.outputs == readouts.width else "other"
+            columns: Literal["stream", "other"] = "stream" if head.outputs == op_sizes.width else "other"
             return op, Shape(head.outputs, columns, shape.one_row)
         case Op("top", (int() as count,)):
             _require(count <= shape.width, f"{op} gets only {shape.width} columns")
@@ -84,8 +84,8 @@ def _counted(op: Op, shape: Shape) -> tuple[Op, int]:
     return replace(op, args=columns), len(columns)
 
 
-def _stream(readouts: Readouts) -> str:
-    return f"whole rows of the residual stream, {readouts.width} wide, such as those of layer.N or projector"
+def _stream(op_sizes: OpSizes) -> str:
+    return f"whole rows of the residual stream, {op_sizes.width} wide, such as those of layer.N or projector"
 
 
 def _require(holds: bool, reason: str) -> None:

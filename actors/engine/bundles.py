@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 import torch
 
-from vlmtap.actors.engine.gather import Gather
-from vlmtap.actors.engine.selection import RowGroups, candidates, select
+from vlmtap.actors.engine.gather import RowAccumulator
+from vlmtap.actors.engine.selection import PointPositions, candidates, select
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.protocol import Want, space_of
+from vlmtap.actors.protocol import CaptureSpec, space_of
 from vlmtap.catalog import LOGPROB, BoundTap
 from vlmtap.taps import Op, split_at_pool
 
@@ -18,7 +18,7 @@ LAST_STAGE_OPS = ("norm", "logits")
 
 
 @dataclass(frozen=True)
-class Asking:
+class SelectionContext:
     """What a bundle needs to know of its request."""
 
     layout: PromptLayout
@@ -27,18 +27,18 @@ class Asking:
     stages: int
 
 
-class Bundle:
-    def __init__(self, taps: Sequence[BoundTap], asking: Asking) -> None:
+class TapGroup:
+    def __init__(self, taps: Sequence[BoundTap], context: SelectionContext) -> None:
         self.taps, self.bound = taps, taps[0]
         self.points = tuple(dict.fromkeys(tap.point.name for tap in taps))
         self.space = space_of(self.points[0])
-        self.gathers: list[Gather] = []
-        self.late: tuple[Op, ...] = ()
+        self.accumulators: list[RowAccumulator] = []
+        self.deferred_ops: tuple[Op, ...] = ()
         """The operations that remain to be applied to what `collect` gives."""
-        self._asking = asking
-        self._groups = RowGroups.of(asking.layout, self.space, asking.sample_key)
-        self._pooled: Gather | None = None
-        self._single: Gather | None = None
+        self._context = context
+        self._groups = PointPositions.of(context.layout, self.space, context.sample_key)
+        self._pooled: RowAccumulator | None = None
+        self._single: RowAccumulator | None = None
         self._pool: str | None = None
         self._plan()
 
@@ -56,50 +56,56 @@ class Bundle:
 
     def collect(self, positions: np.ndarray, new_tokens: int, logprobs: Sequence[float]) -> torch.Tensor:
         """`[points, rows, width]`, for positions that are not empty."""
-        return self._joined(self._asking.layout.in_engine(self.space, positions))
+        return self._joined(self._context.layout.in_engine(self.space, positions))
 
     def _plan(self) -> None:
         ops, widths = self.bound.ops, [shape.width for shape in self.bound.shapes]
         early = len(ops)
-        if self._asking.stages > 1 and self.points != ("final",):
+        if self._context.stages > 1 and self.points != ("final",):
             early = next((n for n, op in enumerate(ops) if op.name in LAST_STAGE_OPS), early)
-        most = self.generated(self._asking.max_new_tokens)
+        most = self.generated(self._context.max_new_tokens)
         positions, certain = candidates(self.bound.tap.selections, self._groups, most)
-        positions = np.sort(self._asking.layout.in_engine(self.space, positions))
+        positions = np.sort(self._context.layout.in_engine(self.space, positions))
         before, pool, _ = split_at_pool(ops[:early])
         # Rows that the ranks cannot pool travel one by one, so they are not widened to logits until later.
         unpooled = len(positions) - self._poolable(positions, certain)
         if pool and unpooled * widths[len(before)] > len(positions) * widths[0]:
             early = 0
         indexed = self.bound.tap.has_indices and early == len(ops)
-        self._order(Want(self.points, b"", ops[:early], indexed), widths[: early + 1], positions, certain)
-        self.late += ops[early:]
+        self._capture_plan(
+            CaptureSpec(self.points, b"", ops[:early], indexed), widths[: early + 1], positions, certain
+        )
+        self.deferred_ops += ops[early:]
 
-    def _order(self, want: Want, widths: Sequence[int], positions: np.ndarray, certain: bool) -> None:
+    def _capture_plan(
+        self, spec: CaptureSpec, widths: Sequence[int], positions: np.ndarray, certain: bool
+    ) -> None:
         """`widths` are those before each of the want's operations, and after the last."""
-        before, pool, after = split_at_pool(want.ops)
+        before, pool, after = split_at_pool(spec.ops)
         split = self._poolable(positions, certain)
-        width = widths[-1] * (2 if want.indexed else 1)
+        width = widths[-1] * (2 if spec.indexed else 1)
         if pool is None:
-            self._single = self._gather(want, positions, width)
+            self._single = self._accumulator(spec, positions, width)
         elif split == len(positions):
-            self._pooled = self._gather(want, positions, width)
+            self._pooled = self._accumulator(spec, positions, width)
         else:
-            self._pool, self.late, width = pool, after, widths[len(before)]
-            want = msgspec.structs.replace(want, ops=before, indexed=False)
-            partial = msgspec.structs.replace(want, ops=(*before, Op("max" if pool == "max" else "sum")))
-            self._pooled = self._gather(partial, positions[:split], width)
-            self._single = self._gather(want, positions[split:], width)
+            self._pool, self.deferred_ops, width = pool, after, widths[len(before)]
+            spec = msgspec.structs.replace(spec, ops=before, indexed=False)
+            partial = msgspec.structs.replace(spec, ops=(*before, Op("max" if pool == "max" else "sum")))
+            self._pooled = self._accumulator(partial, positions[:split], width)
+            self._single = self._accumulator(spec, positions[split:], width)
 
     def _poolable(self, positions: np.ndarray, certain: bool) -> int:
         """A rank cannot tell a surplus step from a real one, so it never pools generated rows."""
         return int(positions.searchsorted(self._groups.count)) if certain else 0
 
-    def _gather(self, want: Want, positions: np.ndarray, width: int) -> Gather | None:
+    def _accumulator(self, spec: CaptureSpec, positions: np.ndarray, width: int) -> RowAccumulator | None:
         if not len(positions):
             return None
-        self.gathers.append(Gather(msgspec.structs.replace(want, rows=positions.tobytes()), width))
-        return self.gathers[-1]
+        self.accumulators.append(
+            RowAccumulator(msgspec.structs.replace(spec, rows=positions.tobytes()), width)
+        )
+        return self.accumulators[-1]
 
     def _joined(self, positions: np.ndarray) -> torch.Tensor:
         chunks, rest = [], positions
@@ -116,7 +122,7 @@ class Bundle:
         return rows.sum(1, keepdim=True) / (len(positions) if self._pool == "mean" else 1)
 
 
-class Logprobs(Bundle):
+class LogprobGroup(TapGroup):
     """The ranks score the prompt from the rows before its tokens. vLLM scores what it samples."""
 
     def generated(self, new_tokens: int) -> int:
@@ -128,16 +134,16 @@ class Logprobs(Bundle):
         return torch.cat([self._joined(given - 1), scores], dim=1) if len(given) else scores
 
     def _plan(self) -> None:
-        layout = self._asking.layout
+        layout = self._context.layout
         self._groups = replace(self._groups, absent=np.append(layout.image_positions, 0))
-        positions, _ = candidates(self.bound.tap.selections, self._groups, self._asking.max_new_tokens)
+        positions, _ = candidates(self.bound.tap.selections, self._groups, self._context.max_new_tokens)
         given = positions[positions < self._groups.count]
         targets = np.array(layout.token_ids, np.int64)[given].tobytes()
-        self._order(Want(("final",), b"", targets=targets), [1], given - 1, certain=True)
-        self.late = self.bound.ops
+        self._capture_plan(CaptureSpec(("final",), b"", targets=targets), [1], given - 1, certain=True)
+        self.deferred_ops = self.bound.ops
 
 
-class Attention(Bundle):
+class AttentionGroup(TapGroup):
     """To the ranks, the queries are the rows, and the weights on all candidate keys one wide row."""
 
     def positions(self, new_tokens: int) -> np.ndarray:
@@ -156,23 +162,27 @@ class Attention(Bundle):
         return select(self.bound.tap.queries, self._groups, self.generated(new_tokens))
 
     def _plan(self) -> None:
-        tap, ops, most = self.bound.tap, self.bound.ops, self.generated(self._asking.max_new_tokens)
+        tap, ops, most = self.bound.tap, self.bound.ops, self.generated(self._context.max_new_tokens)
         self._keys, certain = candidates(tap.selections, self._groups, most)
         # A sum over keys and the mean over queries can change places. Keys that never came weigh nothing.
         self._sums_keys = certain and ops[:1] in ((Op("sum"),), (Op("mean"),))
         if len(self._keys):
-            want = Want(self.points, b"", (Op("mean"),), keys=self._keys.tobytes(), sums_keys=self._sums_keys)
+            spec = CaptureSpec(
+                self.points, b"", (Op("mean"),), keys=self._keys.tobytes(), sums_keys=self._sums_keys
+            )
             width = self.bound.point.width * (1 if self._sums_keys else len(self._keys))
-            self._order(want, [width] * 2, *candidates(tap.queries, self._groups, most))
-        self.late = ops[self._sums_keys :]
+            self._capture_plan(spec, [width] * 2, *candidates(tap.queries, self._groups, most))
+        self.deferred_ops = ops[self._sums_keys :]
 
 
-def bundled(taps: Sequence[BoundTap], asking: Asking) -> list[Bundle]:
+def group_taps(taps: Sequence[BoundTap], context: SelectionContext) -> list[TapGroup]:
     alike: dict[str, list[BoundTap]] = {}
     for tap in taps:
         alike.setdefault(tap.kind, []).append(tap)
     return [
-        (Logprobs if point.name == LOGPROB else Attention if point.is_attention else Bundle)(some, asking)
+        (LogprobGroup if point.name == LOGPROB else AttentionGroup if point.is_attention else TapGroup)(
+            some, context
+        )
         for some in alike.values()
         for point in [some[0].point]
     ]

@@ -4,29 +4,32 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlmtap.actors.engine.bundles import Asking
-from vlmtap.actors.engine.selection import RowGroups, select
-from vlmtap.actors.protocol import Change, space_of
+from vlmtap.actors.engine.bundles import SelectionContext
+from vlmtap.actors.engine.selection import PointPositions, select
+from vlmtap.actors.protocol import EditSpec, space_of
 from vlmtap.catalog import BoundEdit
 from vlmtap.edits import Tensors
 from vlmtap.errors import BadRequestError
 
 
-def changes_for(
-    edits: Sequence[BoundEdit], tensors: Tensors, asking: Asking, are_defaults: bool
-) -> tuple[list[Change], list[bytes]]:
+def edit_specs_for(
+    edits: Sequence[BoundEdit], tensors: Tensors, context: SelectionContext, are_defaults: bool
+) -> tuple[list[EditSpec], list[bytes]]:
     """With the blobs that they point to, which the edits of a range of blocks share."""
-    changes: list[Change] = []
+    changes: list[EditSpec] = []
     blobs: dict[bytes, int] = {}
     for bound in edits:
         edit, space = bound.edit, space_of(bound.point.name)
-        generated = max(asking.max_new_tokens - 1, 0) if space == "tokens" else 0
+        generated = max(context.max_new_tokens - 1, 0) if space == "tokens" else 0
         selected = select(
-            edit.place.selections, RowGroups.of(asking.layout, space, asking.sample_key), generated
+            edit.place.selections, PointPositions.of(context.layout, space, context.sample_key), generated
         )
-        positions, vectors = asking.layout.in_engine(space, selected), edit.values(tensors, bound.point.width)
+        positions, vectors = (
+            context.layout.in_engine(space, selected),
+            edit.values(tensors, bound.point.width),
+        )
         if not len(positions):
-            _check_may_be_empty(bound, bool(asking.layout.images), are_defaults)
+            _check_may_be_empty(bound, bool(context.layout.images), are_defaults)
             continue
         if len(vectors) not in (1, len(positions)):
             raise BadRequestError(
@@ -34,10 +37,10 @@ def changes_for(
             )
         if edit.change == "ablate":
             vectors = (vectors / np.linalg.norm(vectors.astype(np.float64))).astype(np.float32)
-        order = positions.argsort()
+        capture_plan = positions.argsort()
         rows, values = (
             blobs.setdefault(array.tobytes(), len(blobs))
-            for array in (positions[order], vectors[order] if len(vectors) > 1 else vectors)
+            for array in (positions[capture_plan], vectors[capture_plan] if len(vectors) > 1 else vectors)
         )
         factors = {
             "add": (1, edit.factor, 0),
@@ -45,7 +48,7 @@ def changes_for(
             "set": (0, 1, 0),
             "scale": (edit.factor, 0, 0),
         }
-        changes.append(Change(bound.point.name, rows, values, *factors[edit.change]))
+        changes.append(EditSpec(bound.point.name, rows, values, *factors[edit.change]))
     return changes, list(blobs)
 
 

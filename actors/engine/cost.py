@@ -6,10 +6,10 @@ Costs are in multiply-adds of a matrix product.
 import math
 from collections.abc import Sequence
 
-from vlmtap.actors.engine.bundles import Attention, Bundle, Logprobs
+from vlmtap.actors.engine.bundles import AttentionGroup, LogprobGroup, TapGroup
 from vlmtap.actors.rank.operations import projection_length
 from vlmtap.catalog import Catalog
-from vlmtap.shapes import Readouts, Shape
+from vlmtap.shapes import OpSizes, Shape
 from vlmtap.taps import Op
 
 _ELEMENT_COST = 256
@@ -18,30 +18,32 @@ _ELEMENT_COST = 256
 
 def prompt_cost(catalog: Catalog, tokens: int) -> int:
     """Of running the decoder and its output head on so many tokens. A block has about 12 width² weights."""
-    width, vocabulary = catalog.readouts.width, catalog.readouts.vocabulary
+    width, vocabulary = catalog.op_sizes.width, catalog.op_sizes.vocabulary
     return tokens * width * (12 * catalog.block_counts["layer"] * width + vocabulary)
 
 
-def taps_cost(bundles: Sequence[Bundle], readouts: Readouts, tokens: int) -> int:
+def taps_cost(tap_groups: Sequence[TapGroup], op_sizes: OpSizes, tokens: int) -> int:
     """`tokens` is the request's length if it generates all that it may."""
     total = 0
     projections: dict[object, int] = {}
-    for bundle in bundles:
-        bound, points = bundle.bound, len(bundle.points)
-        rows = sum(len(gather.positions) for gather in bundle.gathers)
-        if isinstance(bundle, Logprobs):
-            total += rows * readouts.vocabulary * (readouts.width + 2 * _ELEMENT_COST)
-        elif isinstance(bundle, Attention):
-            total += points * rows * tokens * (readouts.width + 3 * _ELEMENT_COST * bound.point.width)
+    for tap_group in tap_groups:
+        bound, points = tap_group.bound, len(tap_group.points)
+        rows = sum(len(accumulator.positions) for accumulator in tap_group.accumulators)
+        if isinstance(tap_group, LogprobGroup):
+            total += rows * op_sizes.vocabulary * (op_sizes.width + 2 * _ELEMENT_COST)
+        elif isinstance(tap_group, AttentionGroup):
+            total += points * rows * tokens * (op_sizes.width + 3 * _ELEMENT_COST * bound.point.width)
             rows = tokens
         costs = _chain_costs(bound.ops, bound.shapes, rows)
         shared = projection_length(bound.ops)
         total += points * (rows * bound.point.width + sum(costs[shared:]))
         # The ranks run a projection once for all the chains that start with it on the same rows.
-        wants = tuple((gather.want.rows, gather.want.ops[:shared]) for gather in bundle.gathers)
-        on_ranks = len(bundle.late) <= len(bound.ops) - shared
-        for point in bundle.points:
-            projections[point, wants, None if on_ranks else bundle] = sum(costs[:shared])
+        specs = tuple(
+            (accumulator.spec.rows, accumulator.spec.ops[:shared]) for accumulator in tap_group.accumulators
+        )
+        on_ranks = len(tap_group.deferred_ops) <= len(bound.ops) - shared
+        for point in tap_group.points:
+            projections[point, specs, None if on_ranks else tap_group] = sum(costs[:shared])
     return total + sum(projections.values())
 
 

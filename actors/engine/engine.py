@@ -11,25 +11,25 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.assembly import RecordBuilder
 from vlmtap.actors.engine.budget import BUDGET_BYTES, ByteBudget
 from vlmtap.actors.engine.first_use import refuse_unverifiable, verify_on_first_use
-from vlmtap.actors.engine.inbox import Inbox
-from vlmtap.actors.engine.intake import Intake, Stay
+from vlmtap.actors.engine.inbox import OutputRouter
+from vlmtap.actors.engine.intake import Admission, RequestLease
 from vlmtap.actors.engine.limits import check_limits, most_tokens
-from vlmtap.actors.engine.receiver import Receiver
+from vlmtap.actors.engine.receiver import OutputReceiver
 from vlmtap.actors.engine.rehearsal import check_first_request
 from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.actors.model.token_names import with_token_ids
-from vlmtap.actors.prepare.handover import ReadyPrompt
+from vlmtap.actors.prepare.handover import PackedPrompt
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.protocol import LateWork, RankReport, space_of
-from vlmtap.actors.shelf import Shelf
-from vlmtap.actors.vllm_glue.last_words import LastWords
+from vlmtap.actors.protocol import DeferredOps, RankReport, space_of
+from vlmtap.actors.shelf import SharedPixelBuffer
+from vlmtap.actors.vllm_glue.last_words import WorkerErrorRelay
 from vlmtap.actors.vllm_glue.launch import launch
 from vlmtap.catalog import BoundEdit, BoundTap
 from vlmtap.errors import BadRequestError, NotFiniteError, UnavailableError
-from vlmtap.record import PreparedInput, Record, Run
+from vlmtap.record import PreparedInput, Record, RunRequest
 from vlmtap.request import Request
 from vlmtap.service import Limits
 from vlmtap.token_limit import check_token_limit
@@ -48,8 +48,8 @@ class _Prepared:
     request: Request
     taps: tuple[BoundTap, ...]
     edits: tuple[BoundEdit, ...]
-    prompt: ReadyPrompt
-    stay: Stay
+    prompt: PackedPrompt
+    lease: RequestLease
     rendered: Any
     """The engine's input, if vLLM's own processor made it."""
 
@@ -57,18 +57,23 @@ class _Prepared:
 @dataclass(frozen=True)
 class _Attempt:
     request: Request
-    assembly: Assembly
+    builder: RecordBuilder
     engine_input: Any
-    stay: Stay
+    lease: RequestLease
 
 
 class Engine:
     def __init__(
-        self, plan: EnginePlan, intake: Intake, vllm: "VllmClient", receiver: Receiver, words: LastWords
+        self,
+        plan: EnginePlan,
+        admission: Admission,
+        vllm: "VllmClient",
+        receiver: OutputReceiver,
+        error_relay: WorkerErrorRelay,
     ) -> None:
-        self.plan, self._intake = plan, intake
+        self.plan, self._admission = plan, admission
         self.info = replace(plan.info, max_tokens=vllm.max_tokens)
-        self._vllm, self._llm, self._receiver, self._last_words = vllm, vllm.llm, receiver, words
+        self._vllm, self._llm, self._receiver, self._error_relay = vllm, vllm.llm, receiver, error_relay
         self._naming_errors = partial(vllm.naming_errors, self.check_health)
         self._bind = lru_cache(self._bind_taps)
         self._has_logits = self._has_weights_of_head = False
@@ -80,7 +85,7 @@ class Engine:
             urgent: asyncio.Semaphore(_BATCHES_ADMITTED * self.info.batch_size) for urgent in (False, True)
         }
         self._stages: Counter[str] = Counter()
-        self._inbox = Inbox()
+        self._router = OutputRouter()
         self._counts: Counter[str] = Counter()
         self._receiving = asyncio.create_task(self._receive())
 
@@ -91,18 +96,18 @@ class Engine:
         `host` is this node's address, for an engine whose ranks span nodes.
         """
 
-        def load() -> tuple[str | None, Intake, "VllmClient"]:
+        def load() -> tuple[str | None, Admission, "VllmClient"]:
             head_fault = plan.source.materialise()
-            intake = unless_started.enter_context(closing(Intake(plan, engines_on_node)))
-            return head_fault, intake, launch(plan, host is not None, engines_on_node)
+            admission = unless_started.enter_context(closing(Admission(plan, engines_on_node)))
+            return head_fault, admission, launch(plan, host is not None, engines_on_node)
 
         await asyncio.to_thread(refuse_unverifiable, plan)
         with ExitStack() as unless_started:
-            receiver = unless_started.enter_context(closing(Receiver(host)))
-            last_words = unless_started.enter_context(closing(LastWords()))
+            receiver = unless_started.enter_context(closing(OutputReceiver(host)))
+            error_relay = unless_started.enter_context(closing(WorkerErrorRelay()))
             try:
-                head_fault, intake, vllm = await asyncio.to_thread(load)
-                engine = cls(plan, intake, vllm, receiver, last_words)
+                head_fault, admission, vllm = await asyncio.to_thread(load)
+                engine = cls(plan, admission, vllm, receiver, error_relay)
                 unless_started.callback(engine.shutdown)
                 await asyncio.to_thread(plan.source.check_unchanged)  # They may have changed as they loaded.
                 await engine._connect()
@@ -111,7 +116,7 @@ class Engine:
                 await verify_on_first_use(engine)
                 engine._head_fault = head_fault
             except Exception as error:
-                raise last_words.cause_of_failed_start(error) from error
+                raise error_relay.cause_of_failed_start(error) from error
             unless_started.pop_all()
         return engine
 
@@ -127,39 +132,43 @@ class Engine:
     @asynccontextmanager
     async def admit(
         self, request: Request, limits: Limits = _NO_LIMITS, *, urgent: bool = False
-    ) -> AsyncIterator[Run]:
+    ) -> AsyncIterator[RunRequest]:
         """Wait for room for the request's pixels and features, and hold it until the block ends."""
         self.info.generation.check(request.sampling.max_new_tokens, request.sampling.temperature)
         async with AsyncExitStack() as held:
             await held.enter_async_context(self._places[urgent])
             # The turn is kept while waiting for room, so that prepared pixels cannot pile up.
-            async with self._intake.turn(request, urgent):
-                stay = held.enter_context(self._intake.staying(request))
+            async with self._admission.turn(request, urgent):
+                lease = held.enter_context(self._admission.leasing(request))
                 with self._naming_errors(), self._at("preparing"):
-                    prepared = await self._prepare(request, limits, stay)
+                    prepared = await self._prepare(request, limits, lease)
                     attempt = self._attempt(prepared, limits)
-                size = attempt.assembly.feature_bytes + prepared.prompt.nbytes
+                size = attempt.builder.feature_bytes + prepared.prompt.nbytes
                 await held.enter_async_context(self._budgets[urgent].hold(size))
             with self._at("admitted"):
                 yield partial(self._answer, prepared, attempt, 0 if urgent else 1)
 
-    async def rehearse(self, requests: Sequence[Request], token: int, *, uncompiled: bool) -> list[Record]:
+    async def run_isolated(
+        self, requests: Sequence[Request], token: int, *, uncompiled: bool
+    ) -> list[Record]:
         """On an idle engine: start these in one batch, with no cache, and have them generate only `token`."""
-        with self._naming_errors(), ExitStack() as stays:
+        with self._naming_errors(), ExitStack() as leases:
             prepared = [
-                await self._prepare(request, _NO_LIMITS, stays.enter_context(self._intake.staying(request)))
+                await self._prepare(
+                    request, _NO_LIMITS, leases.enter_context(self._admission.leasing(request))
+                )
                 for request in requests
             ]
-            attempts = [self._attempt(one, _NO_LIMITS, afresh=True) for one in prepared]
+            attempts = [self._attempt(one, _NO_LIMITS, skip_prefix_cache=True) for one in prepared]
             await self._llm.reset_encoder_cache()
-            await self._llm.collective_rpc("begin_rehearsal", args=(uncompiled,))
+            await self._llm.collective_rpc("begin_self_test", args=(uncompiled,))
             await self._llm.pause_generation(mode="keep", clear_cache=False)
             runs = [asyncio.create_task(self._run(attempt, 0, token)) for attempt in attempts]
             while self._llm.get_num_unfinished_requests() + sum(run.done() for run in runs) < len(runs):
                 await asyncio.sleep(0.01)
             await self._llm.resume_generation()
             await asyncio.gather(*runs, return_exceptions=True)
-            await self._llm.collective_rpc("end_rehearsal")
+            await self._llm.collective_rpc("end_self_test")
         return [run.result() for run in runs]
 
     async def token_ids(self, text: str) -> list[int]:
@@ -167,14 +176,14 @@ class Engine:
 
     async def layout(self, request: Request) -> PromptLayout:
         """The request's tokens and where its images lie, worked out by a preparer."""
-        async with self._intake.turn(request, urgent=True):
-            return (await self._intake.prepare(request, Stay(None))).layout
+        async with self._admission.turn(request, urgent=True):
+            return (await self._admission.prepare(request, RequestLease(None))).layout
 
     async def prepared_input(self, request: Request) -> PreparedInput:
         """The token ids and pixel hashes that this engine makes of a request. The model does not run."""
-        async with self._intake.turn(request, urgent=True):
-            with self._naming_errors(), self._intake.staying(request) as stay:
-                prompt = (await self._prepare(request, _NO_LIMITS, stay)).prompt
+        async with self._admission.turn(request, urgent=True):
+            with self._naming_errors(), self._admission.leasing(request) as lease:
+                prompt = (await self._prepare(request, _NO_LIMITS, lease)).prompt
         return PreparedInput(prompt.layout.token_ids, prompt.hashes)
 
     def waits_for(self) -> str:
@@ -188,14 +197,16 @@ class Engine:
 
     def check_health(self) -> None:
         if self._llm.errored:
-            raise UnavailableError(f"the engine died: {self._last_words.cause_of_death()}")
+            raise UnavailableError(f"the engine died: {self._error_relay.cause_of_death()}")
         if self._receiving.done():
             raise UnavailableError("the engine's capture channel failed") from self._receiving.exception()
 
     async def stats(self) -> dict[str, Any]:
         """Counters of this process and of each rank. Asking the ranks pauses the engine for a step."""
         ranks = await self._llm.collective_rpc("capture_stats")
-        held = len(self._inbox) + len(self._intake) + sum(budget.held for budget in self._budgets.values())
+        held = (
+            len(self._router) + len(self._admission) + sum(budget.held for budget in self._budgets.values())
+        )
         return {**self._counts, "held": held, "ranks": ranks}
 
     async def reports(self) -> list[RankReport]:
@@ -206,20 +217,20 @@ class Engine:
         self._receiving.cancel()
         self._receiver.close()
         self._llm.shutdown()
-        self._intake.close()
-        self._last_words.close()
+        self._admission.close()
+        self._error_relay.close()
 
     async def _receive(self) -> None:
-        async for parcel in self._receiver.parcels():
-            self._inbox.deliver(parcel)
+        async for step_output in self._receiver.step_outputs():
+            self._router.deliver(step_output)
 
     async def _connect(self) -> None:
         ask_ranks, channel = self._llm.collective_rpc, (self._receiver.address, self._receiver.secret)
         self._has_logits = any(await ask_ranks("connect_capture", args=channel))
         self._bind(self.info.checked_taps)
-        with closing(Shelf()) as shelf:
-            if all(await ask_ranks("reaches_shelf", args=(shelf.address,))):
-                self._intake.use_shelves(partial(ask_ranks, "capture_stats"))
+        with closing(SharedPixelBuffer()) as pixel_buffer:
+            if all(await ask_ranks("reaches_pixel_buffer", args=(pixel_buffer.address,))):
+                self._admission.use_pixel_buffers(partial(ask_ranks, "capture_stats"))
 
     @contextmanager
     def _at(self, stage: str) -> Iterator[None]:
@@ -237,29 +248,38 @@ class Engine:
                     f"tap '{tap.tap}': this model's output head is quantised, or is not one linear layer; "
                     "tap final, and apply the head to its rows"
                 )
-        return with_token_ids(taps, self._intake.prompter.tokenizer, self.info.catalog.readouts.vocabulary)
+        return with_token_ids(
+            taps, self._admission.prompt_processor.tokenizer, self.info.catalog.op_sizes.vocabulary
+        )
 
-    async def _prepare(self, request: Request, limits: Limits, stay: Stay) -> _Prepared:
+    async def _prepare(self, request: Request, limits: Limits, lease: RequestLease) -> _Prepared:
         taps = self._bind(request.taps)
         edits = self.info.catalog.bind_edits(
-            request.editing.edits, request.editing.tensors, request.sampling.max_new_tokens
+            request.edit_settings.edits, request.edit_settings.tensors, request.sampling.max_new_tokens
         )
-        prompt, rendered = await self._intake.prepare(request, stay), None
+        prompt, rendered = await self._admission.prepare(request, lease), None
         if prompt.pictures:
             rendered, layout = await self._vllm.render(prompt)
             prompt = replace(prompt, layout=layout)
         self._check(request, taps, edits, prompt.layout, limits)
-        return _Prepared(request, taps, edits, prompt, stay, rendered)
+        return _Prepared(request, taps, edits, prompt, lease, rendered)
 
-    def _attempt(self, prepared: _Prepared, limits: Limits, afresh: bool = False) -> _Attempt:
+    def _attempt(self, prepared: _Prepared, limits: Limits, skip_prefix_cache: bool = False) -> _Attempt:
         key, prompt, stages = next(self._keys), prepared.prompt, self.plan.settings.pipeline_parallel
-        default_edits = prepared.request.editing.edits == self.info.default_editing.edits
-        assembly = Assembly(
-            key, prepared.request, prepared.taps, prompt.layout, afresh, prepared.edits, stages, default_edits
+        default_edits = prepared.request.edit_settings.edits == self.info.default_edit_settings.edits
+        builder = RecordBuilder(
+            key,
+            prepared.request,
+            prepared.taps,
+            prompt.layout,
+            skip_prefix_cache,
+            prepared.edits,
+            stages,
+            default_edits,
         )
-        check_limits(assembly, limits, self.info)
-        engine_input = prepared.rendered or self._vllm.engine_input(prompt, key, assembly.needs_tower)
-        return _Attempt(prepared.request, assembly, engine_input, prepared.stay)
+        check_limits(builder, limits, self.info)
+        engine_input = prepared.rendered or self._vllm.engine_input(prompt, key, builder.needs_tower)
+        return _Attempt(prepared.request, builder, engine_input, prepared.lease)
 
     def _check(
         self,
@@ -301,27 +321,32 @@ class Engine:
         # An overflow can spread back to the blocks of a prefix, which another request may have cached.
         self._counts["repeats"] += 1
         try:
-            return await self._run(self._attempt(prepared, _NO_LIMITS, afresh=True), priority)
+            return await self._run(self._attempt(prepared, _NO_LIMITS, skip_prefix_cache=True), priority)
         except NotFiniteError as error:
             raise error.explained(self.info.catalog.dtype) from None
 
     async def _run(self, attempt: _Attempt, priority: int, only_token: int | None = None) -> Record:
-        request, assembly = attempt.request, attempt.assembly
-        with self._naming_errors(), self._inbox.expecting(assembly) as delivery, self._at("running"):
-            earlier, attempt.stay.on_ranks = attempt.stay.on_ranks, True
+        request, builder = attempt.request, attempt.builder
+        with self._naming_errors(), self._router.expecting(builder) as pending, self._at("running"):
+            earlier, attempt.lease.on_ranks = attempt.lease.on_ranks, True
             done = await self._vllm.complete(
-                request, attempt.engine_input, assembly.order, assembly.scores_output, priority, only_token
+                request,
+                attempt.engine_input,
+                builder.capture_plan,
+                builder.scores_output,
+                priority,
+                only_token,
             )
-            attempt.stay.on_ranks = earlier or done.aborted
-            await delivery.complete(done.token_ids)
+            attempt.lease.on_ranks = earlier or done.aborted
+            await pending.complete(done.token_ids)
         self._counts["cached_tokens"] += done.cached_tokens
-        record = partial(assembly.record, done.token_ids, done.text, done.logprobs)
-        if assembly.feature_bytes < _SMALL_RECORD_BYTES and not assembly.needs_ranks:
+        record = partial(builder.record, done.token_ids, done.text, done.logprobs)
+        if builder.feature_bytes < _SMALL_RECORD_BYTES and not builder.needs_ranks:
             return record()
         with self._naming_errors():
             return await asyncio.to_thread(record, partial(self._on_ranks, asyncio.get_running_loop()))
 
-    def _on_ranks(self, loop: asyncio.AbstractEventLoop, work: LateWork) -> bytes:
+    def _on_ranks(self, loop: asyncio.AbstractEventLoop, work: DeferredOps) -> bytes:
         """This pauses the engine for a step."""
-        call = self._llm.collective_rpc("apply_late", args=(msgspec.msgpack.encode(work),))
+        call = self._llm.collective_rpc("apply_deferred_ops", args=(msgspec.msgpack.encode(work),))
         return b"".join(asyncio.run_coroutine_threadsafe(call, loop).result())

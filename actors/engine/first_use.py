@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from vlmtap.actors.engine.rehearsal import Rehearsal
+from vlmtap.actors.engine.rehearsal import SelfTest
 from vlmtap.actors.model.checkpoints.cache import cache_root
 from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.actors.rank.hooks import NOT_THE_RESIDUAL_STREAM
@@ -98,20 +98,20 @@ def _pass_marker(plan: EnginePlan, taps: list[str], device: str) -> Path:
 
 
 async def _run(engine: "Engine", taps: list[str]) -> tuple[Request, Record]:
-    rehearsal = await Rehearsal.of(engine)
-    request = rehearsal.example(taps, _NEW_TOKENS if engine.info.can_generate else 0)
+    self_test = await SelfTest.of(engine)
+    request = self_test.example(taps, _NEW_TOKENS if engine.info.can_generate else 0)
     try:
-        return request, await rehearsal.alone(request)
+        return request, await self_test.alone(request)
     except CaptureError as error:
         if NOT_THE_RESIDUAL_STREAM not in str(error):
             raise
     # Every request for a block of this model fails with that cause, so only its other points can mislead.
-    request = rehearsal.example([tap for tap in taps if not tap.startswith("layer.")], _NEW_TOKENS)
-    return request, await rehearsal.alone(request)
+    request = self_test.example([tap for tap in taps if not tap.startswith("layer.")], _NEW_TOKENS)
+    return request, await self_test.alone(request)
 
 
 def _compare(plan: EnginePlan, request: Request, record: Record) -> list[str]:
-    from vlmtap.verify.judge import judge
+    from vlmtap.verify.judge import check_record
     from vlmtap.verify.reference import Reference, float32_bytes
 
     settings, catalog = plan.settings, plan.info.catalog
@@ -125,7 +125,7 @@ def _compare(plan: EnginePlan, request: Request, record: Record) -> list[str]:
         )
 
     try:
-        verdicts = judge(record, request, catalog, load)
+        verdicts = check_record(record, request, catalog, load)
     except UsageError:
         raise
     except Exception as error:  # transformers' code for an arbitrary model can raise anything.

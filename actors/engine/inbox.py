@@ -1,12 +1,12 @@
-"""Routes the ranks' parcels to the requests that wait for them."""
+"""Routes the ranks' step outputs to the requests that wait for them."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from vlmtap.actors.engine.assembly import Assembly
-from vlmtap.actors.protocol import Parcel
+from vlmtap.actors.engine.assembly import RecordBuilder
+from vlmtap.actors.protocol import StepOutput
 from vlmtap.errors import CaptureError
 
 # Rows are already on their way when the engine says "finished", so only a fault takes this long.
@@ -14,13 +14,13 @@ _DELIVERY_TIMEOUT_S = 120
 
 
 @dataclass
-class Delivery:
-    assembly: Assembly
+class PendingRecord:
+    builder: RecordBuilder
     error: CaptureError | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def complete(self, output_token_ids: Sequence[int]) -> None:
-        while self.error is None and (missing := self.assembly.missing(output_token_ids)):
+        while self.error is None and (missing := self.builder.missing(output_token_ids)):
             self.changed.clear()
             try:
                 await asyncio.wait_for(self.changed.wait(), _DELIVERY_TIMEOUT_S)
@@ -30,31 +30,31 @@ class Delivery:
             raise self.error
 
 
-class Inbox:
+class OutputRouter:
     def __init__(self) -> None:
-        self._deliveries: dict[int, Delivery] = {}
+        self._pending_records: dict[int, PendingRecord] = {}
 
     def __len__(self) -> int:
-        return len(self._deliveries)
+        return len(self._pending_records)
 
     @contextmanager
-    def expecting(self, assembly: Assembly) -> Iterator[Delivery]:
-        self._deliveries[assembly.order.key] = delivery = Delivery(assembly)
+    def expecting(self, builder: RecordBuilder) -> Iterator[PendingRecord]:
+        self._pending_records[builder.capture_plan.key] = pending = PendingRecord(builder)
         try:
-            yield delivery
+            yield pending
         finally:
-            del self._deliveries[assembly.order.key]
+            del self._pending_records[builder.capture_plan.key]
 
-    def deliver(self, parcel: Parcel) -> None:
+    def deliver(self, step_output: StepOutput) -> None:
         """Rows of a request that has been answered or aborted are dropped."""
-        for fault in parcel.faults:
-            if delivery := self._deliveries.get(fault.key):
-                delivery.error = delivery.error or CaptureError(fault.cause)
-                delivery.changed.set()
-        for block, piece, values in parcel.pieces():
-            if delivery := self._deliveries.get(piece.key):
+        for failure in step_output.failures:
+            if pending := self._pending_records.get(failure.key):
+                pending.error = pending.error or CaptureError(failure.cause)
+                pending.changed.set()
+        for tensor_info, row_range, values in step_output.row_ranges():
+            if pending := self._pending_records.get(row_range.key):
                 try:
-                    delivery.assembly.add(block, piece, values)
+                    pending.builder.add(tensor_info, row_range, values)
                 except CaptureError as error:
-                    delivery.error = delivery.error or error
-                delivery.changed.set()
+                    pending.error = pending.error or error
+                pending.changed.set()

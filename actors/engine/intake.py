@@ -1,4 +1,4 @@
-"""The way of a request into a replica: a turn, a preparer, and a shelf for its pixels."""
+"""The way of a request into a replica: a turn, a preparer, and a pixel buffer for its pixels."""
 
 import asyncio
 import resource
@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.actors.prepare.handover import ReadyPrompt, make_ready
-from vlmtap.actors.prepare.pool import Pool, preparer_count
-from vlmtap.actors.prepare.prompter import Prompter
-from vlmtap.actors.shelf import Shelf
+from vlmtap.actors.prepare.handover import PackedPrompt, prepare_and_pack
+from vlmtap.actors.prepare.pool import PreparerPool, preparer_count
+from vlmtap.actors.prepare.prompter import PromptProcessor
+from vlmtap.actors.shelf import SharedPixelBuffer
 from vlmtap.request import ImageFile, Request
 
 _THREADS = 2
@@ -22,19 +22,19 @@ _SWEEP_EVERY_S = 1
 
 
 @dataclass
-class Stay:
-    """One request's claim on its shelf."""
+class RequestLease:
+    """One request's claim on its pixel buffer."""
 
-    shelf: Shelf | None
+    pixel_buffer: SharedPixelBuffer | None
     on_ranks: bool = False
-    """A step may yet read the shelf, since the engine has not ended the request itself."""
+    """A step may yet read the pixel buffer, since the engine has not ended the request itself."""
 
 
-class Intake:
+class Admission:
     def __init__(self, plan: EnginePlan, engines_on_node: int) -> None:
         count = preparer_count(plan, engines_on_node)
-        self.prompter = Prompter(plan, for_engine=not count)
-        self._pool = Pool(plan) if count else None
+        self.prompt_processor = PromptProcessor(plan, for_engine=not count)
+        self._pool = PreparerPool(plan) if count else None
         local = count or _THREADS
         turns = {
             False: local,
@@ -48,13 +48,13 @@ class Intake:
             for remote in (False, True)
         }
         self._wait_for_ranks: Callable[[], Awaitable[object]] | None = None
-        self._left: list[Shelf] = []
+        self._left: list[SharedPixelBuffer] = []
         self._sweeping: asyncio.Task[None] | None = None
 
     def __len__(self) -> int:
         return len(self._left)
 
-    def use_shelves(self, wait_for_ranks: Callable[[], Awaitable[object]]) -> None:
+    def use_pixel_buffers(self, wait_for_ranks: Callable[[], Awaitable[object]]) -> None:
         """`wait_for_ranks` returns once every step that was under way has ended."""
         self._wait_for_ranks = wait_for_ranks
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -67,23 +67,25 @@ class Intake:
         return self._turns[urgent, remote]
 
     @contextmanager
-    def staying(self, request: Request) -> Iterator[Stay]:
-        stay = Stay(Shelf() if request.images and self._wait_for_ranks else None)
+    def leasing(self, request: Request) -> Iterator[RequestLease]:
+        lease = RequestLease(SharedPixelBuffer() if request.images and self._wait_for_ranks else None)
         try:
-            yield stay
+            yield lease
         finally:
-            if stay.shelf and stay.on_ranks:
-                self._left.append(stay.shelf)
+            if lease.pixel_buffer and lease.on_ranks:
+                self._left.append(lease.pixel_buffer)
                 if self._sweeping is None or self._sweeping.done():
                     self._sweeping = asyncio.create_task(self._sweep())
-            elif stay.shelf:
-                stay.shelf.close()
+            elif lease.pixel_buffer:
+                lease.pixel_buffer.close()
 
-    async def prepare(self, request: Request, stay: Stay) -> ReadyPrompt:
-        address = stay.shelf.address if stay.shelf else None
+    async def prepare(self, request: Request, lease: RequestLease) -> PackedPrompt:
+        address = lease.pixel_buffer.address if lease.pixel_buffer else None
         if self._pool is None:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, make_ready, self.prompter, request, address)
+            return await loop.run_in_executor(
+                self._threads, prepare_and_pack, self.prompt_processor, request, address
+            )
         return await self._pool.prepare(request, address)
 
     def close(self) -> None:
@@ -96,7 +98,7 @@ class Intake:
             self._left.pop().close()
 
     async def _sweep(self) -> None:
-        """Waiting for the ranks pauses them for a step, so many shelves share one wait."""
+        """Waiting for the ranks pauses them for a step, so many pixel buffers share one wait."""
         while self._left and self._wait_for_ranks:
             await asyncio.sleep(_SWEEP_EVERY_S)
             count = len(self._left)

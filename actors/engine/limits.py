@@ -1,6 +1,6 @@
 """The limits of a service that can be checked only once a request's rows are known."""
 
-from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.assembly import RecordBuilder
 from vlmtap.actors.engine.budget import BUDGET_BYTES
 from vlmtap.actors.engine.cost import prompt_cost
 from vlmtap.errors import TooLargeError
@@ -11,21 +11,21 @@ def most_tokens(limits: Limits, info: EngineInfo) -> int:
     return min(info.max_tokens, limits.max_tokens or info.max_tokens)
 
 
-def check_limits(assembly: Assembly, limits: Limits, info: EngineInfo) -> None:
+def check_limits(builder: RecordBuilder, limits: Limits, info: EngineInfo) -> None:
     if limits.max_feature_bytes is not None:
-        if assembly.record_bytes > limits.max_feature_bytes:
+        if builder.record_bytes > limits.max_feature_bytes:
             raise TooLargeError(
-                f"these taps make {assembly.record_bytes} bytes, past the limit of "
+                f"these taps make {builder.record_bytes} bytes, past the limit of "
                 f"{limits.max_feature_bytes} on a reply's size; tap fewer rows or layers, or pool them"
             )
-        if assembly.feature_bytes > (most := max(limits.max_feature_bytes, BUDGET_BYTES)):
+        if builder.feature_bytes > (most := max(limits.max_feature_bytes, BUDGET_BYTES)):
             raise TooLargeError(
-                f"these taps need {assembly.feature_bytes} bytes before they are pooled, past the limit of "
+                f"these taps need {builder.feature_bytes} bytes before they are pooled, past the limit of "
                 f"{most}; tap fewer rows or layers, or generate fewer tokens"
             )
     if limits.max_tap_cost is not None:
         tokens = most_tokens(limits, info)
-        prompts = assembly.cost(info.catalog.readouts) / prompt_cost(info.catalog, tokens)
+        prompts = builder.cost(info.catalog.op_sizes) / prompt_cost(info.catalog, tokens)
         if prompts > limits.max_tap_cost:
             raise TooLargeError(
                 f"these taps are as much work as {prompts:.1f} prompts of {tokens} tokens, past the limit of "

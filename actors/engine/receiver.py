@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator
 import zmq
 import zmq.asyncio
 
-from vlmtap.actors.protocol import Parcel
+from vlmtap.actors.protocol import StepOutput
 
 
-class Receiver:
+class OutputReceiver:
     """A Unix socket, or TCP on `host` when ranks are on other nodes."""
 
     def __init__(self, host: str | None = None) -> None:
@@ -21,11 +21,11 @@ class Receiver:
         self._socket.bind(f"tcp://{host}:*" if host else f"ipc://@vlmtap-{secrets.token_hex(8)}")
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    async def parcels(self) -> AsyncIterator[Parcel]:
+    async def step_outputs(self) -> AsyncIterator[StepOutput]:
         while True:
             secret, *frames = await self._socket.recv_multipart(copy=False)
             if hmac.compare_digest(secret.bytes, self.secret.encode()):
-                yield Parcel.from_frames(*(frame.buffer for frame in frames))
+                yield StepOutput.from_frames(*(frame.buffer for frame in frames))
             await asyncio.sleep(0)  # A socket that always has more must not starve the loop.
 
     def close(self) -> None:

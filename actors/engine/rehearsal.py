@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vlmtap.catalog import LOGPROB
-from vlmtap.distance import Errors, row_errors
+from vlmtap.distance import RowErrors, row_errors
 from vlmtap.errors import CaptureError, NotFiniteError
 from vlmtap.messages import build_prompt
 from vlmtap.record import Record
 from vlmtap.request import Image, Prompt, Request
-from vlmtap.settings import Editing, Prompting, Sampling
+from vlmtap.settings import EditSettings, PromptSettings, SamplingSettings
 from vlmtap.taps import Slice, Tap, parse_tap
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ _MOST_ROWS = 512
 _TEXT = "A heron stood by the old mill at dawn, and 12 boats went down the river before the rain came."
 _WAY_OUT = "set --engine-arg enforce_eager=true"
 # docs/verify.md gives the reasons.
-_FLOAT32_LIMITS = Errors(median=3.5e-4, worst=1e-2)
-_ROUNDED_LIMITS = Errors(median=0.15, worst=0.9)
+_FLOAT32_LIMITS = RowErrors(median=3.5e-4, worst=1e-2)
+_ROUNDED_LIMITS = RowErrors(median=0.15, worst=0.9)
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,15 @@ class Difference:
     """One tap of one request, between the two runs."""
 
     tap: str
-    errors: Errors
-    limits: Errors
+    errors: RowErrors
+    limits: RowErrors
 
     @property
     def ok(self) -> bool:
         return self.errors.within(self.limits)
 
 
-class Rehearsal:
+class SelfTest:
     """Its requests want each point and chain that the engine was started with, and fill each edit slot."""
 
     def __init__(self, engine: "Engine", text: list[int]) -> None:
@@ -51,8 +51,8 @@ class Rehearsal:
         taps = info.catalog.bind(info.checked_taps)
         self._points = list({bound.point.name: bound.tap.point for bound in taps}.values())
         self._chains = {bound.kind: _comparable(bound.tap) for bound in taps if bound.tap.ops}
-        slots = info.catalog.edit_room.slots if info.catalog.edit_room else {}
-        self._editing = Editing(
+        slots = info.catalog.edit_capacity.slots if info.catalog.edit_capacity else {}
+        self._edit_settings = EditSettings(
             edits=tuple(f"{point}:1..+scale[0.5]" for point in slots for _ in range(slots[point]))
         )
         self._text = text
@@ -61,7 +61,7 @@ class Rehearsal:
         self._limits = _ROUNDED_LIMITS if rounds else _FLOAT32_LIMITS
 
     @classmethod
-    async def of(cls, engine: "Engine") -> "Rehearsal":
+    async def of(cls, engine: "Engine") -> "SelfTest":
         return cls(engine, await engine.token_ids(_TEXT))
 
     def text(self, tokens: int, new_tokens: int = 0, start: int = 0) -> Request:
@@ -79,12 +79,12 @@ class Rehearsal:
         wanted = itertools.product(self._points, selections)
         texts = [*(f"{point}:{rows}" for point, rows in wanted), *self._chains.values()]
         taps = tuple(f"t{n}={text}" for n, text in enumerate(texts))
-        sampling = Sampling(max_new_tokens=new_tokens)
-        return Request("rehearsal", prompt, images, taps, sampling, editing=self._editing)
+        sampling = SamplingSettings(max_new_tokens=new_tokens)
+        return Request("rehearsal", prompt, images, taps, sampling, edit_settings=self._edit_settings)
 
     def image_prompt(self) -> Prompt | None:
         """A prompt with a place for one image, or None for a text model."""
-        plan, question = self._engine.plan, Prompting()
+        plan, question = self._engine.plan, PromptSettings()
         if not (family := plan.load_family()).takes_images:
             return None
         processor = plan.load_processor(family)
@@ -97,15 +97,15 @@ class Rehearsal:
         prompt = self.image_prompt()
         images = () if prompt is None else (example_picture(0),)
         named = tuple(f"t{n}={tap}" for n, tap in enumerate(taps))
-        return Request("example", prompt or _TEXT, images, named, Sampling(max_new_tokens=new_tokens))
+        return Request("example", prompt or _TEXT, images, named, SamplingSettings(max_new_tokens=new_tokens))
 
     async def alone(self, request: Request) -> Record:
         """On the fast path, with no cache and no other request."""
-        return (await self._engine.rehearse([request], self._token, uncompiled=False))[0]
+        return (await self._engine.run_isolated([request], self._token, uncompiled=False))[0]
 
     async def uncompiled(self, request: Request) -> Record:
         try:
-            return (await self._engine.rehearse([request], self._token, uncompiled=True))[0]
+            return (await self._engine.run_isolated([request], self._token, uncompiled=True))[0]
         except NotFiniteError as error:
             raise error.explained(self._engine.info.catalog.dtype) from None
 
@@ -113,7 +113,7 @@ class Rehearsal:
         """Run the requests together as a job would, and each alone and uncompiled."""
         references = [await self.uncompiled(request) for request in requests]
         try:
-            records = await self._engine.rehearse(requests, self._token, uncompiled=False)
+            records = await self._engine.run_isolated(requests, self._token, uncompiled=False)
         except NotFiniteError as error:
             raise CaptureError(f"{error} on the fast path only; {_WAY_OUT}") from None
         return [
@@ -143,12 +143,12 @@ def _comparable(tap: Tap) -> str:
 
 async def check_first_request(engine: "Engine") -> None:
     """A model that cannot run fails here, once. So does a compiled graph that gives other rows."""
-    rehearsal = await Rehearsal.of(engine)
-    request = rehearsal.text(SHORT_TOKENS, new_tokens=3)
-    if engine.plan.extent.compiled_points is None:
-        await rehearsal.uncompiled(request)
+    self_test = await SelfTest.of(engine)
+    request = self_test.text(SHORT_TOKENS, new_tokens=3)
+    if engine.plan.load_scope.compiled_points is None:
+        await self_test.uncompiled(request)
         return
-    for difference in await rehearsal.compare([request]):
+    for difference in await self_test.compare([request]):
         if not difference.ok:
             raise CaptureError(
                 f"compiled, the rows of {difference.tap} are up to {difference.errors.worst:.2g} of their "

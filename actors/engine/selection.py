@@ -12,7 +12,7 @@ from vlmtap.taps import PROMPT_SELECTIONS, Sample, Selection, Slice
 
 
 @dataclass(frozen=True)
-class RowGroups:
+class PointPositions:
     """The rows that a point has for one request, before any generated ones."""
 
     count: int
@@ -23,7 +23,7 @@ class RowGroups:
     """Positions at which the point has no row."""
 
     @classmethod
-    def of(cls, layout: PromptLayout, space: Space, sample_key: str) -> "RowGroups":
+    def of(cls, layout: PromptLayout, space: Space, sample_key: str) -> "PointPositions":
         if space == "tokens":
             groups = {"image": layout.image_positions, "answer": layout.answer_positions}
             return cls(len(layout.token_ids), groups, sample_key)
@@ -36,7 +36,7 @@ class RowGroups:
         return positions if self.absent is None else np.delete(positions, self.absent)
 
 
-def select(chain: Sequence[Selection], rows: RowGroups, generated: int = 0) -> np.ndarray:
+def select(chain: Sequence[Selection], rows: PointPositions, generated: int = 0) -> np.ndarray:
     """The positions kept once `generated` tokens have been fed back."""
     kept = rows.every(generated)
     for selection in chain:
@@ -44,7 +44,9 @@ def select(chain: Sequence[Selection], rows: RowGroups, generated: int = 0) -> n
     return kept
 
 
-def candidates(chain: Sequence[Selection], rows: RowGroups, most_generated: int) -> tuple[np.ndarray, bool]:
+def candidates(
+    chain: Sequence[Selection], rows: PointPositions, most_generated: int
+) -> tuple[np.ndarray, bool]:
     """Every position that `select` could keep, whenever generation stops.
 
     The flag says whether the prompt's positions among them are certain to be kept.
@@ -67,7 +69,7 @@ def candidates(chain: Sequence[Selection], rows: RowGroups, most_generated: int)
     return kept, certain
 
 
-def _narrow(kept: np.ndarray, selection: Selection, rows: RowGroups) -> np.ndarray:
+def _narrow(kept: np.ndarray, selection: Selection, rows: PointPositions) -> np.ndarray:
     match selection:
         case Slice(start, stop):
             return kept[start:stop]

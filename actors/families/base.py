@@ -15,7 +15,7 @@ from vlmtap.actors.families.layout import ImageLayout, tiled, unplaced
 from vlmtap.actors.families.table import DecoderTable, Site
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings
-from vlmtap.settings import Framing
+from vlmtap.settings import FrameSettings
 
 EMBEDDINGS_INPUT = "vlmtap_embeddings"
 FEATURES_INPUT = "vlmtap_features"
@@ -126,7 +126,7 @@ class VisionFamily(Family):
     host_inputs: ClassVar[tuple[str, ...]] = ()
     """Stacked inputs that stay off the GPU."""
     takes_video: ClassVar[bool] = False
-    default_framing: ClassVar[Framing] = Framing()
+    default_framing: ClassVar[FrameSettings] = FrameSettings()
     """What its authors sample from a video, for when neither the request nor the checkpoint says."""
 
     @property

@@ -9,7 +9,7 @@ from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.errors import UsageError
 from vlmtap.request import Embeddings
-from vlmtap.settings import Framing
+from vlmtap.settings import FrameSettings
 
 
 class InternVL(VisionFamily):
@@ -22,7 +22,7 @@ class InternVL(VisionFamily):
     }
     stacked_inputs = host_inputs = ("image_num_patches", "image_token_id")
     takes_video = True
-    default_framing = Framing(frames=8)  # as in its authors' README
+    default_framing = FrameSettings(frames=8)  # as in its authors' README
 
     @property
     def vision_heads(self) -> None:

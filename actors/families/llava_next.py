@@ -12,7 +12,7 @@ from vlmtap.actors.families.layout import NO_PATCH, ImageLayout, tiled, unplaced
 from vlmtap.actors.families.llava import Llava
 from vlmtap.errors import UsageError
 from vlmtap.request import Embeddings
-from vlmtap.settings import Framing
+from vlmtap.settings import FrameSettings
 
 _ONEVISION_MAX_TILES = 9
 
@@ -69,7 +69,7 @@ class LlavaOnevision(LlavaNext):
     architectures: ClassVar[tuple[str, ...]] = ("LlavaOnevisionForConditionalGeneration",)
     host_inputs = ("image_sizes", "frame_rows")
     takes_video = True
-    default_framing = Framing(frames=32)  # as it was trained
+    default_framing = FrameSettings(frames=32)  # as it was trained
 
     def check(self, tensor_parallel: int) -> None:
         super().check(tensor_parallel)

@@ -10,7 +10,7 @@ from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings
-from vlmtap.settings import Framing
+from vlmtap.settings import FrameSettings
 
 
 class Qwen2VL(VisionFamily):
@@ -20,7 +20,7 @@ class Qwen2VL(VisionFamily):
     block_parts: ClassVar[dict[str, str]] = {part: part for part in ("norm1", "attn", "norm2", "mlp")}
     stacked_inputs = host_inputs = ("image_grid_thw",)
     takes_video = True
-    default_framing = Framing(fps=2)  # as in qwen-vl-utils
+    default_framing = FrameSettings(fps=2)  # as in qwen-vl-utils
 
     @property
     def vision_blocks(self) -> int:

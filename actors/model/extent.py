@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 
 from vlmtap.actors.families import Family
 from vlmtap.actors.protocol import space_of
-from vlmtap.catalog import LOGPROB, BoundEdit, BoundTap, Catalog, EditRoom
+from vlmtap.catalog import LOGPROB, BoundEdit, BoundTap, Catalog, EditCapacity
 from vlmtap.edits import Tensors
 from vlmtap.errors import UsageError
 from vlmtap.settings import EngineSettings
 
 
 @dataclass(frozen=True)
-class Extent:
+class LoadScope:
     vision_blocks: int
     """How many tower blocks are built, even if the projector reads an earlier one."""
     tower_stop: int | None
@@ -24,7 +24,7 @@ class Extent:
     """The decoder's points that are built into its compiled graph. None if it runs eagerly."""
     edit_slots: dict[str, int] = field(default_factory=dict)
     patches: int = 0
-    """With `edit_slots`, the graph's `EditRoom`."""
+    """With `edit_slots`, the graph's `EditCapacity`."""
     whole_logits: bool = True
     """Whether a tap may need the logits of the whole vocabulary."""
 
@@ -35,14 +35,14 @@ class Extent:
         return self.tower_stop is None
 
 
-def choose_extent(
+def choose_load_scope(
     family: Family,
     settings: EngineSettings,
     taps: Sequence[BoundTap] | None,
     edits: Sequence[BoundEdit],
     generate: bool,
     gpu: bool,
-) -> Extent:
+) -> LoadScope:
     """For these taps, or for any tap if None."""
     every_block, known = family.text_config.num_hidden_layers, family.table.known
     can_compile = taps is not None and known
@@ -55,7 +55,7 @@ def choose_extent(
             "drop the engine argument enforce_eager"
         )
     if taps is None:
-        return Extent(family.vision_blocks, None, every_block, None)
+        return LoadScope(family.vision_blocks, None, every_block, None)
 
     tapped = {_source(tap.point.name) for tap in taps}
     points = tapped | {edit.point.name for edit in edits}
@@ -67,7 +67,7 @@ def choose_extent(
         blocks = every_block
     elif settings.pipeline_parallel > 1:
         blocks = min(max(blocks, settings.pipeline_parallel * family.first_stage_blocks), every_block)
-    return Extent(
+    return LoadScope(
         family.vision_blocks_for(tower_depth),
         tower_depth if len(in_tower) == len(points) and not blocks else None,
         blocks,
@@ -76,18 +76,18 @@ def choose_extent(
     )
 
 
-def with_edit_room(
-    extent: Extent, catalog: Catalog, edits: Sequence[BoundEdit], tensors: Tensors, spare: bool
-) -> Extent:
+def with_edit_capacity(
+    load_scope: LoadScope, catalog: Catalog, edits: Sequence[BoundEdit], tensors: Tensors, spare: bool
+) -> LoadScope:
     """Room in a compiled graph for these edits and, with `spare`, for one at each tapped point."""
-    if extent.compiled_points is None:
-        return extent
-    room = EditRoom.needed_by(edits, tensors)
-    slots = {point: 1 for point in extent.compiled_points if spare and catalog.points[point].editable}
-    return replace(extent, edit_slots=slots | room.slots, patches=max(room.patches, bool(slots)))
+    if load_scope.compiled_points is None:
+        return load_scope
+    room = EditCapacity.needed_by(edits, tensors)
+    slots = {point: 1 for point in load_scope.compiled_points if spare and catalog.points[point].editable}
+    return replace(load_scope, edit_slots=slots | room.slots, patches=max(room.patches, bool(slots)))
 
 
-def restricted(whole: Catalog, extent: Extent) -> Catalog:
+def restrict_catalog(whole: Catalog, load_scope: LoadScope) -> Catalog:
     """The catalog less what the engine cannot deliver, with the reasons."""
     catalog = replace(whole, points=dict(whole.points), refusals=dict(whole.refusals))
 
@@ -98,9 +98,9 @@ def restricted(whole: Catalog, extent: Extent) -> Catalog:
         if names:
             catalog.refusals["|".join(map(re.escape, names))] = f"{reason}; start it with this --tap too"
 
-    tower, blocks = extent.tower_stop or extent.vision_blocks, extent.decoder_blocks
+    tower, blocks = load_scope.tower_stop or load_scope.vision_blocks, load_scope.decoder_blocks
     refuse(
-        lambda name: not extent.reaches(name),
+        lambda name: not load_scope.reaches(name),
         f"this engine loaded only the {tower} tower blocks that its taps need",
     )
     if blocks < catalog.block_counts["layer"]:
@@ -108,14 +108,16 @@ def restricted(whole: Catalog, extent: Extent) -> Catalog:
             lambda name: space_of(name) == "tokens" and (name == "final" or _depth(name) > blocks),
             f"this engine runs only the {blocks} decoder blocks that its taps need",
         )
-    if (compiled := extent.compiled_points) is None:
+    if (compiled := load_scope.compiled_points) is None:
         return catalog
     refuse(
         lambda name: space_of(name) == "tokens" and name not in compiled,
         "this engine is compiled, and captures only the decoder points that it was started with",
     )
-    editable = {name: whole.points[name] for name in extent.edit_slots}
-    return replace(catalog, edit_room=EditRoom(extent.edit_slots, extent.patches), only_editable=editable)
+    editable = {name: whole.points[name] for name in load_scope.edit_slots}
+    return replace(
+        catalog, edit_capacity=EditCapacity(load_scope.edit_slots, load_scope.patches), only_editable=editable
+    )
 
 
 def _needs_whole_logits(tap: BoundTap) -> bool:

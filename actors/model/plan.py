@@ -10,9 +10,9 @@ import torch
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.families.two_way import check_attention
 from vlmtap.actors.model.checkpoints import Checkpoint, check_vocabulary, resolve_checkpoint
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.context_length import choose_context_length, rope_identity
-from vlmtap.actors.model.extent import Extent, choose_extent, restricted, with_edit_room
+from vlmtap.actors.model.extent import LoadScope, choose_load_scope, restrict_catalog, with_edit_capacity
 from vlmtap.actors.model.hardware import runs_bfloat16
 from vlmtap.actors.model.modes import (
     check_engine_args,
@@ -26,7 +26,7 @@ from vlmtap.errors import UsageError
 from vlmtap.generation import TRANSFORMERS_DEFAULTS, GenerationConfig
 from vlmtap.heads import read_head
 from vlmtap.service import EngineInfo
-from vlmtap.settings import DType, Editing, EngineSettings
+from vlmtap.settings import DType, EditSettings, EngineSettings
 
 _DEFAULT_BATCH_SIZE = {"gpu": 128, "cpu": 16}
 _STEP_TOKENS = {"gpu": 8192, "cpu": 2048}
@@ -38,7 +38,7 @@ class EnginePlan:
     gpu: bool
     info: EngineInfo
     source: Checkpoint
-    extent: Extent
+    load_scope: LoadScope
     quantised: bool = False
     """Its weights, activations or cache are rounded to fewer bits than its dtype has."""
     needs_verification: bool = False
@@ -78,15 +78,15 @@ def plan_engine(
     gpu: bool,
     bfloat16: bool | None = None,
     recorded: dict[str, Any] | None = None,
-    editing: Editing | None = None,
+    edit_settings: EditSettings | None = None,
     open_to_edits: bool = False,
 ) -> EnginePlan:
     """Plan an engine for these taps, or for any tap if None, at the hub commits that `recorded` names.
 
     `bfloat16` says whether the engine's devices run it natively, if they are not this machine's. If it is
-    `open_to_edits`, requests may bring others than those of `editing`.
+    `open_to_edits`, requests may bring others than those of `edit_settings`.
     """
-    editing = (editing or Editing()).loaded()
+    edit_settings = (edit_settings or EditSettings()).loaded()
     paths = {name: path.expanduser().absolute() for name, path in settings.heads.items()}
     heads = {name: read_head(name, str(path)).shape() for name, path in paths.items()}
     check_engine_version()
@@ -109,14 +109,14 @@ def plan_engine(
         refuse_attention(catalog)
     bound = None if taps is None else catalog.bind(taps or [catalog.default_tap])
     if bound and names_tokens(bound):
-        with_token_ids(bound, _load_tokenizer(source, settings), catalog.readouts.vocabulary)
+        with_token_ids(bound, _load_tokenizer(source, settings), catalog.op_sizes.vocabulary)
     source = replace(
         source, needs_head=bound is not None and (generate or any(tap.reads_head for tap in bound))
     )
-    edits = catalog.bind_edits(editing.edits, editing.tensors)
-    extent = choose_extent(family, settings, bound, edits, generate, gpu)
-    extent = with_edit_room(extent, catalog, edits, editing.tensors, open_to_edits)
-    catalog = restricted(catalog, extent)
+    edits = catalog.bind_edits(edit_settings.edits, edit_settings.tensors)
+    load_scope = choose_load_scope(family, settings, bound, edits, generate, gpu)
+    load_scope = with_edit_capacity(load_scope, catalog, edits, edit_settings.tensors, open_to_edits)
+    catalog = restrict_catalog(catalog, load_scope)
 
     device = "gpu" if gpu else "cpu"
     max_tokens = choose_context_length(family.text_config, settings.engine_args.get("max_model_len"), gpu)
@@ -140,15 +140,15 @@ def plan_engine(
         identity,
         default_taps=tuple(taps or [catalog.default_tap]),
         max_tokens=max_tokens,
-        can_generate=extent.decoder_blocks == catalog.block_counts["layer"],
+        can_generate=load_scope.decoder_blocks == catalog.block_counts["layer"],
         batch_size=settings.engine_args.get("max_num_seqs", _DEFAULT_BATCH_SIZE[device]),
         replicas=settings.max_replicas or settings.replicas,
         model_files=source.files,
-        default_editing=editing,
+        default_edit_settings=edit_settings,
         generation=generation,
     )
     quantised = is_quantised(family.config, settings.engine_args, dtype)
-    return EnginePlan(settings, gpu, info, source, extent, quantised, needs_verification)
+    return EnginePlan(settings, gpu, info, source, load_scope, quantised, needs_verification)
 
 
 def _load(loader: Any, source: Checkpoint, settings: EngineSettings) -> Any:
@@ -180,7 +180,9 @@ def _generation_config(source: Checkpoint, engine_args: dict[str, Any]) -> Gener
     """The two engine arguments mean what they do in vLLM's own server."""
     config: dict[str, Any] = {}
     if (where := engine_args.get("generation_config", "auto")) != "vllm":
-        files = Source(source.path, source.revision) if where == "auto" else Source(str(where), None)
+        files = (
+            ModelSource(source.path, source.revision) if where == "auto" else ModelSource(str(where), None)
+        )
         config = TRANSFORMERS_DEFAULTS | (files.json("generation_config.json") or files.json("config.json"))
     if source.suppress_tokens:
         config["suppress_tokens"] = source.suppress_tokens

@@ -7,7 +7,7 @@ from vlmtap.actors.model.checkpoints.checkpoint import Embedder
 from vlmtap.catalog import LOGPROB, Catalog, Point
 from vlmtap.embedding import EMBEDDING
 from vlmtap.settings import DType
-from vlmtap.shapes import HeadShape, Readouts
+from vlmtap.shapes import HeadShape, OpSizes
 
 _REFUSED_MODULES = {
     r"(.*\.)?lm_head": "the engine runs it only on sampled rows; tap final instead, or final+logits",
@@ -21,7 +21,7 @@ _REFUSED_MODULES = {
 def build_catalog(
     family: Family, model: str, revision: str | None, dtype: DType, heads: dict[str, HeadShape]
 ) -> Catalog:
-    readouts = Readouts(family.text_config.hidden_size, family.text_config.vocab_size, heads)
+    op_sizes = OpSizes(family.text_config.hidden_size, family.text_config.vocab_size, heads)
     deepstack = getattr(getattr(family.config, "vision_config", None), "deepstack_visual_indexes", None) or ()
     catalog = Catalog(
         model,
@@ -30,7 +30,7 @@ def build_catalog(
         {},
         {},
         refusals=dict(_REFUSED_MODULES),
-        readouts=readouts,
+        op_sizes=op_sizes,
         deepstack_blocks=len(deepstack),
     )
     if isinstance(family, VisionFamily):

@@ -10,9 +10,9 @@ from vlmtap.io.fetch import fetch
 from vlmtap.request import Embeddings, Image, ImageFile, Video
 
 
-def fetched(image: Image) -> np.ndarray | bytes | Embeddings | Video:
+def fetch_media(image: Image) -> np.ndarray | bytes | Embeddings | Video:
     if isinstance(image, Video):
-        return image.mapped(fetched)
+        return image.mapped(fetch_media)
     if not isinstance(image, ImageFile):
         return image
     with failing_at("read"):

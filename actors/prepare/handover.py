@@ -7,26 +7,26 @@ import numpy as np
 import torch
 
 from vlmtap.actors import shelf
-from vlmtap.actors.prepare.files import fetched
+from vlmtap.actors.prepare.files import fetch_media
 from vlmtap.actors.prepare.hashes import content_hash, pixel_hash
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.prepare.prompter import PromptProcessor
 from vlmtap.record import InputHashes
 from vlmtap.request import Embeddings, Request, Video
 
 
 @dataclass(frozen=True)
-class ReadyImage:
+class PackedImage:
     inputs: dict[str, np.ndarray | torch.Tensor]
     places: dict[str, np.ndarray]
-    """Of the inputs that are on the request's shelf."""
+    """Of the inputs that are on the request's pixel buffer."""
     digest: str
 
 
 @dataclass(frozen=True)
-class ReadyPrompt:
+class PackedPrompt:
     layout: PromptLayout
-    images: tuple[ReadyImage, ...]
+    images: tuple[PackedImage, ...]
     nbytes: int
     pictures: tuple[np.ndarray | Embeddings, ...] = ()
     """For a model with no family file, whose images vLLM's processor takes."""
@@ -34,10 +34,12 @@ class ReadyPrompt:
     """Only for a job's row, which is a request that has a digest."""
 
 
-def make_ready(prompter: Prompter, request: Request, address: shelf.Address | None) -> ReadyPrompt:
-    """With no shelf, the pixels travel with the rest."""
-    files = tuple(map(fetched, request.images))
-    prompt = prompter.prepare(replace(request, images=files))
+def prepare_and_pack(
+    prompt_processor: PromptProcessor, request: Request, address: shelf.BufferAddress | None
+) -> PackedPrompt:
+    """With no pixel buffer, the pixels travel with the rest."""
+    files = tuple(map(fetch_media, request.images))
+    prompt = prompt_processor.prepare(replace(request, images=files))
 
     def hashes(pixels: Sequence[np.ndarray | torch.Tensor]) -> InputHashes | None:
         return InputHashes(content_hash(files), pixel_hash(pixels)) if request.digest else None
@@ -45,11 +47,12 @@ def make_ready(prompter: Prompter, request: Request, address: shelf.Address | No
     if not prompt.images:
         stills = [one for one in files if not isinstance(one, Video)]
         pictures = tuple(
-            one if isinstance(one, Embeddings) else np.asarray(prompter.picture(one)) for one in stills
+            one if isinstance(one, Embeddings) else np.asarray(prompt_processor.picture(one))
+            for one in stills
         )
         nbytes = sum(getattr(one, "nbytes", 0) for one in pictures)
         arrays = [one for one in pictures if isinstance(one, np.ndarray)]
-        return ReadyPrompt(prompt.layout, (), nbytes, pictures, hashes(arrays))
+        return PackedPrompt(prompt.layout, (), nbytes, pictures, hashes(arrays))
     large = [
         {name: tensor for name, tensor in image.inputs.items() if address and tensor.ndim > 1}
         for image in prompt.images
@@ -58,17 +61,17 @@ def make_ready(prompter: Prompter, request: Request, address: shelf.Address | No
         shelf.put(address, [tensor for some in large for tensor in some.values()]) if address else ()
     )
     images = tuple(
-        ReadyImage(
+        PackedImage(
             # Unlike a tensor, an array is pickled as it is.
             {
                 name: tensor if tensor.dtype == torch.bfloat16 else tensor.numpy()
                 for name, tensor in image.inputs.items()
-                if name not in shelved
+                if name not in buffered
             },
-            {name: next(places) for name in shelved},
+            {name: next(places) for name in buffered},
             image.digest,
         )
-        for image, shelved in zip(prompt.images, large, strict=True)
+        for image, buffered in zip(prompt.images, large, strict=True)
     )
     tensors = [image.inputs[name] for image in prompt.images for name in sorted(image.inputs)]
-    return ReadyPrompt(prompt.layout, images, sum(one.nbytes for one in prompt.images), (), hashes(tensors))
+    return PackedPrompt(prompt.layout, images, sum(one.nbytes for one in prompt.images), (), hashes(tensors))

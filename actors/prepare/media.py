@@ -11,7 +11,7 @@ import torch
 
 from vlmtap.actors.families import Family, ImageInput, VisionFamily
 from vlmtap.actors.families.layout import NO_PATCH
-from vlmtap.actors.prepare.video import Clip, FrameModel, listed_clip, read_clip
+from vlmtap.actors.prepare.video import Clip, VideoModelInfo, listed_clip, read_clip
 from vlmtap.errors import BadRequestError, failing_at
 from vlmtap.request import Video
 from vlmtap.settings import ModelSettings
@@ -64,7 +64,9 @@ def video_media(
     )
 
 
-def _frame_model(family: VisionFamily, processor: Any, settings: ModelSettings, tokens: int) -> FrameModel:
+def _frame_model(
+    family: VisionFamily, processor: Any, settings: ModelSettings, tokens: int
+) -> VideoModelInfo:
     scaler, arguments = processor.video_processor, settings.processor_args
     # These are the options that the processor's own `preprocess` works out before it resizes.
     own = {
@@ -86,7 +88,7 @@ def _frame_model(family: VisionFamily, processor: Any, settings: ModelSettings, 
         tiles = family.split_video(processor, pair)
         return tokens // tiles[0].layout.count("image_embeds") * 2 // len(tiles)
 
-    return FrameModel(scaler, family.default_framing, scale, most_frames, settings.white_level)
+    return VideoModelInfo(scaler, family.default_framing, scale, most_frames, settings.white_level)
 
 
 def _process(clip: Clip, processor: Any, arguments: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ import torch
 
 from vlmtap.actors.families import ImageInput, VisionFamily
 from vlmtap.actors.prepare.files import to_picture
-from vlmtap.actors.prepare.recall import RecallingTokenizer
+from vlmtap.actors.prepare.recall import CachingTokenizer
 from vlmtap.actors.scaling import SCALING_INPUT, normalised
 from vlmtap.errors import BadRequestError
 from vlmtap.images import check_padding
@@ -23,7 +23,7 @@ _RECENT_BYTES = 32 << 20
 _UNSCALED = {"do_rescale": False, "do_normalize": False}
 
 
-class PixelMaker:
+class ImagePreprocessor:
     def __init__(
         self,
         family: VisionFamily,
@@ -36,7 +36,7 @@ class PixelMaker:
         self._white_level, self._resize = white_level, resize
         self._family, self._processor, self._arguments, self._dtype = family, processor, arguments, dtype
         self._process_batch = copy.copy(processor)
-        self._process_batch.tokenizer = RecallingTokenizer(processor.tokenizer)
+        self._process_batch.tokenizer = CachingTokenizer(processor.tokenizer)
         self._scaling: torch.Tensor | None = None
         # Several prompts on one image, even at the same moment, process it once.
         recent: Any = cachetools.LRUCache(_RECENT_BYTES, lambda images: sum(x.nbytes for x in images))

@@ -16,8 +16,8 @@ from typing import Any
 from vlmtap.actors.model.hardware import usable_cores
 from vlmtap.actors.model.plan import EnginePlan
 from vlmtap.actors.prepare import preparer
-from vlmtap.actors.prepare.handover import ReadyPrompt
-from vlmtap.actors.shelf import Address
+from vlmtap.actors.prepare.handover import PackedPrompt
+from vlmtap.actors.shelf import BufferAddress
 from vlmtap.errors import BadRequestError, UnavailableError, failing_at
 from vlmtap.request import Image, ImageFile, Request, Video
 
@@ -61,7 +61,7 @@ class _Preparer:
         self.stream = None
 
 
-class Pool:
+class PreparerPool:
     """It has as many preparers as there have been calls at once. Callers bound that."""
 
     def __init__(self, plan: EnginePlan) -> None:
@@ -70,7 +70,7 @@ class Pool:
         self._busy: dict[Hashable, _Preparer] = {}
         self._start_parent()
 
-    async def prepare(self, request: Request, address: Address | None) -> ReadyPrompt:
+    async def prepare(self, request: Request, address: BufferAddress | None) -> PackedPrompt:
         # Prompts on one image queue for the preparer that has its pixels.
         likeness = tuple(map(_likeness, request.images)) or object()
         if likeness not in self._busy:

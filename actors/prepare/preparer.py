@@ -9,8 +9,8 @@ import sys
 import traceback
 from contextlib import suppress
 
-from vlmtap.actors.prepare.handover import make_ready
-from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.prepare.handover import prepare_and_pack
+from vlmtap.actors.prepare.prompter import PromptProcessor
 from vlmtap.errors import CaptureError, RequestError
 
 LENGTH_BYTES = 8
@@ -21,7 +21,7 @@ def framed(message: object) -> list[bytes]:
     return [len(data).to_bytes(LENGTH_BYTES), data]
 
 
-def _prepare_requests(prompter: Prompter, descriptor: int) -> None:
+def _prepare_requests(prompt_processor: PromptProcessor, descriptor: int) -> None:
     with socket.socket(fileno=descriptor) as replica, replica.makefile("rwb") as stream:
         reply: object = os.getpid()
         while True:
@@ -30,7 +30,7 @@ def _prepare_requests(prompter: Prompter, descriptor: int) -> None:
             if not (length := stream.read(LENGTH_BYTES)):
                 return
             try:
-                reply = make_ready(prompter, *pickle.loads(stream.read(int.from_bytes(length))))
+                reply = prepare_and_pack(prompt_processor, *pickle.loads(stream.read(int.from_bytes(length))))
             except RequestError as error:
                 reply = error
             except Exception as error:
@@ -40,7 +40,7 @@ def _prepare_requests(prompter: Prompter, descriptor: int) -> None:
 
 def _fork_preparers() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    prompter = Prompter(pickle.load(sys.stdin.buffer), for_engine=True)
+    prompt_processor = PromptProcessor(pickle.load(sys.stdin.buffer), for_engine=True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # A collection in a child would copy every page that it shares with this process.
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
@@ -48,7 +48,7 @@ def _fork_preparers() -> None:
             control.close()
             try:
                 with suppress(ConnectionError):
-                    _prepare_requests(prompter, descriptors[0])
+                    _prepare_requests(prompt_processor, descriptors[0])
             finally:
                 os._exit(0)
         os.close(descriptors[0])

@@ -13,13 +13,13 @@ import torch
 
 from vlmtap.actors.families import ImageInput, VisionFamily
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.actors.prepare.files import fetched, to_picture
+from vlmtap.actors.prepare.files import fetch_media, to_picture
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.prepare.media import Media, video_media
-from vlmtap.actors.prepare.pixels import PixelMaker
-from vlmtap.actors.prepare.recall import RecallingTokenizer
+from vlmtap.actors.prepare.pixels import ImagePreprocessor
+from vlmtap.actors.prepare.recall import CachingTokenizer
 from vlmtap.actors.protocol import Span
-from vlmtap.embedding import Recipe
+from vlmtap.embedding import EmbeddingRecipe
 from vlmtap.errors import BadRequestError, TooLargeError, failing_at
 from vlmtap.images import check_thinness
 from vlmtap.request import Embeddings, ImageSlot, Message, Prefill, Request, Video
@@ -31,14 +31,14 @@ class PreparedPrompt:
     images: tuple[ImageInput, ...]
 
 
-class Prompter:
+class PromptProcessor:
     def __init__(self, plan: EnginePlan, for_engine: bool = False) -> None:
         self._plan, self._for_engine = plan, for_engine
         self._family = plan.load_family()
         self._processor = plan.load_processor(self._family)
         self._dtype: torch.dtype = getattr(torch, plan.info.catalog.dtype)
         self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
-        self._tokenize_chat = RecallingTokenizer(self.tokenizer)
+        self._tokenize_chat = CachingTokenizer(self.tokenizer)
         self._special_ids = {
             *self.tokenizer.all_special_ids,
             *(number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special),
@@ -107,13 +107,13 @@ class Prompter:
             )
         return [(int(run[0]), int(run[-1]) + 1) for run in runs]
 
-    def _pixel_maker(self, recipe: Recipe | None) -> PixelMaker | None:
+    def _pixel_maker(self, recipe: EmbeddingRecipe | None) -> ImagePreprocessor | None:
         if not isinstance(self._family, VisionFamily):
             return None
         given, white_level = self._plan.settings.processor_args, self._plan.settings.white_level
         arguments = recipe.processor_args | given if recipe else given
         resize = partial(recipe.resized, processor_args=given) if recipe else None
-        pixels = PixelMaker(self._family, self._processor, arguments, self._dtype, white_level, resize)
+        pixels = ImagePreprocessor(self._family, self._processor, arguments, self._dtype, white_level, resize)
         if self._for_engine:
             pixels.leave_scaling_to_the_device()
         return pixels
@@ -121,8 +121,12 @@ class Prompter:
     def _ids_of(self, tokens: Sequence[str]) -> list[int]:
         return self.tokenizer.convert_tokens_to_ids(list(tokens))
 
-    def _media(self, request: Request, pixels: PixelMaker | None) -> Media:
-        family, processor, files = self._family, self._processor, [fetched(image) for image in request.images]
+    def _media(self, request: Request, pixels: ImagePreprocessor | None) -> Media:
+        family, processor, files = (
+            self._family,
+            self._processor,
+            [fetch_media(image) for image in request.images],
+        )
         for video in (file for file in files if isinstance(file, Video)):
             return video_media(
                 video, family, processor, self._plan.settings, self._dtype, self._plan.info.max_tokens

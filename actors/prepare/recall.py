@@ -9,7 +9,7 @@ import cachetools
 _RECALLED_CHARACTERS = 1 << 20
 
 
-class RecallingTokenizer:
+class CachingTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         recent: Any = cachetools.LRUCache(_RECALLED_CHARACTERS, lambda result: result[1])

@@ -9,7 +9,7 @@ from transformers.video_utils import VideoMetadata
 
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Video
-from vlmtap.settings import Framing
+from vlmtap.settings import FrameSettings
 
 _LEAST_RESAMPLED_RATE = 30
 _MOST_STEPS = 10_000_000
@@ -30,14 +30,14 @@ class Timeline:
 
 
 @dataclass(frozen=True)
-class Choice:
+class FrameChoice:
     frames: list[int]
     """Their numbers in the file. One that is shown for long may be chosen several times."""
     metadata: VideoMetadata
     """What the processor is told. Its times start at the clip's start."""
 
 
-def choose_frames(timeline: Timeline, video: Video, sampler: Any, default: Framing) -> Choice:
+def choose_frames(timeline: Timeline, video: Video, sampler: Any, default: FrameSettings) -> FrameChoice:
     """A sampler assumes a constant rate, so it chooses among equal steps, each with the frame then shown."""
     rate, steps, constant = timeline.rate, len(timeline.times), timeline.is_constant
     if not constant:
@@ -49,12 +49,12 @@ def choose_frames(timeline: Timeline, video: Video, sampler: Any, default: Frami
     metadata = VideoMetadata(count, rate, duration=count / rate)
     chosen = metadata.frames_indices = _sample(sampler, metadata, video, default)
     if constant:
-        return Choice([first + step for step in chosen], metadata)
+        return FrameChoice([first + step for step in chosen], metadata)
     frames = np.searchsorted(timeline.times, (first + np.array(chosen) + 0.5) / rate, "right") - 1
     # A processor divides frame numbers by the rate, so milliseconds give it each frame's own time.
     shown = np.rint(1000 * (timeline.times[frames] - first / rate)).clip(0).astype(int).tolist()
     told = VideoMetadata(round(1000 * count / rate), 1000, duration=count / rate, frames_indices=shown)
-    return Choice(frames.tolist(), told)
+    return FrameChoice(frames.tolist(), told)
 
 
 def _clip_steps(video: Video, rate: float, steps: int) -> tuple[int, int]:
@@ -71,7 +71,7 @@ def _clip_steps(video: Video, rate: float, steps: int) -> tuple[int, int]:
     return first, last - first + 1
 
 
-def _sample(sampler: Any, metadata: VideoMetadata, video: Video, default: Framing) -> list[int]:
+def _sample(sampler: Any, metadata: VideoMetadata, video: Video, default: FrameSettings) -> list[int]:
     total, fps, frames = metadata.total_num_frames, video.fps, video.frames
     if total == 1 and not (fps or frames):
         return [0]

@@ -12,18 +12,18 @@ from vlmtap.actors.prepare.files import to_picture
 from vlmtap.actors.prepare.timeline import choose_frames
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.request import Video
-from vlmtap.settings import ClipBounds, Framing, validate
+from vlmtap.settings import ClipBounds, FrameSettings, validate
 
 _MOST_PIXELS = (2 << 30) // 3
 
 
 @dataclass(frozen=True)
-class FrameModel:
+class VideoModelInfo:
     """What reading a video needs to know of the model."""
 
     sampler: Any
     """Its video processor."""
-    default_framing: Framing
+    default_framing: FrameSettings
     scale: Callable[[np.ndarray, int], np.ndarray]
     """Resizes one frame as the processor would in a video of so many frames."""
     most_frames: Callable[[np.ndarray], int]
@@ -40,7 +40,7 @@ class Clip:
     metadata: VideoMetadata
 
 
-def read_clip(video: Video, model: FrameModel) -> Clip:
+def read_clip(video: Video, model: VideoModelInfo) -> Clip:
     """`video` is fetched."""
     validate(ClipBounds, {"start": video.start, "end": video.end})
     if isinstance(video.source, tuple):
@@ -57,7 +57,7 @@ def listed_clip(frames: np.ndarray, fps: float | None) -> Clip:
     return Clip(frames, metadata.timestamps, metadata)
 
 
-def _read_list(video: Video, model: FrameModel) -> Clip:
+def _read_list(video: Video, model: VideoModelInfo) -> Clip:
     if video.frames is not None:
         raise BadRequestError("a list of frames is used as it is; drop frames, and give its rate as fps")
     if video.start is not None or video.end is not None:
@@ -68,7 +68,10 @@ def _read_list(video: Video, model: FrameModel) -> Clip:
 
 
 def _scaled(
-    decoded: Iterable[tuple[int, np.ndarray]], chosen: list[int], model: FrameModel, max_pixels: int | None
+    decoded: Iterable[tuple[int, np.ndarray]],
+    chosen: list[int],
+    model: VideoModelInfo,
+    max_pixels: int | None,
 ) -> np.ndarray:
     """The chosen frames in one array. Only one frame is held at its full size."""
     numbers, frames, shape = np.array(chosen), None, None
@@ -85,7 +88,7 @@ def _scaled(
     return frames
 
 
-def _check_size(count: int, frame: np.ndarray, model: FrameModel, max_pixels: int | None) -> None:
+def _check_size(count: int, frame: np.ndarray, model: VideoModelInfo, max_pixels: int | None) -> None:
     height, width, _ = frame.shape
     limits = {"max_model_len": model.most_frames(frame), "2 GiB": _MOST_PIXELS // (height * width)}
     if max_pixels is not None:

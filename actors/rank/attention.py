@@ -10,8 +10,8 @@ from itertools import groupby
 import numpy as np
 import torch
 
-from vlmtap.actors.rank.device import Uploads, rows_at_once
-from vlmtap.actors.rank.runs import Part
+from vlmtap.actors.rank.device import UploadCache, rows_at_once
+from vlmtap.actors.rank.runs import SliceChunk
 
 
 @dataclass(frozen=True)
@@ -49,32 +49,38 @@ class _Batch:
     """`[requests, keys]` positions, or a mask over all positions if the keys are summed."""
 
 
-def weights(layer: AttentionLayer, queries: torch.Tensor, part: Part, uploads: Uploads) -> torch.Tensor:
+def weights(
+    layer: AttentionLayer, queries: torch.Tensor, chunk: SliceChunk, uploads: UploadCache
+) -> torch.Tensor:
     """For each of `[rows, heads * head size]` queries, float32 `[heads * wanted keys]`."""
-    if layer.tables not in part.plans:
-        part.plans[layer.tables] = list(_batches(part, layer.tables, uploads, queries.device))
-    batches: Sequence[_Batch] = part.plans[layer.tables]
+    if layer.tables not in chunk.plans:
+        chunk.plans[layer.tables] = list(_batches(chunk, layer.tables, uploads, queries.device))
+    batches: Sequence[_Batch] = chunk.plans[layer.tables]
     rows = queries.split([batch.queries.numel() for batch in batches])
     return torch.cat([_weights(layer, some, batch) for some, batch in zip(rows, batches, strict=True)])
 
 
-def _batches(part: Part, tables: BlockTables, uploads: Uploads, device: torch.device) -> Iterator[_Batch]:
-    for _, group in groupby(zip(part.debts, part.pieces, strict=True), lambda pair: pair[1].count):
+def _batches(
+    chunk: SliceChunk, tables: BlockTables, uploads: UploadCache, device: torch.device
+) -> Iterator[_Batch]:
+    for _, group in groupby(zip(chunk.captures, chunk.row_ranges, strict=True), lambda pair: pair[1].count):
         pairs = list(group)
-        queries = np.stack([debt.positions[piece.first :][: piece.count] for debt, piece in pairs])
+        queries = np.stack(
+            [capture.positions[row_range.first :][: row_range.count] for capture, row_range in pairs]
+        )
         reach = queries.copy()
-        for row, (debt, _) in zip(reach, pairs, strict=True):
-            for start, stop in debt.two_way:
+        for row, (capture, _) in zip(reach, pairs, strict=True):
+            for start, stop in capture.two_way:
                 row[(start <= row) & (row < stop)] = stop - 1
         # One position to spare, which no query sees. It stands in for the keys that are still to come.
         count = int(reach.max() + 1) // tables.size + 1
         blocks = np.zeros((len(pairs), count), np.int64)
         keys = []
-        for row, (debt, _) in zip(blocks, pairs, strict=True):
-            own = tables.of(debt.key)[:count]
+        for row, (capture, _) in zip(blocks, pairs, strict=True):
+            own = tables.of(capture.key)[:count]
             row[: len(own)] = own
-            keys.append(np.frombuffer(debt.want.keys or b"", np.int64))
-        if any(debt.want.sums_keys for debt, _ in pairs):  # The others then want a single key.
+            keys.append(np.frombuffer(capture.spec.keys or b"", np.int64))
+        if any(capture.spec.sums_keys for capture, _ in pairs):  # The others then want a single key.
             wanted = np.stack([np.isin(np.arange(count * tables.size), own) for own in keys])
         else:
             wanted = np.stack(keys)

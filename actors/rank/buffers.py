@@ -17,7 +17,7 @@ def keep(buffer: torch.Tensor, terms: list[torch.Tensor]) -> None:
         torch.add(first, second, out=rows)
 
 
-class Buffers:
+class CaptureBuffers:
     def __init__(self, rows: int, dtype: torch.dtype, device: torch.device) -> None:
         self._rows, self._dtype, self._device = rows, dtype, device
         self._buffers: dict[str, torch.Tensor] = {}
@@ -28,7 +28,7 @@ class Buffers:
         self._buffers[point] = buffer
         return buffer
 
-    def spoil(self) -> None:
+    def fill_with_nan(self) -> None:
         """Rows that the next step fails to write will not pass for an earlier step's."""
         for buffer in self._buffers.values():
             buffer.fill_(torch.nan)
@@ -36,7 +36,7 @@ class Buffers:
     # This runs after the model's own inference mode has ended, and autograd would keep every slice.
     @torch.inference_mode()
     def drain(self, recorder: Recorder) -> None:
-        for point in filter(recorder.wants, self._buffers):
+        for point in filter(recorder.is_active, self._buffers):
             buffer = self._buffers[point]
             # Reading a buffer waits for the device, so each is checked only in the engine's first request.
             if point not in self._written and bool(buffer[0].isnan().all()):

@@ -38,7 +38,7 @@ def upload(index: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-class Uploads:
+class UploadCache:
     """The layers of a range want the same indices, so a step uploads each once."""
 
     def __init__(self) -> None:

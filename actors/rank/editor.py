@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from vlmtap.actors.families.table import Terms
-from vlmtap.actors.protocol import Fault, Order, Space, space_of
+from vlmtap.actors.protocol import CaptureFailure, CapturePlan, Space, space_of
 from vlmtap.actors.rank.device import rows_at_once, upload
-from vlmtap.actors.rank.ledger import Segment
-from vlmtap.actors.rank.watch import Watch
+from vlmtap.actors.rank.ledger import BatchSegment
+from vlmtap.actors.rank.watch import RowCounter
 
 _FACTORS = 3
 """A recipe is a change's vector, then its scale, add and ablate."""
@@ -60,7 +60,7 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 _equal.register_fake(lambda first, second: torch.empty_like(first, dtype=torch.bool))
 
 
-class Slots:
+class EditSlots:
     """The tensors from which a compiled graph reads each step's changes."""
 
     def __init__(
@@ -119,14 +119,14 @@ class _Pass:
 
 
 @dataclass
-class _Due(Watch):
+class _Due(RowCounter):
     passes: dict[int, _Pass] = field(default_factory=lambda: defaultdict(_Pass))
     keys: set[int] = field(default_factory=set)
     failure: str | None = None
 
 
 class Editor:
-    def __init__(self, widths: dict[str, int] | None = None, slots: Slots | None = None) -> None:
+    def __init__(self, widths: dict[str, int] | None = None, slots: EditSlots | None = None) -> None:
         """`widths` has the points that this rank can change. A compiled decoder's go through `slots`."""
         self._widths, self._slots = widths or {}, slots
         self._changes: dict[int, dict[Space, list[_Change]]] = {}
@@ -135,25 +135,25 @@ class Editor:
     def __len__(self) -> int:
         return len(self._changes)
 
-    def open(self, order: Order) -> None:
+    def open(self, capture_plan: CapturePlan) -> None:
         changes: dict[Space, list[_Change]] = defaultdict(list)
         earlier: Counter[str] = Counter()
-        for change in order.changes:
+        for change in capture_plan.changes:
             if (point := change.point) in self._widths:
-                positions = np.frombuffer(order.blobs[change.rows], np.int64)
-                vectors = np.frombuffer(order.blobs[change.vectors], np.float32).reshape(
+                positions = np.frombuffer(capture_plan.blobs[change.rows], np.int64)
+                vectors = np.frombuffer(capture_plan.blobs[change.vectors], np.float32).reshape(
                     -1, self._widths[point]
                 )
                 factors = change.scale, change.add, change.ablate
                 changes[space_of(point)].append(_Change(point, earlier[point], positions, vectors, factors))
                 earlier[point] += 1
         if changes:
-            self._changes[order.key] = changes
+            self._changes[capture_plan.key] = changes
 
     def close(self, key: int) -> None:
         self._changes.pop(key, None)
 
-    def expect(self, space: Space, segments: Sequence[Segment]) -> None:
+    def expect(self, space: Space, segments: Sequence[BatchSegment]) -> None:
         expected, due = sum(segment.count for segment in segments), {}
         for segment in segments:
             for change in self._changes.get(segment.key, {}).get(space, ()):
@@ -171,7 +171,7 @@ class Editor:
         else:
             self._due |= due
 
-    def wants(self, point: str) -> bool:
+    def is_active(self, point: str) -> bool:
         return point in self._due
 
     def change(self, point: str, *terms: torch.Tensor) -> None:
@@ -196,7 +196,7 @@ class Editor:
     def fail(self, cause: str, point: str) -> None:
         self._due[point].failure = cause
 
-    def settle(self, per_token: bool) -> list[Fault]:
+    def check_row_counts(self, per_token: bool) -> list[CaptureFailure]:
         """The requests whose changes were not made in the batch that has ended."""
         ended = {
             point: self._due.pop(point)
@@ -204,4 +204,9 @@ class Editor:
             if self._due[point].per_token == per_token
         }
         causes = {point: due.failure or due.miscount(point) for point, due in ended.items()}
-        return [Fault(key, cause) for point, cause in causes.items() if cause for key in ended[point].keys]
+        return [
+            CaptureFailure(key, cause)
+            for point, cause in causes.items()
+            if cause
+            for key in ended[point].keys
+        ]

@@ -10,15 +10,15 @@ from torch import nn
 
 from vlmtap.actors.families.table import Terms, stream
 from vlmtap.actors.rank.buffers import keep
-from vlmtap.actors.rank.editor import Editor, Slots, change_in_graph
-from vlmtap.actors.rank.ledger import Share
+from vlmtap.actors.rank.editor import Editor, EditSlots, change_in_graph
+from vlmtap.actors.rank.ledger import ColumnShard
 from vlmtap.actors.rank.recorder import Recorder
 
 NOT_THE_RESIDUAL_STREAM = "this decoder's blocks do not return the residual stream; tap embed or final"
 
 
 @dataclass(frozen=True)
-class Probe:
+class HookSite:
     """A site of the point table, found in the model that this rank holds."""
 
     point: str
@@ -27,70 +27,76 @@ class Probe:
     """Of this rank's columns."""
     read: Callable[[Any], Terms]
     before: bool = False
-    share: Share = field(default_factory=Share)
+    column_shard: ColumnShard = field(default_factory=ColumnShard)
     editable: bool = False
     attends: bool = False
     """Its rows are queries, which need the keys that the module is about to cache."""
     skips_hooks: bool = False
 
 
-def attach(probe: Probe, recorder: Recorder) -> Callable[[], None]:
+def attach(hook_site: HookSite, recorder: Recorder) -> Callable[[], None]:
     """Returns what takes the hook off again."""
-    return _hook(probe, recorder.wants, lambda values: recorder.observe(probe.point, probe.read, values))
+    return _hook(
+        hook_site,
+        recorder.is_active,
+        lambda values: recorder.observe(hook_site.point, hook_site.read, values),
+    )
 
 
-def attach_editor(probe: Probe, editor: Editor) -> None:
+def attach_editor(hook_site: HookSite, editor: Editor) -> None:
     """Before any other hook, so that a tap on the same point sees the change."""
 
     def change(values: Any) -> None:
         try:
-            editor.change(probe.point, *probe.read(values))
+            editor.change(hook_site.point, *hook_site.read(values))
         except Exception as error:
-            logging.getLogger(__name__).exception("editing %s failed", probe.point)
-            editor.fail(f"editing {probe.point} failed: {error!r}", probe.point)
+            logging.getLogger(__name__).exception("editing %s failed", hook_site.point)
+            editor.fail(f"editing {hook_site.point} failed: {error!r}", hook_site.point)
 
-    _hook(probe, editor.wants, change)
-
-
-def attach_in_graph(probe: Probe, buffer: torch.Tensor) -> None:
-    _hook_in_graph(probe, lambda terms, buffer: keep(buffer, list(terms)), rows=buffer)
+    _hook(hook_site, editor.is_active, change)
 
 
-def attach_slots(probe: Probe, slots: Slots) -> None:
-    _hook_in_graph(probe, change_in_graph, recipes=slots.recipes, choices=slots.choices[probe.point])
+def attach_in_graph(hook_site: HookSite, buffer: torch.Tensor) -> None:
+    _hook_in_graph(hook_site, lambda terms, buffer: keep(buffer, list(terms)), rows=buffer)
 
 
-def _hook(probe: Probe, wants: Callable[[str], bool], observe: Callable[[Any], None]) -> Callable[[], None]:
+def attach_slots(hook_site: HookSite, slots: EditSlots) -> None:
+    _hook_in_graph(hook_site, change_in_graph, recipes=slots.recipes, choices=slots.choices[hook_site.point])
+
+
+def _hook(
+    hook_site: HookSite, is_active: Callable[[str], bool], observe: Callable[[Any], None]
+) -> Callable[[], None]:
     def before(_: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
-        if wants(probe.point):
+        if is_active(hook_site.point):
             observe(_tensors(args, kwargs))
 
     def after(_: object, args: Iterable[object], kwargs: dict[str, object], output: object) -> None:
-        if wants(probe.point):
-            observe(_tensors(args, kwargs) if probe.before else output)
+        if is_active(hook_site.point):
+            observe(_tensors(args, kwargs) if hook_site.before else output)
 
-    module: Any = probe.module
+    module: Any = hook_site.module
     forward = module.forward
 
     def forward_and_observe(*args: object, **kwargs: object) -> object:
         after(module, args, kwargs, output := forward(*args, **kwargs))
         return output
 
-    if probe.before and not probe.attends:
+    if hook_site.before and not hook_site.attends:
         return module.register_forward_pre_hook(before, with_kwargs=True).remove
     # A module that vLLM can compile has its own `__call__`, which skips any hooks too.
-    if probe.skips_hooks or type(module).__call__ is not nn.Module.__call__:
+    if hook_site.skips_hooks or type(module).__call__ is not nn.Module.__call__:
         module.forward = forward_and_observe
         return lambda: setattr(module, "forward", forward)
     return module.register_forward_hook(after, with_kwargs=True).remove
 
 
-def _hook_in_graph(probe: Probe, work: Callable[..., None], **tensors: torch.Tensor) -> None:
+def _hook_in_graph(hook_site: HookSite, work: Callable[..., None], **tensors: torch.Tensor) -> None:
     """Hooks that the compiler traces. They must be in place before the model first runs."""
     # A graph that is loaded from the cache finds its inputs by their names in the model.
-    names, read = [f"vlmtap_{probe.point.replace('.', '_')}_{name}" for name in tensors], probe.read
+    names, read = [f"vlmtap_{hook_site.point.replace('.', '_')}_{name}" for name in tensors], hook_site.read
     for name, tensor in zip(names, tensors.values(), strict=True):
-        probe.module.register_buffer(name, tensor, persistent=False)
+        hook_site.module.register_buffer(name, tensor, persistent=False)
 
     def before(module: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
         work(read(_tensors(args, kwargs)), *[getattr(module, name) for name in names])
@@ -98,10 +104,10 @@ def _hook_in_graph(probe: Probe, work: Callable[..., None], **tensors: torch.Ten
     def after(module: object, args: object, output: object) -> None:
         work(read(output), *[getattr(module, name) for name in names])
 
-    if probe.before:
-        probe.module.register_forward_pre_hook(before, with_kwargs=True)
+    if hook_site.before:
+        hook_site.module.register_forward_pre_hook(before, with_kwargs=True)
     else:
-        probe.module.register_forward_hook(after)
+        hook_site.module.register_forward_hook(after)
 
 
 def _tensors(args: Iterable[object], kwargs: dict[str, object]) -> list[torch.Tensor]:

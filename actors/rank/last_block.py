@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmtap.actors.protocol import Order
+from vlmtap.actors.protocol import CapturePlan
 from vlmtap.actors.rank.device import upload
-from vlmtap.actors.rank.ledger import Segment
+from vlmtap.actors.rank.ledger import BatchSegment
 
 _LEAST_SAVED = 0.25
 
 
-class LastBlock:
+class LastBlockPruner:
     """It goes by the orders alone, so that all ranks choose the same rows."""
 
     def __init__(self, inner_points: set[str]) -> None:
@@ -39,14 +39,16 @@ class LastBlock:
 
         mlp.forward = forward
 
-    def open(self, order: Order) -> None:
-        if all(self._inner_points.isdisjoint(want.points) for want in order.wants):
-            self._firsts[order.key] = np.inf if order.first_token is None else order.first_token
+    def open(self, capture_plan: CapturePlan) -> None:
+        if all(self._inner_points.isdisjoint(spec.points) for spec in capture_plan.specs):
+            self._firsts[capture_plan.key] = (
+                np.inf if capture_plan.first_token is None else capture_plan.first_token
+            )
 
     def close(self, key: int) -> None:
         self._firsts.pop(key, None)
 
-    def expect(self, segments: Sequence[Segment]) -> None:
+    def expect(self, segments: Sequence[BatchSegment]) -> None:
         self._rows, total = None, sum(segment.count for segment in segments)
         if total == len(segments) or not all(segment.key in self._firsts for segment in segments):
             return

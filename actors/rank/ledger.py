@@ -8,12 +8,12 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from vlmtap.actors.protocol import Fault, Order, Space, Span, Want, space_of
+from vlmtap.actors.protocol import CaptureFailure, CapturePlan, CaptureSpec, Space, Span, space_of
 from vlmtap.taps import POOLS, Op, split_at_pool
 
 
 @dataclass(frozen=True)
-class Segment:
+class BatchSegment:
     """One request's run of rows in a flat batch."""
 
     key: int
@@ -25,7 +25,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Share:
+class ColumnShard:
     """This rank's part of a point's columns."""
 
     shard: int = 0
@@ -35,7 +35,7 @@ class Share:
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class SliceKind:
     """What wants have in common if one kernel can serve them all."""
 
     members: dict[str, int]
@@ -54,13 +54,13 @@ class Form:
 
 
 @dataclass(eq=False)
-class Debt:
+class PendingCapture:
     """One want of one request."""
 
     key: int
     number: int
-    want: Want
-    form: Form
+    spec: CaptureSpec
+    kind: SliceKind
     positions: np.ndarray
     two_way: Sequence[Span] = ()
     sent: int = 0
@@ -69,66 +69,81 @@ class Debt:
 
 
 @dataclass(frozen=True)
-class Cut:
+class StepSlice:
     """Rows of the batch that are rows `first` and onward of one want."""
 
-    debt: Debt
+    capture: PendingCapture
     first: int
     rows: np.ndarray
 
 
-class Ledger:
+class CaptureTracker:
     """Cuts every wanted row exactly once, however the engine chunks, reorders or recomputes."""
 
-    def __init__(self, shares: Mapping[str, Share]) -> None:
-        self._shares = shares
-        self._accounts: dict[int, list[Debt]] = {}
-        self._form = lru_cache(1024)(self._make_form)
+    def __init__(self, column_shards: Mapping[str, ColumnShard]) -> None:
+        self._column_shards = column_shards
+        self._accounts: dict[int, list[PendingCapture]] = {}
+        self._kind = lru_cache(1024)(self._make_kind)
 
     def __len__(self) -> int:
         return len(self._accounts)
 
-    def open(self, order: Order) -> None:
-        if order.key in self._accounts:  # A preempted request may be announced again.
+    def open(self, capture_plan: CapturePlan) -> None:
+        if capture_plan.key in self._accounts:  # A preempted request may be announced again.
             return
-        account = self._accounts[order.key] = []
-        for number, want in enumerate(order.wants):
-            keys = 0 if want.keys is None else 1 if want.sums_keys else len(want.keys) // 8
-            form = self._form(want.points, want.ops, want.indexed, want.targets is not None, keys)
-            if form.members:
-                positions = np.frombuffer(want.rows, np.int64)
-                account.append(Debt(order.key, number, want, form, positions, order.two_way))
+        account = self._accounts[capture_plan.key] = []
+        for number, spec in enumerate(capture_plan.specs):
+            keys = 0 if spec.keys is None else 1 if spec.sums_keys else len(spec.keys) // 8
+            kind = self._kind(spec.points, spec.ops, spec.indexed, spec.targets is not None, keys)
+            if kind.members:
+                positions = np.frombuffer(spec.rows, np.int64)
+                account.append(
+                    PendingCapture(capture_plan.key, number, spec, kind, positions, capture_plan.two_way)
+                )
 
     def close(self, key: int) -> None:
         self._accounts.pop(key, None)
 
-    def cut(self, space: Space, segments: Iterable[Segment]) -> tuple[dict[Form, list[Cut]], list[Fault]]:
+    def take_slices(
+        self, space: Space, segments: Iterable[BatchSegment]
+    ) -> tuple[dict[SliceKind, list[StepSlice]], list[CaptureFailure]]:
         """The cuts to make in this batch, and the requests whose rows were skipped."""
-        cuts: dict[Form, list[Cut]] = defaultdict(list)
-        faults = []
+        step_slices: dict[SliceKind, list[StepSlice]] = defaultdict(list)
+        failures = []
         for segment in segments:
-            for debt in self._accounts.get(segment.key, ()):
-                first, stop = debt.sent, int(debt.positions.searchsorted(segment.position + segment.count))
-                if debt.form.space != space or stop <= first:
+            for capture in self._accounts.get(segment.key, ()):
+                first, stop = (
+                    capture.sent,
+                    int(capture.positions.searchsorted(segment.position + segment.count)),
+                )
+                if capture.kind.space != space or stop <= first:
                     continue
-                due = debt.positions[first:stop]
+                due = capture.positions[first:stop]
                 if due[0] < segment.position:
-                    faults.append(Fault(segment.key, f"the engine skipped position {due[0]} of {space}"))
+                    failures.append(
+                        CaptureFailure(segment.key, f"the engine skipped position {due[0]} of {space}")
+                    )
                     continue
-                debt.sent = stop
-                cuts[debt.form].append(Cut(debt, first, due + (segment.offset - segment.position)))
-        return dict(cuts), faults
+                capture.sent = stop
+                step_slices[capture.kind].append(
+                    StepSlice(capture, first, due + (segment.offset - segment.position))
+                )
+        return dict(step_slices), failures
 
-    def _make_form(
+    def _make_kind(
         self, points: tuple[str, ...], ops: tuple[Op, ...], indexed: bool, scores: bool, keys: int
-    ) -> Form:
-        shares = {point: self._shares[point] for point in points if point in self._shares}
-        sharded = any(share.shards > 1 for share in shares.values())
+    ) -> SliceKind:
+        column_shards = {
+            point: self._column_shards[point] for point in points if point in self._column_shards
+        }
+        sharded = any(column_shard.shards > 1 for column_shard in column_shards.values())
         joins = sharded and any(op.name not in POOLS for op in ops)
         collective = joins or scores or any(op.name == "logits" for op in ops)
         members = {
-            point: points.index(point) for point, share in shares.items() if collective or share.reports
+            point: points.index(point)
+            for point, column_shard in column_shards.items()
+            if collective or column_shard.reports
         }
-        return Form(
+        return SliceKind(
             members, space_of(points[0]), *split_at_pool(ops), indexed, scores, keys, joins, collective
         )

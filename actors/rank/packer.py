@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from vlmtap.actors.protocol import Block, Fault, Parcel, Piece
+from vlmtap.actors.protocol import CaptureFailure, RowRange, StepOutput, TensorInfo
 from vlmtap.actors.rank import device
 
 
@@ -12,54 +12,63 @@ from vlmtap.actors.rank import device
 class _Stack:
     """The rows that several points have for the same pieces."""
 
-    pieces: list[Piece]
+    row_ranges: list[RowRange]
     pooled: bool
     shard: int
     members: list[int] = field(default_factory=list)
     tensors: list[torch.Tensor] = field(default_factory=list)
 
 
-class Packer:
-    """Fills one parcel. Rows leave the device together, or sooner once they make up a slice."""
+class OutputPacker:
+    """Fills one step output. Rows leave the device together, or sooner once they make up a slice."""
 
     def __init__(self) -> None:
-        self._parcel = Parcel()
+        self._step_output = StepOutput()
         self._open: dict[tuple[object, ...], _Stack] = {}
-        self._doubts: list[tuple[torch.Tensor, list[Fault]]] = []
+        self._conditional_failures: list[tuple[torch.Tensor, list[CaptureFailure]]] = []
         self._bytes = 0
 
-    def add(self, pieces: list[Piece], pooled: bool, member: int, shard: int, rows: torch.Tensor) -> None:
+    def add(
+        self, row_ranges: list[RowRange], pooled: bool, member: int, shard: int, rows: torch.Tensor
+    ) -> None:
         """Points that give the very same list of pieces share a block."""
-        if (likeness := (id(pieces), shard, rows.shape, rows.dtype)) not in self._open:
-            self._open[likeness] = _Stack(pieces, pooled, shard)
+        if (likeness := (id(row_ranges), shard, rows.shape, rows.dtype)) not in self._open:
+            self._open[likeness] = _Stack(row_ranges, pooled, shard)
         self._open[likeness].members.append(member)
         self._open[likeness].tensors.append(rows)
         self._bytes += rows.nbytes
         if self._bytes >= device.SLICE_BYTES:
             self._download()
 
-    def fail(self, faults: list[Fault]) -> None:
-        self._parcel.faults += faults
+    def fail(self, failures: list[CaptureFailure]) -> None:
+        self._step_output.failures += failures
 
-    def fail_if(self, condition: torch.Tensor, faults: list[Fault]) -> None:
-        self._doubts.append((condition, faults))
+    def fail_if(self, condition: torch.Tensor, failures: list[CaptureFailure]) -> None:
+        self._conditional_failures.append((condition, failures))
 
-    def close(self) -> Parcel:
-        if self._open or self._doubts:
+    def close(self) -> StepOutput:
+        if self._open or self._conditional_failures:
             self._download()
-        return self._parcel
+        return self._step_output
 
     def _download(self) -> None:
-        parcel, start = self._parcel, 0
+        step_output, start = self._step_output, 0
         tensors = [tensor for stack in self._open.values() for tensor in stack.tensors]
         # The transfers share a stream, so the last one's event stands for all.
-        data, parcel.copied = device.download(tensors + [condition for condition, _ in self._doubts])
+        data, step_output.copied = device.download(
+            tensors + [condition for condition, _ in self._conditional_failures]
+        )
         for stack in self._open.values():
             rows = stack.tensors[0]
-            form = (stack.shard, rows.shape[1], str(rows.dtype).removeprefix("torch."), len(parcel.data))
+            form = (stack.shard, rows.shape[1], str(rows.dtype).removeprefix("torch."), len(step_output.data))
             stop = start + rows.nbytes * len(stack.tensors)
-            parcel.blocks.append(Block(stack.pieces, stack.pooled, stack.members, *form, start, stop))
+            step_output.tensor_infos.append(
+                TensorInfo(stack.row_ranges, stack.pooled, stack.members, *form, start, stop)
+            )
             start = stop
-        parcel.doubts += [(data[at : at + 1], faults) for at, (_, faults) in enumerate(self._doubts, start)]
-        parcel.data.append(data)
-        self._open, self._doubts, self._bytes = {}, [], 0
+        step_output.conditional_failures += [
+            (data[at : at + 1], failures)
+            for at, (_, failures) in enumerate(self._conditional_failures, start)
+        ]
+        step_output.data.append(data)
+        self._open, self._conditional_failures, self._bytes = {}, [], 0

@@ -8,24 +8,24 @@ import threading
 import torch
 import zmq
 
-from vlmtap.actors.protocol import Parcel
+from vlmtap.actors.protocol import StepOutput
 
 
-class Sender:
+class OutputSender:
     """Its queue is bounded by what the replica admits."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device
-        self._parcels: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
+        self._step_outputs: queue.SimpleQueue[StepOutput] = queue.SimpleQueue()
 
     def connect(self, address: str, secret: str) -> None:
         threading.Thread(target=self._run, args=(address, secret), name="vlmtap-sender", daemon=True).start()
 
     def __len__(self) -> int:
-        return self._parcels.qsize()
+        return self._step_outputs.qsize()
 
-    def send(self, parcel: Parcel) -> None:
-        self._parcels.put(parcel)
+    def send(self, step_output: StepOutput) -> None:
+        self._step_outputs.put(step_output)
 
     def _run(self, address: str, secret: str) -> None:
         try:
@@ -34,7 +34,7 @@ class Sender:
             socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
             socket.connect(address)
             while True:
-                socket.send_multipart([secret.encode(), *self._parcels.get().frames()], copy=False)
+                socket.send_multipart([secret.encode(), *self._step_outputs.get().frames()], copy=False)
         except BaseException:
             # A rank that cannot deliver must not look healthy.
             logging.getLogger(__name__).exception("the capture channel failed")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Watch:
+class RowCounter:
     """One point during one batch. A tower may show its rows over several calls."""
 
     expected: int

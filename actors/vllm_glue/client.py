@@ -14,11 +14,11 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from vlmtap.actors.families import Family
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.actors.prepare.handover import ReadyPrompt
+from vlmtap.actors.prepare.handover import PackedPrompt
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.protocol import Order
+from vlmtap.actors.protocol import CapturePlan
 from vlmtap.actors.vllm_glue import inputs
-from vlmtap.actors.vllm_glue.tickets import NAN_LOGITS, order_args
+from vlmtap.actors.vllm_glue.tickets import NAN_LOGITS, capture_plan_args
 from vlmtap.errors import BadRequestError, CaptureError, NotFiniteError, UnavailableError
 from vlmtap.generation import GenerationConfig
 from vlmtap.request import Request
@@ -43,17 +43,17 @@ class VllmClient:
         """The context length, which vLLM may have lowered to fit its KV cache."""
         return self.llm.model_config.max_model_len
 
-    def engine_input(self, prompt: ReadyPrompt, key: int, run_tower: bool) -> Any:
+    def engine_input(self, prompt: PackedPrompt, key: int, run_tower: bool) -> Any:
         return inputs.engine_input(prompt, self._family, key, run_tower)
 
-    async def render(self, prompt: ReadyPrompt) -> tuple[Any, PromptLayout]:
+    async def render(self, prompt: PackedPrompt) -> tuple[Any, PromptLayout]:
         return await inputs.render_with_vllm(self.llm.renderer, prompt)
 
     async def complete(
         self,
         request: Request,
         engine_input: Any,
-        order: Order,
+        capture_plan: CapturePlan,
         scored: bool,
         priority: int,
         only_token: int | None,
@@ -78,11 +78,12 @@ class VllmClient:
             stop=list(sampling.stop),
             detokenize=sampling.max_new_tokens > 0 or bool(sampling.stop),
             output_kind=RequestOutputKind.FINAL_ONLY,
-            extra_args=order_args(order),
+            extra_args=capture_plan_args(capture_plan),
         )
-        if order.changes:  # It must neither read nor leave blocks that another request takes for its own.
+        # It must neither read nor leave blocks that another request takes for its own.
+        if capture_plan.changes:
             engine_input = engine_input | {"cache_salt": secrets.token_hex(16)}
-        stream = self.llm.generate(engine_input, params, str(order.key), priority=priority)
+        stream = self.llm.generate(engine_input, params, str(capture_plan.key), priority=priority)
         *_, result = [result async for result in stream]
         output = result.outputs[0]
         if output.stop_reason == NAN_LOGITS:

@@ -11,24 +11,36 @@ from vlmtap.actors.families.base import EMBEDDINGS_INPUT, FEATURES_INPUT
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.actors.scaling import SCALING_INPUT, normalised
 from vlmtap.actors.vllm_glue.inputs import element
-from vlmtap.actors.vllm_glue.tickets import ROTARY_INPUT, SHELVED, TICKET_INPUT, read_tickets
+from vlmtap.actors.vllm_glue.tickets import (
+    BUFFERED_INPUT_PREFIX,
+    IMAGE_METADATA_INPUT,
+    ROTARY_INPUT,
+    read_image_metadata,
+)
 
 
 def wrap_encoder(
     model: Any, family: VisionFamily, recorder: Recorder, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Attribute the tower's rows by ticket, fetch the pixels, and let embeddings stand in for them."""
+    """Attribute the tower's rows by their metadata, fetch the pixels, and let embeddings stand in
+    for them.
+    """
     encode = model.embed_multimodal
 
     def embed_multimodal(**inputs: Any) -> Any:
-        if TICKET_INPUT not in inputs:  # vLLM is measuring memory.
+        if IMAGE_METADATA_INPUT not in inputs:  # vLLM is measuring memory.
             return encode(**inputs)
         inputs.pop(ROTARY_INPUT, None)
-        for space, segments in read_tickets(inputs.pop(TICKET_INPUT)).items():
+        for space, segments in read_image_metadata(inputs.pop(IMAGE_METADATA_INPUT)).items():
             recorder.expect(space, segments)
-        for name in [name.removeprefix(SHELVED) for name in inputs if name.startswith(SHELVED)]:
+        for name in [
+            name.removeprefix(BUFFERED_INPUT_PREFIX)
+            for name in inputs
+            if name.startswith(BUFFERED_INPUT_PREFIX)
+        ]:
             elements = [
-                element(name, shelf.get(place), family) for place in inputs.pop(SHELVED + name).tolist()
+                element(name, shelf.get(place), family)
+                for place in inputs.pop(BUFFERED_INPUT_PREFIX + name).tolist()
             ]
             inputs[name] = elements[0].field.reduce_data(
                 elements, device=device, pin_memory=device.type == "cuda"
@@ -43,10 +55,10 @@ def wrap_encoder(
             images = [family.project(model, features) for features in inputs[FEATURES_INPUT]]
         else:
             images = list(family.encode(encode, inputs))
-        if recorder.wants("image_embeds"):
+        if recorder.is_active("image_embeds"):
             for rows in images:
                 recorder.record("image_embeds", rows)
-        recorder.settle_images()
+        recorder.finish_image_batch()
         return images
 
     model.embed_multimodal = embed_multimodal

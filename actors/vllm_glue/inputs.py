@@ -21,24 +21,29 @@ from vlmtap.actors.families import VisionFamily
 from vlmtap.actors.families.base import EMBEDDINGS_INPUT, FEATURES_INPUT
 from vlmtap.actors.families.layout import ImageLayout, unplaced
 from vlmtap.actors.prepare.files import to_picture
-from vlmtap.actors.prepare.handover import ReadyPrompt
+from vlmtap.actors.prepare.handover import PackedPrompt
 from vlmtap.actors.prepare.layout import PromptLayout
 from vlmtap.actors.scaling import SCALING_INPUT
-from vlmtap.actors.vllm_glue.tickets import ROTARY_INPUT, SHELVED, TICKET_INPUT, image_tickets
+from vlmtap.actors.vllm_glue.tickets import (
+    BUFFERED_INPUT_PREFIX,
+    IMAGE_METADATA_INPUT,
+    ROTARY_INPUT,
+    image_metadata,
+)
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Embeddings
 
 
-def engine_input(prompt: ReadyPrompt, family: object, key: int, run_tower: bool) -> Any:
+def engine_input(prompt: PackedPrompt, family: object, key: int, run_tower: bool) -> Any:
     layout = prompt.layout
     if not prompt.images or not isinstance(family, VisionFamily):
         return tokens_input(layout.token_ids)
     items, hashes, ranges, start = [], [], [], 0
-    for image, rows, ticket in zip(
-        prompt.images, layout.images, image_tickets(key, layout.images), strict=True
+    for image, rows, metadata in zip(
+        prompt.images, layout.images, image_metadata(key, layout.images), strict=True
     ):
-        places = {SHELVED + name: place for name, place in image.places.items()}
-        inputs = {**image.inputs, **places, TICKET_INPUT: ticket}
+        places = {BUFFERED_INPUT_PREFIX + name: place for name, place in image.places.items()}
+        inputs = {**image.inputs, **places, IMAGE_METADATA_INPUT: metadata}
         stop, name = start + rows.count("image_embeds"), image.digest
         if layout.rotary is not None:
             inputs |= {} if start else {ROTARY_INPUT: layout.rotary.ravel()}
@@ -58,7 +63,7 @@ def engine_input(prompt: ReadyPrompt, family: object, key: int, run_tower: bool)
     )
 
 
-async def render_with_vllm(renderer: Any, prompt: ReadyPrompt) -> tuple[Any, PromptLayout]:
+async def render_with_vllm(renderer: Any, prompt: PackedPrompt) -> tuple[Any, PromptLayout]:
     """The generic path: vLLM's own processor expands the images of a model that has no family."""
     layout = prompt.layout
     if any(isinstance(image, Embeddings) for image in prompt.pictures) or len(layout.answer_positions):
@@ -80,7 +85,9 @@ async def render_with_vllm(renderer: Any, prompt: ReadyPrompt) -> tuple[Any, Pro
 
 
 def element(name: str, data: torch.Tensor, family: VisionFamily) -> MultiModalFieldElem:
-    on_host = name in (*family.host_inputs, TICKET_INPUT, ROTARY_INPUT) or name.startswith(SHELVED)
+    on_host = name in (*family.host_inputs, IMAGE_METADATA_INPUT, ROTARY_INPUT) or name.startswith(
+        BUFFERED_INPUT_PREFIX
+    )
     if on_host or name in (*family.stacked_inputs, EMBEDDINGS_INPUT, FEATURES_INPUT, SCALING_INPUT):
         field = MultiModalBatchedField(keep_on_cpu=on_host)
     else:

@@ -12,14 +12,14 @@ from pydantic import ValidationError
 
 from vlmtap.errors import UsageError, VlmtapError
 
-_ADDRESS_VARIABLE = "VLMTAP_LAST_WORDS"
+_ADDRESS_VARIABLE = "VLMTAP_ERROR_RELAY"
 _LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
 _FATAL = ("EngineCore failed", "EngineCore encountered", "WorkerProc")
 _MOST_CHARACTERS = 1000
 _SILENT_END = "its process ended with no error, as when it is killed for lack of memory; see the log"
 
 
-class LastWords:
+class WorkerErrorRelay:
     """Hears the processes that are started after it."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class LastWords:
         return self._first
 
 
-def report_last_words() -> None:
+def relay_fatal_errors() -> None:
     """Call this in each of vLLM's processes."""
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_report)  # vLLM would drop a handler when it sets up its logs.

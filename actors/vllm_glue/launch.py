@@ -113,9 +113,9 @@ def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, 
 
 
 def _required(plan: EnginePlan, family: Family) -> dict[str, Any]:
-    settings, shapes = plan.settings, plan.info.catalog.readouts.heads
+    settings, shapes = plan.settings, plan.info.catalog.op_sizes.heads
     heads = {name: [str(path), shapes[name].digest] for name, path in settings.heads.items()}
-    for_ranks: dict[str, object] = {KEY: dataclasses.asdict(plan.extent), HEADS: heads}
+    for_ranks: dict[str, object] = {KEY: dataclasses.asdict(plan.load_scope), HEADS: heads}
     if plan.gpu and plan.shares_gpu and _MEMORY_ARGS.isdisjoint(settings.engine_args):
         for_ranks[MOST_KV_BYTES] = needed_kv_bytes(plan, family)
     return {
@@ -130,7 +130,7 @@ def _required(plan: EnginePlan, family: Family) -> dict[str, Any]:
         "model_impl": "vllm",
         "runner": "generate",
         "logprobs_mode": "raw_logprobs",
-        "enforce_eager": plan.extent.compiled_points is None,
+        "enforce_eager": plan.load_scope.compiled_points is None,
         # A tapped rank cannot fuse these two, and would wait for ever in another collective than the rest.
         "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         "worker_cls": "vlmtap.actors.vllm_glue.worker.CaptureWorker",

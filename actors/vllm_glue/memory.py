@@ -19,7 +19,7 @@ _TOKENS_PER_GPU_REQUEST = 256
 def needed_kv_bytes(plan: EnginePlan, family: Family) -> int:
     """A KV cache for two full contexts. vLLM would otherwise take all the memory that it may."""
     itemsize = getattr(torch, plan.info.catalog.dtype).itemsize
-    keys = [math.prod(family.table.key_shape(index)) for index in range(plan.extent.decoder_blocks)]
+    keys = [math.prod(family.table.key_shape(index)) for index in range(plan.load_scope.decoder_blocks)]
     tokens = max(2 * plan.info.max_tokens, _TOKENS_PER_GPU_REQUEST * plan.info.batch_size if plan.gpu else 0)
     return max(tokens * 2 * sum(keys) * itemsize, _LEAST_KV_BYTES)
 

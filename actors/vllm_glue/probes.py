@@ -9,8 +9,8 @@ from torch import nn
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vlmtap.actors.families.table import Site, Terms, first
-from vlmtap.actors.rank.hooks import Probe
-from vlmtap.actors.rank.ledger import Share
+from vlmtap.actors.rank.hooks import HookSite
+from vlmtap.actors.rank.ledger import ColumnShard
 from vlmtap.errors import UsageError
 
 _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f")
@@ -38,7 +38,7 @@ def find_decoder(model: nn.Module, text_config: Any) -> LoadedDecoder:
     raise UsageError(f"cannot find the decoder blocks and final norm of {type(model).__name__}")
 
 
-def find_probes(root: object, sites: dict[str, Site], rank: int, ranks: int) -> Iterator[Probe]:
+def find_hook_sites(root: object, sites: dict[str, Site], rank: int, ranks: int) -> Iterator[HookSite]:
     """Those that this rank holds."""
     for point, site in sites.items():
         shards = min(ranks, site.units)
@@ -48,9 +48,9 @@ def find_probes(root: object, sites: dict[str, Site], rank: int, ranks: int) -> 
         read = site.read
         if site.fused is not None:
             read = partial(_fused_part, list(module.output_partition_sizes), site.fused)
-        share = Share(shard, shards, reports=not copy)
-        manner = site.reads_input, share, site.editable, site.attends, site.skips_hooks
-        yield Probe(point, module, site.width // shards, read, *manner)
+        column_shard = ColumnShard(shard, shards, reports=not copy)
+        manner = site.reads_input, column_shard, site.editable, site.attends, site.skips_hooks
+        yield HookSite(point, module, site.width // shards, read, *manner)
 
 
 def _is_absent(module: object) -> bool:

@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 
 from vlmtap.actors.protocol import Span
 from vlmtap.actors.vllm_glue.internals import check_internals
-from vlmtap.actors.vllm_glue.tickets import NAN_LOGITS, read_order
+from vlmtap.actors.vllm_glue.tickets import NAN_LOGITS, read_capture_plan
 from vlmtap.patching import set_existing
 
 
@@ -46,14 +46,14 @@ class CaptureScheduler(Scheduler):
     def _get_local_prefix_cache_hit(self, request: Any, max_cache_hit_length: int | None = None) -> Any:
         """A hit ends before the first row that the request wants, and not inside a two-way span."""
         look_up = super()._get_local_prefix_cache_hit
-        if (order := read_order(request.sampling_params)) is None:
+        if (capture_plan := read_capture_plan(request.sampling_params)) is None:
             return look_up(request, max_cache_hit_length)
-        limits = [limit for limit in (max_cache_hit_length, order.first_token) if limit is not None]
+        limits = [limit for limit in (max_cache_hit_length, capture_plan.first_token) if limit is not None]
         hit = look_up(request, min(limits, default=None))
-        if order.afresh:
+        if capture_plan.skip_prefix_cache:
             self.kv_cache_manager.evict_blocks({block for group in hit[0].get_block_ids() for block in group})
             return look_up(request, 0)
-        while (whole := _last_cut(hit[1], order.two_way)) < hit[1]:
+        while (whole := _last_cut(hit[1], capture_plan.two_way)) < hit[1]:
             hit = look_up(request, whole)
         return hit
 
@@ -61,8 +61,10 @@ class CaptureScheduler(Scheduler):
         self, request: Any, computed: int, new: int, *args: Any, **kwargs: Any
     ) -> Any:
         """Ends a chunk outside two-way spans. vLLM's setting still cuts an image that starts a chunk."""
-        if computed < request.num_prompt_tokens and (order := read_order(request.sampling_params)):
-            new = _last_cut(computed + new, order.two_way) - computed
+        if computed < request.num_prompt_tokens and (
+            capture_plan := read_capture_plan(request.sampling_params)
+        ):
+            new = _last_cut(computed + new, capture_plan.two_way) - computed
         return super()._try_schedule_encoder_inputs(request, computed, new, *args, **kwargs)
 
 

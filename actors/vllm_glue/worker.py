@@ -17,16 +17,16 @@ from vllm.platforms import current_platform
 
 from vlmtap.actors import shelf
 from vlmtap.actors.families import Family, VisionFamily, find_family
-from vlmtap.actors.model.extent import Extent
-from vlmtap.actors.protocol import LateWork, RankReport
+from vlmtap.actors.model.extent import LoadScope
+from vlmtap.actors.protocol import DeferredOps, RankReport
 from vlmtap.actors.rank import hooks
-from vlmtap.actors.rank.buffers import Buffers
+from vlmtap.actors.rank.buffers import CaptureBuffers
 from vlmtap.actors.rank.device import PEAK_BYTES, noting_syncs, use_full_float32
-from vlmtap.actors.rank.editor import Editor, Slots
-from vlmtap.actors.rank.last_block import LastBlock
-from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.editor import Editor, EditSlots
+from vlmtap.actors.rank.last_block import LastBlockPruner
+from vlmtap.actors.rank.ledger import BatchSegment, ColumnShard
 from vlmtap.actors.rank.recorder import Recorder
-from vlmtap.actors.rank.sender import Sender
+from vlmtap.actors.rank.sender import OutputSender
 from vlmtap.actors.vllm_glue import early_exit, models, probes
 from vlmtap.actors.vllm_glue.encoder import wrap_encoder
 from vlmtap.actors.vllm_glue.internals import check_internals
@@ -34,7 +34,7 @@ from vlmtap.actors.vllm_glue.key_cache import KeyCache
 from vlmtap.actors.vllm_glue.memory import budgeting_free_memory
 from vlmtap.actors.vllm_glue.readouts import find_operations
 from vlmtap.actors.vllm_glue.runner import CaptureRunner, StepLayout
-from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE, read_order
+from vlmtap.actors.vllm_glue.tickets import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE, read_capture_plan
 
 if current_platform.device_type == "cpu":
     from vlmtap.actors.vllm_glue.cpu.worker import CpuWorker as Worker
@@ -45,11 +45,11 @@ else:
 class CaptureWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._extent = Extent(**self.vllm_config.additional_config[KEY])
+        self._load_scope = LoadScope(**self.vllm_config.additional_config[KEY])
         self._keys: dict[str, int] = {}
         self._counts: Counter[str] = Counter()
-        self._rehearsal = ExitStack()
-        self._rehearsing = self._uncompiled = False
+        self._self_test = ExitStack()
+        self._self_testing = self._uncompiled = False
         self._syncs: Counter[str] = Counter()
         self._peak_bytes = 0
         if owner := os.environ.get(OWNER_VARIABLE):
@@ -62,20 +62,20 @@ class CaptureWorker(Worker):
         use_full_float32()
 
     def load_model(self, **kwargs: Any) -> None:
-        family, extent = find_family(self.model_config.hf_config), self._extent
+        family, load_scope = find_family(self.model_config.hf_config), self._load_scope
         with (
-            models.mending(family, extent.vision_blocks),
-            family.loading(extent.vision_blocks),
-            early_exit.loading_first_blocks(extent.decoder_blocks),
+            models.patched_model_loading(family, load_scope.vision_blocks),
+            family.loading(load_scope.vision_blocks),
+            early_exit.loading_first_blocks(load_scope.decoder_blocks),
         ):
             super().load_model(**kwargs)
         check_internals()  # After loading, so that the model's own module is checked too.
         model = self.model_runner.get_model()
         decoder = probes.find_decoder(model, family.text_config)
-        if not extent.decoder_blocks:
+        if not load_scope.decoder_blocks:
             early_exit.bypass_decoder(decoder.module)
-        if extent.tower_stop and isinstance(family, VisionFamily):
-            early_exit.stop_tower(model.get_submodule(family.tower_blocks.engine), extent.tower_stop)
+        if load_scope.tower_stop and isinstance(family, VisionFamily):
+            early_exit.stop_tower(model.get_submodule(family.tower_blocks.engine), load_scope.tower_stop)
         self._trim_last_block(decoder, family)
         self._install(model, decoder, family)
 
@@ -95,35 +95,35 @@ class CaptureWorker(Worker):
             self._key_cache.close(key)
             self._last_block.close(key)
         for request in scheduler_output.scheduled_new_reqs:
-            if order := read_order(request.sampling_params):
-                self._keys[request.req_id] = order.key
-                self._recorder.open(order)
-                self._last_block.open(order)
-                if any(want.keys is not None for want in order.wants):
-                    self._key_cache.open(order.key, request.block_ids)
+            if capture_plan := read_capture_plan(request.sampling_params):
+                self._keys[request.req_id] = capture_plan.key
+                self._recorder.open(capture_plan)
+                self._last_block.open(capture_plan)
+                if any(spec.keys is not None for spec in capture_plan.specs):
+                    self._key_cache.open(capture_plan.key, request.block_ids)
         self._key_cache.follow(scheduler_output.scheduled_cached_reqs, self._keys)
         self._counts["preemptions"] += len(scheduler_output.preempted_req_ids or ())
-        if not self._rehearsing or self._uncompiled:
+        if not self._self_testing or self._uncompiled:
             return self._step(scheduler_output)
-        self._buffers.spoil()
+        self._buffers.fill_with_nan()
         with noting_syncs(self.device, self._syncs):
             return self._step(scheduler_output)
 
-    def begin_rehearsal(self, uncompiled: bool) -> None:
+    def begin_self_test(self, uncompiled: bool) -> None:
         """Until its end, each step starts with NaN in the buffers, or does without graph and buffers."""
-        self._rehearsing, self._uncompiled = True, uncompiled
-        if uncompiled and self._extent.compiled_points is not None:
-            self._rehearsal.enter_context(self.model_runner.without_graphs(self._decoder))
-            for probe in self._compiled_probes:
-                self._rehearsal.callback(hooks.attach(probe, self._recorder))
+        self._self_testing, self._uncompiled = True, uncompiled
+        if uncompiled and self._load_scope.compiled_points is not None:
+            self._self_test.enter_context(self.model_runner.without_graphs(self._decoder))
+            for hook_site in self._compiled_hook_sites:
+                self._self_test.callback(hooks.attach(hook_site, self._recorder))
 
-    def end_rehearsal(self) -> None:
+    def end_self_test(self) -> None:
         if self._uncompiled:
             torch.accelerator.empty_cache()  # What the reference needed is no part of the fast path's peak.
         else:
             self._peak_bytes = max(self._peak_bytes, self._memory_taken())
-        self._rehearsing = self._uncompiled = False
-        self._rehearsal.close()
+        self._self_testing = self._uncompiled = False
+        self._self_test.close()
 
     def capture_report(self) -> dict[str, Any]:
         """The syncs are those of the rehearsals since the last report."""
@@ -138,21 +138,21 @@ class CaptureWorker(Worker):
         self._sender.connect(address, secret)
         return self._operations.output is not None
 
-    def reaches_shelf(self, address: shelf.Address) -> bool:
+    def reaches_pixel_buffer(self, address: shelf.BufferAddress) -> bool:
         return shelf.can_reach(address)
 
     @torch.inference_mode()
-    def apply_late(self, encoded: bytes) -> bytes:
+    def apply_deferred_ops(self, encoded: bytes) -> bytes:
         """The float32 result, from the first rank of the last stage."""
         if not get_pp_group().is_last_rank:
             return b""
-        work = msgspec.msgpack.decode(encoded, type=LateWork)
+        work = msgspec.msgpack.decode(encoded, type=DeferredOps)
         members = torch.frombuffer(bytearray(work.values), dtype=torch.float32).view(work.shape)
         results = [self._operations.run(work.ops, rows, work.indexed, self.device) for rows in members]
         return b"" if get_tensor_model_parallel_rank() else torch.stack(results).numpy().tobytes()
 
     def capture_stats(self) -> dict[str, int]:
-        holders = self._keys, self._recorder.ledger, self._recorder.editor, self._key_cache, self._sender
+        holders = self._keys, self._recorder.tracker, self._recorder.editor, self._key_cache, self._sender
         overlapped = self.scheduler_config.async_scheduling
         return {
             **self._counts,
@@ -182,41 +182,51 @@ class CaptureWorker(Worker):
 
     def _install(self, model: Any, decoder: probes.LoadedDecoder, family: Family) -> None:
         rank, ranks = get_tensor_model_parallel_rank(), self.parallel_config.tensor_parallel_size
-        extent, runner, config = self._extent, self.model_runner, self.vllm_config
-        in_decoder = list(probes.find_probes(decoder, family.table.sites(), rank, ranks))
+        load_scope, runner, config = self._load_scope, self.model_runner, self.vllm_config
+        in_decoder = list(probes.find_hook_sites(decoder, family.table.sites(), rank, ranks))
         eager, compiled, slots = list(in_decoder), [], None
-        if extent.compiled_points is not None:
-            eager, compiled = [], [probe for probe in in_decoder if probe.point in extent.compiled_points]
+        if load_scope.compiled_points is not None:
+            eager, compiled = (
+                [],
+                [hook_site for hook_site in in_decoder if hook_site.point in load_scope.compiled_points],
+            )
             tokens = runner.max_num_tokens
-            recipes = extent.patches * tokens + sum(extent.edit_slots.values()) * runner.max_num_reqs
-            slots = Slots(extent.edit_slots, tokens, recipes, family.text_config.hidden_size, self.device)
-        shares = {}
+            recipes = load_scope.patches * tokens + sum(load_scope.edit_slots.values()) * runner.max_num_reqs
+            slots = EditSlots(
+                load_scope.edit_slots, tokens, recipes, family.text_config.hidden_size, self.device
+            )
+        column_shards = {}
         if isinstance(family, VisionFamily) and get_pp_group().is_first_rank:
-            sites = {name: site for name, site in family.tower_sites().items() if extent.reaches(name)}
-            eager += probes.find_probes(model, sites, rank, ranks)
-            shares["image_embeds"] = Share(reports=rank == 0)
-        shares |= {probe.point: probe.share for probe in eager + compiled}
+            sites = {name: site for name, site in family.tower_sites().items() if load_scope.reaches(name)}
+            eager += probes.find_hook_sites(model, sites, rank, ranks)
+            column_shards["image_embeds"] = ColumnShard(reports=rank == 0)
+        column_shards |= {hook_site.point: hook_site.column_shard for hook_site in eager + compiled}
 
-        self._decoder, self._compiled_probes = decoder.module, compiled
-        self._sender = Sender(self.device)
+        self._decoder, self._compiled_hook_sites = decoder.module, compiled
+        self._sender = OutputSender(self.device)
         self._operations = find_operations(model, decoder.norm, config.additional_config[HEADS], config)
-        if extent.whole_logits:
+        if load_scope.whole_logits:
             self._operations = self._operations.with_float32_head()
-        attending = {probe.point: probe.module for probe in in_decoder if probe.attends}
+        attending = {hook_site.point: hook_site.module for hook_site in in_decoder if hook_site.attends}
         two_way = {f"layer.{index}.attention" for index in family.two_way_blocks} & attending.keys()
         self._key_cache = KeyCache(runner, attending, two_way)
-        editor = Editor({probe.point: probe.width for probe in eager + in_decoder if probe.editable}, slots)
-        self._recorder = Recorder(shares, self._sender.send, self._operations, editor, self._key_cache.layer)
-        self._buffers = Buffers(runner.max_num_tokens, self.model_config.dtype, self.device)
-        for probe in eager:
-            if probe.editable:
-                hooks.attach_editor(probe, editor)
-            hooks.attach(probe, self._recorder)
-        for probe in in_decoder:
-            if slots is not None and probe.point in slots.choices:
-                hooks.attach_slots(probe, slots)
-        for probe in compiled:
-            hooks.attach_in_graph(probe, self._buffers.add(probe.point, probe.width))
+        editor = Editor(
+            {hook_site.point: hook_site.width for hook_site in eager + in_decoder if hook_site.editable},
+            slots,
+        )
+        self._recorder = Recorder(
+            column_shards, self._sender.send, self._operations, editor, self._key_cache.layer
+        )
+        self._buffers = CaptureBuffers(runner.max_num_tokens, self.model_config.dtype, self.device)
+        for hook_site in eager:
+            if hook_site.editable:
+                hooks.attach_editor(hook_site, editor)
+            hooks.attach(hook_site, self._recorder)
+        for hook_site in in_decoder:
+            if slots is not None and hook_site.point in slots.choices:
+                hooks.attach_slots(hook_site, slots)
+        for hook_site in compiled:
+            hooks.attach_in_graph(hook_site, self._buffers.add(hook_site.point, hook_site.width))
         if isinstance(family, VisionFamily):
             wrap_encoder(model, family, self._recorder, self.device, self.model_config.dtype)
         if not family.table.known:
@@ -224,24 +234,24 @@ class CaptureWorker(Worker):
 
     def _trim_last_block(self, decoder: probes.LoadedDecoder, family: Family) -> None:
         """A compiled graph has one number of rows throughout."""
-        last, extent = self._extent.decoder_blocks - 1, self._extent
+        last, load_scope = self._load_scope.decoder_blocks - 1, self._load_scope
         sites = family.table.block(last) if last >= 0 else {}
         mlp = sites["mlp"].module if "mlp" in sites else None
         inner = {
             f"layer.{last}.{part}" for part, site in sites.items() if str(site.module).startswith(f"{mlp}.")
         }
-        self._last_block = LastBlock(inner)
+        self._last_block = LastBlockPruner(inner)
         if (
             mlp
             and family.table.rowwise_mlp
-            and extent.compiled_points is None
+            and load_scope.compiled_points is None
             and get_pp_group().is_last_rank
         ):
             self._last_block.install(decoder.layers[last].get_submodule(mlp))
 
     def _announce(self, step: StepLayout) -> None:
         segments = [
-            Segment(
+            BatchSegment(
                 self._keys.get(request_id, -1), start, int(step.computed[n]), int(step.starts[n + 1]) - start
             )
             for n, request_id in enumerate(step.request_ids)

@@ -16,9 +16,9 @@ from benchmarks.host import job
 from benchmarks.host.hollow import hollow
 from benchmarks.speed.inputs import fresh_images
 from benchmarks.speed.workloads import chat_text
-from vlmtap.actors.prepare.handover import make_ready
-from vlmtap.actors.prepare.prompter import Prompter
-from vlmtap.actors.shelf import Shelf
+from vlmtap.actors.prepare.handover import prepare_and_pack
+from vlmtap.actors.prepare.prompter import PromptProcessor
+from vlmtap.actors.shelf import SharedPixelBuffer
 from vlmtap.jobs.job import Job
 
 SIZES = {"640x480": (640, 480), "1080p": (1920, 1080)}
@@ -37,12 +37,14 @@ def plain_loop(model: Path, corpus: Path) -> float:
 
 
 def message_bytes(model: Path, corpus: Path, store: Path) -> tuple[int, int, int]:
-    """Of one row: to the replica, from its preparer, and on the shelf that the ranks map."""
+    """Of one row: to the replica, from its preparer, and on the pixel buffer that the ranks map."""
     one = Job.check(corpus, store, None, {"model": str(model)})
     (request,), _ = one.loader()(one.corpus.head[:1])
-    with closing(Shelf()) as shelf:
-        ready = make_ready(Prompter(one.plan(gpu=False), for_engine=True), request, shelf.address)
-        return len(pickle.dumps(request)), len(pickle.dumps(ready)), os.fstat(shelf.address[1]).st_size
+    with closing(SharedPixelBuffer()) as pixel_buffer:
+        ready = prepare_and_pack(
+            PromptProcessor(one.plan(gpu=False), for_engine=True), request, pixel_buffer.address
+        )
+        return len(pickle.dumps(request)), len(pickle.dumps(ready)), os.fstat(pixel_buffer.address[1]).st_size
 
 
 def run(model: Path, corpus: Path, store: Path, seconds: float) -> dict[str, str]:
@@ -50,7 +52,7 @@ def run(model: Path, corpus: Path, store: Path, seconds: float) -> dict[str, str
     busy, net = job.measure(corpus, model, store, seconds)
     plain = (before + plain_loop(model, corpus)) / 2
     outside = sum(net.values()) - net[job.ENGINE]
-    sent, prepared, shelved = message_bytes(model, corpus, store)
+    sent, prepared, buffered = message_bytes(model, corpus, store)
     return {
         "plain loop, ms": f"{1000 * plain:.1f}",
         **{f"{role}, ms": f"{1000 * net[role]:.1f}" for role in job.ROLES},
@@ -60,7 +62,7 @@ def run(model: Path, corpus: Path, store: Path, seconds: float) -> dict[str, str
         "rows a second that one replica could carry": f"{1 / net[job.REPLICA]:,.0f}",
         "feeder to replica, bytes": f"{sent:,}",
         "preparer to replica, bytes": f"{prepared:,}",
-        "preparer to ranks, shared bytes": f"{shelved:,}",
+        "preparer to ranks, shared bytes": f"{buffered:,}",
     }
 
 

@@ -18,7 +18,7 @@ _FILES = 16
 
 
 def held_mib() -> float:
-    """Pages that processes share count once. The shelves count too, though no process need map them."""
+    """Pages that processes share count once. The pixel buffers count too, though no process need map them."""
     me, total = psutil.Process(), 0
     for process in [me, *(one for one in me.children(True) if "prepare.preparer" in str(one.cmdline()))]:
         total += process.memory_full_info().pss

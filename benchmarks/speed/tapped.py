@@ -24,7 +24,7 @@ from vlmtap.actors.model.plan import EnginePlan, plan_engine
 from vlmtap.messages import build_prompt
 from vlmtap.record import Record
 from vlmtap.request import Request
-from vlmtap.settings import Editing, EngineSettings, Prompting, Sampling
+from vlmtap.settings import EditSettings, EngineSettings, PromptSettings, SamplingSettings
 
 
 def _plan(model: Model, taps: list[str], **engine_args: Any) -> EnginePlan:
@@ -53,16 +53,16 @@ class Tapped:
         torch.set_num_threads(1)  # As Ray starts a replica.
 
     def run(self, workload: Workload, images: list[PIL.Image.Image]) -> list[Output]:
-        taps, sampling = (workload.tap(self._model),), Sampling(max_new_tokens=workload.new_tokens)
-        editing = Editing(edits=workload.edits, tensors={"T": self._direction}).loaded()
+        taps, sampling = (workload.tap(self._model),), SamplingSettings(max_new_tokens=workload.new_tokens)
+        edit_settings = EditSettings(edits=workload.edits, tensors={"T": self._direction}).loaded()
         requests = [
             Request(
                 "row",
-                build_prompt(Prompting(prompt=prompt), 1, None),
+                build_prompt(PromptSettings(prompt=prompt), 1, None),
                 (pixels,),
                 taps,
                 sampling,
-                editing=editing,
+                edit_settings=edit_settings,
             )
             for pixels in map(np.asarray, images)
             for prompt in workload.prompts

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from vlmtap.deployments.tokenizing import Tokenizing
+from vlmtap.deployments.tokenizing import TokenizerOptions
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo, ImageView, Limits
@@ -13,7 +13,7 @@ class Backend(Protocol):
 
     async def extract(self, request: Request, limits: Limits) -> Record: ...
 
-    async def tokenize(self, request: Request, options: Tokenizing) -> list[int] | None: ...
+    async def tokenize(self, request: Request, options: TokenizerOptions) -> list[int] | None: ...
 
     async def detokenize(self, token_ids: list[int]) -> list[str]: ...
 
@@ -23,4 +23,4 @@ class Backend(Protocol):
 
     async def is_ready(self) -> bool: ...
 
-    def note_upload(self, seconds: float) -> None: ...
+    def record_upload(self, seconds: float) -> None: ...

@@ -62,10 +62,13 @@ class RequestBuilder:
         self, body: FeaturesBody, uploads: Sequence[bytes], longest: int
     ) -> tuple[Request, list[_Source]]:
         _check_length(body.messages or ())
-        request, sources = body.draft(self._info, uploads)
+        request, sources = body.to_request(self._info, uploads)
         if len(request.taps) > (most := self._settings.max_taps) or len(self._bind(request.taps)) > most:
             raise TooLargeError(f"the request has more than {most} taps (max_taps); split it")
-        if len(self._info.catalog.bind_edits(request.editing.edits, request.editing.tensors)) > most:
+        if (
+            len(self._info.catalog.bind_edits(request.edit_settings.edits, request.edit_settings.tensors))
+            > most
+        ):
             raise TooLargeError(f"the request has more than {most} edits (max_taps)")
         if _fewest_tokens(request.prompt) + body.max_new_tokens > longest:
             limit = "max_tokens" if longest == self.max_tokens else "the most that can be truncated"

@@ -15,11 +15,11 @@ from vlmtap.deployments.ingress.api import build_api
 from vlmtap.deployments.ingress.guards import request_capacity
 from vlmtap.deployments.ingress.health import EngineHealth
 from vlmtap.deployments.ingress.stores import checked_root
-from vlmtap.deployments.losses import REPLICA_LOST, loss_cause
+from vlmtap.deployments.losses import REPLICA_LOST, replica_loss_cause
 from vlmtap.deployments.metrics import upload_seconds
 from vlmtap.deployments.serve_process import keep_to_loopback, proxy_host
 from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.deployments.tokenizing import Tokenizing
+from vlmtap.deployments.tokenizing import TokenizerOptions
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.record import Record
 from vlmtap.request import Request
@@ -41,7 +41,7 @@ class HandleBackend:
     async def extract(self, request: Request, limits: Limits) -> Record:
         return await self._result(self._engine.extract.remote(request, limits))
 
-    async def tokenize(self, request: Request, options: Tokenizing) -> list[int] | None:
+    async def tokenize(self, request: Request, options: TokenizerOptions) -> list[int] | None:
         return await self._result(self._engine.tokenize.remote(request, options))
 
     async def detokenize(self, token_ids: list[int]) -> list[str]:
@@ -57,7 +57,7 @@ class HandleBackend:
                 self._running_info = await self._result(self._engine.describe.remote())
         return (self._running_info or self.info).max_tokens
 
-    def note_upload(self, seconds: float) -> None:
+    def record_upload(self, seconds: float) -> None:
         self._upload_seconds.observe(seconds, {"source": "http"})
 
     async def is_ready(self) -> bool:
@@ -76,7 +76,7 @@ class HandleBackend:
                 raise error.cause from None
             raise
         except REPLICA_LOST as error:
-            raise UnavailableError(f"the engine stopped: {loss_cause(error)}; try again") from error
+            raise UnavailableError(f"the engine stopped: {replica_loss_cause(error)}; try again") from error
         except (BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError) as error:
             self._health.check_worth_waiting()
             raise UnavailableError("the engine stopped and is being restarted; try again") from error

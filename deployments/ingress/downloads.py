@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.errors import BadRequestError, TooLargeError
-from vlmtap.io.download import Download, HostNotAllowedError, Policy
+from vlmtap.io.download import Download, DownloadPolicy, HostNotAllowedError
 
 DOWNLOAD_SECONDS = 30
 
@@ -18,7 +18,7 @@ def is_web_url(text: str) -> bool:
 
 class Downloader:
     def __init__(self, settings: ServiceSettings, max_requests: int) -> None:
-        self._policy = Policy(
+        self._policy = DownloadPolicy(
             hosts=settings.image_hosts,
             max_bytes=settings.max_body_mb * MEGABYTE,
             seconds=DOWNLOAD_SECONDS,

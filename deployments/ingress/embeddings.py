@@ -9,7 +9,7 @@ from vlmtap import wire
 from vlmtap.deployments.ingress.downloads import is_web_url
 from vlmtap.deployments.ingress.schema import EmbeddingsBody, FeaturesBody, MessageBody, MixedInput
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
-from vlmtap.deployments.tokenizing import Tokenizing
+from vlmtap.deployments.tokenizing import TokenizerOptions
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.record import Record
 from vlmtap.service import EngineInfo
@@ -50,12 +50,12 @@ def as_features(body: EmbeddingsBody, info: EngineInfo, settings: ServiceSetting
     return [validate(FeaturesBody, _fields(one) | {"taps": [tap]}) for one in body.inputs]
 
 
-def tokenizing(body: EmbeddingsBody, max_tokens: int) -> Tokenizing:
+def tokenizing(body: EmbeddingsBody, max_tokens: int) -> TokenizerOptions:
     most = body.truncate_prompt_tokens
     if most is not None and not 0 < most < max_tokens:
         most = max(max_tokens - 1, 1)  # An engine samples one token even if none is asked for.
     template = (body.add_generation_prompt, body.continue_final_message, body.add_special_tokens)
-    return Tokenizing(*template, most, body.truncation_side or "right")
+    return TokenizerOptions(*template, most, body.truncation_side or "right")
 
 
 def warnings(body: EmbeddingsBody) -> dict[str, str]:

@@ -24,7 +24,7 @@ def request_capacity(info: EngineInfo, settings: ServiceSettings) -> int:
     return settings.max_requests or 2 * info.batch_size * info.replicas
 
 
-class Admission:
+class ConcurrencyLimiter:
     """Refuses what would otherwise wait in a queue without end."""
 
     def __init__(self, capacity: int) -> None:

@@ -15,10 +15,10 @@ from vlmtap.deployments.ingress.backend import Backend
 from vlmtap.deployments.ingress.building import RequestBuilder
 from vlmtap.deployments.ingress.replies import ModelReply, ModelsReply, PointReply, TapsReply
 from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
-from vlmtap.deployments.ingress.stores import Stores
+from vlmtap.deployments.ingress.stores import NamedStores
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.deployments.threads import in_thread
-from vlmtap.deployments.tokenizing import Tokenizing
+from vlmtap.deployments.tokenizing import TokenizerOptions
 from vlmtap.embedding import EMBEDDING
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.images import pixel_count
@@ -31,8 +31,8 @@ class Handlers:
     def __init__(self, backend: Backend, settings: ServiceSettings) -> None:
         self._backend, self._info, self._settings = backend, backend.info, settings
         self._builder = RequestBuilder(self._info, settings)
-        self._stores = Stores(settings.store_root, self._info) if settings.store_root else None
-        self.admission = guards.Admission(guards.request_capacity(self._info, settings))
+        self._stores = NamedStores(settings.store_root, self._info) if settings.store_root else None
+        self.admission = guards.ConcurrencyLimiter(guards.request_capacity(self._info, settings))
         self._started = int(time.time())
         self._decoding = asyncio.Lock()  # The largest picture takes most of a gigabyte.
 
@@ -100,9 +100,9 @@ class Handlers:
             identity=self._info.identity,
             model_files=self._info.model_files,
             default_taps=self._info.default_taps,
-            default_edits=self._info.default_editing.edits,
-            head_digests={name: head.digest for name, head in catalog.readouts.heads.items()},
-            heads={name: (head.inputs, head.outputs) for name, head in catalog.readouts.heads.items()},
+            default_edits=self._info.default_edit_settings.edits,
+            head_digests={name: head.digest for name, head in catalog.op_sizes.heads.items()},
+            heads={name: (head.inputs, head.outputs) for name, head in catalog.op_sizes.heads.items()},
             can_generate=self._info.can_generate,
             limits=limits | {"max_tokens": await self._max_tokens(), "max_requests": self.admission.capacity},
             points=points,
@@ -117,13 +117,13 @@ class Handlers:
         record = await self._extract(request)
         started = time.monotonic()
         stored = await self._stores.write(name, request, record)
-        self._backend.note_upload(time.monotonic() - started)
+        self._backend.record_upload(time.monotonic() - started)
         return JSONResponse(dataclasses.asdict(stored), 201)
 
     async def _extract(self, request: Request) -> Record:
         return await self._backend.extract(request, self._builder.engine_limits)
 
-    async def _extract_all(self, requests: Sequence[Request], options: Tokenizing) -> list[Record]:
+    async def _extract_all(self, requests: Sequence[Request], options: TokenizerOptions) -> list[Record]:
         """Runs as many at once as there are free slots, up to a batch. The call already holds one."""
         with self.admission.slots(min(len(requests), self._info.batch_size) - 1) as more:
             turns = asyncio.Semaphore(1 + more)

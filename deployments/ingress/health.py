@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from vlmtap.deployments.watch import LOOK_EVERY_S, Sighting, Watch
+from vlmtap.deployments.watch import POLL_EVERY_S, AppStatus, StatusMonitor
 from vlmtap.errors import UnavailableError
 
 _RESTART_PATIENCE_S = 30
@@ -21,10 +21,10 @@ class EngineHealth:
     """Asks the controller, because a call to a busy engine would wait in its queue."""
 
     def __init__(self, app: str) -> None:
-        self._last = Sighting(0, False)
+        self._last = AppStatus(0, False)
         self._looked_at = self._running_at = time.monotonic()
         self._looked = asyncio.Event()
-        self._following = asyncio.create_task(self._follow(Watch(app)))
+        self._following = asyncio.create_task(self._follow(StatusMonitor(app)))
 
     async def is_ready(self) -> bool:
         if not self._last.running:
@@ -44,11 +44,11 @@ class EngineHealth:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._looked.wait(), _FRESH_LOOK_S)
 
-    async def _follow(self, watch: Watch) -> None:
+    async def _follow(self, monitor: StatusMonitor) -> None:
         thread = ThreadPoolExecutor(1, "health")  # The loop's own threads may all be parsing requests.
         while True:
             try:
-                self._last = await asyncio.get_running_loop().run_in_executor(thread, watch.look)
+                self._last = await asyncio.get_running_loop().run_in_executor(thread, monitor.poll)
             except Exception:
                 _log.exception("Serve's controller gave no status")
             else:
@@ -57,4 +57,4 @@ class EngineHealth:
                     self._running_at = self._looked_at
                 self._looked.set()
                 self._looked.clear()
-            await asyncio.sleep(LOOK_EVERY_S)
+            await asyncio.sleep(POLL_EVERY_S)

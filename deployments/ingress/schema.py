@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from vlmtap import wire
-from vlmtap.question import FAIL_FAST, Question, TapText, TokenList
+from vlmtap.question import FAIL_FAST, RequestFields, TapText, TokenList
 from vlmtap.settings import DType, Settings
 
 Size = Annotated[int, Field(ge=1, lt=2**31)]
@@ -122,7 +122,7 @@ class MessageBody(Settings):
     ]
 
 
-class FeaturesBody(Question):
+class FeaturesBody(RequestFields):
     """Give the text in one of three ways: `prompt`, `messages` or `prompt_token_ids`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "What is a cat?"}]})

@@ -22,7 +22,7 @@ from vlmtap.service import EngineInfo
 from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_location
 from vlmtap.store.manifest import VIDEO, read_manifest
 from vlmtap.store.shards import read_row
-from vlmtap.store.urls import HASTY_SECONDS
+from vlmtap.store.urls import SHORT_RETRY_SECONDS
 
 _DIGEST = "request_sha256"
 _WRITES_AT_ONCE = 16
@@ -30,15 +30,15 @@ _WRITES_AT_ONCE = 16
 
 def checked_root(root: str) -> str:
     """The root as an absolute location, since the ingress runs in another working folder."""
-    location = open_location(root, HASTY_SECONDS)
+    location = open_location(root, SHORT_RETRY_SECONDS)
     try:
-        location.probe()
+        location.try_write()
     except StoreError as error:
         raise UsageError(f"store_root: {error}") from None
     return location.url
 
 
-class Stores:
+class NamedStores:
     """Each row is a shard named after its id, so a store never holds an id twice."""
 
     def __init__(self, root: str, info: EngineInfo) -> None:
@@ -72,7 +72,9 @@ class Stores:
         settings: dict[str, object] = {
             **self._info.identity,
             "taps": {name: column.tap for name, column in record.columns.items()},
-            **self._info.catalog.recorded(request.taps, request.editing.edits, request.editing.tensors),
+            **self._info.catalog.recorded(
+                request.taps, request.edit_settings.edits, request.edit_settings.tensors
+            ),
             "image_policy": IMAGE_POLICY,
             # A job's shards hold many ids each, so the two kinds of writer must not share a store.
             "written_by": "service",

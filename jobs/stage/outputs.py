@@ -40,7 +40,7 @@ class _Part:
         return array.cast(self.type)
 
 
-class Outputs:
+class OutputColumns:
     """They are named as in a store. A failed row has nulls in all but `error`."""
 
     def __init__(self, columns: Sequence[Column], generates: bool, has_video: bool = False) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol, TypeVar
 
 from vlmtap.corpus.schema import unicode_text
-from vlmtap.deployments.writing import Admitter
+from vlmtap.deployments.writing import AdmittingEngine
 from vlmtap.errors import RequestError, UnavailableError, VlmtapError
 from vlmtap.jobs.feeder import CRASHES_TO_BLAME
 from vlmtap.record import Failure, Record
@@ -19,15 +19,15 @@ _Result = TypeVar("_Result")
 Results = dict[int, Record | Failure]
 
 
-class StartedEngine(Admitter, Protocol):
+class StartedEngine(AdmittingEngine, Protocol):
     def shutdown(self) -> None: ...
 
 
-Start = Callable[[], Coroutine[Any, Any, StartedEngine]]
+StartEngine = Callable[[], Coroutine[Any, Any, StartedEngine]]
 
 
 class Supervisor:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: StartEngine) -> None:
         self._start = start
         self._engine: StartedEngine | None = None
         self._restarts = 0

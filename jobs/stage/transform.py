@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
 
-from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.assembly import RecordBuilder
 from vlmtap.batch import CALLS_PER_REPLICA, SHARD_BYTES
 from vlmtap.corpus.description import column_parts, guesses
 from vlmtap.corpus.layout import Origin
@@ -19,10 +19,10 @@ from vlmtap.deployments.placement import Node, cluster_nodes, place
 from vlmtap.errors import UsageError
 from vlmtap.jobs.execution import configured, ray_logs
 from vlmtap.jobs.extraction import planned
-from vlmtap.jobs.introduction import Trial, TriedRow, default_tap_note
+from vlmtap.jobs.introduction import DryRun, DryRunRow, default_tap_note
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.stage.outputs import Outputs
-from vlmtap.jobs.stage.worker import Transform, start_engine
+from vlmtap.jobs.stage.outputs import OutputColumns
+from vlmtap.jobs.stage.worker import TransformActor, start_engine
 
 if TYPE_CHECKING:
     from vlmtap.actors.model.plan import EnginePlan
@@ -69,8 +69,8 @@ def transform(
         with planned(job, verbose) as (job, plan, info):
             assert plan is not None
             options = actor_options(plan, cluster_nodes())
-    outputs = Outputs(
-        job.columns(info), generates=job.sampling.max_new_tokens > 0, has_video=bool(job.framing)
+    outputs = OutputColumns(
+        job.columns(info), generates=job.sampling.max_new_tokens > 0, has_video=bool(job.frame_settings)
     )
     outputs.check_free(head.columns())
     # Every row is passed on, in its own columns.
@@ -81,7 +81,7 @@ def transform(
     # A block is one actor's work, and the engine would run dry between the batches of a large one.
     size = job.settings.batch_size or _batch_rows(plan, first)
     return rows.repartition(target_num_rows_per_block=size, strict=True).map_batches(
-        Transform,
+        TransformActor,
         fn_constructor_args=(start, layout, job.loader(), outputs, job.settings.max_failed_share),
         batch_format="pyarrow",
         batch_size=size,
@@ -112,13 +112,13 @@ def actor_options(plan: "EnginePlan", nodes: Sequence[Node]) -> dict[str, Any]:
     return options
 
 
-def _introduce(job: Job, plan: "EnginePlan", rows: pa.Table) -> TriedRow | None:
+def _introduce(job: Job, plan: "EnginePlan", rows: pa.Table) -> DryRunRow | None:
     """Show what was guessed, and return the first row that would reach the model."""
     parts = column_parts(job.corpus)
     lines = [f"{part}: {source.removesuffix(' (kept in meta)')}" for part, source in parts.items()]
-    trial = Trial(job, plan)
-    first = next(trial.run(rows), None)
-    prompt = trial.describe(first) if first else f"The first rows will fail, such as {trial.failures[0]}"
+    dry_run = DryRun(job, plan)
+    first = next(dry_run.run(rows), None)
+    prompt = dry_run.describe(first) if first else f"The first rows will fail, such as {dry_run.failures[0]}"
     print(
         *lines,
         *guesses(job.corpus),
@@ -131,13 +131,13 @@ def _introduce(job: Job, plan: "EnginePlan", rows: pa.Table) -> TriedRow | None:
     return first
 
 
-def _batch_rows(plan: "EnginePlan", first: TriedRow | None) -> int:
+def _batch_rows(plan: "EnginePlan", first: DryRunRow | None) -> int:
     """The engine's batch, or fewer rows if their features, which wait in memory, would pass a shard's."""
     info = plan.info
     taps = info.catalog.bind(info.default_taps)
     counts = {}
     if first and first.layout and first.is_counted:
-        counts = Assembly(0, first.request, taps, first.layout).most_rows()
+        counts = RecordBuilder(0, first.request, taps, first.layout).most_rows()
     row_bytes = sum(
         4 * column.width * (1 if column.one_row else counts.get(column.name, info.max_tokens))
         for column in (tap.column for tap in taps)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.layout import CorpusLayout, Origin
 from vlmtap.corpus.tables import convert_table
 from vlmtap.deployments.replica import engines_on_node
 from vlmtap.jobs.digests import Loader
-from vlmtap.jobs.feeding import Tally
-from vlmtap.jobs.outcome import Outcome
-from vlmtap.jobs.stage.outputs import Outputs
-from vlmtap.jobs.stage.supervisor import Start, StartedEngine, Supervisor
+from vlmtap.jobs.feeding import JobCounts
+from vlmtap.jobs.outcome import BatchOutcome
+from vlmtap.jobs.stage.outputs import OutputColumns
+from vlmtap.jobs.stage.supervisor import StartedEngine, StartEngine, Supervisor
 from vlmtap.record import Failure
 
 if TYPE_CHECKING:
@@ -29,14 +29,19 @@ async def start_engine(plan: "EnginePlan", verbose: bool) -> StartedEngine:
     return await Engine.start(plan, engines_on_node=engines_on_node(plan))
 
 
-class Transform:
+class TransformActor:
     """Ray calls it from several threads, so the next batches fill the engine while one ends."""
 
     def __init__(
-        self, start: Start, layout: Layout, load: Loader, outputs: Outputs, max_failed_share: float
+        self,
+        start: StartEngine,
+        layout: CorpusLayout,
+        load: Loader,
+        outputs: OutputColumns,
+        max_failed_share: float,
     ) -> None:
         self._layout, self._load, self._outputs = layout, load, outputs
-        self._tally, self._counting = Tally(0, max_failed_share), threading.Lock()
+        self._job_counts, self._counting = JobCounts(0, max_failed_share), threading.Lock()
         self._supervisor = Supervisor(start)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
@@ -56,5 +61,7 @@ class Transform:
 
     def _count(self, rows: int, failures: list[Failure]) -> None:
         with self._counting:
-            self._tally.add(Outcome(rows - len(failures), len(failures), next(iter(failures), None)))
-            self._tally.check_share(pending=sys.maxsize)
+            self._job_counts.add(
+                BatchOutcome(rows - len(failures), len(failures), next(iter(failures), None))
+            )
+            self._job_counts.check_share(pending=sys.maxsize)

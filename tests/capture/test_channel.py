@@ -5,31 +5,31 @@ import torch
 
 from tests.capture.parcels import tensors
 from vlmtap.actors.engine.budget import ByteBudget
-from vlmtap.actors.engine.receiver import Receiver
-from vlmtap.actors.protocol import Fault, Parcel, Piece
-from vlmtap.actors.rank.packer import Packer
-from vlmtap.actors.rank.sender import Sender
+from vlmtap.actors.engine.receiver import OutputReceiver
+from vlmtap.actors.protocol import CaptureFailure, RowRange, StepOutput
+from vlmtap.actors.rank.packer import OutputPacker
+from vlmtap.actors.rank.sender import OutputSender
 
 
 def test_large_bfloat16_values_cross_unchanged_and_strangers_are_ignored():
     rows = torch.tensor([[70000.0, -1e30]], dtype=torch.bfloat16)
-    (packer := Packer()).add([Piece(1, 0, 0, 1)], False, 0, 0, rows)
+    (packer := OutputPacker()).add([RowRange(1, 0, 0, 1)], False, 0, 0, rows)
 
     async def exchange():
-        receiver = Receiver("127.0.0.1")
-        stranger, rank = Sender(), Sender()
+        receiver = OutputReceiver("127.0.0.1")
+        stranger, rank = OutputSender(), OutputSender()
         stranger.connect(receiver.address, "another secret")
         rank.connect(receiver.address, receiver.secret)
-        stranger.send(Parcel(faults=[Fault(1, "not ours")]))
+        stranger.send(StepOutput(failures=[CaptureFailure(1, "not ours")]))
         await asyncio.sleep(0.1)
         rank.send(packer.close())
-        parcel = await anext(receiver.parcels())
+        step_output = await anext(receiver.step_outputs())
         receiver.close()
-        return parcel
+        return step_output
 
-    parcel = asyncio.run(exchange())
-    assert not parcel.faults
-    assert torch.equal(tensors(parcel)[0], rows)
+    step_output = asyncio.run(exchange())
+    assert not step_output.failures
+    assert torch.equal(tensors(step_output)[0], rows)
 
 
 def test_the_senders_thread_is_on_its_ranks_gpu_before_it_waits_and_reads_its_doubts(monkeypatch):
@@ -44,14 +44,18 @@ def test_the_senders_thread_is_on_its_ranks_gpu_before_it_waits_and_reads_its_do
     )
 
     async def exchange():
-        receiver, rank = Receiver(), Sender(device)
+        receiver, rank = OutputReceiver(), OutputSender(device)
         rank.connect(receiver.address, receiver.secret)
-        rank.send(Parcel(copied=Event(), doubts=[(torch.tensor([True]), [Fault(1, "wrong")])]))
-        parcel = await anext(receiver.parcels())
+        rank.send(
+            StepOutput(
+                copied=Event(), conditional_failures=[(torch.tensor([True]), [CaptureFailure(1, "wrong")])]
+            )
+        )
+        step_output = await anext(receiver.step_outputs())
         receiver.close()
-        return parcel
+        return step_output
 
-    assert asyncio.run(exchange()).faults == [Fault(1, "wrong")]
+    assert asyncio.run(exchange()).failures == [CaptureFailure(1, "wrong")]
     assert seen == [("vlmtap-sender", device), "waited"]
 
 

@@ -5,18 +5,18 @@ import pytest
 import torch
 
 from tests.capture.parcels import deliver
-from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.assembly import RecordBuilder
 from vlmtap.actors.engine.limits import check_limits
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.ledger import BatchSegment, ColumnShard
 from vlmtap.actors.rank.operations import Operations, OutputHead
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.catalog import Catalog, Point
 from vlmtap.errors import TooLargeError
 from vlmtap.request import Request
 from vlmtap.service import EngineInfo, Limits
-from vlmtap.settings import Sampling
-from vlmtap.shapes import Readouts
+from vlmtap.settings import SamplingSettings
+from vlmtap.shapes import OpSizes
 
 LIMITS = Limits(max_feature_bytes=64 << 20, max_tap_cost=2)
 
@@ -25,13 +25,13 @@ def catalog(width=576, vocabulary=49280):
     points = [Point(name, width, True) for name in ("final", *(f"layer.{n}" for n in range(30)))]
     points += [Point(f"layer.{n}.attention", 9, True) for n in range(30)] + [Point("logprob", 1, True)]
     by_name = {point.name: point for point in points}
-    return Catalog("model", None, "float32", by_name, {"layer": 30}, readouts=Readouts(width, vocabulary))
+    return Catalog("model", None, "float32", by_name, {"layer": 30}, op_sizes=OpSizes(width, vocabulary))
 
 
 def assemble(taps, tokens, new_tokens=0, **sizes):
     layout = PromptLayout([0] * tokens, (), np.arange(0), np.arange(0))
-    request = Request("row", "", sampling=Sampling(max_new_tokens=new_tokens))
-    return Assembly(0, request, catalog(**sizes).bind(taps), layout)
+    request = Request("row", "", sampling=SamplingSettings(max_new_tokens=new_tokens))
+    return RecordBuilder(0, request, catalog(**sizes).bind(taps), layout)
 
 
 def check(*arguments):
@@ -68,8 +68,8 @@ def test_ordinary_requests_pass(taps, tokens, new_tokens):
 
 
 def test_generated_rows_that_are_pooled_travel_before_they_become_logits():
-    assembly = assemble(["final:generated+logits+softmax+mean"], 100, 1001)
-    assert (assembly.record_bytes, assembly.feature_bytes) == (4 * 49280, 4 * 576 * 1000)
+    builder = assemble(["final:generated+logits+softmax+mean"], 100, 1001)
+    assert (builder.record_bytes, builder.feature_bytes) == (4 * 49280, 4 * 576 * 1000)
 
 
 def test_rows_that_wait_to_be_pooled_have_a_limit_of_their_own():
@@ -79,19 +79,19 @@ def test_rows_that_wait_to_be_pooled_have_a_limit_of_their_own():
 
 def test_chains_that_start_alike_compute_their_logits_once():
     chains = {"a": "+top2", "b": "+softmax+mean", "c": "+logsoftmax+cols[3]", "d": ""}
-    assembly = assemble(
+    builder = assemble(
         [f"{name}=final:all+logits{rest}" for name, rest in chains.items()], 5, width=8, vocabulary=11
     )
     weight, rows = torch.randn(16, 8, generator=torch.Generator().manual_seed(0)).split([11, 5])
-    projections, parcels = [], []
+    projections, step_outputs = [], []
     head = OutputHead(weight, None, 0, 11, 1, None, lambda logits: projections.append(logits) or logits)
-    recorder = Recorder({"final": Share()}, parcels.append, Operations(output=head))
-    recorder.open(assembly.order)
+    recorder = Recorder({"final": ColumnShard()}, step_outputs.append, Operations(output=head))
+    recorder.open(builder.capture_plan)
     with recorder.step():
-        recorder.expect("tokens", [Segment(0, 0, 0, 5)])
+        recorder.expect("tokens", [BatchSegment(0, 0, 0, 5)])
         recorder.record("final", rows)
-    deliver(parcels[0], assembly)
+    deliver(step_outputs[0], builder)
     logits = rows @ weight.T
     expected = [logits.topk(2).values, logits.softmax(1).mean(0), logits.log_softmax(1)[:, 3:4], logits]
-    torch.testing.assert_close(assembly.record([], "").features, dict(zip(chains, expected, strict=True)))
+    torch.testing.assert_close(builder.record([], "").features, dict(zip(chains, expected, strict=True)))
     assert len(projections) == 1

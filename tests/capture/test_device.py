@@ -10,12 +10,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.capture.parcels import tensors
-from vlmtap.actors.protocol import Order, Want
+from vlmtap.actors.protocol import CapturePlan, CaptureSpec
 from vlmtap.actors.rank import device as device_module
 from vlmtap.actors.rank.attention import AttentionLayer, BlockTables
-from vlmtap.actors.rank.buffers import Buffers, keep
+from vlmtap.actors.rank.buffers import CaptureBuffers, keep
 from vlmtap.actors.rank.device import noting_syncs, pack
-from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.ledger import BatchSegment, ColumnShard
 from vlmtap.actors.rank.operations import Operations, OutputHead
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.heads import Head
@@ -29,67 +29,72 @@ ROWS, WIDTH = 8, 5
 
 def recording(keys):
     """A recorder that owes each request its rows 1 to 3 of `final`, plain and in both pools."""
-    parcels = []
-    recorder = Recorder({"final": Share()}, parcels.append)
+    step_outputs = []
+    recorder = Recorder({"final": ColumnShard()}, step_outputs.append)
     for key in keys:
-        wants = [Want(("final",), np.arange(1, 4).tobytes(), ops) for ops in ((Op("max"),), (), (Op("sum"),))]
-        recorder.open(Order(key, wants, 1))
-    return recorder, parcels
+        specs = [
+            CaptureSpec(("final",), np.arange(1, 4).tobytes(), ops)
+            for ops in ((Op("max"),), (), (Op("sum"),))
+        ]
+        recorder.open(CapturePlan(key, specs, 1))
+    return recorder, step_outputs
 
 
-def assert_delivered(parcel, batch, offsets):
-    if parcel.copied:
-        parcel.copied.synchronize()
-    assert len(tensors(parcel)) == 3 * len(offsets) and len(parcel.data) == 1
-    for (_, piece, _), tensor in zip(parcel.pieces(), tensors(parcel), strict=True):
-        rows = batch[offsets[piece.key] :][1:4].cpu()
-        expected = [rows.float().amax(0, keepdim=True), rows, rows.float().sum(0, keepdim=True)][piece.want]
+def assert_delivered(step_output, batch, offsets):
+    if step_output.copied:
+        step_output.copied.synchronize()
+    assert len(tensors(step_output)) == 3 * len(offsets) and len(step_output.data) == 1
+    for (_, row_range, _), tensor in zip(step_output.row_ranges(), tensors(step_output), strict=True):
+        rows = batch[offsets[row_range.key] :][1:4].cpu()
+        expected = [rows.float().amax(0, keepdim=True), rows, rows.float().sum(0, keepdim=True)][
+            row_range.spec
+        ]
         torch.testing.assert_close(tensor, expected)
 
 
 @on_each_device
 def test_all_layers_of_all_requests_make_one_block_in_one_frame(device):
-    points, parcels = tuple(f"layer.{n}" for n in range(4)), []
-    recorder = Recorder(dict.fromkeys(points, Share()), parcels.append)
+    points, step_outputs = tuple(f"layer.{n}" for n in range(4)), []
+    recorder = Recorder(dict.fromkeys(points, ColumnShard()), step_outputs.append)
     for key in range(ROWS):
-        recorder.open(Order(key, [Want(points, np.arange(5, 9).tobytes())], 5))
+        recorder.open(CapturePlan(key, [CaptureSpec(points, np.arange(5, 9).tobytes())], 5))
     batches = torch.randn(4, ROWS, WIDTH, device=device)
     with recorder.step():
-        recorder.expect("tokens", [Segment(key, key, 5, 1) for key in range(ROWS)])
+        recorder.expect("tokens", [BatchSegment(key, key, 5, 1) for key in range(ROWS)])
         for point, batch in zip(points, batches, strict=True):
             recorder.record(point, batch)
-    _, data = parcels[0].frames()
-    assert len(parcels[0].blocks) == 1 and data.tobytes() == batches.cpu().numpy().tobytes()
+    _, data = step_outputs[0].frames()
+    assert len(step_outputs[0].tensor_infos) == 1 and data.tobytes() == batches.cpu().numpy().tobytes()
 
 
 @on_each_device
 def test_rows_and_pools_of_several_requests(device):
-    recorder, parcels = recording([7, 9])
+    recorder, step_outputs = recording([7, 9])
     batch = 70000 * torch.randn(ROWS, WIDTH, device=device, dtype=torch.bfloat16)
     with recorder.step():
-        recorder.expect("tokens", [Segment(9, 0, 0, 4), Segment(7, 4, 0, 4)])
+        recorder.expect("tokens", [BatchSegment(9, 0, 0, 4), BatchSegment(7, 4, 0, 4)])
         recorder.record("final", batch)
-    assert_delivered(parcels[0], batch, {9: 0, 7: 4})
+    assert_delivered(step_outputs[0], batch, {9: 0, 7: 4})
     if device == "cuda":
-        assert torch.from_numpy(parcels[0].data[0]).is_pinned()
+        assert torch.from_numpy(step_outputs[0].data[0]).is_pinned()
 
 
 @on_each_device
 def test_a_buffer_that_the_graph_never_writes_fails_the_request(device):
-    recorder, parcels = recording([1])
-    buffers = Buffers(ROWS, torch.float32, torch.device(device))
+    recorder, step_outputs = recording([1])
+    buffers = CaptureBuffers(ROWS, torch.float32, torch.device(device))
     buffers.add("final", WIDTH)
     with recorder.step():
-        recorder.expect("tokens", [Segment(1, 0, 0, 4)])
+        recorder.expect("tokens", [BatchSegment(1, 0, 0, 4)])
         buffers.drain(recorder)
-    assert not parcels[0].blocks
-    assert "never writes final" in parcels[0].faults[0].cause
+    assert not step_outputs[0].tensor_infos
+    assert "never writes final" in step_outputs[0].failures[0].cause
 
 
 @on_each_device
 def test_each_step_drains_its_own_rows(device):
-    recorder, parcels = recording(range(3))
-    buffers = Buffers(ROWS, torch.float32, torch.device(device))
+    recorder, step_outputs = recording(range(3))
+    buffers = CaptureBuffers(ROWS, torch.float32, torch.device(device))
     buffer, hidden = buffers.add("final", WIDTH), torch.zeros(6, WIDTH, device=device)
 
     def forward():
@@ -102,23 +107,23 @@ def test_each_step_drains_its_own_rows(device):
     batches = torch.randn(3, 6, WIDTH, device=device)
     for key, batch in enumerate(batches):
         with recorder.step():
-            recorder.expect("tokens", [Segment(key, 0, 0, 4)])
+            recorder.expect("tokens", [BatchSegment(key, 0, 0, 4)])
             hidden.copy_(batch)
             forward()
             buffers.drain(recorder)
     for key, batch in enumerate(batches):
-        assert_delivered(parcels[key], 3 * batch, {key: 0})
+        assert_delivered(step_outputs[key], 3 * batch, {key: 0})
 
 
 def test_draining_keeps_no_graph_for_autograd():
     norm, seen = torch.nn.RMSNorm(WIDTH), []
     norm.register_forward_hook(lambda module, args, output: seen.append(output.requires_grad))
-    recorder = Recorder({"final": Share()}, [].append, Operations(norm=norm))
-    recorder.open(Order(1, [Want(("final",), np.arange(4).tobytes(), (Op("norm"),))], 0))
-    buffers = Buffers(ROWS, torch.float32, torch.device("cpu"))
+    recorder = Recorder({"final": ColumnShard()}, [].append, Operations(norm=norm))
+    recorder.open(CapturePlan(1, [CaptureSpec(("final",), np.arange(4).tobytes(), (Op("norm"),))], 0))
+    buffers = CaptureBuffers(ROWS, torch.float32, torch.device("cpu"))
     buffers.add("final", WIDTH).fill_(1)
     with recorder.step():
-        recorder.expect("tokens", [Segment(1, 0, 0, 4)])
+        recorder.expect("tokens", [BatchSegment(1, 0, 0, 4)])
         buffers.drain(recorder)
     assert seen == [False]
 
@@ -191,38 +196,43 @@ def test_a_step_holds_a_bounded_share_of_its_rows_on_the_device(chain, monkeypat
     operations = Operations({"sae": head}, torch.clone, OutputHead(weight, None, 0, 128, 2, 30, torch.clone))
     tables = BlockTables(16, lambda key: np.arange(64))
     layer = AttentionLayer(2, 32, lambda blocks: cache[blocks].transpose(1, 2).flatten(2, 3), tables, 1, 5, 9)
-    rows, parcels = np.arange(1024).tobytes(), []
+    rows, step_outputs = np.arange(1024).tobytes(), []
     if chain in CHAINS:
         tap = parse_tap(f"final:{chain}")
-        want = Want(points, rows, (Op(tap.pool),) if tap.pool else tap.ops)
+        spec = CaptureSpec(points, rows, (Op(tap.pool),) if tap.pool else tap.ops)
     else:
-        want = {
-            "logprob": Want(points, rows, targets=bytes(8 * 1024)),
-            "attention": Want(points, np.arange(1000, 1024).tobytes(), (Op("mean"),), keys=rows),
+        spec = {
+            "logprob": CaptureSpec(points, rows, targets=bytes(8 * 1024)),
+            "attention": CaptureSpec(points, np.arange(1000, 1024).tobytes(), (Op("mean"),), keys=rows),
         }[chain]
-    recorder = Recorder(dict.fromkeys(points, Share()), parcels.append, operations, None, lambda _: layer)
-    recorder.open(Order(1, [want], 0))
+    recorder = Recorder(
+        dict.fromkeys(points, ColumnShard()), step_outputs.append, operations, None, lambda _: layer
+    )
+    recorder.open(CapturePlan(1, [spec], 0))
     with PeakBytes(batch, weight, head.weight, cache) as memory, recorder.step():
-        recorder.expect("tokens", [Segment(1, 0, 0, 1024)])
+        recorder.expect("tokens", [BatchSegment(1, 0, 0, 1024)])
         for point in points:
             recorder.record(point, batch, batch)
-    delivered = sum(piece.count * len(block.members) for block, piece, _ in parcels[0].pieces())
-    assert delivered == 2 * len(want.rows) // 8
+    delivered = sum(
+        row_range.count * len(tensor_info.members)
+        for tensor_info, row_range, _ in step_outputs[0].row_ranges()
+    )
+    assert delivered == 2 * len(spec.rows) // 8
     assert slice_bytes < memory.peak <= bound < batch.nbytes
 
 
 @on_each_device
 @pytest.mark.parametrize("holds", [True, False])
 def test_a_condition_on_the_device_is_read_with_the_rows(device, holds):
-    recorder, parcels = recording([1])
+    recorder, step_outputs = recording([1])
     batch = torch.randn(ROWS, WIDTH, device=device)
     with recorder.step():
-        recorder.expect("tokens", [Segment(1, 0, 0, 4)])
+        recorder.expect("tokens", [BatchSegment(1, 0, 0, 4)])
         recorder.record("final", batch)
         recorder.fail_if(torch.tensor(holds, device=device), "wrong", ["final"])
-    parcels[0].settle()
-    assert_delivered(parcels[0], batch, {1: 0})
-    assert {fault.cause for fault in parcels[0].faults} == ({"wrong"} if holds else set())
+    step_outputs[0].synchronize()
+    assert_delivered(step_outputs[0], batch, {1: 0})
+    assert {failure.cause for failure in step_outputs[0].failures} == ({"wrong"} if holds else set())
 
 
 def test_syncs_are_counted_by_line_without_the_users_folders(monkeypatch):
@@ -243,13 +253,13 @@ def test_a_real_sync_is_counted():
 
 @needs_gpu
 def test_a_step_never_waits_for_the_gpu():
-    recorder, parcels = recording([1])
+    recorder, step_outputs = recording([1])
     batch = torch.randn(ROWS, WIDTH, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
         with recorder.step():
-            recorder.expect("tokens", [Segment(1, 0, 0, 4)])
+            recorder.expect("tokens", [BatchSegment(1, 0, 0, 4)])
             recorder.record("final", batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_delivered(parcels[0], batch, {1: 0})
+    assert_delivered(step_outputs[0], batch, {1: 0})

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.assembly import RecordBuilder
 from vlmtap.actors.families.layout import ImageLayout, unplaced
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.rank.editor import Editor, Slots, change_in_graph
-from vlmtap.actors.rank.ledger import Segment
+from vlmtap.actors.rank.editor import Editor, EditSlots, change_in_graph
+from vlmtap.actors.rank.ledger import BatchSegment
 from vlmtap.catalog import Catalog, Point
 from vlmtap.errors import BadRequestError
 from vlmtap.request import Request
-from vlmtap.settings import Editing, Sampling
+from vlmtap.settings import EditSettings, SamplingSettings
 
 ROWS, WIDTH = 6, 64
 POINTS = {
@@ -22,44 +22,46 @@ POINTS = {
 CATALOG = Catalog("model", None, "bfloat16", POINTS, {})
 
 
-def order_for(edit, tensors=None, image=True, new_tokens=0, **options):
+def capture_plan_for(edit, tensors=None, image=True, new_tokens=0, **options):
     images = (ImageLayout({"image_embeds": unplaced(2), "projector": unplaced(2)}),) * image
     layout = PromptLayout([0] * ROWS, images, np.arange(2 * image), np.arange(0))
-    editing = Editing(edits=[edit], tensors=tensors or {}).loaded()
-    request = Request("row", "", sampling=Sampling(max_new_tokens=new_tokens), editing=editing)
-    edits = CATALOG.bind_edits(editing.edits, editing.tensors, new_tokens)
-    return Assembly(0, request, CATALOG.bind(["layer.0"]), layout, edits=edits, **options).order
+    edit_settings = EditSettings(edits=[edit], tensors=tensors or {}).loaded()
+    request = Request(
+        "row", "", sampling=SamplingSettings(max_new_tokens=new_tokens), edit_settings=edit_settings
+    )
+    edits = CATALOG.bind_edits(edit_settings.edits, edit_settings.tensors, new_tokens)
+    return RecordBuilder(0, request, CATALOG.bind(["layer.0"]), layout, edits=edits, **options).capture_plan
 
 
 @pytest.mark.parametrize("default_edits", [False, True])
 @pytest.mark.parametrize("place", ["layer.0:60..", "layer.0:answer", "layer.0:image/5..", "projector:cls"])
 def test_an_edit_that_selects_no_row_fails_by_name(place, default_edits):
     with pytest.raises(BadRequestError, match=rf"edit '{place}\+scale\[0.0\]' selects no row"):
-        order_for(f"{place}+scale[0]", default_edits=default_edits)
+        capture_plan_for(f"{place}+scale[0]", default_edits=default_edits)
 
 
 @pytest.mark.parametrize("edit", ["layer.0:image+scale[0]", "projector+scale[0]"])
 def test_only_an_engines_default_edits_pass_over_a_request_with_no_image(edit):
     with pytest.raises(BadRequestError, match="the request has no image"):
-        order_for(edit, image=False)
-    assert order_for(edit, image=False, default_edits=True).changes == []
+        capture_plan_for(edit, image=False)
+    assert capture_plan_for(edit, image=False, default_edits=True).changes == []
 
 
 def test_a_selection_of_generated_tokens_may_be_empty():
-    assert order_for("layer.0:generated+scale[0]", new_tokens=1).changes == []
+    assert capture_plan_for("layer.0:generated+scale[0]", new_tokens=1).changes == []
 
 
 def test_the_rows_before_generated_ones_cannot_be_edited():
     with pytest.raises(BadRequestError, match="where generation ends"):
-        order_for("layer.0:generated/before+scale[0]", new_tokens=3)
+        capture_plan_for("layer.0:generated/before+scale[0]", new_tokens=3)
 
 
 def edited(terms, edit, tensors, in_graph):
     terms = [term.clone() for term in terms]
-    slots = Slots({"layer.0": 1}, ROWS, ROWS, WIDTH, torch.device("cpu")) if in_graph else None
+    slots = EditSlots({"layer.0": 1}, ROWS, ROWS, WIDTH, torch.device("cpu")) if in_graph else None
     editor = Editor({"layer.0": WIDTH}, slots)
-    editor.open(order_for(edit, tensors))
-    editor.expect("tokens", [Segment(0, 0, 0, ROWS)])
+    editor.open(capture_plan_for(edit, tensors))
+    editor.expect("tokens", [BatchSegment(0, 0, 0, ROWS)])
     if in_graph:
         in_graph(terms, slots.recipes, slots.choices["layer.0"])
     else:

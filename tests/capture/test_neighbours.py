@@ -8,10 +8,10 @@ from torch import nn
 from tests.tiny.tokenizer import byte_tokenizer
 from tests.verify.asking import CATALOG
 from vlmtap.actors.model.token_names import with_token_ids
-from vlmtap.actors.protocol import Change, Order, Want
+from vlmtap.actors.protocol import CapturePlan, CaptureSpec, EditSpec
 from vlmtap.actors.rank import attention, hooks
 from vlmtap.actors.rank.editor import Editor
-from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.ledger import BatchSegment, ColumnShard
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.errors import BadRequestError
 from vlmtap.taps import Op
@@ -27,30 +27,30 @@ def test_attention_on_one_key_beside_a_sum_over_keys():
     layer = attention.AttentionLayer(
         2, 4, lambda blocks: cache[blocks].transpose(1, 2).flatten(2, 3), tables, 1.0, None, None
     )
-    recorder = Recorder({point: Share()}, sent.append, attention_at=lambda _: layer)
+    recorder = Recorder({point: ColumnShard()}, sent.append, attention_at=lambda _: layer)
     for key, wanted in enumerate([{"keys": packed(0)}, {"keys": packed(1, 2, 3), "sums_keys": True}]):
-        recorder.open(Order(key, [Want((point,), packed(4), (Op("mean"),), **wanted)], 4))
+        recorder.open(CapturePlan(key, [CaptureSpec((point,), packed(4), (Op("mean"),), **wanted)], 4))
     with recorder.step():
-        recorder.expect("tokens", [Segment(0, 0, 0, 5), Segment(1, 5, 0, 5)])
+        recorder.expect("tokens", [BatchSegment(0, 0, 0, 5), BatchSegment(1, 5, 0, 5)])
         recorder.observe(point, list, [torch.randn(10, 8)])
-    assert not sent[0].faults
+    assert not sent[0].failures
 
 
 @torch.no_grad()
 def test_an_edit_of_final_is_not_taken_for_a_broken_stream():
     sent, editor, block, norm = [], Editor({"final": 4}), nn.Linear(4, 4), nn.LayerNorm(4)
-    recorder = Recorder({"layer.0": Share()}, sent.append, editor=editor)
-    hooks.attach(hooks.Probe("layer.0", block, 4, lambda rows: [rows]), recorder)
-    hooks.attach_editor(hooks.Probe("final", norm, 4, lambda rows: [rows]), editor)
+    recorder = Recorder({"layer.0": ColumnShard()}, sent.append, editor=editor)
+    hooks.attach(hooks.HookSite("layer.0", block, 4, lambda rows: [rows]), recorder)
+    hooks.attach_editor(hooks.HookSite("final", norm, 4, lambda rows: [rows]), editor)
     hooks.guard_residual_stream(block, norm, recorder)
-    doubling, blobs = Change("final", 0, 1, 2.0, 0.0, 0.0), [packed(*range(9)), bytes(16)]
-    recorder.open(Order(0, [], None, False, [doubling], blobs))
-    recorder.open(Order(1, [Want(("layer.0",), packed(0))], 0))
+    doubling, blobs = EditSpec("final", 0, 1, 2.0, 0.0, 0.0), [packed(*range(9)), bytes(16)]
+    recorder.open(CapturePlan(0, [], None, False, [doubling], blobs))
+    recorder.open(CapturePlan(1, [CaptureSpec(("layer.0",), packed(0))], 0))
     with recorder.step():
-        recorder.expect("tokens", [Segment(0, 0, 0, 9), Segment(1, 9, 0, 1)])
+        recorder.expect("tokens", [BatchSegment(0, 0, 0, 9), BatchSegment(1, 9, 0, 1)])
         norm(block(torch.randn(10, 4)))
-    sent[0].settle()
-    assert not sent[0].faults
+    sent[0].synchronize()
+    assert not sent[0].failures
 
 
 def test_a_token_past_the_output_head_never_reaches_the_ranks():

@@ -11,15 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.capture.parcels import deliver
-from vlmtap.actors.engine.assembly import Assembly
+from vlmtap.actors.engine.assembly import RecordBuilder
 from vlmtap.actors.families.layout import ImageLayout, unplaced
 from vlmtap.actors.prepare.layout import PromptLayout
-from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.ledger import BatchSegment, ColumnShard
 from vlmtap.actors.rank.recorder import Recorder
 from vlmtap.catalog import Catalog, Point
 from vlmtap.errors import CaptureError
 from vlmtap.request import Request
-from vlmtap.settings import Sampling
+from vlmtap.settings import SamplingSettings
 
 WIDTH = 6
 POINTS = {"final": Point("final", WIDTH, True), "vision.0": Point("vision.0", WIDTH, False)}
@@ -69,20 +69,20 @@ def assemble(key, kinds, tap_texts, max_new=0, images=None):
     where = {kind: np.array([n for n, other in enumerate(kinds) if other == kind], int) for kind in "ia"}
     images = images or (ImageLayout({"image_embeds": unplaced(len(where["i"]))}),)
     layout = PromptLayout([0] * len(kinds), images, where["i"], where["a"])
-    request = Request("row", "", sampling=Sampling(max_new_tokens=max_new))
-    return Assembly(key, request, CATALOG.bind(tap_texts), layout)
+    request = Request("row", "", sampling=SamplingSettings(max_new_tokens=max_new))
+    return RecordBuilder(key, request, CATALOG.bind(tap_texts), layout)
 
 
 def run_step(recorders, runs, padding=0):
     segments, rows = [], []
     for key, start, count in runs:
-        segments.append(Segment(key, len(rows), start, count))
+        segments.append(BatchSegment(key, len(rows), start, count))
         rows += [activation(key, position) for position in range(start, start + count)]
     batch = torch.stack(rows + [torch.full((WIDTH,), torch.nan)] * padding)
     for recorder, shard in zip(recorders, batch.chunk(len(recorders), dim=1), strict=True):
         with recorder.step():
             recorder.expect("tokens", segments)
-            if recorder.wants("final"):
+            if recorder.is_active("final"):
                 recorder.record("final", shard / 2, shard / 2)
             shard.fill_(torch.nan)  # As a fused norm overwrites its input.
 
@@ -97,13 +97,13 @@ def test_any_schedule_gives_the_naive_rows(requests, ranks, seed, slice_bytes):
 def check_schedule(requests, ranks, seed):
     rng = random.Random(seed)
     mail = [[] for _ in range(ranks)]
-    recorders = [Recorder({"final": Share(rank, ranks)}, mail[rank].append) for rank in range(ranks)]
-    assemblies, outputs, computed, ends, caps = [], [], {}, {}, {}
+    recorders = [Recorder({"final": ColumnShard(rank, ranks)}, mail[rank].append) for rank in range(ranks)]
+    builders, outputs, computed, ends, caps = [], [], {}, {}, {}
     for key, case in enumerate(requests):
         texts = [f"t{n}=final:{'/'.join(chain)}{pool}" for n, (chain, pool) in enumerate(case["taps"])]
-        assemblies.append(assemble(key, case["kinds"], texts, case["max_new"]))
+        builders.append(assemble(key, case["kinds"], texts, case["max_new"]))
         outputs.append([0] * min(case["stops_after"], case["max_new"]))
-        first = assemblies[key].order.first_token
+        first = builders[key].capture_plan.first_token
         caps[key] = min(len(case["kinds"]) - 1, 99 if first is None else first)
         ends[key] = len(case["kinds"]) + max(len(outputs[key]) - 1, 0) + rng.randint(0, 2)  # Surplus steps.
 
@@ -113,14 +113,14 @@ def check_schedule(requests, ranks, seed):
             if key not in computed or rng.random() < 0.08:  # New, or preempted; then a cache hit.
                 computed[key] = rng.randint(0, caps[key])
                 for recorder in recorders:
-                    recorder.ledger.open(assemblies[key].order)
+                    recorder.tracker.open(builders[key].capture_plan)
             count = rng.randint(1, min(5, ends[key] - computed[key]))
             runs.append((key, computed[key], count))
             computed[key] += count
         run_step(recorders, runs, padding=rng.randint(0, 2))
 
     def assert_done(key):
-        case, record = requests[key], assemblies[key].record(outputs[key], "")
+        case, record = requests[key], builders[key].record(outputs[key], "")
         for n, (chain, pool) in enumerate(case["taps"]):
             positions = naive_positions(chain, case["kinds"] + "g" * max(len(outputs[key]) - 1, 0))
             expected = (
@@ -135,14 +135,14 @@ def check_schedule(requests, ranks, seed):
     # Ranks are heard in any order, and a request is answered as soon as it claims to be whole.
     unanswered = set(ends)
     while unanswered:
-        for key in [key for key in unanswered if not assemblies[key].missing(outputs[key])]:
+        for key in [key for key in unanswered if not builders[key].missing(outputs[key])]:
             assert_done(key)
             unanswered.remove(key)
         if unanswered:
-            parcel = rng.choice([box for box in mail if box]).pop(0)
-            assert not parcel.faults
-            for block, piece, values in parcel.pieces():
-                assemblies[piece.key].add(block, piece, values)
+            step_output = rng.choice([box for box in mail if box]).pop(0)
+            assert not step_output.failures
+            for tensor_info, row_range, values in step_output.row_ranges():
+                builders[row_range.key].add(tensor_info, row_range, values)
 
 
 @pytest.mark.parametrize("pool", ["", ":mean"])
@@ -153,35 +153,37 @@ def test_the_rows_that_predict_a_selection(first, stops_after, pool):
     check_schedule([case], ranks=2, seed=0)
 
 
-def recorder_for(assembly, point="final"):
-    parcels = []
-    recorder = Recorder({point: Share()}, parcels.append)
-    recorder.ledger.open(assembly.order)
-    return recorder, parcels
+def recorder_for(builder, point="final"):
+    step_outputs = []
+    recorder = Recorder({point: ColumnShard()}, step_outputs.append)
+    recorder.tracker.open(builder.capture_plan)
+    return recorder, step_outputs
 
 
 def test_a_skipped_row_is_a_fault():
-    recorder, parcels = recorder_for(assemble(0, "tttt", ["final:1.."]))
+    recorder, step_outputs = recorder_for(assemble(0, "tttt", ["final:1.."]))
     run_step([recorder], [(0, 2, 2)])
-    assert [fault.cause for fault in parcels[0].faults] == ["the engine skipped position 1 of tokens"]
-    assert not parcels[0].blocks
+    assert [failure.cause for failure in step_outputs[0].failures] == [
+        "the engine skipped position 1 of tokens"
+    ]
+    assert not step_outputs[0].tensor_infos
 
 
 def test_a_hook_that_never_ran_is_a_fault():
-    recorder, parcels = recorder_for(assemble(0, "tt", ["final"]))
+    recorder, step_outputs = recorder_for(assemble(0, "tt", ["final"]))
     with recorder.step():
-        recorder.expect("tokens", [Segment(0, 0, 0, 2)])
-    assert "showed 0 rows for a batch of 2" in parcels[0].faults[0].cause
+        recorder.expect("tokens", [BatchSegment(0, 0, 0, 2)])
+    assert "showed 0 rows for a batch of 2" in step_outputs[0].failures[0].cause
 
 
 def delivered(tap, batch):
-    assembly = assemble(0, "t" * len(batch), [f"t={tap}"])
-    recorder, parcels = recorder_for(assembly)
+    builder = assemble(0, "t" * len(batch), [f"t={tap}"])
+    recorder, step_outputs = recorder_for(builder)
     with recorder.step():
-        recorder.expect("tokens", [Segment(0, 0, 0, len(batch))])
+        recorder.expect("tokens", [BatchSegment(0, 0, 0, len(batch))])
         recorder.record("final", batch)
-    deliver(parcels[0], assembly)
-    return assembly.record([], "").features["t"]
+    deliver(step_outputs[0], builder)
+    return builder.record([], "").features["t"]
 
 
 @pytest.mark.parametrize("tap", ["final:all", "final:all+l2", "final:all:mean", "final:all:max"])
@@ -199,28 +201,28 @@ def test_a_huge_row_is_normalised_to_length_one():
 
 
 def test_a_row_that_arrives_twice_is_refused():
-    assembly = assemble(0, "tt", ["final:all:mean"])
-    recorder, parcels = recorder_for(assembly)
+    builder = assemble(0, "tt", ["final:all:mean"])
+    recorder, step_outputs = recorder_for(builder)
     run_step([recorder], [(0, 0, 2)])
-    deliver(parcels[0], assembly)
+    deliver(step_outputs[0], builder)
     with pytest.raises(CaptureError, match="row 0 arrived where row 2 was due"):
-        deliver(parcels[0], assembly)
+        deliver(step_outputs[0], builder)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu_only)])
 def test_a_permuted_tower_shown_over_several_calls(device):
     places = np.array([2, 0, 3, 1])
     image = ImageLayout({"vision": unplaced(4), "image_embeds": unplaced(1)}, {"vision": places})
-    assembly = assemble(0, "i", ["rows=vision.0:1..", "top=vision.0:all:max"], images=(image,))
-    recorder, parcels = recorder_for(assembly, "vision.0")
+    builder = assemble(0, "i", ["rows=vision.0:1..", "top=vision.0:all:max"], images=(image,))
+    recorder, step_outputs = recorder_for(builder, "vision.0")
     batch = torch.randn(7, WIDTH, generator=torch.Generator().manual_seed(0))
     with recorder.step():
-        recorder.expect("vision", [Segment(9, 0, 0, 3), Segment(0, 3, 0, 4)])
+        recorder.expect("vision", [BatchSegment(9, 0, 0, 3), BatchSegment(0, 3, 0, 4)])
         for call in batch.to(device).split(5):
             recorder.record("vision.0", call)
-    if parcels[0].copied:
-        parcels[0].copied.synchronize()
-    deliver(parcels[0], assembly)
-    features = assembly.record([], "").features
+    if step_outputs[0].copied:
+        step_outputs[0].copied.synchronize()
+    deliver(step_outputs[0], builder)
+    features = builder.record([], "").features
     assert torch.equal(features["rows"], batch[3:][places[1:]])
     assert torch.equal(features["top"], batch[3:].amax(0))

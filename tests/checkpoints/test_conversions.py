@@ -18,7 +18,7 @@ from tests.checkpoints.test_resolve import edit_config
 from tests.engine.harness import ask
 from vlmtap.actors.model.checkpoints import resolve_checkpoint
 from vlmtap.actors.model.plan import plan_engine
-from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.prepare.prompter import PromptProcessor
 from vlmtap.request import Video
 from vlmtap.settings import EngineSettings, ModelSettings
 
@@ -217,9 +217,9 @@ def test_internvl_takes_the_system_message_of_its_config(tmp_path):
 
 def test_internvl_has_a_place_for_a_video(tmp_path):
     settings, _ = cases.original_internvl(tmp_path)
-    prompter = Prompter(plan_engine(EngineSettings(**settings), None, False, gpu=False))
-    layout = prompter.prepare(ask(["final"], Video((IMAGES[0],) * 2), prompt="Why?")).layout
-    text = prompter.tokenizer.decode(layout.token_ids).replace("<IMG_CONTEXT>", "")
+    prompt_processor = PromptProcessor(plan_engine(EngineSettings(**settings), None, False, gpu=False))
+    layout = prompt_processor.prepare(ask(["final"], Video((IMAGES[0],) * 2), prompt="Why?")).layout
+    text = prompt_processor.tokenizer.decode(layout.token_ids).replace("<IMG_CONTEXT>", "")
     assert re.search(r"user\nFrame-?1: <img></img>\nFrame-?2: <img></img>\nWhy\?", text)
 
 

@@ -13,8 +13,8 @@ from tests.engine.harness import ask
 from tests.tiny import build, picture
 from tests.tiny.embedders import colqwen2
 from vlmtap.actors.model.plan import plan_engine
-from vlmtap.actors.prepare.prompter import Prompter
-from vlmtap.embedding import Resizing, as_query
+from vlmtap.actors.prepare.prompter import PromptProcessor
+from vlmtap.embedding import ResizeRule, as_query
 from vlmtap.errors import BadRequestError
 from vlmtap.request import ImageSlot, Message, Request, Video
 from vlmtap.settings import DEFAULT_PROMPT, EngineSettings
@@ -39,10 +39,10 @@ def planned(folder, **settings):
 
 def seen(plan, *images, tap="embedding", **asked):
     """The prompt, with one placeholder for an image."""
-    prompter = Prompter(plan)
-    layout = prompter.prepare(ask([tap], *images, **asked)).layout
+    prompt_processor = PromptProcessor(plan)
+    layout = prompt_processor.prepare(ask([tap], *images, **asked)).layout
     kept = [token for at, token in enumerate(layout.token_ids) if at not in layout.image_positions[1:]]
-    return prompter.tokenizer.decode(kept)
+    return prompt_processor.tokenizer.decode(kept)
 
 
 @pytest.mark.parametrize(
@@ -178,16 +178,16 @@ def test_a_query_keeps_all_its_token_vectors():
 
 
 def prepared(plan, *images, tap="embedding"):
-    return Prompter(plan).prepare(ask([tap], *images, prompt=DEFAULT_PROMPT))
+    return PromptProcessor(plan).prepare(ask([tap], *images, prompt=DEFAULT_PROMPT))
 
 
 @pytest.mark.parametrize(
     ("resizing", "size", "expected"),
     [
-        (Resizing(32, 4, 1800), (640, 427), (640, 416)),
-        (Resizing(32, 4, 1800), (4000, 3000), (1536, 1152)),
-        (Resizing(32, 4, 1800), (20, 30), (64, 96)),
-        (Resizing(28, 4, 16384), (1000, 10), (1008, 28)),
+        (ResizeRule(32, 4, 1800), (640, 427), (640, 416)),
+        (ResizeRule(32, 4, 1800), (4000, 3000), (1536, 1152)),
+        (ResizeRule(32, 4, 1800), (20, 30), (64, 96)),
+        (ResizeRule(28, 4, 16384), (1000, 10), (1008, 28)),
     ],
 )
 def test_sizes_are_those_of_qwen_vl_utils(resizing, size, expected):
@@ -227,12 +227,14 @@ def test_vlm2vec_gives_an_image_at_most_1280_tokens(tmp_path):
 
 
 def test_qwen3_vl_embedding_orders_and_limits_its_input(tmp_path):
-    prompter = Prompter(planned(build("qwen3_vl", tmp_path / "Qwen3-VL-Embedding-2B", layers=1)))
+    prompt_processor = PromptProcessor(
+        planned(build("qwen3_vl", tmp_path / "Qwen3-VL-Embedding-2B", layers=1))
+    )
 
     def text(instruction, *parts, images=()):
         turns = (Message("system", (instruction,)), Message("user", parts))
-        layout = prompter.prepare(Request("a", turns, images, ("embedding",))).layout
-        return prompter.tokenizer.decode(layout.token_ids)
+        layout = prompt_processor.prepare(Request("a", turns, images, ("embedding",))).layout
+        return prompt_processor.tokenizer.decode(layout.token_ids)
 
     assert text("Find cats ", "a").startswith("SYSTEM: Find cats.\n")
     assert text("Is it a cat?", "a").startswith("SYSTEM: Is it a cat?\n")

@@ -16,7 +16,7 @@ from vlmtap.actors.model.modes import check_engine_args, numeric_engine_args
 from vlmtap.errors import UsageError
 from vlmtap.jobs.job import Job
 from vlmtap.request import Request
-from vlmtap.search.own_engine import plan_for
+from vlmtap.search.own_engine import plan_query_engine
 from vlmtap.settings import ModelSettings
 from vlmtap.store import WriteSession, open_location
 from vlmtap.store.manifest import read_manifest
@@ -140,19 +140,19 @@ def test_an_adapter_is_part_of_the_model(start, model, tmp_path):
     adapters.train(model, adapter, target_modules=["q_proj"])
     plan = start(model=str(adapter))
     store = read_manifest(open_location(str(tmp_path / "store")))
-    assert plan_for(store, {}, QUERY).checkpoint == plan.checkpoint
+    assert plan_query_engine(store, {}, QUERY).checkpoint == plan.checkpoint
     with pytest.raises(UsageError, match=f"adapter was '{adapter}', now absent"):
         start(model=str(model))
 
     shutil.copytree(adapter, moved)
     start(model=str(model), adapter=str(moved))
-    assert plan_for(store, {"adapter": str(moved)}, QUERY).settings.adapter == str(moved)
+    assert plan_query_engine(store, {"adapter": str(moved)}, QUERY).settings.adapter == str(moved)
     adapters.train(model, adapter, target_modules=["q_proj"], seed=1)
     changed = "the adapter's file adapter_model.safetensors has changed"
     with pytest.raises(UsageError, match=changed):
         start(model=str(adapter))
     with pytest.raises(UsageError, match=changed):
-        plan_for(store, {}, QUERY)
+        plan_query_engine(store, {}, QUERY)
     with pytest.raises(UsageError, match=r"adapter_model\.safetensors differs"):
         plan.source.materialise()
 
@@ -165,7 +165,7 @@ def test_a_store_without_an_adapter_takes_none(start, model, tmp_path):
         start(model=str(tmp_path / "adapter"))
     store = read_manifest(open_location(str(tmp_path / "store")))
     with pytest.raises(UsageError, match="not the store's None"):
-        plan_for(store, {"adapter": str(tmp_path / "adapter")}, QUERY)
+        plan_query_engine(store, {"adapter": str(tmp_path / "adapter")}, QUERY)
 
 
 def test_a_hub_adapter_and_its_base_stay_at_their_commits(start, publish, model, tmp_path):
@@ -196,12 +196,12 @@ def test_a_search_and_a_job_on_a_service_name_the_file(start, job, model, tmp_pa
     service = start(model=str(model), engine_args={"generation_config": "vllm"}).info
     client = job(model=str(model), service="running")
     client.check_model(service, gpu=False)
-    assert plan_for(stored(tmp_path), {}, QUERY).info.identity == service.identity
+    assert plan_query_engine(stored(tmp_path), {}, QUERY).info.identity == service.identity
     change(model / "tokenizer.json")
     with pytest.raises(UsageError, match=r"tokenizer\.json has changed"):
         client.check_model(service, gpu=False)
     with pytest.raises(UsageError, match=r"tokenizer\.json has changed"):
-        plan_for(stored(tmp_path), {}, QUERY)
+        plan_query_engine(stored(tmp_path), {}, QUERY)
 
 
 def test_a_released_store_resumes_by_its_digest_and_then_lists_its_files(start, model, tmp_path):
@@ -257,7 +257,7 @@ def test_a_hub_tower_stays_at_its_commit(start, publish, joined, tmp_path):
     publish("tower", NEW)
     assert start(**settings).source.conversion.tower.commit == OLD
     del settings["model"]
-    assert plan_for(stored(tmp_path), settings, QUERY).source.conversion.tower.commit == OLD
+    assert plan_query_engine(stored(tmp_path), settings, QUERY).source.conversion.tower.commit == OLD
 
 
 def test_a_source_that_changes_under_a_conversion_leaves_no_weights(joined, model, cache, monkeypatch):

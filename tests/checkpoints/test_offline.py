@@ -7,7 +7,7 @@ import pytest
 
 from tests.tiny import build
 from vlmtap.actors.model.checkpoints import resolve_checkpoint
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.errors import VlmtapError
 from vlmtap.settings import ModelSettings
 
@@ -47,7 +47,7 @@ def test_a_file_that_was_not_downloaded_is_named(name, original, offline_hub):
 
 def test_without_a_list_of_files_only_the_hub_s_earlier_answer_counts(original, offline_hub):
     snapshot = offline_hub(original, listed=False)
-    source = Source("org/model", snapshot.name)
+    source = ModelSource("org/model", snapshot.name)
     with pytest.raises(VlmtapError, match="not cached"):
         source.file("adapter_config.json")
     (answers := snapshot.parents[1] / ".no_exist" / snapshot.name).mkdir(parents=True)

@@ -11,7 +11,7 @@ from vlmtap.cli import main
 from vlmtap.cli.flags import add_settings_flags
 from vlmtap.cli.taps import point_table
 from vlmtap.record import Failure
-from vlmtap.settings import EngineSettings, Sampling, take_settings
+from vlmtap.settings import EngineSettings, SamplingSettings, take_settings
 from vlmtap.store import Manifest, WriteSession, write_failures
 
 
@@ -32,7 +32,9 @@ def test_flags_become_settings():
         processor_args={"split": False, "a": "b=c"},
         engine_args={"max_num_seqs": 8, "x": {"y": [1]}},
     )
-    assert parse(Sampling, "--stop a --stop b --temperature .5") == Sampling(stop=("a", "b"), temperature=0.5)
+    assert parse(SamplingSettings, "--stop a --stop b --temperature .5") == SamplingSettings(
+        stop=("a", "b"), temperature=0.5
+    )
 
 
 @pytest.mark.parametrize(

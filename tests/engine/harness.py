@@ -15,16 +15,16 @@ from vlmtap.actors.engine import Engine
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.messages import build_prompt
 from vlmtap.request import Request
-from vlmtap.settings import Editing, EngineSettings, Prompting, Sampling
+from vlmtap.settings import EditSettings, EngineSettings, PromptSettings, SamplingSettings
 
 TOLERANCE = 1e-4
 ON_GPU = bool(os.environ.get("VLMTAP_TEST_ON_GPU"))
 
 
 def ask(taps, *images, prompt="What is this?", id="row", answer=None, edits=(), tensors=None, **sampling):
-    turns = build_prompt(Prompting(prompt=prompt), len(images), answer)
-    editing = Editing(edits=edits, tensors=tensors or {}).loaded()
-    return Request(id, turns, images, tuple(taps), Sampling(**sampling), editing=editing)
+    turns = build_prompt(PromptSettings(prompt=prompt), len(images), answer)
+    edit_settings = EditSettings(edits=edits, tensors=tensors or {}).loaded()
+    return Request(id, turns, images, tuple(taps), SamplingSettings(**sampling), edit_settings=edit_settings)
 
 
 def assert_same(record, expected):
@@ -87,7 +87,7 @@ class RunningEngine:
 
     def expected(self, request, output_token_ids=None):
         catalog = self.plan.info.catalog
-        edits = catalog.bind_edits(request.editing.edits, request.editing.tensors)
+        edits = catalog.bind_edits(request.edit_settings.edits, request.edit_settings.tensors)
         return self.reference.extract(request, catalog.bind(request.taps), output_token_ids, edits)
 
     def check(self, *requests):
@@ -101,10 +101,10 @@ class RunningEngine:
         return records
 
     def _check_rounded(self, request, record):
-        from vlmtap.verify.judge import judge
+        from vlmtap.verify.judge import check_record
 
         load = partial(reference_for, self.plan.checkpoint, ())
-        assert not [one for one in judge(record, request, self.plan.info.catalog, load) if not one.ok]
+        assert not [one for one in check_record(record, request, self.plan.info.catalog, load) if not one.ok]
 
     def assert_feeds_back(self, request, grid=None):
         from vlmtap import Embeddings
@@ -124,7 +124,7 @@ def running_engine(
     taps=None,
     engine_args=None,
     dtype="float32",
-    editing=None,
+    edit_settings=None,
     **settings,
 ):
     """`overlap` switches on async scheduling, as a GPU has it, and `gpu_paths` the rest of like_gpu.py."""
@@ -139,7 +139,12 @@ def running_engine(
     if ON_GPU and settings.tensor_parallel * settings.pipeline_parallel > torch.cuda.device_count():
         pytest.skip("too few GPUs")
     plan = plan_engine(
-        settings, taps, generate=False, gpu=ON_GPU, editing=editing, open_to_edits=editing is not None
+        settings,
+        taps,
+        generate=False,
+        gpu=ON_GPU,
+        edit_settings=edit_settings,
+        open_to_edits=edit_settings is not None,
     )
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()

@@ -80,7 +80,7 @@ def running():
 
     def read_tickets(batch):
         batches.append(len(batch))
-        return tickets.read_tickets(batch)
+        return tickets.read_image_metadata(batch)
 
     def more_stats(worker):
         return stats(worker) | {"replays": ReplayedGraph.replays, "most_images": max(batches)}
@@ -88,7 +88,7 @@ def running():
     with ExitStack() as patches:
         for owner, name, value in [
             (cudagraph_utils, "graph_capture", lambda *args, **kwargs: ExitStack()),
-            (encoder, "read_tickets", read_tickets),
+            (encoder, "read_image_metadata", read_tickets),
             (CaptureWorker, "capture_stats", more_stats),
         ]:
             patches.enter_context(mock.patch.object(owner, name, value))

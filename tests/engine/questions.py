@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from tests.engine.harness import ask, assert_same
 from tests.tiny import picture
-from vlmtap.settings import Editing
+from vlmtap.settings import EditSettings
 
 CAT, DOG = picture(400, 300, seed=11), picture(120, 500, seed=12)
 _noise = torch.randn(4, 256, generator=torch.Generator().manual_seed(0))
@@ -19,7 +19,7 @@ EDITS = [
     ["layer.0.mid:126..129+set[ROWS]", "layer.0.mid+scale[2]", "final:generated/1..+add[T,2]"],
     ["vision.1:patches/..300+add[SHORT]", "projector:sample3+set[ROWS]"],
 ]
-DECLARED_EDITS = Editing(edits=EDITS[3], tensors=TENSORS)
+DECLARED_EDITS = EditSettings(edits=EDITS[3], tensors=TENSORS)
 
 
 def write_heads(folder):

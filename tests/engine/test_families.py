@@ -11,7 +11,7 @@ from tests.engine.harness import ask, running_engine
 from tests.tiny import TEXT_ONLY, build, picture
 from vlmtap.actors.families import VisionFamily
 from vlmtap.errors import BadRequestError
-from vlmtap.settings import Editing
+from vlmtap.settings import EditSettings
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -157,9 +157,13 @@ def test_weights_in_the_other_layout_compiled_and_cut_short(name, new_names, tmp
         save_file(weights, checkpoint / "model.safetensors")
     taps = ["layer.2:all", "layer.1.attention[image]", "vision.1", *["layer.2.router:all"] * ("moe" in name)]
     edit = {"edits": ["layer.0.attn:image+scale[2]"]}
-    settings = {"dtype": "auto", "engine_args": {"enforce_eager": False}, "editing": Editing(**edit)}
+    settings = {
+        "dtype": "auto",
+        "engine_args": {"enforce_eager": False},
+        "edit_settings": EditSettings(**edit),
+    }
     with running_engine(checkpoint, taps=taps, **settings) as model:
-        assert model.plan.extent.decoder_blocks == 3
+        assert model.plan.load_scope.decoder_blocks == 3
         model.check(ask(taps, *IMAGES[:2]), ask(taps, IMAGES[2], **edit))
 
 

@@ -35,7 +35,7 @@ def compile_cache(tmp_path_factory):
 def run_compiled(model, taps, **layout):
     """Checks parity, and says for each rank whether its graph was compiled or loaded."""
     if taps is EVERY_POINT:
-        layout |= {"heads": questions.write_heads(model.parent), "editing": questions.DECLARED_EDITS}
+        layout |= {"heads": questions.write_heads(model.parent), "edit_settings": questions.DECLARED_EDITS}
     with running_engine(model, taps=taps, engine_args=COMPILED, **layout) as running:
         if taps is EVERY_POINT:
             questions.check_operations(running)
@@ -103,7 +103,7 @@ def test_an_engine_cut_short(family, taps, refused, layout, tmp_path):
 
         loaded = sum(rank["decoder_blocks"] for rank in running.stats()["ranks"])
         ranks = layout.get("tensor_parallel", 1)
-        assert loaded == ranks * max(running.plan.extent.decoder_blocks, 1) < ranks * 4
+        assert loaded == ranks * max(running.plan.load_scope.decoder_blocks, 1) < ranks * 4
 
 
 @pytest.mark.full

@@ -9,10 +9,10 @@ from tests.engine.questions import TENSORS
 from tests.tiny import build, picture
 from vlmtap.actors.engine.rehearsal import check_first_request
 from vlmtap.cli import main
-from vlmtap.doctor.examination import examine
+from vlmtap.doctor.examination import run_checks
 from vlmtap.doctor.report import check_table
 from vlmtap.errors import CaptureError, UnavailableError
-from vlmtap.settings import Editing
+from vlmtap.settings import EditSettings
 
 pytestmark = pytest.mark.engine
 
@@ -52,7 +52,9 @@ def check_parity(running, taps):
 @pytest.fixture(scope="class")
 def qwen(tmp_path_factory):
     model = build("qwen3_vl", tmp_path_factory.mktemp("qwen"), layers=2)
-    with running_engine(model, gpu_paths=True, editing=Editing(), taps=TAPS, engine_args=COMPILED) as running:
+    with running_engine(
+        model, gpu_paths=True, edit_settings=EditSettings(), taps=TAPS, engine_args=COMPILED
+    ) as running:
         yield running
 
 
@@ -61,7 +63,7 @@ class TestOneEngine:
         assert check_parity(qwen, TAPS) == {(1, 0)}
 
     def test_the_doctor_finds_no_fault_in_a_sound_engine(self, qwen):
-        findings = qwen.run(examine(qwen.engine))
+        findings = qwen.run(run_checks(qwen.engine))
         assert [(check.name, check.ok) for check in findings.checks] == [(name, True) for name in CASES]
         assert [len(check.differences) for check in findings.checks] == [14, 7, 21, 16, 8]
         assert 0 < findings.ranks[0].peak_bytes < findings.ranks[0].budget_bytes
@@ -70,7 +72,7 @@ class TestOneEngine:
     def test_a_broken_buffer_fails_the_doctor_and_the_first_request(self, qwen, how, verdict):
         qwen.on_ranks("break_buffer", "layer.0.k", how)
         try:
-            findings = qwen.run(examine(qwen.engine))
+            findings = qwen.run(run_checks(qwen.engine))
             with pytest.raises(CaptureError, match=rf"layer\.0\.k.*{verdict}"):
                 qwen.run(check_first_request(qwen.engine))
         finally:
@@ -97,7 +99,12 @@ def test_compiled_piecewise_and_from_a_warm_cache(family, taps, ranks, tmp_path)
     model, starts = build(family, tmp_path), []
     for _ in range(2):
         with running_engine(
-            model, gpu_paths=True, editing=Editing(), taps=taps, tensor_parallel=ranks, engine_args=COMPILED
+            model,
+            gpu_paths=True,
+            edit_settings=EditSettings(),
+            taps=taps,
+            tensor_parallel=ranks,
+            engine_args=COMPILED,
         ) as running:
             starts.append(check_parity(running, taps))
     assert starts == [{(1, 0)}, {(0, 1)}]

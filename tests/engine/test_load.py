@@ -30,7 +30,7 @@ from tests.tiny import build, picture
 from vlmtap.deployments.cluster import connect
 from vlmtap.messages import build_prompt
 from vlmtap.request import Request
-from vlmtap.settings import Prompting
+from vlmtap.settings import PromptSettings
 
 pytestmark = pytest.mark.engine
 
@@ -100,7 +100,9 @@ def test_the_context_is_as_long_as_the_kv_cache_holds(engine):
 
 
 def test_a_prefill(engine, model):
-    request = Request("row", build_prompt(Prompting(prefill="It is"), 1), (CAT,), (*TAPS, "final:answer"))
+    request = Request(
+        "row", build_prompt(PromptSettings(prefill="It is"), 1), (CAT,), (*TAPS, "final:answer")
+    )
     assert_same(engine.extract(CAT, prefill="It is", taps=request.taps), expected(model, request))
 
 

@@ -12,10 +12,10 @@ from transformers import LlamaConfig
 from tests.capture.parcels import tensors
 from vlmtap.actors.families import Llama
 from vlmtap.actors.families.table import stream
-from vlmtap.actors.protocol import Order, Want
+from vlmtap.actors.protocol import CapturePlan, CaptureSpec
 from vlmtap.actors.rank import hooks
 from vlmtap.actors.rank.device import PEAK_BYTES
-from vlmtap.actors.rank.ledger import Segment, Share
+from vlmtap.actors.rank.ledger import BatchSegment, ColumnShard
 from vlmtap.actors.rank.recorder import Recorder
 
 pytestmark = pytest.mark.engine
@@ -24,10 +24,10 @@ ROWS, WIDTH = 5, 6
 
 
 def recording(point):
-    parcels = []
-    recorder = Recorder({point: Share()}, parcels.append)
-    recorder.ledger.open(Order(1, [Want((point,), torch.arange(1, ROWS).numpy().tobytes())], 1))
-    return recorder, parcels
+    step_outputs = []
+    recorder = Recorder({point: ColumnShard()}, step_outputs.append)
+    recorder.tracker.open(CapturePlan(1, [CaptureSpec((point,), torch.arange(1, ROWS).numpy().tobytes())], 1))
+    return recorder, step_outputs
 
 
 class NoSyncs(TorchDispatchMode):
@@ -39,39 +39,39 @@ class NoSyncs(TorchDispatchMode):
 @pytest.mark.parametrize("sums_to_stream", [True, False])
 def test_the_stream_is_checked_without_a_sync_and_beside_an_overflow(sums_to_stream):
     block, norm = nn.Identity(), nn.RMSNorm(WIDTH)
-    recorder, parcels = recording("layer.0")
-    hooks.attach(hooks.Probe("layer.0", block, WIDTH, stream), recorder)
+    recorder, step_outputs = recording("layer.0")
+    hooks.attach(hooks.HookSite("layer.0", block, WIDTH, stream), recorder)
     hooks.guard_residual_stream(block, norm, recorder)
     hidden, residual = torch.randn(2, ROWS, WIDTH, generator=torch.Generator().manual_seed(0))
     hidden[0] = torch.nan
     with torch.no_grad(), NoSyncs(), recorder.step():
-        recorder.expect("tokens", [Segment(1, 0, 0, ROWS)])
+        recorder.expect("tokens", [BatchSegment(1, 0, 0, ROWS)])
         block((hidden, residual))
         norm(hidden + residual if sums_to_stream else hidden)
-    parcels[0].settle()
-    assert bool(parcels[0].faults) is not sums_to_stream
+    step_outputs[0].synchronize()
+    assert bool(step_outputs[0].failures) is not sums_to_stream
 
 
 def test_mlp_act_when_the_activation_is_fused_with_a_rounding_to_fp8(monkeypatch):
     from vllm.model_executor.models import llama
 
-    from vlmtap.actors.vllm_glue.probes import find_probes
+    from vlmtap.actors.vllm_glue.probes import find_hook_sites
 
     class Projection(nn.Module):
         def forward(self, rows):
             return rows, None
 
     mlp = SimpleNamespace(gate_up_proj=Projection(), down_proj=Projection(), act_fn=None)
-    recorder, parcels = recording("mlp_act")
+    recorder, step_outputs = recording("mlp_act")
     site = Llama(LlamaConfig(intermediate_size=WIDTH)).block(0)["mlp_act"]
-    hooks.attach(*find_probes(SimpleNamespace(mlp=mlp), {"mlp_act": site}, 0, 1), recorder)
+    hooks.attach(*find_hook_sites(SimpleNamespace(mlp=mlp), {"mlp_act": site}, 0, 1), recorder)
     monkeypatch.setattr(llama, "maybe_fused_act_quant", lambda *_: SimpleNamespace(data="8 bits", scale=1))
     gate, up = torch.randn(2, ROWS, WIDTH)
     with recorder.step():
-        recorder.expect("tokens", [Segment(1, 0, 0, ROWS)])
+        recorder.expect("tokens", [BatchSegment(1, 0, 0, ROWS)])
         llama.LlamaMLP.forward(mlp, torch.cat([gate, up], dim=1))
-    assert not parcels[0].faults
-    torch.testing.assert_close(tensors(parcels[0])[0], (gate * gate.sigmoid() * up)[1:])
+    assert not step_outputs[0].failures
+    torch.testing.assert_close(tensors(step_outputs[0])[0], (gate * gate.sigmoid() * up)[1:])
 
 
 def test_keys_are_read_through_a_backend_of_two_kernels():

@@ -19,7 +19,7 @@ from tests.tiny import build, picture
 from vlmtap.actors.model.plan import plan_engine
 from vlmtap.messages import build_prompt
 from vlmtap.request import Request
-from vlmtap.settings import DEFAULT_PROMPT, EngineSettings, Prompting
+from vlmtap.settings import DEFAULT_PROMPT, EngineSettings, PromptSettings
 
 pytestmark = pytest.mark.engine
 
@@ -75,7 +75,7 @@ def test_features_match_transformers(url, model):
 
 
 def test_a_stored_row_with_a_prefill(url, model):
-    request = Request("a", build_prompt(Prompting(prefill="It is"), 1), (CAT,), tuple(TAPS))
+    request = Request("a", build_prompt(PromptSettings(prefill="It is"), 1), (CAT,), tuple(TAPS))
     with vlmtap.Client(url) as client:
         stored = client.store("probe", CAT, id="a", prefill="It is", taps=TAPS)
     assert_same(vlmtap.open(stored.store)["a"], expected(model, request))
@@ -90,7 +90,7 @@ def test_edits_and_operations_in_a_reply_and_in_a_store(url, model):
     }
     request = ask(taps, CAT, prompt="Why?", **fields)
     catalog = plan_engine(EngineSettings(model=model), None, generate=True, gpu=False).info.catalog
-    edits = catalog.bind_edits(request.editing.edits, request.editing.tensors)
+    edits = catalog.bind_edits(request.edit_settings.edits, request.edit_settings.tensors)
     wanted = reference_for(model).extract(request, catalog.bind(taps), edits=edits)
     with vlmtap.Client(url) as client:
         replied = client.extract(CAT, prompt="Why?", taps=taps, **fields)

@@ -18,8 +18,8 @@ from tests.store.records import MANIFEST
 from vlmtap.store import WriteSession, token_group
 from vlmtap.store.pages import read_pages
 from vlmtap.store.shuffle import buffer
-from vlmtap.store.shuffle.buffer import mix
-from vlmtap.store.shuffle.shares import RankShare
+from vlmtap.store.shuffle.buffer import shuffled_batches
+from vlmtap.store.shuffle.shares import RankPartition
 
 ROW_BYTES = 40
 
@@ -30,7 +30,7 @@ def epoch(batches):
 
 @given(st.integers(0, 60), st.integers(1, 9), st.integers(1, 5), st.integers(1, 5))
 def test_shares_tile_the_rows_and_give_every_rank_as_many_batches(rows, batch_size, ranks, workers):
-    shares = [RankShare(rows, batch_size, rank, ranks) for rank in range(ranks)]
+    shares = [RankPartition(rows, batch_size, rank, ranks) for rank in range(ranks)]
     assume(rows // ranks >= shares[0].batches)
     line = []
     for share in shares:
@@ -48,7 +48,9 @@ def test_shares_tile_the_rows_and_give_every_rank_as_many_batches(rows, batch_si
 def test_the_buffer_gives_back_what_it_took(sizes, cuts, capacity):
     rows = np.arange(sum(sizes))
     pieces = ({"ids": piece} for piece in np.split(rows, sorted(cuts)))
-    batches = [b["ids"] for b in mix(pieces, len(rows), iter(sizes), capacity, np.random.default_rng(0))]
+    batches = [
+        b["ids"] for b in shuffled_batches(pieces, len(rows), iter(sizes), capacity, np.random.default_rng(0))
+    ]
     assert list(map(len, batches)) == sizes and sorted(chain(*batches)) == list(rows)
 
 

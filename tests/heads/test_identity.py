@@ -99,7 +99,7 @@ def test_a_search_needs_the_columns_head_and_makes_the_stores_edits(start, monke
             pass
 
         def extract(self, request):
-            asked.append(request.editing)
+            asked.append(request.edit_settings)
             (bound,) = self.catalog.bind(request.taps)
             return Record(
                 "query", {}, {bound.column.name: torch.ones(bound.column.width)}, {}, {}, [1], [], ""
@@ -121,6 +121,6 @@ def test_a_search_needs_the_columns_head_and_makes_the_stores_edits(start, monke
     assert search("plain", "--tensor T=ones.npy") is None
     assert search("p", "--tensor T=ones.npy --head h=probe.safetensors") is None
     assert search("added", "--tensor T=ones.npy --head h=other.safetensors") is None
-    for editing in asked:
-        assert editing.edits == ("layer.0:all+add[T,1.0]", "layer.1:all+add[T,1.0]")
-        assert editing.tensors["T"].tolist() == [[1] * 256]
+    for edit_settings in asked:
+        assert edit_settings.edits == ("layer.0:all+add[T,1.0]", "layer.1:all+add[T,1.0]")
+        assert edit_settings.tensors["T"].tolist() == [[1] * 256]

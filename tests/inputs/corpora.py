@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from vlmtap.actors.prepare.files import fetched, to_picture
+from vlmtap.actors.prepare.files import fetch_media, to_picture
 from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.errors import BadRequestError
-from vlmtap.jobs.rows import draft_rows
+from vlmtap.jobs.rows import rows_to_requests
 from vlmtap.record import Failure
 from vlmtap.request import Embeddings, ImageSlot, Message
-from vlmtap.settings import Prompting, Sampling
+from vlmtap.settings import PromptSettings, SamplingSettings
 
 SLOT = ImageSlot()
 
@@ -56,11 +56,13 @@ def user(*content):
 
 
 def as_a_preparer_sees(image):
-    return image if isinstance(image, Embeddings) else np.asarray(to_picture(fetched(image)))
+    return image if isinstance(image, Embeddings) else np.asarray(to_picture(fetch_media(image)))
 
 
-def load(table, **prompting):
-    drafts, failures = draft_rows(table, Prompting(**prompting), Sampling(), ("final",), refer=True)
+def load(table, **prompt_settings):
+    drafts, failures = rows_to_requests(
+        table, PromptSettings(**prompt_settings), SamplingSettings(), ("final",), refer=True
+    )
     requests = []
     for request in drafts:
         try:
@@ -82,8 +84,8 @@ def parquet(path, rows):
     return path
 
 
-def rows_of(path, prompting=None, **settings):
-    corpus = find_corpus(str(path), CorpusSettings(**settings), prompting)
+def rows_of(path, prompt_settings=None, **settings):
+    corpus = find_corpus(str(path), CorpusSettings(**settings), prompt_settings)
     table = pa.concat_tables(corpus.tables())
     assert pa.concat_tables(corpus.tables(ids_only=True)) == table.select(["id"])
     assert corpus.meta_type == (table["meta"].type if "meta" in table.column_names else None)

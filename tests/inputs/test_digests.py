@@ -13,22 +13,28 @@ import pytest
 from PIL import Image
 
 from tests.inputs.corpora import encode, png, rows_of, tar_of, write
-from vlmtap.actors.prepare.files import fetched
+from vlmtap.actors.prepare.files import fetch_media
 from vlmtap.actors.prepare.hashes import content_hash, pixel_hash
 from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.errors import UsageError
 from vlmtap.jobs import changes
-from vlmtap.jobs.changes import Verdict, compare_rows
+from vlmtap.jobs.changes import RowStatus, compare_rows
 from vlmtap.jobs.deep_images import refuse_rescaled_images
 from vlmtap.jobs.digests import load_with_digests, row_digests
-from vlmtap.jobs.rows import draft_rows
+from vlmtap.jobs.rows import rows_to_requests
 from vlmtap.record import InputHashes
-from vlmtap.settings import Prompting, Sampling
+from vlmtap.settings import PromptSettings, SamplingSettings
 from vlmtap.store import open_location
 from vlmtap.store.row_digest import RowDigest, hash_of_labels
 
 IMAGE, SAME_SIZE, LONGER = png(1) + b"one", png(1) + b"two", png(1) + b"longer"
-LOAD = partial(draft_rows, prompting=Prompting(), sampling=Sampling(), taps=("final",), refer=True)
+LOAD = partial(
+    rows_to_requests,
+    prompt_settings=PromptSettings(),
+    sampling=SamplingSettings(),
+    taps=("final",),
+    refer=True,
+)
 
 
 def digest_of(path):
@@ -38,7 +44,7 @@ def digest_of(path):
 def digest_of_rows(rows):
     """As a job stores it."""
     (request,), _ = load_with_digests(LOAD, rows)
-    content = content_hash([fetched(image) for image in request.images])
+    content = content_hash([fetch_media(image) for image in request.images])
     return RowDigest.parse(request.digest).with_hashes(InputHashes(content, pixel_hash([])))
 
 
@@ -55,7 +61,7 @@ def verdict(path, digest):
 @pytest.fixture
 def fetches(monkeypatch):
     calls = []
-    monkeypatch.setattr(changes, "fetched", lambda image: calls.append(image) or fetched(image))
+    monkeypatch.setattr(changes, "fetch_media", lambda image: calls.append(image) or fetch_media(image))
     return calls
 
 
@@ -95,25 +101,27 @@ def test_an_image_is_compared_by_its_content_wherever_it_lies(tmp_path, image):
     pq.write_table(pa.table({"id": ["a"], "image": [image]}), folder.parent / "a.parquet")
     write(folder.parent, {"a.tar": tar_of({"a.png": image}), "a.csv": "id,image\na,moved/a.png"})
     for stored, changed in [(digest, image is not IMAGE), (as_first_released(digest), image is LONGER)]:
-        assert [verdict(path, stored) is Verdict.CHANGED for path in folder.parent.iterdir()] == [changed] * 5
+        assert [verdict(path, stored) is RowStatus.CHANGED for path in folder.parent.iterdir()] == [
+            changed
+        ] * 5
 
 
 def test_a_file_is_hashed_again_only_if_it_was_written(tmp_path, fetches):
     file = write(tmp_path, {"a.png": IMAGE})
     digest = digest_of(tmp_path)
-    assert (verdict(tmp_path, digest), len(fetches)) == (Verdict.SAME, 0)
+    assert (verdict(tmp_path, digest), len(fetches)) == (RowStatus.SAME, 0)
     os.utime(file, (1, 1))
-    assert (verdict(tmp_path, digest), len(fetches)) == (Verdict.SAME, 1)
+    assert (verdict(tmp_path, digest), len(fetches)) == (RowStatus.SAME, 1)
     file.write_bytes(SAME_SIZE)
     os.utime(file, (2, 2))
-    assert verdict(tmp_path, digest) is Verdict.CHANGED
+    assert verdict(tmp_path, digest) is RowStatus.CHANGED
 
 
 def test_another_file_of_the_same_size_and_time_is_another_image(tmp_path):
     for name, image in [("a.png", IMAGE), ("b/a.png", SAME_SIZE)]:
         os.utime(write(tmp_path, {name: image}), (1, 1))
     digest = digest_of(write(tmp_path, {"a.csv": "id,image\na,a.png"}))
-    assert verdict(write(tmp_path, {"a.csv": "id,image\na,b/a.png"}), digest) is Verdict.CHANGED
+    assert verdict(write(tmp_path, {"a.csv": "id,image\na,b/a.png"}), digest) is RowStatus.CHANGED
 
 
 def test_an_array_of_the_same_shape_is_compared_by_its_values():
@@ -122,8 +130,8 @@ def test_an_array_of_the_same_shape_is_compared_by_its_values():
         for n in (1, 2)
     )
     assert [[compare_rows(rows, [digest_of_rows(first)], LOAD)[0].verdict] for rows in (first, second)] == [
-        [Verdict.SAME],
-        [Verdict.CHANGED],
+        [RowStatus.SAME],
+        [RowStatus.CHANGED],
     ]
 
 
@@ -133,8 +141,8 @@ def test_a_row_whose_image_is_gone_stands_unless_it_names_another(tmp_path):
     digest = digest_of(write(tmp_path, {"one.csv": "id,image\na,a.png"}))
     (tmp_path / "a.png").unlink()
     assert [one.verdict for one in compare_rows(rows[:2], [digest] * 2, LOAD)] == [
-        Verdict.UNCHECKED,
-        Verdict.CHANGED,
+        RowStatus.UNCHECKED,
+        RowStatus.CHANGED,
     ]
 
 
@@ -143,10 +151,10 @@ def test_text_and_labels_are_compared_however_they_are_saved(tmp_path):
     digest = digest_of(write(tmp_path, {"a.csv": "id,image,prompt,label\na,a.png,Qué?,x"}))
     line = '{"prompt": "Qu\\u00e9?", "image": "a.png", "id": "a", "label": "x"}'
     edits = {
-        ("", ""): Verdict.SAME,
-        ('"x"', '"y"'): Verdict.RELABELLED,
-        ("?", "!"): Verdict.CHANGED,
-        ('"a.png"', '["a.png", "a.png"]'): Verdict.CHANGED,
+        ("", ""): RowStatus.SAME,
+        ('"x"', '"y"'): RowStatus.RELABELLED,
+        ("?", "!"): RowStatus.CHANGED,
+        ('"a.png"', '["a.png", "a.png"]'): RowStatus.CHANGED,
     }
     for edit, expected in edits.items():
         path = write(tmp_path, {"a.jsonl": line.replace(*edit)})
@@ -155,17 +163,17 @@ def test_text_and_labels_are_compared_however_they_are_saved(tmp_path):
 
 def test_other_labels_without_any_digest_may_be_those_of_another_row(tmp_path):
     path = write(tmp_path, {"a.png": IMAGE, "a.csv": "id,image,label\na,a.png,x"})
-    for label, expected in [("x", Verdict.SAME), ("y", Verdict.CHANGED)]:
+    for label, expected in [("x", RowStatus.SAME), ("y", RowStatus.CHANGED)]:
         assert verdict(path, RowDigest(labels=hash_of_labels({"image": "a.png", "label": label}))) is expected
 
 
 @pytest.mark.parametrize(
     ("path", "expected", "downloads"),
     [
-        ("same/a.png?page=1&X-Amz-Signature=new", Verdict.SAME, 0),
-        ("other/a.png?page=1", Verdict.CHANGED, 1),
-        ("same/a.png?page=gone", Verdict.CHANGED, 1),
-        ("moved/same/a.png", Verdict.RELABELLED, 1),  # `meta` has the URL
+        ("same/a.png?page=1&X-Amz-Signature=new", RowStatus.SAME, 0),
+        ("other/a.png?page=1", RowStatus.CHANGED, 1),
+        ("same/a.png?page=gone", RowStatus.CHANGED, 1),
+        ("moved/same/a.png", RowStatus.RELABELLED, 1),  # `meta` has the URL
     ],
 )
 def test_a_url_is_compared_whole_less_its_credentials(tmp_path, server, fetches, path, expected, downloads):
@@ -179,9 +187,9 @@ def test_an_image_on_s3_is_fetched_only_if_its_etag_differs(s3_url, tmp_path, fe
     open_location(s3_url).put("a.png", IMAGE, replace=True)
     corpora = [s3_url, write(tmp_path, {"a.csv": f"id,image\na,{s3_url}/a.png"})]
     digests = list(map(digest_of, corpora))
-    assert list(map(verdict, corpora, digests)) == [Verdict.SAME] * 2 and not fetches
+    assert list(map(verdict, corpora, digests)) == [RowStatus.SAME] * 2 and not fetches
     open_location(s3_url).put("a.png", SAME_SIZE, replace=True)
-    assert list(map(verdict, corpora, digests)) == [Verdict.CHANGED] * 2
+    assert list(map(verdict, corpora, digests)) == [RowStatus.CHANGED] * 2
 
 
 def test_a_first_release_row_of_a_dark_16_bit_image_stops_a_resume(tmp_path):

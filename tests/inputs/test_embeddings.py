@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 from tests.inputs.corpora import SLOT, read, write
 from tests.tiny import build, picture
 from vlmtap.actors.model.plan import plan_engine
-from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.prepare.prompter import PromptProcessor
 from vlmtap.messages import build_prompt
 from vlmtap.record import Column, Record
 from vlmtap.request import Request
-from vlmtap.settings import EngineSettings, Prompting
+from vlmtap.settings import EngineSettings, PromptSettings
 from vlmtap.store import Manifest
 from vlmtap.store.encoding import PendingRows
 
@@ -103,9 +103,11 @@ def test_a_store_feeds_its_image_embeds_back(tmp_path):
 def test_stored_embeddings_get_the_prompt_that_their_pixels_had(tmp_path, family, processor_args):
     settings = EngineSettings(model=str(build(family, tmp_path / "model")), processor_args=processor_args)
     plan = plan_engine(settings, None, False, gpu=False)
-    prompter = Prompter(plan)
+    prompt_processor = PromptProcessor(plan)
     images = (picture(230, 70), picture(70, 168), picture(120, 120))
-    layout = prompter.prepare(Request("a", build_prompt(Prompting(), len(images)), images)).layout
+    layout = prompt_processor.prepare(
+        Request("a", build_prompt(PromptSettings(), len(images)), images)
+    ).layout
 
     (tap,) = plan.info.catalog.bind(["e=image_embeds"])
     patches = [
@@ -122,4 +124,4 @@ def test_stored_embeddings_get_the_prompt_that_their_pixels_had(tmp_path, family
     manifest, store = Manifest({}, (tap.column,)), tmp_path / "store"
     write(store, {"_vlmtap.json": manifest.to_json()})
     pq.write_table(shard_of(record, manifest), store / "part-0.parquet")
-    assert prompter.prepare(read(store)[0]["a"]).layout.token_ids == layout.token_ids
+    assert prompt_processor.prepare(read(store)[0]["a"]).layout.token_ids == layout.token_ids

@@ -10,7 +10,7 @@ import pytest
 from tests.inputs.corpora import SLOT, png, prompts, read, rows_of, shades, skipped_in, tar_of, user, write
 from vlmtap.corpus.formats import text
 from vlmtap.errors import UsageError
-from vlmtap.settings import Prompting
+from vlmtap.settings import PromptSettings
 
 IMAGES = {"a.png": png(1), "b.png": png(2)}
 ROW = {"id": "r1", "image": "a.png", "question": "What?", "regions": [{"id": "k1", "image": "b.png"}]}
@@ -203,14 +203,14 @@ def test_questions_beside_loose_images_are_not_ignored(tmp_path):
     manifest(tmp_path, "metadata.jsonl", questions())
     with pytest.raises(UsageError, match=r"metadata\.jsonl has questions.*--prompt"):
         rows_of(tmp_path)
-    assert rows_of(tmp_path, Prompting(prompt="Describe."))["id"].to_pylist() == list(IMAGES)
+    assert rows_of(tmp_path, PromptSettings(prompt="Describe."))["id"].to_pylist() == list(IMAGES)
 
 
 def test_questions_inside_a_zip_are_not_ignored(tmp_path):
     path = zip_of(tmp_path / "a.zip", {**IMAGES, "metadata.jsonl": questions()})
     with pytest.raises(UsageError, match=r"metadata\.jsonl in .* has questions.*--prompt"):
         rows_of(path)
-    assert rows_of(path, Prompting(prompt="Describe."))["id"].to_pylist() == list(IMAGES)
+    assert rows_of(path, PromptSettings(prompt="Describe."))["id"].to_pylist() == list(IMAGES)
 
 
 def test_labels_beside_or_inside_a_zip_leave_it_the_corpus(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from tests.inputs.corpora import SLOT, load, png, read, rows_of, shades, tar_of, user, write
 from vlmtap.errors import UsageError
 from vlmtap.jobs import rows
-from vlmtap.settings import DEFAULT_PROMPT, Prompting, Sampling
+from vlmtap.settings import DEFAULT_PROMPT, PromptSettings, SamplingSettings
 
 PHOTOS = {"a.JPG": 1, "_DSC1.jpg": 2, "été 2024/x [1].png": 3, "été 2024/deep/y.webp": 4, "z/a+b%20.jpg": 5}
 CLUTTER = [".DS_Store", "._a.JPG", "Thumbs.db", "notes.txt", "__MACOSX/a.jpg", ".cache/b.jpg", "labels.csv"]
@@ -71,7 +71,9 @@ def test_each_bad_file_fails_alone_and_only_when_loaded(tmp_path):
 def test_a_file_goes_to_a_jobs_own_engines_as_a_reference_and_to_a_service_as_bytes(tmp_path):
     write(tmp_path, {"a.png": png(1)})
     (own,), (served,) = (
-        rows.draft_rows(rows_of(tmp_path), Prompting(), Sampling(), ("final",), refer=refer)[0]
+        rows.rows_to_requests(
+            rows_of(tmp_path), PromptSettings(), SamplingSettings(), ("final",), refer=refer
+        )[0]
         for refer in (True, False)
     )
     assert own.images[0].blob["location"] == os.fsencode(tmp_path / "a.png")

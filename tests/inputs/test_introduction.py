@@ -110,8 +110,8 @@ def dry_run(monkeypatch, tmp_path):
 def test_a_dry_run_shows_the_prompt_as_the_model_sees_it(dry_run, qwen):
     result = dry_run(qwen, (84, 56))
     tokens = result.sizes[1].row_counts[0]
-    assert f"({tokens} tokens)" in result.introduction
-    assert "<|image_pad|>[x6]<|vision_end|>\n  Why?\n  ASSISTANT:" in result.introduction
+    assert f"({tokens} tokens)" in result.startup_report
+    assert "<|image_pad|>[x6]<|vision_end|>\n  Why?\n  ASSISTANT:" in result.startup_report
 
 
 def test_a_dry_run_refuses_an_image_that_fills_the_context(dry_run, qwen):
@@ -129,5 +129,5 @@ def test_a_dry_run_does_not_make_up_the_tokens_of_an_unknown_family(dry_run, qwe
     )
     result = dry_run(model, (84, 56))
     assert [row[1] for row in result.table()[1:]] == ["[256]", "[unknown, 256]"]
-    assert "unknown" in result.introduction
+    assert "unknown" in result.startup_report
     assert "unknown" in str(result)

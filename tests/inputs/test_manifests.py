@@ -13,7 +13,7 @@ from vlmtap.corpus import find, parts
 from vlmtap.errors import UsageError
 from vlmtap.jobs.job import Job
 from vlmtap.request import Message
-from vlmtap.settings import Prompting
+from vlmtap.settings import PromptSettings
 
 CSV = 'id,image,prompt,label\n000123,img/a.png,"What, exactly?",cat\n000124,img/é.png,Décris,dog\n'
 ROWS = list(csv.DictReader(io.StringIO(CSV)))
@@ -168,7 +168,7 @@ def test_a_base64_cell_is_an_image(manifest):
 def test_a_rows_own_text_wins_over_the_default(manifest):
     path = manifest("m.csv", "id,image,question,answer\n1,img/a.png,Own?,Yes\n2,img/a.png,,\n")
     system = Message("system", ("Be brief",))
-    rows = rows_of(path, Prompting(prompt="Default?"), prompt_column="question", answer_column="answer")
+    rows = rows_of(path, PromptSettings(prompt="Default?"), prompt_column="question", answer_column="answer")
     requests, _ = load(rows, prompt="Default?", system="Be brief")
     assert requests["1"].prompt == (system, user(SLOT, "Own?"), Message("assistant", ("Yes",)))
     assert requests["2"].prompt == (system, user(SLOT, "Default?"))

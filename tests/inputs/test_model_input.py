@@ -12,7 +12,7 @@ from tests.jobs.mock_engine import INFO
 from vlmtap.corpus import find
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.jobs.job import Job
-from vlmtap.question import Question
+from vlmtap.question import RequestFields
 from vlmtap.request import Message
 
 LABELLED = {"id": "r", "image": "a.png", "question": "A dot?", "answer": "yes"}
@@ -30,8 +30,8 @@ def table_of(path, taps=None, **values):
 
 
 def run(path, taps=None, **values):
-    prompting = {name: values[name] for name in values.keys() & {"prompt"}}
-    return load(table_of(path, taps, **values), **prompting)
+    prompt_settings = {name: values[name] for name in values.keys() & {"prompt"}}
+    return load(table_of(path, taps, **values), **prompt_settings)
 
 
 def said(*parts):
@@ -183,8 +183,8 @@ def test_bounds_are_refused_without_a_video(tmp_path):
     with pytest.raises(UsageError, match="apply to videos"):
         job_for(jsonl(tmp_path, LABELLED | {"t": 1}), start_column="t")
     with pytest.raises(BadRequestError, match="has none"):
-        Question(start=1).draft(INFO)
-    (video,) = Question(video=b"", start=1, end=2).draft(INFO)[1]
+        RequestFields(start=1).to_request(INFO)
+    (video,) = RequestFields(video=b"", start=1, end=2).to_request(INFO)[1]
     assert (video.start, video.end) == (1, 2)
 
 
@@ -210,7 +210,7 @@ def test_an_image_parts_option_is_refused_on_every_route(tmp_path, option, typed
     messages = said({**typed, "image": "a.png", option: 56}, "Why?")
     assert f"{option} is not read" in run(jsonl(tmp_path, {"id": "r", "messages": messages}))[1]["r"].cause
     with pytest.raises(BadRequestError, match=f"{option} is not read"):
-        Question(messages=messages).draft(INFO)
+        RequestFields(messages=messages).to_request(INFO)
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,7 @@ def test_parts_without_a_type_are_read(tmp_path, parts):
     for path in (jsonl(tmp_path, row), parquet(tmp_path / "m.parquet", [row])):
         requests, _ = run(path)
         assert (shades(requests), requests["r"].prompt) == ({"r": [2]}, (ASKED,))
-    request, images = Question(messages=row["messages"]).draft(INFO)
+    request, images = RequestFields(messages=row["messages"]).to_request(INFO)
     assert (request.prompt, images) == ((ASKED,), ["b.png"])
 
 

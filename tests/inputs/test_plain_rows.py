@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vlmtap.corpus.columns import Columns
-from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.layout import CorpusLayout, Origin
 from vlmtap.corpus.schema import Entry
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.tables import convert_text
@@ -69,7 +69,7 @@ META = pa.struct({"label": pa.string(), "audio": pa.string()})
 def test_both_ways_give_the_same_rows(columns, rows, folder):
     rows = [{name: row[name] for name in (*columns.read, *META.names)} for row in rows]
     table = pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(rows[0], pa.string())))
-    layout, origin = Layout(columns, META, CorpusSettings()), Origin("m.csv", f"{folder}/m.csv")
+    layout, origin = CorpusLayout(columns, META, CorpusSettings()), Origin("m.csv", f"{folder}/m.csv")
     numbers = range(2, 2 * len(rows) + 2, 2)
     expected = layout.rows(list(map(Entry, numbers, rows)), origin)
     assert convert_text(table, numbers, layout, origin, ids_only=False) == expected
@@ -77,11 +77,11 @@ def test_both_ways_give_the_same_rows(columns, rows, folder):
 
 
 def test_plain_rows_are_not_converted_one_by_one(monkeypatch):
-    monkeypatch.delattr(Layout, "rows")
+    monkeypatch.delattr(CorpusLayout, "rows")
     table = pa.table(
         {"id": [7, 8], "image": ["d/é 1.png", "https://h/b?s=1"], "q": ["<image>\nWhy?", "How?"]}
     )
-    layout = Layout(Columns(id="id", images=("image",), prompt="q"), None, CorpusSettings())
+    layout = CorpusLayout(Columns(id="id", images=("image",), prompt="q"), None, CorpusSettings())
     rows = convert_text(table, range(2), layout, Origin("m", "/data/m"), ids_only=False).to_pylist()
     assert [(row["id"], row["images"][0]["location"].decode(), row["prompt"]) for row in rows] == [
         ("7", "/data/d/é 1.png", "<image>\nWhy?"),
@@ -96,20 +96,22 @@ def test_ids_of_whole_columns_are_those_of_the_first_release(answer):
     table = pa.table(
         {"image": ["a.png"], "q": ["Why?"], "a": pa.array([answer], None if answer else "string")}
     )
-    layout = Layout(Columns(images=("image",), prompt="q", answer="a", by_path=True), None, CorpusSettings())
+    layout = CorpusLayout(
+        Columns(images=("image",), prompt="q", answer="a", by_path=True), None, CorpusSettings()
+    )
     assert convert_text(table, [1], layout, Origin("m", "/m"), ids_only=True)["id"].to_pylist() == [expected]
 
 
 def test_a_signed_url_inside_another_is_cleaned_in_a_whole_column():
     url = "https://proxy/fit/https%3A%2F%2Fh%2Fa.png%3FX-Amz-Signature%3DSECRET"
-    layout = Layout(Columns(images=("image",), by_path=True), None, CorpusSettings())
+    layout = CorpusLayout(Columns(images=("image",), by_path=True), None, CorpusSettings())
     ids = convert_text(pa.table({"image": [url]}), [1], layout, Origin("m", "/m"), ids_only=True)["id"]
     assert ids[0].as_py().startswith("https://proxy/fit/") and "SECRET" not in ids[0].as_py()
 
 
 def test_values_that_do_not_fit_their_type_are_kept():
     meta_type = pa.struct({"n": pa.int64(), "_extra": pa.string()})
-    layout = Layout(Columns(prompt="q"), meta_type, CorpusSettings())
+    layout = CorpusLayout(Columns(prompt="q"), meta_type, CorpusSettings())
     table = pa.table({"q": ["Why?"], "n": ["many"], "new": [True]})
     (meta,) = convert_text(table, [1], layout, Origin("m", "/m"), ids_only=False)["meta"].to_pylist()
     assert meta == {"n": None, "_extra": '{"n": "many", "new": true}'}

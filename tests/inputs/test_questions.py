@@ -5,7 +5,7 @@ import pytest
 from tests.inputs.corpora import SLOT, jsonl, parquet, png, prompts, read, rows_of, shades, user
 from vlmtap.errors import UsageError
 from vlmtap.request import Message
-from vlmtap.settings import DEFAULT_PROMPT, Prompting
+from vlmtap.settings import DEFAULT_PROMPT, PromptSettings
 
 DEFAULT = (user(SLOT, DEFAULT_PROMPT),)
 SYSTEM = Message("system", ("Reply in Dutch.",))
@@ -57,7 +57,7 @@ def test_labels_with_such_names_stay_labels(tmp_path):
 
 def test_flags_win_over_columns_that_are_only_likely(tmp_path):
     path = jsonl(tmp_path, {"image": "a.png", "query": "How many?", "system": "Reply in Dutch."})
-    (row,) = rows_of(path, Prompting(prompt="Own", system="Brief")).to_pylist()
+    (row,) = rows_of(path, PromptSettings(prompt="Own", system="Brief")).to_pylist()
     assert (row["id"], row["prompt"], row["messages"]) == ("a.png", None, None)
 
 

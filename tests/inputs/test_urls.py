@@ -19,12 +19,12 @@ from tests.inputs.test_images import UPRIGHT, oriented
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.io import addresses, connections
 from vlmtap.io import download as downloads
-from vlmtap.io.download import Policy, download
-from vlmtap.jobs.rows import draft_rows
-from vlmtap.settings import Prompting, Sampling
+from vlmtap.io.download import DownloadPolicy, download
+from vlmtap.jobs.rows import rows_to_requests
+from vlmtap.settings import PromptSettings, SamplingSettings
 
 PHOTO = oriented(6)
-QUICK = Policy(max_bytes=10_000, backoff_seconds=0)
+QUICK = DownloadPolicy(max_bytes=10_000, backoff_seconds=0)
 
 
 class Site(BaseHTTPRequestHandler):
@@ -109,7 +109,7 @@ def test_a_url_list(tmp_path, site):
 
 def test_the_feeder_leaves_urls_to_the_preparers(tmp_path, site):
     rows = rows_of(write(tmp_path, {"urls.csv": f"id,url\na,{site.url}/a"}))
-    (request,), _ = draft_rows(rows, Prompting(), Sampling(), ("final",), refer=True)
+    (request,), _ = rows_to_requests(rows, PromptSettings(), SamplingSettings(), ("final",), refer=True)
     assert request.images[0].blob["location"] == f"{site.url}/a".encode()
     assert not site.visits
 
@@ -130,7 +130,7 @@ def test_a_slow_server_is_given_up(site, limit, path, cause):
 def test_the_limit_counts_bytes_after_decompression(site):
     with pytest.raises(TooLargeError):
         download(f"{site.url}/bomb")
-    assert download(f"{site.url}/bomb", Policy()) == bytes(20_000)
+    assert download(f"{site.url}/bomb", DownloadPolicy()) == bytes(20_000)
 
 
 def test_retries_wait_as_long_as_the_server_asks(site, monkeypatch):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.inputs.corpora import SLOT, parquet, png, tar_of, user, write
-from vlmtap.actors.prepare.files import fetched
+from vlmtap.actors.prepare.files import fetch_media
 from vlmtap.errors import UsageError
 from vlmtap.jobs.job import Job
 from vlmtap.request import Video
@@ -16,7 +16,7 @@ FILES = {"a.mp4": b"first", "b.MOV": b"second"}
 def read(source, **flags):
     job = Job.check(source, "store", None, {"model": "m", **flags})
     loaded = [job.loader()(table) for table in job.corpus.tables()]
-    requests = {one.id: (one.prompt, *map(fetched, one.images)) for some, _ in loaded for one in some}
+    requests = {one.id: (one.prompt, *map(fetch_media, one.images)) for some, _ in loaded for one in some}
     return requests, {one.id: one.cause for _, some in loaded for one in some}
 
 

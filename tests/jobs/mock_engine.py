@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vlmtap.actors.prepare.files import fetched, to_picture
+from vlmtap.actors.prepare.files import fetch_media, to_picture
 from vlmtap.actors.prepare.hashes import content_hash, pixel_hash
 from vlmtap.catalog import Catalog, Point
 from vlmtap.deployments.writing import write_shard
@@ -97,7 +97,7 @@ class MockEngine:
         )
 
     def prepare(self, request):
-        files = [fetched(image) for image in request.images]
+        files = [fetch_media(image) for image in request.images]
         pixel = to_picture(files[0]).getpixel((0, 0)) if files else [0, 0, 0]
         hashes = InputHashes(content_hash(files), pixel_hash([np.array(pixel) + self.brightness]))
         return pixel, PreparedInput(self.prompts.get(request.id, [1, 2]), hashes)

@@ -270,7 +270,7 @@ def test_a_redo_keeps_the_old_row_until_its_successor_is_stored(ran, tmp_path, m
     (folder / "02.png").write_bytes(b"<html>")
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(extraction, "apply_successors", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(extraction, "apply_replacements", Mock(side_effect=KeyboardInterrupt))
         redo()
     assert stored(output) == before and len(vlmtap.open(output)) == 3
     assert not vlmtap.open(output).summary()["reconciled"]

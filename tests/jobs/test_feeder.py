@@ -21,8 +21,8 @@ from vlmtap.deployments import writing
 from vlmtap.deployments.writing import write_shard
 from vlmtap.jobs import feeder
 from vlmtap.jobs.feeder import STOP, Feeder
-from vlmtap.jobs.feeding import Tally
-from vlmtap.jobs.outcome import Outcome
+from vlmtap.jobs.feeding import JobCounts
+from vlmtap.jobs.outcome import BatchOutcome
 from vlmtap.jobs.progress import Progress
 from vlmtap.jobs.summary import progress_bar
 from vlmtap.record import Failure
@@ -59,22 +59,22 @@ def load(rows):
     return requests(ids), []
 
 
-def feed(engine, target, ids, alone=False, mishaps=(), notes=None):
+def feed(engine, target, ids, alone=False, mishaps=(), cluster_state=None):
     """`mishaps` are raised by the first calls, after the engine has done the work."""
     mishaps = list(mishaps)
 
     def answer(batch, timeout_s):
-        receipt = asyncio.run(write_shard(engine, batch))
+        batch_result = asyncio.run(write_shard(engine, batch))
         if mishaps:
             raise mishaps.pop(0)
-        return receipt
+        return batch_result
 
     method = SimpleNamespace(remote=lambda batch: SimpleNamespace(result=partial(answer, batch)))
     handle = SimpleNamespace(write_shard=method)
-    notes = Notes() if notes is None else notes
+    cluster_state = Notes() if cluster_state is None else cluster_state
     for _ in range(20):  # Ray runs a dead feeder's call again in a new one.
         with suppress(Killed):
-            return Feeder(lambda: handle, target, load, notes, alone).feed(pa.table({"id": ids}))
+            return Feeder(lambda: handle, target, load, cluster_state, alone).feed(pa.table({"id": ids}))
     pytest.fail("the feeder dies without end")
 
 
@@ -108,14 +108,14 @@ def test_a_batch_is_cut_at_a_limit_and_goes_on_after_what_it_stored(target, monk
 
 
 def test_progress_counts_rows_under_way_once_and_names_the_commonest_wait():
-    tally, activities, bar = Tally(0, 1), [], progress_bar(100, io.StringIO())
-    progress = Progress(bar, tally, lambda: activities)
+    job_counts, activities, bar = JobCounts(0, 1), [], progress_bar(100, io.StringIO())
+    progress = Progress(bar, job_counts, lambda: activities)
     progress.look()
     assert (bar.n, bar.postfix) == (0, "waits for input")
     activities[:] = Activity(7, "the store"), Activity(5, "the store"), Activity(1, "preparers")
     progress.look()
     assert (bar.n, bar.postfix) == (13, "waits for the store")
-    tally.add(Outcome(stored=9, failed=1))
+    job_counts.add(BatchOutcome(stored=9, failed=1))
     del activities[0]
     progress.look()
     assert (bar.n, bar.postfix) == (16, "1 failed, waits for the store")
@@ -145,17 +145,17 @@ def test_a_feeder_alone_finds_the_culprits(target, culprits):
 
 
 def test_one_crash_does_not_condemn_a_row(target):
-    assert feed(MockEngine(), target, ["a"], alone=True, mishaps=[ActorDiedError()]) == Outcome(stored=1)
+    assert feed(MockEngine(), target, ["a"], alone=True, mishaps=[ActorDiedError()]) == BatchOutcome(stored=1)
 
 
 @pytest.mark.parametrize("loss", [OutOfMemoryError("worker 1"), NodeDiedError("node 1")])
 def test_a_shard_is_sent_again_however_its_replica_was_lost(target, loss):
-    assert feed(MockEngine(), target, ["a"], mishaps=[loss]) == Outcome(stored=1)
+    assert feed(MockEngine(), target, ["a"], mishaps=[loss]) == BatchOutcome(stored=1)
 
 
 def test_a_row_is_blamed_for_two_kills_for_memory_but_not_for_one_told_twice(target):
     first, second = OutOfMemoryError("worker 1"), OutOfMemoryError("worker 2")
-    assert feed(MockEngine(), target, ["a"], alone=True, mishaps=[first, first]) == Outcome(stored=1)
+    assert feed(MockEngine(), target, ["a"], alone=True, mishaps=[first, first]) == BatchOutcome(stored=1)
     blamed = feed(MockEngine(), target, ["b"], alone=True, mishaps=[first, second]).example
     assert (blamed.id, blamed.stage) == ("b", "engine")
     assert blamed.cause.endswith("the node ran out of memory")
@@ -164,18 +164,20 @@ def test_a_row_is_blamed_for_two_kills_for_memory_but_not_for_one_told_twice(tar
 def test_rows_that_kill_feeders_are_found_and_no_shard_is_written_twice(target, monkeypatch):
     monkeypatch.setattr(feeder, "SHARD_INPUT_BYTES", 12 * 32)
     ids = [f"deadly:{number}" if number in (40, 45) else str(number) for number in range(50)]
-    engine, notes = MockEngine(), Notes()
-    among_others = feed(engine, target, ids, notes=notes)
+    engine, cluster_state = MockEngine(), Notes()
+    among_others = feed(engine, target, ids, cluster_state=cluster_state)
     assert (among_others.stored, among_others.failed, among_others.suspects["id"].to_pylist()) == (0, 0, ids)
-    assert feed(engine, target, ids, alone=True, notes=notes).stored == 48
+    assert feed(engine, target, ids, alone=True, cluster_state=cluster_state).stored == 48
     assert [failure.id for failure in vlmtap.open(target.url).errors()] == ["deadly:40", "deadly:45"]
     assert engine.ran == [name for name in ids if name.isdigit()]
 
 
 def test_a_feeder_that_is_killed_once_loses_nothing_and_leaves_no_note(target):
-    notes = Notes()
-    assert feed(MockEngine(), target, ["a"], mishaps=[Killed()], notes=notes) == Outcome(stored=1)
-    assert not notes
+    cluster_state = Notes()
+    assert feed(MockEngine(), target, ["a"], mishaps=[Killed()], cluster_state=cluster_state) == BatchOutcome(
+        stored=1
+    )
+    assert not cluster_state
 
 
 def test_a_feeder_that_always_dies_after_reading_stops_the_job(target):
@@ -186,7 +188,7 @@ def test_a_feeder_that_always_dies_after_reading_stops_the_job(target):
 def test_a_feeder_sends_nothing_once_told_to_stop(target):
     engine = MockEngine()
     with pytest.raises(vlmtap.UsageError, match="the model changed"):
-        feed(engine, target, ["a"], notes=Notes({STOP: vlmtap.UsageError("the model changed")}))
+        feed(engine, target, ["a"], cluster_state=Notes({STOP: vlmtap.UsageError("the model changed")}))
     assert engine.ran == []
 
 
@@ -202,12 +204,12 @@ def test_large_images_make_smaller_shards(target, monkeypatch):
      (9000, 0, 300, 1000, False), (0, 0, 300, 300, False)],
 )  # fmt: skip
 def test_a_high_share_of_failures_stops_a_job_with_rows_left(skipped, stored, failed, pending, stops):
-    tally = Tally(skipped, max_failed_share=0.5)
-    tally.add(Outcome(stored, failed, Failure("a.jpg", "read", "no such file")))
+    job_counts = JobCounts(skipped, max_failed_share=0.5)
+    job_counts.add(BatchOutcome(stored, failed, Failure("a.jpg", "read", "no such file")))
     if stops:
         with pytest.raises(
             vlmtap.VlmtapError, match=r"101 of 200 rows failed, such as 'a\.jpg': no such file"
         ):
-            tally.check_share(pending)
+            job_counts.check_share(pending)
     else:
-        tally.check_share(pending)
+        job_counts.check_share(pending)

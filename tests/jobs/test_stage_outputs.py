@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from vlmtap.errors import UsageError
-from vlmtap.jobs.stage.outputs import Outputs
+from vlmtap.jobs.stage.outputs import OutputColumns
 from vlmtap.record import Column, Failure, Record
 
 COLUMNS = {
@@ -28,7 +28,7 @@ def record(rows):
     "results", [[FAILURE, record(2), record(0), FAILURE, record(3)], [record(1)], [record(0)], [FAILURE]]
 )
 def test_each_row_gets_its_own_values(tmp_path, results):
-    outputs = Outputs(list(COLUMNS.values()), generates=True)
+    outputs = OutputColumns(list(COLUMNS.values()), generates=True)
     table = outputs.appended(pa.table({"n": range(len(results))}), results)
     assert table.schema == outputs.appended(pa.table({"n": [0]}), [record(1)]).schema
     pq.write_table(table, tmp_path / "out.parquet")
@@ -47,4 +47,4 @@ def test_each_row_gets_its_own_values(tmp_path, results):
 
 def test_a_tap_cannot_take_the_column_of_errors():
     with pytest.raises(UsageError, match="failed rows"):
-        Outputs([Column("error", "final:last", 2, "float32", True, True)], generates=False)
+        OutputColumns([Column("error", "final:last", 2, "float32", True, True)], generates=False)

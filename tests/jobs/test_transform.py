@@ -22,8 +22,8 @@ from vlmtap.errors import UsageError, VlmtapError
 from vlmtap.jobs import extraction
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.stage import transform as stage
-from vlmtap.jobs.stage.outputs import Outputs
-from vlmtap.jobs.stage.worker import Transform
+from vlmtap.jobs.stage.outputs import OutputColumns
+from vlmtap.jobs.stage.worker import TransformActor
 from vlmtap.patching import replaced
 
 TAP = "v=final:last+cols[..3]"
@@ -203,8 +203,11 @@ def test_an_engine_gets_its_gpus_on_one_node_and_no_cpu(monkeypatch):
 def test_too_many_failures_stop_the_stage(tmp_path):
     batch = pa.table({"id": ["bad"] * 100, "image": [png(0)] * 100})
     job = Job.check(batch, tmp_path, None, {"model": "mock"})
-    start, outputs = partial(start_mock, tmp_path, None, False), Outputs(job.columns(INFO), generates=False)
-    actor = Transform(start, job.corpus.layout, job.loader(), outputs, job.settings.max_failed_share)
+    start, outputs = (
+        partial(start_mock, tmp_path, None, False),
+        OutputColumns(job.columns(INFO), generates=False),
+    )
+    actor = TransformActor(start, job.corpus.layout, job.loader(), outputs, job.settings.max_failed_share)
     assert actor(batch)["error"].null_count == 0
     with pytest.raises(VlmtapError, match="200 of 200 rows failed, such as 'bad'"):
         actor(batch)

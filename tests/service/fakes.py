@@ -11,16 +11,16 @@ import torch
 from PIL import Image
 
 from vlmtap.actors.model.plan import plan_engine
-from vlmtap.actors.prepare.prompter import Prompter
+from vlmtap.actors.prepare.prompter import PromptProcessor
 from vlmtap.actors.protocol import space_of
 from vlmtap.catalog import Catalog, Point
-from vlmtap.deployments.legend import Legend
+from vlmtap.deployments.legend import Detokenizer
 from vlmtap.deployments.tokenizing import Retokenizer
 from vlmtap.images import decode_image
 from vlmtap.record import Record
 from vlmtap.service import EngineInfo, ImageView
 from vlmtap.settings import EngineSettings
-from vlmtap.shapes import Readouts
+from vlmtap.shapes import OpSizes
 from vlmtap.taps import Slice
 
 POINTS = [
@@ -100,7 +100,7 @@ class FakeBackend:
     async def image_view(self):
         return self.view
 
-    def note_upload(self, seconds):
+    def record_upload(self, seconds):
         self.uploads += 1
 
 
@@ -120,7 +120,7 @@ class ColorBackend(FakeBackend):
         points = CATALOG.points | {
             name: Point(name, 2, True) for name in (f"layer.{n}.attention" for n in range(4))
         }
-        catalog = replace(CATALOG, dtype=dtype, points=points, readouts=Readouts(8, 256))
+        catalog = replace(CATALOG, dtype=dtype, points=points, op_sizes=OpSizes(8, 256))
         self.info = replace(INFO, catalog=catalog, max_tokens=1000)
 
     async def detokenize(self, token_ids):
@@ -183,27 +183,27 @@ class ColorBackend(FakeBackend):
 class ReferenceBackend(FakeBackend):
     """A checkpoint's real plan, tokens and patches, with transformers in the engine's place."""
 
-    def __init__(self, checkpoint, editing=None, **settings):
+    def __init__(self, checkpoint, edit_settings=None, **settings):
         from vlmtap.verify import Reference
 
         super().__init__()
         settings = EngineSettings(model=str(checkpoint), dtype="float32", **settings)
-        plan = plan_engine(settings, None, generate=True, gpu=False, editing=editing)
-        self.info, self.prompter = plan.info, Prompter(plan)
+        plan = plan_engine(settings, None, generate=True, gpu=False, edit_settings=edit_settings)
+        self.info, self.prompt_processor = plan.info, PromptProcessor(plan)
         self.reference = Reference(plan.checkpoint, "float32", settings.processor_args, heads=settings.heads)
-        self._legend, self._retokenizer = Legend(plan), Retokenizer(plan, self._layout)
+        self._detokenizer, self._retokenizer = Detokenizer(plan), Retokenizer(plan, self._layout)
 
     async def _layout(self, request):
-        return self.prompter.prepare(request).layout
+        return self.prompt_processor.prepare(request).layout
 
     async def extract(self, request, limits):
         self.requests.append(request)
-        catalog, layout = self.info.catalog, self.prompter.prepare(request).layout
+        catalog, layout = self.info.catalog, self.prompt_processor.prepare(request).layout
         if isinstance(request.prompt, list):  # The reference wants one placeholder an image.
             request = replace(request, prompt=self._unexpanded(request, layout))
         taps, edits = (
             catalog.bind(request.taps),
-            catalog.bind_edits(request.editing.edits, request.editing.tensors),
+            catalog.bind_edits(request.edit_settings.edits, request.edit_settings.tensors),
         )
         record = self.reference.extract(request, taps, edits=edits)
         for bound in (bound for bound in taps if not bound.column.one_row):
@@ -214,8 +214,8 @@ class ReferenceBackend(FakeBackend):
 
     def _unexpanded(self, request, layout):
         text = "".join(map(chr, layout.token_ids))
-        for image in self.prompter.prepare(request).images:
-            filled = self.prompter.tokenizer.encode(image.text, add_special_tokens=False)
+        for image in self.prompt_processor.prepare(request).images:
+            filled = self.prompt_processor.tokenizer.encode(image.text, add_special_tokens=False)
             text = text.replace("".join(map(chr, filled)), chr(self.reference.processor.image_token_id), 1)
         return [*map(ord, text)]
 
@@ -223,7 +223,7 @@ class ReferenceBackend(FakeBackend):
         return await self._retokenizer.token_ids(request, options)
 
     async def detokenize(self, token_ids):
-        return self._legend.detokenize(token_ids)
+        return self._detokenizer.detokenize(token_ids)
 
     async def image_view(self):
-        return self._legend.image_view()
+        return self._detokenizer.image_view()

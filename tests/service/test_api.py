@@ -18,7 +18,7 @@ from vlmtap.deployments.legend import token_texts, view_of
 from vlmtap.errors import BadRequestError
 from vlmtap.request import ImageSlot, Message
 from vlmtap.service import Limits
-from vlmtap.settings import DEFAULT_PROMPT, Editing, Sampling
+from vlmtap.settings import DEFAULT_PROMPT, EditSettings, SamplingSettings
 
 IMAGE = base64.b64encode(png()).decode()
 DOT = base64.b64encode(png(PIXELS[:1, :1])).decode()
@@ -39,7 +39,11 @@ def test_an_image_alone_gets_the_default_prompt_and_the_engines_taps(server):
     assert server.post(images=[IMAGE]).status_code == 200
     (request,) = server.backend.requests
     assert request.prompt == (Message("user", (ImageSlot(), DEFAULT_PROMPT)),)
-    assert (request.images, request.taps, request.sampling) == ((png(),), INFO.default_taps, Sampling())
+    assert (request.images, request.taps, request.sampling) == (
+        (png(),),
+        INFO.default_taps,
+        SamplingSettings(),
+    )
 
 
 def test_json_holds_little_endian_values_with_their_positions(server):
@@ -92,7 +96,7 @@ def test_a_form_asks_the_same_as_json(server):
     server.http.post("/v1/features", data=fields, files=[("images", ("a.png", png()))])
     from_json, from_form = server.backend.requests
     assert from_form == from_json
-    assert from_form.sampling == Sampling(max_new_tokens=3, stop=(".",))
+    assert from_form.sampling == SamplingSettings(max_new_tokens=3, stop=(".",))
 
 
 @pytest.mark.parametrize(
@@ -158,10 +162,10 @@ def test_edits_are_the_same_in_json_and_in_a_form(server):
     server.post(edits=edits, tensors={name: wire.encode_tensor(tensor) for name, tensor in tensors.items()})
     for part in ((None, json.dumps(numbers)), ("steer.safetensors", file)):
         server.http.post("/v1/features", data={"edits": edits}, files={"tensors": part})
-    got = [request.editing for request in server.backend.requests]
-    assert [editing.edits for editing in got] == [tuple(edits)] * 4
-    for editing in got:
-        np.testing.assert_equal(editing.tensors, {"T": rows[:1].numpy(), "R": rows.numpy()})
+    got = [request.edit_settings for request in server.backend.requests]
+    assert [edit_settings.edits for edit_settings in got] == [tuple(edits)] * 4
+    for edit_settings in got:
+        np.testing.assert_equal(edit_settings.tensors, {"T": rows[:1].numpy(), "R": rows.numpy()})
 
 
 def test_a_tensor_is_never_a_path_or_a_pickle(server, tmp_path):
@@ -176,11 +180,11 @@ def test_a_tensor_is_never_a_path_or_a_pickle(server, tmp_path):
 
 
 def test_the_services_edits_hold_unless_a_request_has_its_own(server):
-    editing = Editing(edits="layer.0+add[T]", tensors={"T": [1] * 8}).loaded()
-    server.backend.info = replace(INFO, default_editing=editing)
+    edit_settings = EditSettings(edits="layer.0+add[T]", tensors={"T": [1] * 8}).loaded()
+    server.backend.info = replace(INFO, default_edit_settings=edit_settings)
     for fields in ({}, {"tensors": {"T": [2] * 8}}, {"edits": "final+ablate[T]"}, {"edits": []}):
         server.post(**fields)
-    got = [request.editing for request in server.backend.requests]
+    got = [request.edit_settings for request in server.backend.requests]
     assert [(*one.edits, *(rows[0, 0] for rows in one.tensors.values())) for one in got] == [
         ("layer.0+add[T]", 1),
         ("layer.0+add[T]", 2),

@@ -75,7 +75,7 @@ def test_every_form_of_a_tensor_arrives_and_only_if_an_edit_names_it(server, cli
         str(path),
     ):
         client.extract(edits="layer.0+add[T]", tensors={"T": given, "unused": tmp_path / "missing.npy"})
-        np.testing.assert_equal(server.backend.requests.pop().editing.tensors, {"T": values[None]})
+        np.testing.assert_equal(server.backend.requests.pop().edit_settings.tensors, {"T": values[None]})
 
 
 def test_operations_and_edits_reach_a_model_and_come_back_in_every_form(server, client, tmp_path):

@@ -93,8 +93,8 @@ def test_vllms_options_shape_the_prompt(server, tiny, fields, text):
     server.configure(tiny, max_tokens=100)
     reply = server.http.post("/v1/embeddings", json={"messages": CHAT} | fields)
     assert reply.status_code == 200, reply.text
-    tokens = tiny.prompter.prepare(tiny.requests[-1]).layout.token_ids
-    assert (tiny.prompter.tokenizer.decode(tokens), reply.json()["usage"]["prompt_tokens"]) == (
+    tokens = tiny.prompt_processor.prepare(tiny.requests[-1]).layout.token_ids
+    assert (tiny.prompt_processor.tokenizer.decode(tokens), reply.json()["usage"]["prompt_tokens"]) == (
         text,
         len(tokens),
     )

@@ -16,20 +16,20 @@ from vlmtap.actors.prepare.prompter import PreparedPrompt
 from vlmtap.errors import TooLargeError
 from vlmtap.request import Request
 from vlmtap.service import Limits
-from vlmtap.settings import EngineSettings, Sampling
+from vlmtap.settings import EngineSettings, SamplingSettings
 
 
 @pytest.fixture
 def new_engine(monkeypatch):
     vllm = mock.Mock(naming_errors=nullcontext)
     nowhere = np.empty(0, np.int64)
-    prompter = SimpleNamespace(
+    prompt_processor = SimpleNamespace(
         prepare=lambda request: PreparedPrompt(PromptLayout(request.prompt, (), nowhere, nowhere), ()),
         tokenizer=None,
     )
-    monkeypatch.setattr(intake, "Prompter", lambda *_, **__: prompter)
+    monkeypatch.setattr(intake, "PromptProcessor", lambda *_, **__: prompt_processor)
     plan = mock.MagicMock(info=INFO, settings=EngineSettings(model="fake", preparers=0))
-    return lambda: engine.Engine(plan, intake.Intake(plan, 1), vllm, mock.MagicMock(), None)
+    return lambda: engine.Engine(plan, intake.Admission(plan, 1), vllm, mock.MagicMock(), None)
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def admits(new_engine):
 
 
 def test_the_token_limit_counts_the_prompt_and_the_new_tokens(admits):
-    request = Request("a", [1] * 5, sampling=Sampling(max_new_tokens=2))
+    request = Request("a", [1] * 5, sampling=SamplingSettings(max_new_tokens=2))
     assert admits(request, Limits(max_tokens=7))
     with pytest.raises(TooLargeError, match="limit of 6 tokens"):
         admits(request, Limits(max_tokens=6))

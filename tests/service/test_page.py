@@ -12,7 +12,7 @@ from tests.service import browser
 from tests.service.fakes import ColorBackend, png
 from vlmtap.errors import TooLargeError, UnavailableError
 from vlmtap.service import ImageView
-from vlmtap.settings import Editing
+from vlmtap.settings import EditSettings
 
 pytestmark = pytest.mark.browser
 
@@ -82,7 +82,7 @@ def shown(page):
 
 @pytest.mark.parametrize("edits", [(), ("layer.0:generated+scale[2]",)])
 def test_a_word_shows_where_the_model_looked_as_it_chose_it(server, page, image, edits):
-    server.backend.info = replace(server.backend.info, default_editing=Editing(edits=edits))
+    server.backend.info = replace(server.backend.info, default_edit_settings=EditSettings(edits=edits))
     start(page, server, image, "r go b")
     assert page.inner_text("#title") == "Where it looked for the whole answer, at layer.3"
     for word, place in (("r", RED), ("go", GREEN), ("b", BLUE)):

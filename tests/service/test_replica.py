@@ -18,7 +18,7 @@ def test_an_engine_that_spans_nodes_is_told_its_cluster(monkeypatch, spans_nodes
         await one.__init__(MagicMock(), spans_nodes)
         return one._engine
 
-    mocked = ("ray", "serve", "keep_to_loopback", "engine_notes", "engines_on_node", "EngineMetrics")
+    mocked = ("ray", "serve", "keep_to_loopback", "engine_state", "engines_on_node", "EngineMetrics")
     for name in (*mocked, "materialise_for_ranks"):
         monkeypatch.setattr(replica, name, MagicMock())
     replica.ray.get_runtime_context().gcs_address = "head:6379"

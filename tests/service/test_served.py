@@ -30,7 +30,7 @@ from vlmtap.deployments.ingress.deployment import HandleBackend
 from vlmtap.deployments.metrics import metrics_urls
 from vlmtap.deployments.serve_process import proxy_host
 from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.deployments.tokenizing import Tokenizing
+from vlmtap.deployments.tokenizing import TokenizerOptions
 from vlmtap.errors import TooLargeError, UnavailableError
 from vlmtap.request import Request
 from vlmtap.store import Manifest, WriteSession
@@ -110,7 +110,7 @@ def test_a_hang_up_reaches_the_engine(service):
 def test_the_engine_s_preparers_count_the_tokens_of_a_prompt_that_is_cut(service):
     """The stand-in has no processor, so the replica cannot have counted them itself."""
     request, engine = Request("a", "", (png(),)), serve.get_deployment_handle("engine", "probe")
-    assert engine.tokenize.remote(request, Tokenizing(most_tokens=2)).result() == [5, 6]
+    assert engine.tokenize.remote(request, TokenizerOptions(most_tokens=2)).result() == [5, 6]
 
 
 def test_serve_s_own_address_decides_whether_a_key_is_needed(service):

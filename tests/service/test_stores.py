@@ -14,7 +14,7 @@ from vlmtap.deployments.ingress.stores import _digest, checked_root
 from vlmtap.errors import BadRequestError, StoreError, UsageError
 from vlmtap.generation import GenerationConfig
 from vlmtap.request import Request, Video
-from vlmtap.settings import Sampling
+from vlmtap.settings import SamplingSettings
 from vlmtap.store import Manifest, WriteSession
 
 TAPS = ["final", "final:all"]
@@ -60,7 +60,7 @@ def test_a_request_s_digest_is_part_of_the_format(client):
 
 def test_another_clip_or_generation_config_is_another_request():
     clips = [Video(b"", start=start, end=end) for start, end in ((None, None), (1, None), (None, 1))]
-    requests = [Request("a", "", (clip,), sampling=Sampling(max_new_tokens=1)) for clip in clips]
+    requests = [Request("a", "", (clip,), sampling=SamplingSettings(max_new_tokens=1)) for clip in clips]
     configs = (GenerationConfig(), GenerationConfig(repetition_penalty=1.5))
     assert len({_digest(request, config) for request in requests for config in configs}) == 6
 

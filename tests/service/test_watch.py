@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vlmtap.deployments import watch
+from vlmtap.deployments import watch as app_status
 from vlmtap.errors import UsageError, VlmtapError
 
 
@@ -28,11 +28,11 @@ def follow(monkeypatch):
                 done.set()
             return SimpleNamespace(applications={"app": left.pop(0)})
 
-        monkeypatch.setattr(watch, "serve", SimpleNamespace(status=next_status))
-        watch.follow("app", done, needs_every_replica)
+        monkeypatch.setattr(app_status, "serve", SimpleNamespace(status=next_status))
+        app_status.follow("app", done, needs_every_replica)
 
-    monkeypatch.setattr(watch, "LOOK_EVERY_S", 0)
-    monkeypatch.setattr(watch, "engine_notes", lambda app: {})
+    monkeypatch.setattr(app_status, "POLL_EVERY_S", 0)
+    monkeypatch.setattr(app_status, "engine_state", lambda app: {})
     return run
 
 

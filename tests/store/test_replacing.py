@@ -12,7 +12,7 @@ from vlmtap.store.row_digest import RowDigest, hash_of_labels
 from vlmtap.store.row_tables import load_rows
 from vlmtap.store.scratch import open_scratch
 from vlmtap.store.session import refuse_differences
-from vlmtap.store.shards import SUCCESSORS
+from vlmtap.store.shards import REPLACEMENTS
 
 OLD, NEW = "1" * 24, "2" * 56
 
@@ -29,8 +29,8 @@ def test_successors_are_hidden_until_they_replace_the_old_rows_in_one_step(tmp_p
         write_shard(session.target, [*"abc"], digest=OLD)
         write_shard(session.target, ["d"], digest=OLD)
         session.finish()
-        write_shard(replace(session.target, prefix=SUCCESSORS), [*"dba"], digest=NEW, rows=5, text="new")
-        (source,), before = session.shards(SUCCESSORS), plain_rows(tmp_path)
+        write_shard(replace(session.target, prefix=REPLACEMENTS), [*"dba"], digest=NEW, rows=5, text="new")
+        (source,), before = session.shards(REPLACEMENTS), plain_rows(tmp_path)
         name = writer.shard_name("abc")
         ended = session.target
         session.shut_out_writers()

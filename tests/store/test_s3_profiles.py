@@ -4,7 +4,7 @@ import pytest
 from botocore.exceptions import InvalidConfigError
 
 from vlmtap.io.s3.connection import ProfileSession, connect
-from vlmtap.io.s3.identity import Identity
+from vlmtap.io.s3.identity import S3Identity
 
 CONFIG = """
 [profile bare]
@@ -43,7 +43,7 @@ def profiles(request, tmp_path, monkeypatch):
     ],
 )
 def test_a_profile_never_uses_the_endpoint_in_the_environment(profile, endpoint):
-    assert connect(Identity(profile), 5).meta.endpoint_url == endpoint
+    assert connect(S3Identity(profile), 5).meta.endpoint_url == endpoint
 
 
 def test_nor_does_the_request_that_assumes_its_role():
@@ -53,4 +53,4 @@ def test_nor_does_the_request_that_assumes_its_role():
 
 def test_a_missing_services_section_does_not_mean_aws():
     with pytest.raises(InvalidConfigError, match="services lag"):
-        connect(Identity("mistyped"), 5)
+        connect(S3Identity("mistyped"), 5)

@@ -4,8 +4,8 @@ from tests.tiny.tokenizer import byte_tokenizer
 from vlmtap.catalog import Catalog, Point
 from vlmtap.messages import build_prompt
 from vlmtap.request import Request
-from vlmtap.settings import Prompting, Sampling
-from vlmtap.shapes import Readouts
+from vlmtap.settings import PromptSettings, SamplingSettings
+from vlmtap.shapes import OpSizes
 
 _DECODER_PARTS = "attn mlp mid mlp_act q k v input_layernorm post_attention_layernorm gate up gate_act"
 _TOKEN_POINTS = ["embed", "final"] + [
@@ -20,11 +20,11 @@ CATALOG = Catalog(
     "float32",
     {name: Point(name, 256, name in _TOKEN_POINTS) for name in _TOKEN_POINTS + _IMAGE_POINTS},
     {"layer": 4, "vision": 4},
-    readouts=Readouts(256, len(byte_tokenizer(image_token="<image>"))),
+    op_sizes=OpSizes(256, len(byte_tokenizer(image_token="<image>"))),
 )
 
 
 def ask(reference, *taps, images=(), prompt=None, forced=None, id="row", **sampling):
-    prompt = build_prompt(Prompting(), len(images)) if prompt is None else prompt
-    request = Request(id, prompt, tuple(images), taps, Sampling(**sampling))
+    prompt = build_prompt(PromptSettings(), len(images)) if prompt is None else prompt
+    request = Request(id, prompt, tuple(images), taps, SamplingSettings(**sampling))
     return reference.extract(request, CATALOG.bind(taps), forced)

@@ -7,10 +7,10 @@ from tests.tiny import build, picture
 from tests.verify.asking import CATALOG, ask
 from vlmtap.messages import build_prompt
 from vlmtap.request import Request
-from vlmtap.settings import Prompting
+from vlmtap.settings import PromptSettings
 from vlmtap.verify import Reference
-from vlmtap.verify.compare import compare, verdict_table
-from vlmtap.verify.judge import default_taps, judge
+from vlmtap.verify.compare import compare, comparison_table
+from vlmtap.verify.judge import check_record, default_taps
 
 IMAGE = picture(100, 80)
 
@@ -37,17 +37,17 @@ def with_rows(record, rows):
 def test_rounding_passes_and_a_layer_that_is_off_by_one_fails(checkpoint, dtype):
     catalog = replace(CATALOG, dtype=dtype)
     taps = (*default_taps(catalog), "next=layer.2:all")
-    request = Request("row", build_prompt(Prompting(), 1), (IMAGE,), taps)
+    request = Request("row", build_prompt(PromptSettings(), 1), (IMAGE,), taps)
     # Another attention kernel stands in for the engine: the same model, rounded differently.
     engine = Reference(checkpoint, dtype)
     engine.model.set_attn_implementation("eager")
     record = engine.extract(request, catalog.bind(taps), [4, 5, 6])
     record.features["layer_1_all"] = record.features["next"]
 
-    verdicts = judge(record, request, catalog, lambda dtype: Reference(checkpoint, dtype))
+    verdicts = check_record(record, request, catalog, lambda dtype: Reference(checkpoint, dtype))
     assert problems(verdicts) == {"layer.1:all": "values differ"}
     assert verdicts[-1].largest_error > 0
-    assert [line[0] for line in verdict_table(verdicts)[1:] if line[-1] != "ok"] == ["layer.1:all"]
+    assert [line[0] for line in comparison_table(verdicts)[1:] if line[-1] != "ok"] == ["layer.1:all"]
 
 
 def test_default_taps_are_those_that_the_model_has():
@@ -96,4 +96,4 @@ def test_a_record_of_the_wrong_form_fails(record, spoil, problem):
     verdicts = compare(spoil(record), record, "float32")
     [found] = problems(verdicts).values()
     assert problem in found
-    assert f"MISMATCH: {found}" in [line[-1] for line in verdict_table(verdicts)]
+    assert f"MISMATCH: {found}" in [line[-1] for line in comparison_table(verdicts)]

@@ -15,7 +15,7 @@ from vlmtap.request import Request
 from vlmtap.settings import EngineSettings
 from vlmtap.verify import Reference
 from vlmtap.verify.compare import compare
-from vlmtap.verify.judge import judge, with_head_inputs
+from vlmtap.verify.judge import check_record, with_head_inputs
 
 PROMPT = list(range(40, 60))
 
@@ -48,7 +48,9 @@ def run(catalog, reference):
     def run(tap):
         request = Request("row", PROMPT, (), with_head_inputs([f"x={tap}"], catalog))
         record = reference.extract(request, catalog.bind(request.taps))
-        return record, lambda: list(problems(judge(record, request, catalog, lambda _: reference)).values())
+        return record, lambda: list(
+            problems(check_record(record, request, catalog, lambda _: reference)).values()
+        )
 
     return run
 
@@ -90,9 +92,11 @@ def test_columns_that_rounding_swaps_pass_and_others_fail(settings, catalog, ref
     engine.model.set_attn_implementation("eager")
     record, exact = (one.extract(request, catalog.bind(request.taps)) for one in (engine, reference))
     assert not torch.equal(record.indices["x"], exact.indices["x"])
-    assert not problems(judge(record, request, catalog, lambda dtype: Reference(settings.model, dtype)))
+    assert not problems(
+        check_record(record, request, catalog, lambda dtype: Reference(settings.model, dtype))
+    )
     record.indices["x"][7] = record.indices["x"][8]
-    assert problems(judge(record, request, catalog, lambda dtype: Reference(settings.model, dtype)))
+    assert problems(check_record(record, request, catalog, lambda dtype: Reference(settings.model, dtype)))
 
 
 def test_a_latent_that_rounding_takes_over_its_threshold_passes(settings, catalog, tmp_path):
@@ -108,7 +112,7 @@ def test_a_latent_that_rounding_takes_over_its_threshold_passes(settings, catalo
     row[latent] *= 1 + 1e-6
     record.features["x"] = row[:16] * (row[:16] > sae["threshold"])
     assert problems(compare(record, reference.extract(request, catalog.bind(request.taps)), "float32"))
-    assert not problems(judge(record, request, catalog, lambda _: reference))
+    assert not problems(check_record(record, request, catalog, lambda _: reference))
 
 
 def test_a_head_on_wrong_rows_fails_and_so_does_a_wrong_head(run):
@@ -144,7 +148,7 @@ def test_verify_fails_an_engine_that_skips_an_edit(
             pass
 
         def extract(self, request):
-            edits = catalog.bind_edits(request.editing.edits * edits_too, request.editing.tensors)
+            edits = catalog.bind_edits(request.edit_settings.edits * edits_too, request.edit_settings.tensors)
             return reference.extract(request, catalog.bind(request.taps), edits=edits)
 
     monkeypatch.setattr("vlmtap.local.thread.EngineThread", Engine)

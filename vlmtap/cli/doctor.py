@@ -11,7 +11,7 @@ from vlmtap.errors import UsageError, VlmtapError
 
 if TYPE_CHECKING:
     from vlmtap.actors.model.plan import EnginePlan
-    from vlmtap.doctor.examination import Findings
+    from vlmtap.doctor.examination import CheckResults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
 
     from vlmtap.doctor.report import check_table, remarks, report_json
 
-    mode = "eager" if plan.extent.compiled_points is None else "compiled"
+    mode = "eager" if plan.load_scope.compiled_points is None else "compiled"
     device = "GPU" if plan.gpu else "CPU"
     print(f"Running {plan.settings.model} ({plan.info.catalog.dtype}, {device}, {mode})", file=sys.stderr)
     with engine_logs(args.verbose):
@@ -44,8 +44,8 @@ def run(args: argparse.Namespace) -> int:
     return 0 if findings.ok else 1
 
 
-def _examine(plan: "EnginePlan") -> "Findings":
-    from vlmtap.doctor.examination import Check, Findings, examine
+def _examine(plan: "EnginePlan") -> "CheckResults":
+    from vlmtap.doctor.examination import Check, CheckResults, run_checks
     from vlmtap.local.thread import EngineThread
 
     try:
@@ -53,6 +53,6 @@ def _examine(plan: "EnginePlan") -> "Findings":
     except UsageError:
         raise
     except VlmtapError as error:
-        return Findings([Check("the engine's start", error=str(error))])
+        return CheckResults([Check("the engine's start", error=str(error))])
     with thread:
-        return thread.run(examine(thread.engine))
+        return thread.run(run_checks(thread.engine))

@@ -8,7 +8,7 @@ from vlmtap.errors import UsageError
 from vlmtap.record import Column
 from vlmtap.store import Store, open_store
 from vlmtap.store.export import export_column
-from vlmtap.store.picking import Picker
+from vlmtap.store.picking import ColumnResolver
 from vlmtap.store.reader import count_failed, require_complete, scan_column
 
 
@@ -62,7 +62,7 @@ def _export_speculators(store: Store, columns: str | None, path: Path, partial: 
 
 
 def _export_matrix(store: Store, column: str | None, path: Path, partial: bool) -> None:
-    _check_rows(store, [Picker(store.url, store.columns).one(column)], partial)
+    _check_rows(store, [ColumnResolver(store.url, store.columns).one(column)], partial)
     scan = scan_column(store, column)
     done = export_column(store.url, scan, path)
     print(f"{path}: {scan.column.name}, [{done.rows}, {scan.column.width}] {done.dtype}")

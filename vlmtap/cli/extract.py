@@ -11,7 +11,7 @@ from vlmtap.cli.output import logs_to_file, print_table
 from vlmtap.corpus import CorpusSettings
 from vlmtap.jobs.job import SETTING_NAMES, Job
 from vlmtap.jobs.settings import JobSettings
-from vlmtap.settings import Editing, EngineSettings, Framing, Prompting, Sampling
+from vlmtap.settings import EditSettings, EngineSettings, FrameSettings, PromptSettings, SamplingSettings
 from vlmtap.taps import DEFAULT_TAP
 
 
@@ -25,10 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_verbose_flag(parser)
     add_settings_flags(parser, EngineSettings, "model", required=False)
-    add_settings_flags(parser, Prompting, "prompt")
-    add_settings_flags(parser, Framing, "video")
-    add_settings_flags(parser, Sampling, "generation")
-    add_settings_flags(parser, Editing, "edits")
+    add_settings_flags(parser, PromptSettings, "prompt")
+    add_settings_flags(parser, FrameSettings, "video")
+    add_settings_flags(parser, SamplingSettings, "generation")
+    add_settings_flags(parser, EditSettings, "edits")
     add_settings_flags(parser, CorpusSettings, "corpus")
     add_settings_flags(parser, JobSettings, "job")
 
@@ -53,7 +53,7 @@ def _preview(job: Job, verbose: bool) -> int:
 
     with _console(verbose):
         preview = preview_job(job, verbose)
-    print(preview.introduction, end="\n\n")
+    print(preview.startup_report, end="\n\n")
     print_table(preview.table())
     print(preview)
     return 0

@@ -19,7 +19,7 @@ from vlmtap.search.image_files import image_files
 from vlmtap.search.neighbours import best_by_maxsim, nearest
 from vlmtap.search.query import query_request
 from vlmtap.search.sheet import check_sheet, draw_sheet
-from vlmtap.settings import Editing, EngineSettings
+from vlmtap.settings import EditSettings, EngineSettings
 from vlmtap.store import Manifest, open_store
 from vlmtap.store.reader import scan_column
 
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help="ask this running service instead of starting an engine")
     add_verbose_flag(parser)
     add_settings_flags(parser, create_model("EngineFlags", **_ENGINE_FIELDS), "engine")
-    add_settings_flags(parser, Editing, "for a store that was made with edits", without=("edits",))
+    add_settings_flags(parser, EditSettings, "for a store that was made with edits", without=("edits",))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -117,9 +117,9 @@ def _embed(args: argparse.Namespace, store: Manifest, request: Request) -> Recor
         return ask_service(args.url, store, request)
 
     from vlmtap.local.thread import EngineThread
-    from vlmtap.search.own_engine import plan_for
+    from vlmtap.search.own_engine import plan_query_engine
 
-    plan = plan_for(store, _engine_flags(args), request)
+    plan = plan_query_engine(store, _engine_flags(args), request)
     print(f"Loading {plan.settings.model} ({plan.info.catalog.dtype})", file=sys.stderr, flush=True)
     with engine_logs(args.verbose), EngineThread(plan) as engine:
         return engine.extract(request)

@@ -15,7 +15,7 @@ from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image
 from vlmtap.messages import build_prompt, for_video
 from vlmtap.request import Image, Request, Video
-from vlmtap.settings import Framing, ModelSettings, Prompting, Sampling, take_settings
+from vlmtap.settings import FrameSettings, ModelSettings, PromptSettings, SamplingSettings, take_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,29 +23,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "images", nargs="*", type=Path, metavar="IMAGE", help="the prompt's images, or its video"
     )
-    add_settings_flags(parser, Framing, "video")
-    add_settings_flags(parser, Prompting, "prompt")
+    add_settings_flags(parser, FrameSettings, "video")
+    add_settings_flags(parser, PromptSettings, "prompt")
     add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    sampling = take_settings(Sampling, vars(args))
-    prompting = take_settings(Prompting, vars(args))
-    framing = take_settings(Framing, vars(args)).model_dump()
+    sampling = take_settings(SamplingSettings, vars(args))
+    prompt_settings = take_settings(PromptSettings, vars(args))
+    frame_settings = take_settings(FrameSettings, vars(args)).model_dump()
     white_level = take_settings(ModelSettings, vars(args)).white_level
     if len(args.images) == 1 and is_video(args.images[0].name) and args.images[0].is_file():
-        images: tuple[Image, ...] = (Video(args.images[0].read_bytes(), **framing),)
-        prompting = for_video(prompting)
+        images: tuple[Image, ...] = (Video(args.images[0].read_bytes(), **frame_settings),)
+        prompt_settings = for_video(prompt_settings)
     else:
         images = tuple(_read_image(path, white_level) for path in args.images)
-    request = Request("verify", build_prompt(prompting, len(images)), images, sampling=sampling)
+    request = Request("verify", build_prompt(prompt_settings, len(images)), images, sampling=sampling)
     plan = plan_to_check(args)
 
     import transformers
 
     from vlmtap.local.thread import EngineThread
-    from vlmtap.verify.compare import verdict_table
-    from vlmtap.verify.judge import judge, with_head_inputs, without_head_readers
+    from vlmtap.verify.compare import comparison_table
+    from vlmtap.verify.judge import check_record, with_head_inputs, without_head_readers
     from vlmtap.verify.reference import Reference, model_class
 
     settings, catalog = plan.settings, plan.info.catalog
@@ -55,10 +55,12 @@ def run(args: argparse.Namespace) -> int:
         )
     model_class(plan.checkpoint, catalog.revision)  # refuse before the engine's slow start
     request = replace(
-        request, taps=with_head_inputs(plan.info.default_taps, catalog), editing=plan.info.default_editing
+        request,
+        taps=with_head_inputs(plan.info.default_taps, catalog),
+        edit_settings=plan.info.default_edit_settings,
     )
 
-    mode = "eager" if plan.extent.compiled_points is None else "compiled"
+    mode = "eager" if plan.load_scope.compiled_points is None else "compiled"
     _say(f"Running {settings.model} in vLLM ({catalog.dtype}, {mode})")
     with engine_logs(args.verbose), EngineThread(replace(plan, needs_verification=False)) as engine:
         if not (args.taps or engine.engine.has_output_head):
@@ -68,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.verbose:
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
-    verdicts = judge(
+    verdicts = check_record(
         record,
         request,
         catalog,
@@ -82,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
         ),
     )
     failed = sum(not verdict.ok for verdict in verdicts)
-    print_table(verdict_table(verdicts))
+    print_table(comparison_table(verdicts))
     print(f"\n{failed} of {len(verdicts)} checks fail." if failed else f"\nAll {len(verdicts)} checks pass.")
     return 1 if failed else 0
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from vlmtap.corpus.schema import Blob, Located
+from vlmtap.corpus.schema import Blob, BlobValue
 from vlmtap.images import to_file
 from vlmtap.io.locations import resolve
 
@@ -34,7 +34,7 @@ def as_list(value: Any) -> Any:
     return value
 
 
-def unlisted(value: Any) -> Any:
+def parse_list_cell(value: Any) -> Any:
     """A cell with several images as a list. Other text that starts with a bracket is a file's name."""
     return as_list(value) if isinstance(value, str) and value.startswith(("['", '["')) else value
 
@@ -48,7 +48,7 @@ def image_blobs(value: Any, root: str) -> list[Blob]:
             return [{"location": os.fsencode(resolve(root, value.strip()))}] if value.strip() else []
         case None:
             return []
-        case Located():
+        case BlobValue():
             return [value.blob]
         case bytes():
             return [{"data": value}]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from vlmtap.corpus.blobs import unlisted
+from vlmtap.corpus.blobs import parse_list_cell
 from vlmtap.corpus.templates import Template
 
 KEY = "__key__"
@@ -69,7 +69,7 @@ class Columns:
         """What one cell would hold if it held all of the row's images."""
         if self.image_template:
             return None if self.image_template.empty_columns(values) else self.image_template.fill(values)
-        cells = [unlisted(values[name]) for name in self.media if values.get(name) is not None]
+        cells = [parse_list_cell(values[name]) for name in self.media if values.get(name) is not None]
         return cells if len(cells) > 1 else next(iter(cells), None)
 
 

@@ -19,7 +19,7 @@ from vlmtap.corpus.conversations import (
     unread,
 )
 from vlmtap.corpus.files import is_video, without_caption_number
-from vlmtap.corpus.schema import Blob, Located, unicode_text
+from vlmtap.corpus.schema import Blob, BlobValue, unicode_text
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
 from vlmtap.messages import Turn, parse_turns, with_video_place
 
@@ -155,7 +155,7 @@ def _check_one_video(files: list[Blob], needed: bool) -> None:
 
 
 def _is_filled(value: Any) -> bool:
-    return isinstance(value, str | bytes | list | dict | Located) and bool(value)
+    return isinstance(value, str | bytes | list | dict | BlobValue) and bool(value)
 
 
 def _seconds(values: dict[str, Any], column: str | None) -> float | None:

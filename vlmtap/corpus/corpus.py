@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from vlmtap.corpus.layout import Layout, Origin
-from vlmtap.corpus.parts import FilePart, Part
+from vlmtap.corpus.layout import CorpusLayout, Origin
+from vlmtap.corpus.parts import CorpusPart, FilePart
 from vlmtap.corpus.schema import BLOCK_ROWS
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.corpus.tables import columns_for_ids, convert_table
@@ -23,7 +23,7 @@ _ENOUGH_PARTS = 64
 
 @dataclass(frozen=True)
 class Corpus(ABC):
-    layout: Layout
+    layout: CorpusLayout
     head: pa.Table
     """Its first few rows."""
 
@@ -33,7 +33,7 @@ class Corpus(ABC):
         return self.layout.meta_type
 
     def dataset(self) -> "Dataset":
-        """Rows for `draft_rows`. No image is read that the format lets a row refer to."""
+        """Rows for `rows_to_requests`. No image is read that the format lets a row refer to."""
         # Ray merges a task's output up to 128 MB, which is most of a million lazy rows.
         return self._read(ids_only=False).repartition(target_num_rows_per_block=BLOCK_ROWS)
 
@@ -60,7 +60,7 @@ class Corpus(ABC):
 
 @dataclass(frozen=True)
 class FileCorpus(Corpus):
-    parts: Sequence[Part]
+    parts: Sequence[CorpusPart]
     ignored: tuple[str, ...] = ()
     """Manifests and archives that lie among loose images."""
     passed_over: Skipped = field(default_factory=Skipped)
@@ -86,7 +86,7 @@ class FileCorpus(Corpus):
         return start_counts()
 
     @cached_property
-    def _task_parts(self) -> Sequence[Part]:
+    def _task_parts(self) -> Sequence[CorpusPart]:
         """The parts, with large manifests split if there are too few to keep a cluster busy."""
         from vlmtap.corpus.datasource import map_in_tasks
 
@@ -114,7 +114,7 @@ class DatasetCorpus(Corpus):
 
 @dataclass(frozen=True)
 class MemoryCorpus(Corpus):
-    convert: Callable[[Layout], Iterator[pa.Table]]
+    convert: Callable[[CorpusLayout], Iterator[pa.Table]]
 
     @cached_property
     def _rows(self) -> "Dataset":

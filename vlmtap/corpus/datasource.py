@@ -10,8 +10,8 @@ import ray.data
 from ray.data.block import BlockMetadata
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vlmtap.corpus.layout import Layout
-from vlmtap.corpus.parts import Part
+from vlmtap.corpus.layout import CorpusLayout
+from vlmtap.corpus.parts import CorpusPart
 from vlmtap.corpus.skipped import Skipped
 
 _MAX_TASKS = 2048
@@ -46,7 +46,9 @@ def _call(function: Callable[[Any], Any], item: Any) -> Any:
     return function(item)
 
 
-def read_parts(parts: Sequence[Part], layout: Layout, ids_only: bool, counts: Any) -> ray.data.Dataset:
+def read_parts(
+    parts: Sequence[CorpusPart], layout: CorpusLayout, ids_only: bool, counts: Any
+) -> ray.data.Dataset:
     step = math.ceil(len(parts) / _MAX_TASKS)
     reads = [
         partial(_read, parts[start : start + step], layout, ids_only, counts, start)
@@ -69,7 +71,7 @@ class CorpusDatasource(ray.data.Datasource):
 
 
 def _read(
-    parts: Sequence[Part], layout: Layout, ids_only: bool, counts: Any, task: int
+    parts: Sequence[CorpusPart], layout: CorpusLayout, ids_only: bool, counts: Any, task: int
 ) -> Iterator[pa.Table]:
     skipped = Skipped()
     for part in parts:

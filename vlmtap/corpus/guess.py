@@ -15,11 +15,11 @@ from vlmtap.corpus.conversations import (
 )
 from vlmtap.corpus.files import is_image, is_reference, is_video, without_caption_number
 from vlmtap.corpus.ids import hold_credentials
-from vlmtap.corpus.schema import Located
+from vlmtap.corpus.schema import BlobValue
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
 from vlmtap.corpus.templates import Template
 from vlmtap.errors import UsageError
-from vlmtap.settings import Prompting
+from vlmtap.settings import PromptSettings
 
 # An earlier group wins over a later one.
 _ID = ({"id"}, {"questionid"}, {"uid", "uuid", "key", "sampleid"})
@@ -49,8 +49,8 @@ def known_names(settings: CorpusSettings) -> set[str]:
     return _KNOWN | {plain_name(name) for name in named if name[:1] not in "#"}
 
 
-def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Prompting) -> Columns:
-    guess = _Guess(sample, settings, prompting)
+def choose_columns(sample: FirstRows, settings: CorpusSettings, prompt_settings: PromptSettings) -> Columns:
+    guess = _Guess(sample, settings, prompt_settings)
     columns = guess.answers(guess.texts(guess.media()))
     asks = bool(columns.prompt or columns.messages or columns.prompt_template)
     ids = [
@@ -67,7 +67,7 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Promp
         _check_text_only(sample, asks, settings)
     elif asks and columns.images and not (settings.image_column or columns.are_videos):
         guess.check_no_more_images(columns.images[0])
-    left_out.check_nothing_left_out(sample, replace(columns, id=id_column), settings)
+    left_out.check_unused_columns(sample, replace(columns, id=id_column), settings)
 
     cells = [] if columns.image_template else columns.media
     by_path = bool(columns.media) and all(looks.is_path(value) for name in cells for value in sample[name])
@@ -75,7 +75,7 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Promp
     keep_path = by_path and bool(id_column or columns.texts or settings.number_rows or len(cells) > 1)
     used = {id_column, columns.prompt, columns.messages, columns.system, columns.history}
     used |= set([] if keep_path else cells)
-    used |= {name for name in sample if any(isinstance(value, Located) for value in sample[name][:1])}
+    used |= {name for name in sample if any(isinstance(value, BlobValue) for value in sample[name][:1])}
     own = tuple(name for name in sample if name not in used)
     clips = () if settings.image_column == (NO_COLUMN,) else guess.clips()
     signed = any(hold_credentials(sample[name]) for name in (*columns.texts, *cells))
@@ -83,26 +83,26 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompting: Promp
 
 
 def unseen_names(
-    sample: FirstRows, settings: CorpusSettings, columns: Columns, prompting: Prompting
+    sample: FirstRows, settings: CorpusSettings, columns: Columns, prompt_settings: PromptSettings
 ) -> frozenset[str]:
     """Names that would have changed the requests, had the sample held such a column."""
-    text_is_settled = settings.prompt_template or "prompt" in prompting.model_fields_set
+    text_is_settled = settings.prompt_template or "prompt" in prompt_settings.model_fields_set
     guessed = [
         (_IMAGE, settings.image_column or settings.image_template or settings.video_column),
         (set.union(*_PROMPT), settings.prompt_column or text_is_settled),
         (_MESSAGES, settings.messages_column or text_is_settled),
         ({"history"}, settings.history_column or not (columns.prompt or columns.prompt_template)),
         ({"answer"}, settings.answer_column or not settings.answer_use.selected),
-        ({"system"}, settings.system_column or prompting.system is not None or not columns.messages),
+        ({"system"}, settings.system_column or prompt_settings.system is not None or not columns.messages),
     ]
     absent = frozenset().union(*(names for names, settled in guessed if not settled)).difference(sample)
     return absent | left_out.names_to_watch(sample, columns, settings)
 
 
 class _Guess:
-    def __init__(self, sample: FirstRows, settings: CorpusSettings, prompting: Prompting) -> None:
-        self._sample, self._settings, self._prompting = sample, settings, prompting
-        self._has_prompt = "prompt" in prompting.model_fields_set
+    def __init__(self, sample: FirstRows, settings: CorpusSettings, prompt_settings: PromptSettings) -> None:
+        self._sample, self._settings, self._prompt_settings = sample, settings, prompt_settings
+        self._has_prompt = "prompt" in prompt_settings.model_fields_set
         self.free = {name: values for name, values in sample.items() if name not in settings.named_columns}
         """The columns that play no part yet."""
 
@@ -160,7 +160,7 @@ class _Guess:
         system = self.choose("system", self._system_candidates(bool(messages)))
         history = self.choose("history", self._history_candidates() if prompt or template else [])
         for role, column in (("system", system), ("history", history)):
-            if column and self._prompting.raw_prompt and not messages:
+            if column and self._prompt_settings.raw_prompt and not messages:
                 raise UsageError(
                     f"a raw prompt is sent as written; put the column {column!r} into --prompt-template, "
                     f"or pass it over with --{role}-column none"
@@ -287,7 +287,7 @@ class _Guess:
         filled = [
             name
             for name in named
-            if any(isinstance(one, str | bytes | dict | Located) and one != "" for one in firsts[name])
+            if any(isinstance(one, str | bytes | dict | BlobValue) and one != "" for one in firsts[name])
         ]
         return [
             held,
@@ -307,12 +307,16 @@ class _Guess:
             name: found for name in self.free if name not in media.media and (found := self._strings(name))
         }
         maybe = [name for name in texts if plain_name(name) in _MAYBE_PROMPT]
-        if prompt := self.choose("prompt", [name for name in maybe if any(map(looks.asks, texts[name]))]):
+        if prompt := self.choose(
+            "prompt", [name for name in maybe if any(map(looks.is_question, texts[name]))]
+        ):
             return prompt
         answered = self.named({"answer"}) or self._settings.answer_column not in (None, NO_COLUMN)
         doubtful = [name for name in maybe if answered or not all(map(looks.is_keyword, texts[name]))]
         doubtful += [name for name, found in texts.items() if any("<image>" in text for text in found)]
-        doubtful += [name for name, found in texts.items() if answered and all(map(looks.ends_asking, found))]
+        doubtful += [
+            name for name, found in texts.items() if answered and all(map(looks.ends_in_question, found))
+        ]
         if doubtful:
             raise UsageError(
                 f"the column {doubtful[0]!r} may hold each row's prompt; use it with "
@@ -328,7 +332,7 @@ class _Guess:
         return [name for name in named if all(history_turns(x) is not None for x in self._sample[name])]
 
     def _system_candidates(self, beside_messages: bool) -> list[str]:
-        if self._prompting.system is not None or self._prompting.raw_prompt:
+        if self._prompt_settings.system is not None or self._prompt_settings.raw_prompt:
             return []
         return [
             name

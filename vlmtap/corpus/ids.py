@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlmtap.corpus.blobs import image_blobs, is_inline
-from vlmtap.corpus.public import may_contain, public_text
+from vlmtap.corpus.public import may_contain, redacted_text
 
 _DIGEST_BYTES = 10
 _UNESCAPED = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
@@ -23,7 +23,7 @@ _to_json = json.JSONEncoder(sort_keys=True, default=repr).encode
 def cell_id(value: Any) -> str | None:
     """The id in a cell of the id column, or None if the cell cannot be one."""
     if isinstance(value, str):
-        return public_text(value)
+        return redacted_text(value)
     if isinstance(value, float):  # pandas writes 7 as 7.0 in a column that has a gap
         return None if not math.isfinite(value) else str(int(value) if value.is_integer() else value)
     if isinstance(value, bytes):
@@ -35,7 +35,7 @@ def image_id(value: Any) -> str:
     """The path of each image in a cell, or a digest of an image that the cell holds itself."""
     match value:
         case (str() as path) | {"path": str() as path} if path and not is_inline(path):
-            return public_text(path.strip().replace("\\", "/"))
+            return redacted_text(path.strip().replace("\\", "/"))
         case [str(), *_]:
             return "+".join(map(image_id, value))
         case None:
@@ -45,9 +45,9 @@ def image_id(value: Any) -> str:
     try:
         blobs = image_blobs(value, "")
     except ValueError:  # the row fails with this cause once it is converted
-        return _digest(public_text(repr(value)).encode())
+        return _digest(redacted_text(repr(value)).encode())
     return "+".join(
-        _digest(blob.get("data") or os.fsencode(public_text(os.fsdecode(blob.get("location", b"")))))
+        _digest(blob.get("data") or os.fsencode(redacted_text(os.fsdecode(blob.get("location", b"")))))
         for blob in blobs
     )
 
@@ -56,7 +56,7 @@ def text_suffix(texts: Sequence[Any]) -> str:
     """What follows the image in an id: a digest of the row's texts, or nothing if it has none."""
     if not any(texts):
         return ""
-    return f"#{_digest(public_text(_to_json(list(texts))).encode())}"
+    return f"#{_digest(redacted_text(_to_json(list(texts))).encode())}"
 
 
 def text_suffixes(columns: Sequence[pa.Array]) -> pa.Array:
@@ -65,7 +65,7 @@ def text_suffixes(columns: Sequence[pa.Array]) -> pa.Array:
     distinct = pc.binary_join_element_wise("[", written, "]", "").dictionary_encode()
     texts = distinct.dictionary
     if may_contain(texts, "://"):
-        texts = pa.array(map(public_text, texts.to_pylist()), pa.string())
+        texts = pa.array(map(redacted_text, texts.to_pylist()), pa.string())
     empty, digests = hashlib.blake2b(digest_size=_DIGEST_BYTES), []
     for text in texts.cast(pa.binary()).to_numpy(zero_copy_only=False).tolist():
         hasher = empty.copy()  # Copying is quicker than making one.
@@ -87,7 +87,7 @@ def _json_strings(texts: pa.Array) -> pa.Array:
 
 def hold_credentials(values: Sequence[Any]) -> bool:
     written = json.dumps(list(values), skipkeys=True, default=lambda _: None)
-    return public_text(written) != written
+    return redacted_text(written) != written
 
 
 def _digest(data: bytes) -> str:

@@ -13,7 +13,7 @@ from vlmtap.corpus.columns import Columns, plain_name
 from vlmtap.corpus.content import GROUNDED_OBJECTS, USUAL_CLIPS, RowReader
 from vlmtap.corpus.ids import cell_id, image_id, text_suffix
 from vlmtap.corpus.left_out import is_filled
-from vlmtap.corpus.public import public_array, public_text
+from vlmtap.corpus.public import redacted_array, redacted_text
 from vlmtap.corpus.schema import ROW_SCHEMA, Entry, unicode_text
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.settings import DEFAULT_PROMPT
@@ -29,7 +29,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Layout:
+class CorpusLayout:
     """Everything that was decided about a corpus from its sample."""
 
     columns: Columns
@@ -51,7 +51,7 @@ class Layout:
         if (label := self.columns.label) and label not in (field.name for field in fields):
             object.__setattr__(self, "meta_type", pa.struct([*fields, (label, pa.string())]))
 
-    def continuing(self, stored: pa.StructType | None) -> "Layout":
+    def continuing(self, stored: pa.StructType | None) -> "CorpusLayout":
         """For a store that was begun without captions, or while the corpus was short enough to sample."""
         if self.captioned and stored is None and not self.columns.texts:
             return replace(self, columns=replace(self.columns, own=()), meta_type=None, captioned=False)
@@ -98,7 +98,7 @@ class Layout:
             )
         if self.columns.label:
             own = meta.with_field(own, self.columns.label, [row.get("label") for row in rows])
-        return table.append_column("meta", public_array(own))
+        return table.append_column("meta", redacted_array(own))
 
     def root(self, origin: Origin) -> str:
         """The folder that relative paths start from."""
@@ -149,7 +149,7 @@ class Layout:
                 return {"id": row_id, **self._content(entry.values, root)}
             except ValueError as cause:
                 error = str(cause)
-        return {"id": row_id, "error": unicode_text(public_text(error))}
+        return {"id": row_id, "error": unicode_text(redacted_text(error))}
 
     def _content(self, values: dict[str, Any], root: str) -> dict[str, Any]:
         columns = self.columns

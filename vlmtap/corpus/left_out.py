@@ -31,7 +31,7 @@ def prompt_parts(names: list[str]) -> list[str]:
     return [name for name in found if has_letters or len(plain_name(name)) > 1]
 
 
-def check_nothing_left_out(sample: FirstRows, columns: Columns, settings: CorpusSettings) -> None:
+def check_unused_columns(sample: FirstRows, columns: Columns, settings: CorpusSettings) -> None:
     unused = [name for name in sample if name not in columns.read and any(map(is_filled, sample[name]))]
     questions = []
     if columns.prompt and not settings.prompt_column:

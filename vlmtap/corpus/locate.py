@@ -9,7 +9,7 @@ from fsspec.utils import glob_translate
 from vlmtap.corpus.files import LOOSE, kind_of
 from vlmtap.corpus.kinds import EXPECTED, corpus_kind, folder_kind, refuse_saved_dataset
 from vlmtap.corpus.layout import Origin
-from vlmtap.corpus.parts import FilePart, FolderPart, Part
+from vlmtap.corpus.parts import CorpusPart, FilePart, FolderPart
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.errors import UsageError
 from vlmtap.io import locations
@@ -23,7 +23,7 @@ _MOSTLY_FLAT = 2000
 
 @dataclass(frozen=True)
 class CorpusFiles:
-    parts: list[Part]
+    parts: list[CorpusPart]
     root: str = ""
     others: tuple[str, ...] = ()
     """Manifests and archives below `root` that the parts were preferred to."""
@@ -96,7 +96,7 @@ def _first_wildcard(location: str) -> re.Match[str] | None:
     return None
 
 
-def _split(folder: FolderPart) -> list[Part]:
+def _split(folder: FolderPart) -> list[CorpusPart]:
     """A part for each subfolder, so that they are listed in parallel."""
     subfolders, images = [], 0
     for name, _ in locations.children(folder.root) if folder.recursive else ():

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from vlmtap.corpus.blobs import is_inline, unlisted
+from vlmtap.corpus.blobs import is_inline, parse_list_cell
 from vlmtap.corpus.columns import KEY, FirstRows
 from vlmtap.corpus.files import is_reference, is_video
-from vlmtap.corpus.schema import Located
+from vlmtap.corpus.schema import BlobValue
 
 VALUES_JUDGED = 20
 
@@ -23,20 +23,20 @@ def holding_images(sample: FirstRows) -> list[str]:
         for name, values in first_items(sample).items()
         # An archive's reader says by the column's name which of the two it found.
         if any(
-            holds_image(value) and not (name == "video" and isinstance(value, Located)) for value in values
+            holds_image(value) and not (name == "video" and isinstance(value, BlobValue)) for value in values
         )
     ]
 
 
-def asks(text: str) -> bool:
+def is_question(text: str) -> bool:
     return "<image>" in text or (
         re.search("[?\uff1f\u061f](\\s|$)", text) is not None and not is_reference(text)
     )
 
 
-def ends_asking(text: str) -> bool:
+def ends_in_question(text: str) -> bool:
     """An article has a question somewhere, but does not end in one."""
-    return asks(text.rstrip()[-1:])
+    return is_question(text.rstrip()[-1:])
 
 
 def is_keyword(text: str) -> bool:
@@ -54,7 +54,7 @@ def first_items(sample: FirstRows) -> dict[str, list[Any]]:
 
 
 def first_item(value: Any) -> Any:
-    value = unlisted(value)
+    value = parse_list_cell(value)
     return value[0] if isinstance(value, list) and value else value
 
 
@@ -79,4 +79,4 @@ def holds_image(value: Any) -> bool:
         return "bytes" in value and "path" in value
     if isinstance(value, bytes):
         return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*"))
-    return isinstance(value, Located | PIL.Image.Image) or (isinstance(value, str) and is_inline(value))
+    return isinstance(value, BlobValue | PIL.Image.Image) or (isinstance(value, str) and is_inline(value))

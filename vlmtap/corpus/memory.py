@@ -14,7 +14,7 @@ import PIL.Image
 import pyarrow as pa
 
 from vlmtap.corpus import meta, stored
-from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.layout import CorpusLayout, Origin
 from vlmtap.corpus.sampling import CorpusSample, sample_entries, sample_tables
 from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, Entry, unicode_text
 from vlmtap.corpus.tables import SAMPLE_ROWS, convert_table
@@ -25,12 +25,12 @@ _ROWS_AT_ONCE = 256  # each may hold its images
 
 
 @dataclass(frozen=True)
-class HeldRows:
+class MemoryRows:
     sample: CorpusSample
-    tables: Callable[[Layout], Iterator[pa.Table]]
+    tables: Callable[[CorpusLayout], Iterator[pa.Table]]
 
 
-def hold(source: Any, numbered: bool) -> HeldRows:
+def memory_rows(source: Any, numbered: bool) -> MemoryRows:
     """Like a Dataset's, the rows are known by their content, unless they are `numbered`."""
     origin = Origin("row" if numbered else "", "")
     if isinstance(source, pa.Table):
@@ -61,21 +61,21 @@ def _is_instance(value: object, package: str, *classes: str) -> bool:
     return any(isinstance(value, getattr(module, name, ())) for name in classes)
 
 
-def _hold_tables(read: Callable[[int], Iterator[pa.Table]], origin: Origin) -> HeldRows:
+def _hold_tables(read: Callable[[int], Iterator[pa.Table]], origin: Origin) -> MemoryRows:
     first = next((table for table in read(SAMPLE_ROWS) if len(table)), None)
     sample = sample_tables("the dataset", [(stored.as_corpus(first), origin)] if first else [])
 
-    def tables(layout: Layout) -> Iterator[pa.Table]:
+    def tables(layout: CorpusLayout) -> Iterator[pa.Table]:
         assert first is not None
         number = 1
         for table in read(max(1, min(BLOCK_ROWS, BLOCK_BYTES * len(first) // max(first.nbytes, 1)))):
             yield convert_table(table, layout, origin, ids_only=False, first=number)
             number += len(table)
 
-    return HeldRows(sample, tables)
+    return MemoryRows(sample, tables)
 
 
-def _hold_objects(rows: Sequence[Any], origin: Origin) -> HeldRows:
+def _hold_objects(rows: Sequence[Any], origin: Origin) -> MemoryRows:
     if not rows:
         raise UsageError("the corpus has no rows")
     entries = [Entry(number, _as_row(row)) for number, row in enumerate(rows, 1)]
@@ -84,7 +84,7 @@ def _hold_objects(rows: Sequence[Any], origin: Origin) -> HeldRows:
     def type_of(name: str) -> pa.DataType:
         return _column(entries, name).type
 
-    def tables(layout: Layout) -> Iterator[pa.Table]:
+    def tables(layout: CorpusLayout) -> Iterator[pa.Table]:
         fields = list(layout.meta_type or ())
         columns = [_column(entries, field.name) for field in fields]
         own = pa.StructArray.from_arrays(columns, fields=fields) if fields else None
@@ -92,7 +92,7 @@ def _hold_objects(rows: Sequence[Any], origin: Origin) -> HeldRows:
             block = slice(start, start + _ROWS_AT_ONCE)
             yield layout.rows(entries[block], origin, own and own[block])
 
-    return HeldRows(replace(sample, type_of=type_of, head=lambda layout: next(tables(layout))), tables)
+    return MemoryRows(replace(sample, type_of=type_of, head=lambda layout: next(tables(layout))), tables)
 
 
 def _as_row(row: Any) -> dict[str, Any]:

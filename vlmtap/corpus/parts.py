@@ -15,10 +15,18 @@ from vlmtap.corpus.formats.delimited import read_delimited
 from vlmtap.corpus.formats.json_rows import read_json
 from vlmtap.corpus.formats.spans import Map, find_spans
 from vlmtap.corpus.formats.tar import read_tar
-from vlmtap.corpus.formats.text import WHOLE_FILE, Span
+from vlmtap.corpus.formats.text import WHOLE_FILE, FileSpan
 from vlmtap.corpus.formats.zips import open_zipped_files, read_zip
-from vlmtap.corpus.layout import Layout, Origin
-from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, Batch, Blob, DamagedFileError, Entry, Located
+from vlmtap.corpus.layout import CorpusLayout, Origin
+from vlmtap.corpus.schema import (
+    BLOCK_BYTES,
+    BLOCK_ROWS,
+    Blob,
+    BlobValue,
+    DamagedFileError,
+    Entry,
+    ParsedLines,
+)
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.corpus.tables import convert_text, read_parquet
@@ -46,7 +54,7 @@ class FolderPart:
     def first_entries(self, settings: CorpusSettings) -> Iterator[Entry]:
         return self._entries(Skipped())
 
-    def tables(self, layout: Layout, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
+    def tables(self, layout: CorpusLayout, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
         images = self._entries(skipped)
         entries = images if ids_only else captioned_for(layout, images)
         yield from _convert(entries, layout, Origin("", ""), ids_only)
@@ -75,14 +83,14 @@ class FilePart:
 
     kind: str
     origin: Origin
-    span: Span = WHOLE_FILE
+    span: FileSpan = WHOLE_FILE
     archives: tuple[str, ...] = ()
     """The zip archives that hold a manifest's images."""
 
     def first_entries(self, settings: CorpusSettings) -> Iterator[Entry]:
         """The entries for a sample. A tar is read only near its top."""
         for item in self._read(settings, Skipped(), sample=True):
-            yield from item.entries() if isinstance(item, Batch) else [item]
+            yield from item.entries() if isinstance(item, ParsedLines) else [item]
 
     def split(self, settings: CorpusSettings, run: Map) -> list["FilePart"]:
         """Parts that can be read in parallel, and give the same rows."""
@@ -94,7 +102,7 @@ class FilePart:
             return [self]
         return [replace(self, span=span) for span in spans]
 
-    def tables(self, layout: Layout, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
+    def tables(self, layout: CorpusLayout, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
         try:
             if self.kind == "parquet":
                 tables = read_parquet(self.origin, layout, ids_only)
@@ -109,7 +117,7 @@ class FilePart:
 
     def _read(
         self, settings: CorpusSettings, skipped: Skipped, sample: bool = False
-    ) -> Iterator[Entry | Batch]:
+    ) -> Iterator[Entry | ParsedLines]:
         location = self.origin.location
         if self.kind in LOOSE:
             return iter([_file_entry(self.origin.name, location)])
@@ -120,10 +128,10 @@ class FilePart:
         return (read_json if self.kind == "json" else read_delimited)(location, settings, skipped, self.span)
 
 
-Part = FolderPart | FilePart
+CorpusPart = FolderPart | FilePart
 
 
-def captioned_for(layout: Layout, images: Iterator[Any]) -> Iterator[Any]:
+def captioned_for(layout: CorpusLayout, images: Iterator[Any]) -> Iterator[Any]:
     if not layout.captioned:
         return images
     return with_captions(images, layout.settings.encoding, needed=bool(layout.columns.texts))
@@ -135,7 +143,7 @@ def weight(value: Any) -> int:
         return len(value)
     if isinstance(value, dict):
         return sum(map(weight, value.values()))
-    if isinstance(value, Located):
+    if isinstance(value, BlobValue):
         return len(value.blob.get("data", b""))
     return sum(map(weight, value)) if isinstance(value, list) else 8
 
@@ -146,11 +154,11 @@ def _file_entry(name: str, location: str, info: locations.FileInfo | None = None
         blob["file_size"] = info.size
     if info and info.version:
         blob["version"] = info.version
-    return Entry(0, {KEY: name, "video" if is_video(name) else "image": Located(blob)})
+    return Entry(0, {KEY: name, "video" if is_video(name) else "image": BlobValue(blob)})
 
 
 def _convert(
-    items: Iterable[Entry | Batch], layout: Layout, origin: Origin, ids_only: bool
+    items: Iterable[Entry | ParsedLines], layout: CorpusLayout, origin: Origin, ids_only: bool
 ) -> Iterator[pa.Table]:
     convert = layout.ids if ids_only else layout.rows
     for block in _blocks(items):
@@ -163,23 +171,23 @@ def _convert(
             yield convert_text(block.table, numbers, layout, origin, ids_only)
 
 
-def _hides_integers(table: pa.Table, layout: Layout) -> bool:
+def _hides_integers(table: pa.Table, layout: CorpusLayout) -> bool:
     """pyarrow reads 1 as 1.0 in a column that also has fractions, which matters unless it stays a float."""
     floats = {field.name for field in layout.meta_type or () if field.type == pa.float64()}
     floats -= set(layout.columns.read)
     return any(field.type == pa.float64() and field.name not in floats for field in table.schema)
 
 
-def _blocks(items: Iterable[Entry | Batch]) -> Iterator[list[Entry] | Batch]:
+def _blocks(items: Iterable[Entry | ParsedLines]) -> Iterator[list[Entry] | ParsedLines]:
     """Gathers single entries into lists. Those before any damage come out before it is raised."""
     block: list[Entry] = []
     size, damage = 0, None
     try:
         for item in items:
-            if block and (isinstance(item, Batch) or len(block) == BLOCK_ROWS or size >= BLOCK_BYTES):
+            if block and (isinstance(item, ParsedLines) or len(block) == BLOCK_ROWS or size >= BLOCK_BYTES):
                 yield block
                 block, size = [], 0
-            if isinstance(item, Batch):
+            if isinstance(item, ParsedLines):
                 yield item
             else:
                 block.append(item)

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from vlmtap.corpus.columns import Columns
 from vlmtap.corpus.ids import text_suffixes
-from vlmtap.corpus.layout import Layout, Origin
-from vlmtap.corpus.public import may_contain, public_array
+from vlmtap.corpus.layout import CorpusLayout, Origin
+from vlmtap.corpus.public import may_contain, redacted_array
 from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
 from vlmtap.io.locations import resolve
 
@@ -27,7 +27,7 @@ _PLAIN_PATH = rf"^(/?({_NAME}/)*{_NAME}\.[[:alnum:]]+|https?://[!-\[\]-~]+)$"
 
 
 def plain_rows(
-    table: pa.Table, numbers: RowNumbers, layout: Layout, origin: Origin, ids_only: bool
+    table: pa.Table, numbers: RowNumbers, layout: CorpusLayout, origin: Origin, ids_only: bool
 ) -> tuple[pa.Table, np.ndarray] | None:
     """Every row converted as if it were plain, and a mask of those that are. None if none can be."""
     columns = layout.columns
@@ -44,12 +44,12 @@ def plain_rows(
     if paths is not None:
         checks.append(pc.match_substring_regex(paths, _PLAIN_PATH))
     if columns.id:
-        ids = public_array(cells[columns.id])
+        ids = redacted_array(cells[columns.id])
         checks.append(pc.not_equal(ids, ""))
     elif layout.is_numbered(origin):
         ids = _joined(unicode_text(f"{origin.name}:"), pa.array(np.asarray(numbers)).cast(pa.string()))
     else:
-        ids = pa.repeat("", len(table)) if paths is None else public_array(paths)
+        ids = pa.repeat("", len(table)) if paths is None else redacted_array(paths)
         if columns.texts:
             if any(pa.types.is_integer(table[name].type) for name in columns.texts):
                 return None  # The digest of a number is not that of its text.

@@ -11,22 +11,22 @@ from vlmtap.io.credentials import redact, without_credentials
 _ONE_URL = re.compile(r"[\w+]+://\S*")
 
 
-def public_text(text: str) -> str:
+def redacted_text(text: str) -> str:
     if "://" not in text:
         return text
     return without_credentials(text) if _ONE_URL.fullmatch(text) else redact(text)
 
 
-def public_array(array: pa.Array) -> pa.Array:
-    """The array with `public_text` applied to every string in it, at any depth."""
+def redacted_array(array: pa.Array) -> pa.Array:
+    """The array with `redacted_text` applied to every string in it, at any depth."""
     if "string" not in str(array.type) or not any(may_contain(array, mark) for mark in "=@%"):
         return array
     if array.type in (pa.string(), pa.large_string()):
         urls = pc.match_substring_regex(array, "(?s)://.*[=@%]|=.*://").fill_null(False)
-        cleaned = pa.array(map(public_text, array.filter(urls).to_pylist()), array.type)
+        cleaned = pa.array(map(redacted_text, array.filter(urls).to_pylist()), array.type)
         return pc.replace_with_mask(array, urls, cleaned)
     if pa.types.is_struct(array.type):
-        fields = [public_array(array.field(index)) for index in range(array.type.num_fields)]
+        fields = [redacted_array(array.field(index)) for index in range(array.type.num_fields)]
         return pa.StructArray.from_arrays(fields, fields=list(array.type), mask=array.is_null())
     if not may_contain(array, "://"):
         return array
@@ -44,7 +44,7 @@ def may_contain(array: pa.Array, text: str) -> bool:
 def _public_value(value: Any) -> Any:
     match value:
         case str():
-            return public_text(value)
+            return redacted_text(value)
         case list() | tuple():
             return type(value)(map(_public_value, value))
         case dict():

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from vlmtap.corpus.files import kind_of, without_caption_number
 from vlmtap.corpus.formats.zips import open_zipped_files
-from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.layout import CorpusLayout, Origin
 from vlmtap.corpus.sampling import CorpusSample
 from vlmtap.io import locations
 
 _PROBES = 16
 
 
-def missing_file(layout: Layout, sample: CorpusSample, origins: Sequence[Origin]) -> str | None:
+def missing_file(layout: CorpusLayout, sample: CorpusSample, origins: Sequence[Origin]) -> str | None:
     """An example, if none of the paths that are tried exists."""
     roots = list(dict.fromkeys(map(layout.root, origins)))
     paths = _probes(layout, sample)
@@ -22,7 +22,7 @@ def missing_file(layout: Layout, sample: CorpusSample, origins: Sequence[Origin]
     return locations.resolve(roots[0], paths[0])
 
 
-def coco_root(layout: Layout, sample: CorpusSample, origin: Origin) -> str | None:
+def coco_root(layout: CorpusLayout, sample: CorpusSample, origin: Origin) -> str | None:
     """COCO keeps the images of `annotations/captions_val2017.json` in `val2017/`."""
     split = re.search(r"_([a-z]+\d{4})\.json$", origin.name)
     if not split or layout.settings.image_root:
@@ -32,7 +32,7 @@ def coco_root(layout: Layout, sample: CorpusSample, origin: Origin) -> str | Non
     return next((root for root in roots if _holds_any(root, _probes(layout, sample))), None)
 
 
-def archives_with_images(layout: Layout, sample: CorpusSample, origin: Origin) -> tuple[str, ...]:
+def archives_with_images(layout: CorpusLayout, sample: CorpusSample, origin: Origin) -> tuple[str, ...]:
     """The zip archives that lie where a manifest's images should be, if they hold those images."""
     root = layout.root(origin)
     if locations.is_folder(root):
@@ -45,7 +45,7 @@ def archives_with_images(layout: Layout, sample: CorpusSample, origin: Origin) -
         return archives if any(path in zipped for path in paths) else ()
 
 
-def _probes(layout: Layout, sample: CorpusSample) -> list[str]:
+def _probes(layout: CorpusLayout, sample: CorpusSample) -> list[str]:
     if not layout.columns.by_path:
         return []
     rows = [row for row in sample.rows if row.get(layout.columns.media[0]) not in (None, "")]
@@ -53,7 +53,7 @@ def _probes(layout: Layout, sample: CorpusSample) -> list[str]:
     return [path for row in rows for path in _paths(layout, row)[:1]]
 
 
-def _paths(layout: Layout, row: dict[str, object]) -> list[str]:
+def _paths(layout: CorpusLayout, row: dict[str, object]) -> list[str]:
     value = layout.columns.media_value(row)
     paths = [
         item.strip() for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)

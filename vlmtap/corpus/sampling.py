@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from vlmtap.corpus import meta, stored
 from vlmtap.corpus.columns import FirstRows
-from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.layout import CorpusLayout, Origin
 from vlmtap.corpus.parts import FilePart, weight
-from vlmtap.corpus.schema import BLOCK_BYTES, DamagedFileError, Entry, Located
+from vlmtap.corpus.schema import BLOCK_BYTES, BlobValue, DamagedFileError, Entry
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.tables import column_values, convert_table, downloaded_column, sample_parquet
 from vlmtap.errors import UsageError
@@ -30,7 +30,7 @@ class CorpusSample:
     rows: Sequence[dict[str, Any]]
     type_of: Callable[[str], pa.DataType]
     """A column's type in `meta`."""
-    head: Callable[[Layout], pa.Table]
+    head: Callable[[CorpusLayout], pa.Table]
     """The very first rows, as a layout reads them."""
     open_ended: bool = False
     """Later rows may have values that fit none of these types."""
@@ -62,7 +62,7 @@ def sample_entries(entries: Sequence[PlacedEntry], open_ended: bool = False) -> 
         for name, value in entry.values.items():
             values[name].extend(() if value is None else (value,))
 
-    def head(layout: Layout) -> pa.Table:
+    def head(layout: CorpusLayout) -> pa.Table:
         return pa.concat_tables(layout.rows([entry], origin) for entry, origin in entries[:HEAD_ROWS])
 
     return CorpusSample(
@@ -89,7 +89,7 @@ def sample_tables(path: str, tables: Sequence[tuple[pa.Table, Origin]]) -> Corpu
     first, origin = filled[0]
     store = tables[0][0].schema if stored.is_store(tables[0][0].schema) else None
     if (downloaded := downloaded_column(types)) and not values[downloaded]:
-        values[downloaded].append(Located({}))  # The first downloads all failed.
+        values[downloaded].append(BlobValue({}))  # The first downloads all failed.
     head = partial(convert_table, first, origin=origin, ids_only=False)
     return CorpusSample(
         values, rows, lambda name: meta.plain_type(types[name]), head, store=store, downloaded=downloaded

@@ -39,7 +39,7 @@ class Blob(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Located:
+class BlobValue:
     """A value that a reader has already turned into a blob."""
 
     blob: Blob
@@ -54,7 +54,7 @@ class Entry(NamedTuple):
     error: str | None = None
 
 
-class Batch(NamedTuple):
+class ParsedLines(NamedTuple):
     """Rows of one line each that pyarrow has parsed, which is many times faster than making entries."""
 
     table: pa.Table

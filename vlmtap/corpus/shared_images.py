@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 
-from vlmtap.corpus.blobs import is_inline, unlisted
+from vlmtap.corpus.blobs import is_inline, parse_list_cell
 from vlmtap.corpus.files import is_reference
 from vlmtap.corpus.schema import DamagedFileError, Entry
 
@@ -43,5 +43,5 @@ def _whole(index: str | None) -> str | None:
 
 
 def _is_held(cell: str) -> bool:
-    images = unlisted(cell)
+    images = parse_list_cell(cell)
     return is_inline(str(images[0]) if isinstance(images, list) else cell)

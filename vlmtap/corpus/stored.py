@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from vlmtap.corpus.columns import Columns, FirstRows
 from vlmtap.corpus.guess import choose_columns
-from vlmtap.corpus.schema import Blob, Located
+from vlmtap.corpus.schema import Blob, BlobValue
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.errors import UsageError
-from vlmtap.settings import Prompting
+from vlmtap.settings import PromptSettings
 
 _OUTPUTS = ("prompt_token_ids", "output_token_ids", "output_text")
 
@@ -43,7 +43,7 @@ def as_corpus(table: pa.Table) -> pa.Table:
 
 
 def choose_store_columns(
-    schema: pa.Schema, sample: FirstRows, settings: CorpusSettings, prompting: Prompting
+    schema: pa.Schema, sample: FirstRows, settings: CorpusSettings, prompt_settings: PromptSettings
 ) -> Columns:
     taps = [field for field in schema if holds_features(field)]
     if "frame_times" in schema.names and "frame_times" not in (field.name for field in taps):
@@ -60,7 +60,7 @@ def choose_store_columns(
         name = candidates[0]
     # A stored answer replied to a prompt that the store does not keep.
     settings = settings.with_answer_use(replace(settings.answer_use, selected=False))
-    columns = choose_columns(sample, settings.model_copy(update={"embeddings_column": name}), prompting)
+    columns = choose_columns(sample, settings.model_copy(update={"embeddings_column": name}), prompt_settings)
     outputs = {field.name for field in schema if _is_output(field)}
     return replace(columns, own=tuple(own for own in columns.own if own not in outputs))
 
@@ -78,12 +78,12 @@ def feature_cells(table: pa.Table, name: str) -> list[Any]:
 
 def _by_image(
     data: bytes, patches: list[list[int]] | None, prompt: list[int] | None, field: pa.Field
-) -> list[Located]:
+) -> list[BlobValue]:
     about: Blob = {"dtype": field.metadata[b"dtype"].decode(), "shape": [-1, int(field.metadata[b"width"])]}
     if _point(field) == "image_embeds":
         about["embeddings"] = "after_projector"
     if not patches:
-        return [Located({**about, "data": data})]
+        return [BlobValue({**about, "data": data})]
     blobs, start = [], 0
     for image, group in groupby(patches, key=lambda patch: patch[0]):
         places = list(group)
@@ -94,7 +94,7 @@ def _by_image(
         rows, columns = (max(place[axis] for place in places) + 1 for axis in (2, 3))
         if rows * columns == len(places):
             blob["grid"] = [rows, columns]
-        blobs.append(Located(blob))
+        blobs.append(BlobValue(blob))
         start = end
     return blobs
 

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 
 from vlmtap.corpus import meta, stored
 from vlmtap.corpus.files import open_corpus_file
-from vlmtap.corpus.layout import Layout, Origin
+from vlmtap.corpus.layout import CorpusLayout, Origin
 from vlmtap.corpus.plain_rows import RowNumbers, plain_rows
-from vlmtap.corpus.public import public_array
+from vlmtap.corpus.public import redacted_array
 from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, DamagedFileError, Entry
 
 SAMPLE_ROWS = 32
@@ -35,7 +35,7 @@ def sample_parquet(location: str) -> pa.Table:
         return stored.as_corpus(pa.table(batch) if batch else file.schema_arrow.empty_table())
 
 
-def read_parquet(origin: Origin, layout: Layout, ids_only: bool) -> Iterator[pa.Table]:
+def read_parquet(origin: Origin, layout: CorpusLayout, ids_only: bool) -> Iterator[pa.Table]:
     with _open_parquet(origin.location) as file:
         names = file.schema_arrow.names
         if ids_only:
@@ -49,7 +49,7 @@ def read_parquet(origin: Origin, layout: Layout, ids_only: bool) -> Iterator[pa.
 
 
 def convert_table(
-    table: pa.Table, layout: Layout, origin: Origin, ids_only: bool, first: int = 1
+    table: pa.Table, layout: CorpusLayout, origin: Origin, ids_only: bool, first: int = 1
 ) -> pa.Table:
     """Rows in the one schema, or their ids. `first` is the number of the table's first row."""
     numbers = range(first, first + len(table))
@@ -63,7 +63,7 @@ def convert_table(
 
 
 def convert_text(
-    table: pa.Table, numbers: RowNumbers, layout: Layout, origin: Origin, ids_only: bool
+    table: pa.Table, numbers: RowNumbers, layout: CorpusLayout, origin: Origin, ids_only: bool
 ) -> pa.Table:
     """Like `convert_table`, for rows that Arrow parsed from CSV or JSON. `numbers` are their lines."""
     if ids_only:
@@ -77,11 +77,13 @@ def convert_text(
     return _convert(table, numbers, layout, origin, ids_only, own)
 
 
-def columns_for_ids(layout: Layout, origin: Origin) -> list[str]:
+def columns_for_ids(layout: CorpusLayout, origin: Origin) -> list[str]:
     return [*layout.id_columns(origin), *([STATUS] if layout.skips_undownloaded else [])]
 
 
-def _convert_with_meta(table: pa.Table, numbers: RowNumbers, layout: Layout, origin: Origin) -> pa.Table:
+def _convert_with_meta(
+    table: pa.Table, numbers: RowNumbers, layout: CorpusLayout, origin: Origin
+) -> pa.Table:
     try:
         own = None if layout.meta_type is None else meta.from_table(table, layout.meta_type)
     except pa.ArrowException as error:
@@ -94,7 +96,7 @@ def _convert_with_meta(table: pa.Table, numbers: RowNumbers, layout: Layout, ori
 def _convert(
     table: pa.Table,
     numbers: RowNumbers,
-    layout: Layout,
+    layout: CorpusLayout,
     origin: Origin,
     ids_only: bool,
     own: pa.Array | None,
@@ -116,7 +118,7 @@ def _convert(
         order = np.arange(len(rows))
         order[others] = len(rows) + np.arange(len(others))
         rows = pa.concat_tables([rows, redone.select(rows.column_names)]).take(order)
-    return rows if own is None else rows.append_column("meta", public_array(own))
+    return rows if own is None else rows.append_column("meta", redacted_array(own))
 
 
 def column_values(table: pa.Table, name: str) -> list[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.engine.rehearsal import SHORT_TOKENS, Difference, Rehearsal, example_picture
+from vlmtap.actors.engine.rehearsal import SHORT_TOKENS, Difference, SelfTest, example_picture
 from vlmtap.actors.protocol import RankReport
 from vlmtap.errors import VlmtapError
 from vlmtap.request import Request
@@ -24,7 +24,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Findings:
+class CheckResults:
     checks: list[Check]
     ranks: list[RankReport] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
@@ -34,42 +34,42 @@ class Findings:
         return all(check.ok for check in self.checks)
 
 
-async def examine(engine: Engine) -> Findings:
-    rehearsal = await Rehearsal.of(engine)
+async def run_checks(engine: Engine) -> CheckResults:
+    self_test = await SelfTest.of(engine)
     first, *_ = await engine.reports()  # This also forgets the syncs of the engine's start.
     checks = []
-    for name, requests in _cases(engine, rehearsal, first):
+    for name, requests in _cases(engine, self_test, first):
         try:
-            checks.append(Check(name, await rehearsal.compare(requests)))
+            checks.append(Check(name, await self_test.compare(requests)))
         except VlmtapError as error:
             checks.append(Check(name, error=str(error)))
     try:
         ranks = await engine.reports()
     except VlmtapError as error:
-        return Findings([*checks, Check("memory and syncs", error=str(error))])
-    return Findings(checks, ranks, list(_unchecked(engine, first)))
+        return CheckResults([*checks, Check("memory and syncs", error=str(error))])
+    return CheckResults(checks, ranks, list(_unchecked(engine, first)))
 
 
-def _cases(engine: Engine, rehearsal: Rehearsal, rank: RankReport) -> Iterator[tuple[str, list[Request]]]:
-    if engine.plan.extent.decoder_blocks:
-        yield "a long prefill", [rehearsal.text(rank.step_tokens + SHORT_TOKENS)]
+def _cases(engine: Engine, self_test: SelfTest, rank: RankReport) -> Iterator[tuple[str, list[Request]]]:
+    if engine.plan.load_scope.decoder_blocks:
+        yield "a long prefill", [self_test.text(rank.step_tokens + SHORT_TOKENS)]
         padded = set(range(1, max(rank.graph_sizes, default=0))) - set(rank.graph_sizes)
         tokens = min(padded, key=lambda size: abs(size - SHORT_TOKENS), default=SHORT_TOKENS)
-        yield "a padded short prefill", [rehearsal.text(tokens)]
+        yield "a padded short prefill", [self_test.text(tokens)]
     if engine.info.can_generate:
         yield (
             "a decode of three requests",
-            [rehearsal.text(5 + 6 * n, _NEW_TOKENS, start=n) for n in range(3)],
+            [self_test.text(5 + 6 * n, _NEW_TOKENS, start=n) for n in range(3)],
         )
-    if (prompt := rehearsal.image_prompt()) is not None:
-        images = [rehearsal.request(prompt, (example_picture(seed),)) for seed in range(2)]
+    if (prompt := self_test.image_prompt()) is not None:
+        images = [self_test.request(prompt, (example_picture(seed),)) for seed in range(2)]
         yield "two images together", images
         yield "an image alone", images[:1]
 
 
 def _unchecked(engine: Engine, rank: RankReport) -> Iterator[str]:
     plan = engine.plan
-    if plan.extent.compiled_points is None:
+    if plan.load_scope.compiled_points is None:
         yield "compilation, since this engine runs eagerly"
     if not rank.graph_sizes:
         yield "CUDA graphs, and the padding of steps for them"

@@ -11,14 +11,14 @@ import torch
 from tqdm import tqdm
 
 from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.doctor.examination import Check, Findings
+from vlmtap.doctor.examination import Check, CheckResults
 
 _PACKAGES = ("vlmtap", "vllm", "torch", "triton", "transformers")
 _PATH = re.compile(r"""(?<![\w/])(?:\w+:/|~)?/[^\s'"]+""")
 _ADDRESS = re.compile(r"\b\d{1,3}(?:\.\d{1,3}){3}\b")
 
 
-def check_table(findings: Findings) -> list[list[str]]:
+def check_table(findings: CheckResults) -> list[list[str]]:
     header = ["check", "farthest tap", "median row / limit", "worst row / limit", "verdict"]
     return [header, *map(_check_line, findings.checks)]
 
@@ -32,7 +32,7 @@ def _check_line(check: Check) -> list[str]:
     return [check.name, farthest.tap, *figures, "ok" if check.ok else "DIFFERENT"]
 
 
-def remarks(findings: Findings, gpu: bool) -> list[str]:
+def remarks(findings: CheckResults, gpu: bool) -> list[str]:
     lines = []
     for number, rank in enumerate(findings.ranks):
         peak, budget = (tqdm.format_sizeof(size, "B") for size in (rank.peak_bytes, rank.budget_bytes))
@@ -43,7 +43,7 @@ def remarks(findings: Findings, gpu: bool) -> list[str]:
     return lines + [f"Not checked: {what}" for what in findings.unchecked]
 
 
-def report_json(plan: EnginePlan, findings: Findings) -> str:
+def report_json(plan: EnginePlan, findings: CheckResults) -> str:
     """Holds no features and nothing that names the user, the machine or the checkpoint."""
     settings, config = plan.settings, plan.load_family().config
     found = msgspec.to_builtins(findings)
@@ -65,7 +65,7 @@ def report_json(plan: EnginePlan, findings: Findings) -> str:
             name: value if isinstance(value, int | float) else "(left out)"
             for name, value in settings.engine_args.items()
         },
-        "extent": msgspec.to_builtins(plan.extent),
+        "extent": msgspec.to_builtins(plan.load_scope),
     }
     return json.dumps(report | found, indent=2) + "\n"
 

@@ -25,7 +25,7 @@ _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 @dataclass(frozen=True)
-class Policy:
+class DownloadPolicy:
     """The limits on one download. The defaults are those of jobs and `load`."""
 
     hosts: tuple[str, ...] | None = None
@@ -39,7 +39,7 @@ class Policy:
     backoff_seconds: float = 0.5
 
 
-DEFAULT_POLICY = Policy()
+DEFAULT_POLICY = DownloadPolicy()
 
 
 class HostNotAllowedError(BadRequestError):
@@ -54,7 +54,7 @@ class _TransientError(Exception):
         self.retry_after = retry_after
 
 
-def download(url: str, policy: Policy | None = None) -> bytes:
+def download(url: str, policy: DownloadPolicy | None = None) -> bytes:
     """The file at the URL, or a `BadRequestError` whose message holds none of the URL's credentials."""
     return Download(url, policy or DEFAULT_POLICY).read()
 
@@ -62,7 +62,7 @@ def download(url: str, policy: Policy | None = None) -> bytes:
 class Download:
     """One download. It blocks its thread, and another thread may stop it."""
 
-    def __init__(self, url: str, policy: Policy) -> None:
+    def __init__(self, url: str, policy: DownloadPolicy) -> None:
         self._url, self._policy = url, policy
         self._name = without_credentials(url)[:300]
         self._retry = Retry(policy.retries, backoff_factor=policy.backoff_seconds)

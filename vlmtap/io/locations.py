@@ -23,7 +23,7 @@ _VERSION_KEYS = ("ETag", "etag", "blob_id")
 _CLUTTER = ("__MACOSX", "@eaDir")
 _BUFFER_BYTES = 1 << 20
 
-_patience = ContextVar("patience", default=120.0)
+_retry_seconds = ContextVar("patience", default=120.0)
 
 
 class FileInfo(NamedTuple):
@@ -76,15 +76,15 @@ def resolve(root: str, reference: str) -> str:
 
 
 @contextmanager
-def impatient() -> Iterator[None]:
+def short_retries() -> Iterator[None]:
     """Reports an S3 outage within seconds. A running job waits for two minutes instead."""
-    token = _patience.set(3.0)
+    token = _retry_seconds.set(3.0)
     try:
         yield
     except StoreError as error:
         raise UsageError(str(error)) from None
     finally:
-        _patience.reset(token)
+        _retry_seconds.reset(token)
 
 
 def stat(location: str) -> FileInfo | None:
@@ -186,7 +186,7 @@ def _file_system(location: str) -> Any:
     if scheme == "s3":
         from vlmtap.io.s3.filesystem import S3FileSystem  # Importing boto3 is slow.
 
-        return S3FileSystem(_patience.get())
+        return S3FileSystem(_retry_seconds.get())
     try:
         return fsspec.filesystem(scheme)
     except ImportError as error:

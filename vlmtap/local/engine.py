@@ -13,10 +13,10 @@ from vlmtap.actors.model.plan import plan_engine
 from vlmtap.client import Fields, GivenImage
 from vlmtap.errors import RequestError, UsageError
 from vlmtap.local.results import OrderedResults
-from vlmtap.local.rows import draft, row_fields
+from vlmtap.local.rows import build_request, row_fields
 from vlmtap.local.thread import EngineThread
 from vlmtap.record import Record
-from vlmtap.settings import Editing, EngineSettings, take_settings, validate
+from vlmtap.settings import EditSettings, EngineSettings, take_settings, validate
 
 _BATCHES_AHEAD = 2
 
@@ -34,14 +34,19 @@ def load(
     and their `tensors`.
     """
     values = {name: value for name, value in settings.items() if value is not None}
-    editing = take_settings(Editing, values)
-    values = {name: value for name, value in values.items() if name not in Editing.model_fields}
+    edit_settings = take_settings(EditSettings, values)
+    values = {name: value for name, value in values.items() if name not in EditSettings.model_fields}
     engine = validate(EngineSettings, values | {"model": os.fspath(model)}, UsageError)
     if (engine.max_replicas or engine.replicas) > 1:
         raise UsageError("load starts one engine; for replicas, use vlmtap.extract or `vlmtap serve`")
     taps = [taps] if isinstance(taps, str) else taps
     plan = plan_engine(
-        engine, taps or None, generate=not taps, gpu=machine_has_gpus(), editing=editing, open_to_edits=True
+        engine,
+        taps or None,
+        generate=not taps,
+        gpu=machine_has_gpus(),
+        edit_settings=edit_settings,
+        open_to_edits=True,
     )
     return LocalEngine(EngineThread(replace(plan, shares_gpu=True), verbose))
 
@@ -58,7 +63,9 @@ class LocalEngine:
     ) -> Record:
         """An image is a path, an s3, http or data URL, bytes, pixels or `Embeddings`."""
         return self._thread.run(
-            self._thread.engine.extract(draft({"image": image, "images": images, **fields}, self._info))
+            self._thread.engine.extract(
+                build_request({"image": image, "images": images, **fields}, self._info)
+            )
         )
 
     def map(self, rows: Iterable[Any], *, return_exceptions: bool = False, **defaults: Any) -> Iterator[Any]:
@@ -93,7 +100,7 @@ class LocalEngine:
         try:
             fields = row_fields(row, defaults)
             name = fields["id"]
-            return name, self._thread.submit(self._thread.engine.extract(draft(fields, self._info)))
+            return name, self._thread.submit(self._thread.engine.extract(build_request(fields, self._info)))
         except RequestError as error:
             failed: Future[Record] = Future()
             failed.set_exception(error)

@@ -13,12 +13,12 @@ from vlmtap.client import listed_images
 from vlmtap.corpus.blobs import image_blobs
 from vlmtap.errors import BadRequestError, RequestError, UsageError, VlmtapError
 from vlmtap.images import array_to_image, picture_to_image
-from vlmtap.question import Question
+from vlmtap.question import RequestFields
 from vlmtap.request import Embeddings, Image, ImageFile, Request, Video
 from vlmtap.service import EngineInfo
 from vlmtap.settings import validate
 
-_KEYWORDS = {"image", *Question.model_fields}
+_KEYWORDS = {"image", *RequestFields.model_fields}
 _TEXTS = {"prompt", "messages", "prompt_token_ids"}
 _IMAGES = {"image", "images", "video"}
 
@@ -47,12 +47,12 @@ def row_fields(row: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if name not in replaced} | own
 
 
-def draft(fields: Mapping[str, Any], info: EngineInfo) -> Request:
+def build_request(fields: Mapping[str, Any], info: EngineInfo) -> Request:
     """Pixels are copied now, since the caller may reuse or close them before the engine gets there."""
     given = {name: value for name, value in fields.items() if value is not None}
     try:
         given["images"] = tuple(listed_images(given.pop("image", None), given.get("images", ())))
-        request, images = validate(Question, given).draft(info)
+        request, images = validate(RequestFields, given).to_request(info)
     except (UsageError, TypeError) as error:
         raise BadRequestError(str(error)) from None
     return replace(request, images=tuple(map(_copy, images)))

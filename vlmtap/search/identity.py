@@ -8,7 +8,7 @@ from vlmtap.actors.model.modes import CODE_ARGS, numeric_engine_args
 from vlmtap.edits import named_tensors, tensor_digest
 from vlmtap.errors import UsageError
 from vlmtap.identity import ModelFiles, compare
-from vlmtap.settings import Editing, EngineSettings, ModelSettings, take_settings
+from vlmtap.settings import EditSettings, EngineSettings, ModelSettings, take_settings
 from vlmtap.taps import parse_tap
 
 _NAMES = (*ModelSettings.model_fields, "engine_args")
@@ -38,16 +38,16 @@ def head_difference(store_settings: dict[str, Any], tap: str, digests: Mapping[s
     return None
 
 
-def store_editing(store_settings: dict[str, Any], files: Mapping[str, Any]) -> Editing:
+def store_editing(store_settings: dict[str, Any], files: Mapping[str, Any]) -> EditSettings:
     """The store's edits. It holds only their tensors' digests, so `files` must have those again."""
-    edits = take_settings(Editing, {"edits": store_settings.get("edits", ())}).edits
+    edits = take_settings(EditSettings, {"edits": store_settings.get("edits", ())}).edits
     tensors = named_tensors(edits, files)
     for name, digest in store_settings.get("tensors", {}).items():
         if name not in tensors:
             raise UsageError(f"the store's edits use a tensor; name it again with --tensor {name}=FILE")
         if tensor_digest(tensors[name]) != digest:
             raise UsageError(f"the tensor {name} is not the store's; give the file that made the store")
-    return Editing(edits=edits, tensors=tensors)
+    return EditSettings(edits=edits, tensors=tensors)
 
 
 def engine_settings(store_settings: dict[str, Any], flags: dict[str, Any]) -> EngineSettings:

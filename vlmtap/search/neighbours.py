@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vlmtap.errors import UsageError
-from vlmtap.store.scan import Scan
+from vlmtap.store.scan import ColumnScan
 
 
 class Hit(NamedTuple):
@@ -17,7 +17,7 @@ class Hit(NamedTuple):
     """Or, of token vectors, their MaxSim."""
 
 
-def nearest(scan: Scan, query: np.ndarray, count: int, indices: np.ndarray | None = None) -> list[Hit]:
+def nearest(scan: ColumnScan, query: np.ndarray, count: int, indices: np.ndarray | None = None) -> list[Hit]:
     """The nearest first, and ties in order of id. A row that is zero or not finite has no cosine.
 
     A top-k tap's rows are sparse vectors, and `indices` are the query's columns.
@@ -41,12 +41,12 @@ def nearest(scan: Scan, query: np.ndarray, count: int, indices: np.ndarray | Non
     return best
 
 
-def best_by_maxsim(scan: Scan, query: np.ndarray, count: int) -> list[Hit]:
+def best_by_maxsim(scan: ColumnScan, query: np.ndarray, count: int) -> list[Hit]:
     """For each of the query's rows its largest product with a row of the id, summed."""
     return heapq.nsmallest(count, _maxsims(scan, query), key=lambda hit: (-hit.cosine, hit.id))
 
 
-def _maxsims(scan: Scan, query: np.ndarray) -> Iterator[Hit]:
+def _maxsims(scan: ColumnScan, query: np.ndarray) -> Iterator[Hit]:
     def pieces() -> Iterator[tuple[str, np.ndarray]]:
         for rows in scan:
             ids = rows["ids"]

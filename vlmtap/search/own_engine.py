@@ -10,7 +10,7 @@ from vlmtap.search.identity import difference, engine_settings, head_difference
 from vlmtap.store import Manifest
 
 
-def plan_for(store: Manifest, flags: dict[str, Any], request: Request) -> EnginePlan:
+def plan_query_engine(store: Manifest, flags: dict[str, Any], request: Request) -> EnginePlan:
     """An engine like the store's. `flags` are the engine settings that a store does not record."""
     settings = engine_settings(store.settings, flags)
     generate = request.sampling.max_new_tokens > 0
@@ -20,9 +20,9 @@ def plan_for(store: Manifest, flags: dict[str, Any], request: Request) -> Engine
         generate,
         gpu=machine_has_gpus(),
         recorded=store.settings,
-        editing=request.editing,
+        edit_settings=request.edit_settings,
     )
-    heads = {name: head.digest for name, head in plan.info.catalog.readouts.heads.items()}
+    heads = {name: head.digest for name, head in plan.info.catalog.op_sizes.heads.items()}
     found = difference(store.settings, plan.info.identity, store.model_files, plan.info.model_files)
     if found := found or head_difference(store.settings, request.taps[0], heads):
         raise UsageError(f"the query would be embedded with {found}; use the files and flags that made it")

@@ -11,11 +11,11 @@ from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
 from vlmtap.embedding import as_query, is_embedding
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.images import decode_image
-from vlmtap.jobs.rows import draft_rows
+from vlmtap.jobs.rows import rows_to_requests
 from vlmtap.record import Column
 from vlmtap.request import Request
 from vlmtap.search.identity import store_editing
-from vlmtap.settings import Prompting, Sampling, take_settings
+from vlmtap.settings import PromptSettings, SamplingSettings, take_settings
 from vlmtap.taps import parse_tap
 
 
@@ -44,17 +44,19 @@ def query_request(
     if text is None and column.per_token and not is_embedding(column.tap) and _had_own_prompts(settings):
         raise UsageError("the store's rows had their own prompts; give the one for this image with --text")
     _check_own_parts(settings, column, system, answer)
-    prompting = take_settings(Prompting, settings | ({"system": unicode_text(system)} if system else {}))
+    prompt_settings = take_settings(
+        PromptSettings, settings | ({"system": unicode_text(system)} if system else {})
+    )
     row = {
         "id": "query",
         "images": [] if image is None else [{"data": _read(image, settings.get("white_level"))}],
         "prompt": text and unicode_text(text),
         "answer": unicode_text(answer) if answer else None,
     }
-    requests, failures = draft_rows(
+    requests, failures = rows_to_requests(
         pa.Table.from_pylist([row], ROW_SCHEMA),
-        prompting,
-        take_settings(Sampling, settings),
+        prompt_settings,
+        take_settings(SamplingSettings, settings),
         (f"{column.name}={as_query(column.tap)}",),
         store_editing(settings, tensors or {}),
     )

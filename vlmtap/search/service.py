@@ -27,14 +27,17 @@ def ask_service(url: str, store: Manifest, request: Request) -> Record:
             }
             prompt["prefill"] = store.settings.get("prefill")
         # Even none are named, or the service would make its own.
-        editing: dict[str, Any] = {"edits": request.editing.edits, "tensors": request.editing.tensors}
+        edit_settings: dict[str, Any] = {
+            "edits": request.edit_settings.edits,
+            "tensors": request.edit_settings.tensors,
+        }
         files = cast(tuple[bytes, ...], request.images)
         return client.extract(
             images=files,
             id=request.id,
             taps=request.taps,
             **prompt,
-            **editing,
+            **edit_settings,
             **request.sampling.model_dump(),
         )
 

@@ -8,7 +8,7 @@ from vlmtap.errors import UsageError
 from vlmtap.record import Column, Failure
 from vlmtap.store.added_rows import token_mismatches
 from vlmtap.store.failures import write_failures
-from vlmtap.store.index import Contents, find_contents
+from vlmtap.store.index import StoreContents, find_contents
 from vlmtap.store.manifest import Manifest, read_manifest
 from vlmtap.store.session import WriteSession, refuse_differences
 from vlmtap.store.shard_set import ShardSet
@@ -34,7 +34,7 @@ class AdditionSession(WriteSession):
         self.store, target = store, store.target
         _check_settings(target.url, target.manifest, manifest)
         _check_columns(target.url, target.manifest, manifest.columns)
-        store.note_addition(name := min(column.name for column in manifest.columns)[:_LONGEST_NAME])
+        store.record_addition(name := min(column.name for column in manifest.columns)[:_LONGEST_NAME])
         self.folder = f"{ADDED}{name}"
         super().__init__(f"{target.url}/{self.folder}", manifest)
 
@@ -42,7 +42,7 @@ class AdditionSession(WriteSession):
         self.store.check()
         super().check()
 
-    def _vet(self, contents: Contents) -> Contents:
+    def _vet(self, contents: StoreContents) -> StoreContents:
         """Positions mean nothing beside other tokens. A store without digests has no other check."""
         target, store = self.target, self.store.target
         strays: dict[str, set[str]] = defaultdict(set)

@@ -12,7 +12,7 @@ from vlmtap.record import Column
 from vlmtap.store.row_cache import RowCache
 from vlmtap.store.rows import decode_tap, tap_fields
 from vlmtap.store.shard_set import ShardSet
-from vlmtap.store.vectors import Order, read_matrix
+from vlmtap.store.vectors import RowOrder, read_matrix
 
 
 class RowDataset(Dataset[dict[str, Any]]):
@@ -23,7 +23,7 @@ class RowDataset(Dataset[dict[str, Any]]):
         owners: Mapping[str, ShardSet],
         taps: Mapping[str, Sequence[Column]],
         labels: pa.Table,
-        order: Order,
+        order: RowOrder,
     ) -> None:
         """`taps` has the columns of each key of an item. `labels` has `id`, and a row for each of `order`."""
         self._vectors: dict[str, torch.Tensor] = {}
@@ -38,7 +38,7 @@ class RowDataset(Dataset[dict[str, Any]]):
         self._places, self._labels = np.flatnonzero(present), labels.combine_chunks()
 
     def _hold(
-        self, name: str, columns: Sequence[Column], owners: Mapping[str, ShardSet], order: Order
+        self, name: str, columns: Sequence[Column], owners: Mapping[str, ShardSet], order: RowOrder
     ) -> np.ndarray:
         keys = {name: False} | ({f"_indices_{name}": True} if columns[0].has_indices else {})
         for key, indices in keys.items():
@@ -47,7 +47,7 @@ class RowDataset(Dataset[dict[str, Any]]):
         return present
 
     def _locate(
-        self, name: str, columns: Sequence[Column], owners: Mapping[str, ShardSet], order: Order
+        self, name: str, columns: Sequence[Column], owners: Mapping[str, ShardSet], order: RowOrder
     ) -> np.ndarray:
         present, caches = np.ones(len(order.ids), bool), {}
         for shards in {owners[column.name] for column in columns}:

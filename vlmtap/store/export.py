@@ -14,7 +14,7 @@ from vlmtap.errors import UsageError
 from vlmtap.record import Column
 from vlmtap.settings import DType
 from vlmtap.store.folder import explain_os_errors
-from vlmtap.store.scan import Scan
+from vlmtap.store.scan import ColumnScan
 from vlmtap.store.token_group import CARRIERS, Rows
 
 _SAFETENSORS_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -32,7 +32,7 @@ class Export:
     ids_path: Path
 
 
-def export_column(store_url: str, scan: Scan, path: Path) -> Export:
+def export_column(store_url: str, scan: ColumnScan, path: Path) -> Export:
     """The format follows from `path`'s suffix. Nothing is overwritten, and `path` appears whole."""
     ids_path = path.with_name(f"{path.name}.ids.parquet")
     if path.suffix not in _HEADERS:
@@ -60,7 +60,7 @@ def check_destination(store_url: str, path: Path) -> None:
         raise UsageError(f"{path} exists; delete it, or choose another name")
 
 
-def _write(scan: Scan, dtype: DType, path: Path, ids_path: Path) -> tuple[int, int]:
+def _write(scan: ColumnScan, dtype: DType, path: Path, ids_path: Path) -> tuple[int, int]:
     header, column = _HEADERS[path.suffix], scan.column
     schema = _VECTOR_LABELS if column.one_row else _TOKEN_LABELS
     if column.has_indices:

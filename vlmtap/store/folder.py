@@ -129,7 +129,7 @@ class Folder(Location):
             if unquote(entry.name.removeprefix(UPLOADS)).startswith(prefixes):
                 self.delete(entry.name)
 
-    def probe(self) -> None:
+    def try_write(self) -> None:
         with explain_os_errors("write to", self._root):
             nearest = next(path for path in (self._root, *self._root.parents) if path.exists())
             with tempfile.TemporaryDirectory(prefix=".vlmtap-", dir=nearest) as scratch:

@@ -20,14 +20,14 @@ GroupCounts = list[tuple[int, int]]
 """For each row group, a `[rows, width]` tap's number of rows and their `group_checksum`."""
 
 
-def notes(
+def footer_metadata(
     manifest: Manifest, digests: Mapping[str, str], groups: Mapping[str, GroupCounts]
 ) -> dict[bytes, bytes]:
     written = {_SETTINGS: _setting_checksums(manifest), _DIGESTS: digests, _GROUPS: groups}
     return {key: _pack(dict(note)) for key, note in written.items()}
 
 
-def noted_groups(shard: pq.ParquetFile, column: str) -> GroupCounts | None:
+def footer_groups(shard: pq.ParquetFile, column: str) -> GroupCounts | None:
     groups = _unpack(_packed(shard, _GROUPS)).get(column, [])
     return groups if len(groups) == shard.num_row_groups else None
 
@@ -37,7 +37,7 @@ def row_digests(shard: pq.ParquetFile) -> dict[str, str]:
     return _unpack(_packed(shard, _DIGESTS))
 
 
-def noted_ids(shard: pq.ParquetFile) -> pa.Array | None:
+def footer_ids(shard: pq.ParquetFile) -> pa.Array | None:
     """The ids in the order of the rows, if every row has a digest, as a job's do."""
     ids = _keys(_packed(shard, _DIGESTS))
     return ids if len(ids) == shard.metadata.num_rows else None

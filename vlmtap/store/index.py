@@ -107,7 +107,7 @@ class Index:
 
 
 @dataclass(frozen=True)
-class Contents:
+class StoreContents:
     """What a store holds at one moment."""
 
     shards: Sequence[StoredFile]
@@ -133,7 +133,7 @@ def read_index(location: Location, *, check_pages: bool = False) -> Index | None
     return index
 
 
-def find_contents(location: Location, manifest: Manifest, old: Index | None) -> Contents:
+def find_contents(location: Location, manifest: Manifest, old: Index | None) -> StoreContents:
     """With `old` if it matches the shards; else with a temporary index, which reads only changed shards.
 
     Of two rows with one id, the one in `old` counts, else the one whose shard's name sorts first.
@@ -141,7 +141,7 @@ def find_contents(location: Location, manifest: Manifest, old: Index | None) -> 
     shards = list_parquet(location, SHARDS)
     if old is not None:
         if old.fingerprint == fingerprint(shards):
-            return Contents(shards, old, {}, {})
+            return StoreContents(shards, old, {}, {})
         with suppress(DamagedIndexError):
             return _build(location, manifest, shards, old)
     return _build(location, manifest, shards, None)
@@ -149,7 +149,7 @@ def find_contents(location: Location, manifest: Manifest, old: Index | None) -> 
 
 def _build(
     location: Location, manifest: Manifest, shards: Sequence[StoredFile], old: Index | None
-) -> Contents:
+) -> StoreContents:
     def read(shard: StoredFile) -> pa.Table:
         with open_shard(location, manifest, shard.name) as file:
             ids = shard_ids(file)
@@ -190,7 +190,7 @@ def _build(
         )
         duplicates = _write(file.name, fingerprint(shards), ordered)
         index = Index(pa.OSFile(file.name))  # the open file outlives its name
-    return Contents(shards, index, duplicates, lost)
+    return StoreContents(shards, index, duplicates, lost)
 
 
 def _write(path: str, shards_fingerprint: str, ordered: Iterator[pa.Table]) -> Duplicates:

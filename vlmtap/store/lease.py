@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass
 
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.store.location import Location
-from vlmtap.store.urls import HASTY_SECONDS, PATIENT_SECONDS, open_location
+from vlmtap.store.urls import LONG_RETRY_SECONDS, SHORT_RETRY_SECONDS, open_location
 
 LEASES = "_lease/"
 RENEW_SECONDS = 2.0
@@ -71,7 +71,7 @@ class Lease:
     def __init__(self, location: Location) -> None:
         self._location = location
         # The thread's loop is its retry, so that `release` never waits long for it.
-        self._hasty = open_location(location.url, HASTY_SECONDS)
+        self._with_short_retries = open_location(location.url, SHORT_RETRY_SECONDS)
         self._lock = threading.Lock()
         self._stop = threading.Event()
         self._fault: StoreError | None = None
@@ -94,8 +94,8 @@ class Lease:
         self._stop.set()
         self._thread.join()
         try:
-            if is_held(self._hasty, self.token):
-                self._write(self._hasty, self.token, replace=True, released=True)
+            if is_held(self._with_short_retries, self.token):
+                self._write(self._with_short_retries, self.token, replace=True, released=True)
         except StoreError as error:
             logger.warning("the lease was not released, and will lapse: %s", error)
 
@@ -141,12 +141,12 @@ class Lease:
         while not self._stop.wait(RENEW_SECONDS):
             try:
                 with self._lock:
-                    if not is_held(self._hasty, self.token):
+                    if not is_held(self._with_short_retries, self.token):
                         self._fault = lease_lost(self._location.url)
                         return
-                    self._write(self._hasty, self.token, replace=True)
+                    self._write(self._with_short_retries, self.token, replace=True)
                 renewed, self._fault = time.monotonic(), None
             except StoreError as error:
                 logger.info("the lease was not renewed: %s", error)
-                if time.monotonic() - renewed > PATIENT_SECONDS:
+                if time.monotonic() - renewed > LONG_RETRY_SECONDS:
                     self._fault = error

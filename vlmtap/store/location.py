@@ -115,5 +115,5 @@ class Location(ABC):
         """End every unpublished upload whose name starts with one of `prefixes`."""
 
     @abstractmethod
-    def probe(self) -> None:
+    def try_write(self) -> None:
         """Raise StoreError unless files can be written here. Leaves nothing behind."""

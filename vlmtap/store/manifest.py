@@ -13,7 +13,7 @@ from vlmtap.errors import StoreError, UsageError
 from vlmtap.identity import ModelFiles, compare
 from vlmtap.record import Column
 from vlmtap.store.location import Location
-from vlmtap.store.old_defaults import explain
+from vlmtap.store.old_defaults import explain_old_default
 
 MANIFEST = "_vlmtap.json"
 FORMAT_VERSION = 1
@@ -77,7 +77,7 @@ class Manifest:
         files, settings = self._compare(stored)
         if files or any(name == "model" for name, _, _ in settings):
             return []  # Another model explains any of them.
-        return [text for setting in settings if (text := explain(*setting))]
+        return [text for setting in settings if (text := explain_old_default(*setting))]
 
     def completed_by(self, job: "Manifest") -> "Manifest":
         """A store that records no model files or architecture takes those of the job that resumes it."""

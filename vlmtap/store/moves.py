@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from vlmtap.errors import StoreError
 from vlmtap.store.parquet import open_parquet
 from vlmtap.store.row_digest import UNKNOWN, RowDigest
-from vlmtap.store.scratch import Scratch
+from vlmtap.store.scratch import ScratchDatabase
 from vlmtap.store.target import ShardTarget
 
 MOVES = "_index/moves.parquet"
@@ -22,7 +22,7 @@ _SCHEMA = pa.schema(dict.fromkeys(("id", "versions", "content"), pa.string()))
 logger = logging.getLogger(__name__)
 
 
-def load_moves(scratch: Scratch, target: ShardTarget) -> None:
+def load_moves(scratch: ScratchDatabase, target: ShardTarget) -> None:
     """Make the table `moves`. A damaged file is as good as none."""
     scratch.load("moves", _SCHEMA, ())
     if target.location.exists(MOVES):
@@ -42,7 +42,7 @@ def with_moves(rows: str) -> str:
     )
 
 
-def save_moves(scratch: Scratch, target: ShardTarget, found: str) -> None:
+def save_moves(scratch: ScratchDatabase, target: ShardTarget, found: str) -> None:
     """Add to the file the rows of the query `found`, which has each one's `id` and new `digest`."""
     parts = ", ".join(f"{_digest_part(name)} AS {name}" for name in ("versions", "content"))
     new = f"SELECT id, {parts} FROM ({found})"

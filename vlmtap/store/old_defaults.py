@@ -5,7 +5,7 @@ from typing import Any
 _NEW_OUTPUT = "use another output"
 
 
-def explain(name: str, old: Any, new: Any) -> str | None:
+def explain_old_default(name: str, old: Any, new: Any) -> str | None:
     """The reason and the remedy, if this difference in a setting comes from such a default."""
     match name, old, new:
         case "conversation_version", _, int():

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from zlib_ng import zlib_ng
 
-MISFIT = "a tap does not hold one row for each position"
+ROW_COUNT_MISMATCH = "a tap does not hold one row for each position"
 
 _SPANS_A_READ = 1024  # Linux takes no more
 _HEADER_BYTES = 256
@@ -53,7 +53,7 @@ def read_pages(
         page = _page(file.read_at(_HEADER_BYTES, start))
         own = lengths[done : done + page.values]
         if len(own) != page.values or page.level_bytes + 4 * len(own) + sum(own) != page.size:
-            raise pa.ArrowInvalid(MISFIT)
+            raise pa.ArrowInvalid(ROW_COUNT_MISMATCH)
         yield page.values, _values(file, start + page.header_bytes, page, own)
         start, done = start + page.header_bytes + page.size, done + page.values
 
@@ -72,7 +72,7 @@ def _values(file: pa.NativeFile, start: int, page: _Page, lengths: list[int]) ->
     if page.checksum is not None and page.checksum % 2**32 != checksum:
         raise pa.ArrowInvalid("a page fails its checksum")
     if prefixes.cast("I").tolist() != lengths:
-        raise pa.ArrowInvalid(MISFIT)
+        raise pa.ArrowInvalid(ROW_COUNT_MISMATCH)
     return values
 
 

@@ -22,7 +22,7 @@ def by_block(columns: Iterable[Column]) -> list[Column]:
 
 
 @dataclass(frozen=True)
-class Picker:
+class ColumnResolver:
     url: str
     columns: Mapping[str, Column]
 

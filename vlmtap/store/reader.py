@@ -13,13 +13,13 @@ from vlmtap.record import Column, Failure, Record
 from vlmtap.store.added_rows import AddedShards
 from vlmtap.store.additions import read_additions
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
-from vlmtap.store.picking import Picker
+from vlmtap.store.picking import ColumnResolver
 from vlmtap.store.row_cache import RowCache
 from vlmtap.store.rows import PLAIN_FIELDS, add_taps, decode, tap_fields
-from vlmtap.store.scan import Scan
+from vlmtap.store.scan import ColumnScan
 from vlmtap.store.shard_set import ShardSet
-from vlmtap.store.urls import HASTY_SECONDS, open_location
-from vlmtap.store.vectors import Order, read_fields, read_matrix
+from vlmtap.store.urls import SHORT_RETRY_SECONDS, open_location
+from vlmtap.store.vectors import RowOrder, read_fields, read_matrix
 
 if TYPE_CHECKING:
     import ray.data
@@ -51,7 +51,7 @@ class Store:
             self.settings = manifest.settings | {"taps": {column.name: column.tap for column, _ in parts}}
         taken = {*PLAIN_FIELDS, *self.columns}
         self.meta_columns = [f"meta.{name}" if name in taken else name for name in manifest.meta_columns]
-        self._picker = Picker(url, self.columns)
+        self._picker = ColumnResolver(url, self.columns)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -105,7 +105,7 @@ class Store:
 
         if column is None:
             column = self._picker.one(None, one_row=True).name
-        columns, order = self._pick(column, one_row=True), Order.of(self._rows, ids)
+        columns, order = self._pick(column, one_row=True), RowOrder.of(self._rows, ids)
         values, present = read_matrix(self._owners, columns, order, indices)
         kept = order.keeping(present, str(column))
         values = values[:, 0] if isinstance(column, str) and column in self.columns else values
@@ -118,9 +118,9 @@ class Store:
         """
         if columns is None:
             columns = [name for name, column in self.columns.items() if column.one_row]
-        return self._table([columns] if isinstance(columns, str) else columns, Order.of(self._rows, ids))
+        return self._table([columns] if isinstance(columns, str) else columns, RowOrder.of(self._rows, ids))
 
-    def _table(self, names: Sequence[str], order: Order) -> pa.Table:
+    def _table(self, names: Sequence[str], order: RowOrder) -> pa.Table:
         labels, plain = self.meta_columns, [name for name in PLAIN_FIELDS if name in names and name != "id"]
         taps = self._pick([x for x in names if x not in {*PLAIN_FIELDS, *labels}], one_row=True)
         tap_names = {field.name: self._owners[column.name] for column in taps for field in tap_fields(column)}
@@ -151,7 +151,7 @@ class Store:
                 raise UsageError(
                     f"{self.url} has no corpus column {name!r} beside the taps; it has {choices}"
                 )
-        order = Order.of(self._rows, ids)
+        order = RowOrder.of(self._rows, ids)
         return RowDataset(self._owners, taps, self._table([], order).select(["id", *labels]), order)
 
     def shuffled(
@@ -250,7 +250,7 @@ def count_failed(store: Store) -> int:
     return store._rows.summary()["failed"]
 
 
-def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> Scan:
+def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> ColumnScan:
     """The named column, or else the only one. `one_row` says which shape it must have."""
     column = store._picker.one(name, one_row)
     store._warn_if_incomplete([column])
@@ -262,7 +262,7 @@ def open_store(url: str | os.PathLike[str], *, partial: bool = False) -> Store:
 
     If a shard has gone missing, reading raises a StoreError. With `partial`, it gives the rows that are left.
     """
-    location = open_location(url, HASTY_SECONDS)
+    location = open_location(url, SHORT_RETRY_SECONDS)
     try:
         manifest = read_manifest(location)
         additions = read_additions(location.url, manifest) if manifest else []

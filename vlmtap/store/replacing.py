@@ -15,17 +15,19 @@ from vlmtap.store.target import ShardTarget
 from vlmtap.store.writer import rewrite_shard
 
 
-def replace_rows(target: ShardTarget, name: str, successors: Mapping[str, Collection[str]]) -> None:
-    """`successors` names shards in `_redo/`, each with the ids whose rows it replaces in the shard `name`."""
+def replace_rows(target: ShardTarget, name: str, replacements: Mapping[str, Collection[str]]) -> None:
+    """`replacements` names shards in `_redo/`, each with the ids whose rows it replaces in the
+    shard `name`.
+    """
     location, manifest = target.location, target.manifest
-    replaced = {row_id for ids in successors.values() for row_id in ids}
+    replaced = {row_id for ids in replacements.values() for row_id in ids}
     digests = {key: digest for key, digest in _digests(target, name).items() if key not in replaced}
-    for source, ids in successors.items():
+    for source, ids in replacements.items():
         digests |= {key: digest for key, digest in _digests(target, source).items() if key in ids}
 
     def groups() -> Iterator[pa.Table]:
         yield from read_row_groups(location, manifest, name, skip=replaced)
-        for source, ids in successors.items():
+        for source, ids in replacements.items():
             for table in read_row_groups(location, manifest, source, only=ids):
                 yield table.filter([row_id in ids for row_id in table["id"].to_pylist()])
 

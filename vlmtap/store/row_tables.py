@@ -7,7 +7,7 @@ import pyarrow as pa
 from vlmtap.store.footer import row_digests
 from vlmtap.store.parquet import CheckedFile
 from vlmtap.store.row_digest import UNKNOWN, RowDigest, hash_of_labels
-from vlmtap.store.scratch import Scratch, read_each
+from vlmtap.store.scratch import ScratchDatabase, read_each
 from vlmtap.store.shards import open_shard, shard_ids
 from vlmtap.store.target import ShardTarget
 
@@ -16,7 +16,11 @@ _DIGESTS = _IDS.append(pa.field("digest", pa.string()))
 
 
 def load_rows(
-    scratch: Scratch, table: str, target: ShardTarget, shards: Iterable[str], with_digests: bool = False
+    scratch: ScratchDatabase,
+    table: str,
+    target: ShardTarget,
+    shards: Iterable[str],
+    with_digests: bool = False,
 ) -> None:
     """Make a table of `id`, `shard` and perhaps `digest`. An unfinished store may have an id twice."""
     location, manifest = target.location, target.manifest

@@ -23,8 +23,8 @@ _lists_uploads: dict[str, bool] = {}
 
 
 class S3Prefix(Location):
-    def __init__(self, bucket: str, prefix: str, patience: float) -> None:
-        self._client, self._files = S3Client(bucket, patience), S3FileSystem(patience)
+    def __init__(self, bucket: str, prefix: str, retry_seconds: float) -> None:
+        self._client, self._files = S3Client(bucket, retry_seconds), S3FileSystem(retry_seconds)
         self._prefix = f"{prefix}/" if prefix else ""
         self._root = f"{bucket}/{self._prefix}"
         self.url = f"s3://{self._root}".rstrip("/")
@@ -103,7 +103,7 @@ class S3Prefix(Location):
                 return
             after = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
-    def probe(self) -> None:
+    def try_write(self) -> None:
         name = f".vlmtap-{uuid.uuid4().hex}"
         next(self._uploads(), None)  # a permission of its own, which a job would otherwise wait for
         try:

@@ -96,12 +96,12 @@ class S3Upload(Upload):
     def _drop(self) -> None:
         self._buffer = bytearray()
         self._threads.shutdown(wait=False, cancel_futures=True)
-        hasty = self._client.hasty()
+        with_short_retries = self._client.with_short_retries()
         try:
             if not self._published:
                 with suppress(UploadGoneError):
-                    hasty.call("abort_multipart_upload", Key=self._key, UploadId=self.id)
+                    with_short_retries.call("abort_multipart_upload", Key=self._key, UploadId=self.id)
             if self._marker is not None:
-                hasty.call("delete_object", Key=self._marker)
+                with_short_retries.call("delete_object", Key=self._marker)
         except (StoreError, FileNotFoundError) as error:
             logger.info("while discarding an upload: %s", error)

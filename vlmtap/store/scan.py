@@ -8,11 +8,11 @@ from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.rows import tap_fields
 from vlmtap.store.shards import open_shard, read_row_groups
-from vlmtap.store.token_group import Rows, TokenGroup
+from vlmtap.store.token_group import Rows, TokenRowGroup
 
 
 @dataclass(frozen=True)
-class Scan:
+class ColumnScan:
     """Yields each id's rows once, shard by shard. A request whose tap selected nothing has none."""
 
     location: Location
@@ -40,4 +40,4 @@ class Scan:
     def _tokens(self, shard: str) -> Iterator[Rows]:
         with open_shard(self.location, self.manifest, shard) as file:
             for group in range(file.num_row_groups):
-                yield from TokenGroup(file, group, self.column, self.shards[shard])
+                yield from TokenRowGroup(file, group, self.column, self.shards[shard])

@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Scratch:
+class ScratchDatabase:
     """A DuckDB database that spills to a temporary folder. It sees only the rows that it is handed."""
 
     def __init__(self, database: Any) -> None:
@@ -75,7 +75,7 @@ class Scratch:
 
 
 @contextmanager
-def open_scratch() -> Iterator[Scratch]:
+def open_scratch() -> Iterator[ScratchDatabase]:
     import duckdb  # reading a finished store does without it
 
     config: dict[str, Any] = {**_LIMITS, "autoinstall_known_extensions": False}
@@ -84,7 +84,7 @@ def open_scratch() -> Iterator[Scratch]:
             folder = opened.enter_context(tempfile.TemporaryDirectory(prefix="vlmtap-"))
             database = opened.enter_context(duckdb.connect(config={**config, "temp_directory": folder}))
             database.execute("SET enable_progress_bar = false")
-        yield Scratch(database)
+        yield ScratchDatabase(database)
 
 
 @contextmanager

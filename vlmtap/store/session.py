@@ -9,18 +9,18 @@ from typing import Self
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.record import Failure
 from vlmtap.store.failures import ERRORS, mark_unreconciled, reconcile_failures
-from vlmtap.store.index import INDEX, Contents, find_contents, read_index
+from vlmtap.store.index import INDEX, StoreContents, find_contents, read_index
 from vlmtap.store.lease import LEASES, Lease
 from vlmtap.store.location import UPLOADS, Location
 from vlmtap.store.manifest import MANIFEST, Manifest, read_manifest
 from vlmtap.store.moves import MOVES
 from vlmtap.store.parquet import list_parquet
-from vlmtap.store.shards import SHARDS, SUCCESSORS
+from vlmtap.store.shards import REPLACEMENTS, SHARDS
 from vlmtap.store.target import ShardTarget
-from vlmtap.store.urls import HASTY_SECONDS, open_location
+from vlmtap.store.urls import SHORT_RETRY_SECONDS, open_location
 from vlmtap.store.writer import remove_rows
 
-_UPLOADED = (SHARDS, SUCCESSORS, ERRORS, INDEX, MOVES, MANIFEST)
+_UPLOADED = (SHARDS, REPLACEMENTS, ERRORS, INDEX, MOVES, MANIFEST)
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ class Totals:
 
 def check_writable(url: str | os.PathLike[str]) -> None:
     """Raise UsageError, within seconds, unless a store can be made or continued at `url`."""
-    location = open_location(url, HASTY_SECONDS)
+    location = open_location(url, SHORT_RETRY_SECONDS)
     try:
-        location.probe()
+        location.try_write()
         _existing_manifest(location)
     except StoreError as error:
         raise UsageError(str(error)) from None
@@ -105,7 +105,7 @@ class WriteSession:
         self._lease.rotate()
         self._location.clean(_UPLOADED)
 
-    def note_addition(self, name: str) -> None:
+    def record_addition(self, name: str) -> None:
         if name not in self._manifest.added:
             self._manifest = replace(self._manifest, added=(*self._manifest.added, name))
             self.target.copy_in(MANIFEST, io.BytesIO(self._manifest.to_json()), replace=True)
@@ -130,7 +130,7 @@ class WriteSession:
             target.copy_in(INDEX, index.file, replace=True)
         return Totals(stored=len(index), failed=reconcile_failures(target, index))
 
-    def _vet(self, contents: Contents) -> Contents:
+    def _vet(self, contents: StoreContents) -> StoreContents:
         """A last check of rows that no index lists yet."""
         return contents
 

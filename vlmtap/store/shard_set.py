@@ -11,12 +11,12 @@ import pyarrow as pa
 from vlmtap.errors import StoreError
 from vlmtap.record import Column
 from vlmtap.store.failures import ERRORS, is_reconciled, read_failures
-from vlmtap.store.index import Contents, DamagedIndexError, Index, find_contents, read_index
+from vlmtap.store.index import DamagedIndexError, Index, StoreContents, find_contents, read_index
 from vlmtap.store.lease import is_being_written
 from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.parquet import list_parquet
-from vlmtap.store.scan import Scan
+from vlmtap.store.scan import ColumnScan
 from vlmtap.store.scratch import read_each
 from vlmtap.store.shards import read_row, read_row_groups
 from vlmtap.store.urls import open_location
@@ -42,11 +42,11 @@ class ShardSet:
         return read_index(self._location)
 
     @cached_property
-    def _found(self) -> Contents:
+    def _found(self) -> StoreContents:
         return find_contents(self._location, self.manifest, self._stored_index)
 
     @cached_property
-    def contents(self) -> Contents:
+    def contents(self) -> StoreContents:
         if self._found.lost:
             loss = f"{self._found.describe_loss(self.url)}; run the job again to redo them"
             if not self.partial:
@@ -143,8 +143,8 @@ class ShardSet:
         names = shards if only is None else set(self.shard_by_id(only).values())
         return [answer for answers in read_each(read, names) for answer in answers]
 
-    def scan(self, column: Column) -> Scan:
-        return Scan(self.listed, self.manifest, column, self.shards)
+    def scan(self, column: Column) -> ColumnScan:
+        return ColumnScan(self.listed, self.manifest, column, self.shards)
 
     def failures(self) -> list[dict[str, str]]:
         tables = self.ask_index(lambda index: list(read_failures(self._location, index)))

@@ -10,16 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlmtap.errors import StoreError
-from vlmtap.store.footer import noted_ids, other_setting
+from vlmtap.store.footer import footer_ids, other_setting
 from vlmtap.store.location import Location
 from vlmtap.store.manifest import Manifest
 from vlmtap.store.parquet import CheckedFile, open_parquet
 from vlmtap.store.rows import shard_schema
-from vlmtap.store.token_group import CARRIERS, MISFIT
+from vlmtap.store.token_group import CARRIERS, ROW_COUNT_MISMATCH
 from vlmtap.store.urls import open_location
 
 SHARDS = "part-"
-SUCCESSORS = "_redo/part-"
+REPLACEMENTS = "_redo/part-"
 """Shards of rows that are about to replace stored ones. Readers do not look at them."""
 
 
@@ -70,13 +70,13 @@ def checked_rows(table: pa.Table, manifest: Manifest) -> pa.Table:
             row_bytes = column.width * CARRIERS[column.dtype].itemsize
             counts = pc.list_value_length(table[positions]).cast(pa.int64())
             if pc.binary_length(table[column.name]) != pc.multiply(counts, row_bytes):
-                raise pa.ArrowInvalid(MISFIT)
+                raise pa.ArrowInvalid(ROW_COUNT_MISMATCH)
     return table.replace_schema_metadata()
 
 
 def shard_ids(shard: CheckedFile) -> pa.Array:
     """Fetches no features, and from a job's shard only the footer."""
-    if (ids := noted_ids(shard)) is not None:
+    if (ids := footer_ids(shard)) is not None:
         return ids
     chunks = [chunk for table in shard.groups(["id"]) for chunk in table["id"].chunks]
     return pa.chunked_array(chunks, pa.string()).combine_chunks()
@@ -120,7 +120,7 @@ def read_row_groups(
 def read_row(location: Location, manifest: Manifest, name: str, row_id: str) -> pa.Table | None:
     with open_shard(location, manifest, name) as shard:
         groups: Sequence[int] = range(shard.num_row_groups)
-        if (noted := noted_ids(shard)) is not None and (row := pc.index(noted, row_id).as_py()) >= 0:
+        if (noted := footer_ids(shard)) is not None and (row := pc.index(noted, row_id).as_py()) >= 0:
             groups = [shard.group_of(row), *groups]  # another tool may have sorted the rows since
         for group in groups:
             ids = shard.read_group(group, ["id"])["id"].to_pylist()

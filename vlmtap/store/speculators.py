@@ -16,7 +16,7 @@ from vlmtap.errors import UsageError
 from vlmtap.record import Column, Record
 from vlmtap.store.export import check_destination
 from vlmtap.store.folder import explain_os_errors
-from vlmtap.store.picking import Picker, block_of
+from vlmtap.store.picking import ColumnResolver, block_of
 from vlmtap.store.reader import Store
 from vlmtap.taps import parse_tap
 
@@ -36,7 +36,7 @@ def pick_blocks(store: Store, names: Sequence[str] | None) -> dict[int, Column]:
     """The columns to export by the number of their block, in rising order. The last is the model's last."""
     columns = [column for column in store.columns.values() if _LAYER.fullmatch(column.tap)]
     if names is not None:
-        columns = Picker(store.url, store.columns).several(names)
+        columns = ColumnResolver(store.url, store.columns).several(names)
     example = "extract a tap such as h=layer.1,14,26,-1:all"
     needs = f"speculators needs every token of some blocks and of the last; {example}"
     if not all(_LAYER.fullmatch(column.tap) for column in columns):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlmtap.record import Column
-from vlmtap.store.pages import MISFIT, is_plain, read_pages
+from vlmtap.store.pages import ROW_COUNT_MISMATCH, is_plain, read_pages
 from vlmtap.store.parquet import CheckedFile
 
 Rows = dict[str, np.ndarray]
@@ -28,7 +28,7 @@ CARRIERS: dict[str, np.dtype] = {
 _BATCH_BYTES = 1 << 20
 
 
-class TokenGroup:
+class TokenRowGroup:
     """The rows of all ids but `skip`. Their labels are read at once, and their features on iteration."""
 
     def __init__(self, file: CheckedFile, group: int, column: Column, skip: Collection[str]) -> None:
@@ -86,7 +86,7 @@ class TokenGroup:
             values = batch[0].cast(pa.large_binary())
             own = lengths[done : done + len(values)]
             if pc.binary_length(values).to_pylist() != own:
-                raise pa.ArrowInvalid(MISFIT)
+                raise pa.ArrowInvalid(ROW_COUNT_MISMATCH)
             _, offsets, data = values.buffers()
             start = int(np.frombuffer(offsets, np.int64)[values.offset])
             yield len(values), memoryview(data)[start : start + sum(own)]

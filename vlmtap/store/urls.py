@@ -10,9 +10,9 @@ from vlmtap.io.s3.identity import split_bucket
 from vlmtap.store.folder import Folder
 from vlmtap.store.location import Location
 
-PATIENT_SECONDS = 120.0
+LONG_RETRY_SECONDS = 120.0
 """For work under way, which should outlast a pause of the server."""
-HASTY_SECONDS = 2.0
+SHORT_RETRY_SECONDS = 2.0
 """For a first contact, where no answer more likely means a wrong address."""
 
 _OTHER_SERVICES = {
@@ -46,12 +46,12 @@ def absolute_url(url: str | os.PathLike[str]) -> str:
     raise UsageError(f"a store's address cannot start with {found[0]}; give a folder or s3://bucket/prefix")
 
 
-def open_location(url: str | os.PathLike[str], patience: float = PATIENT_SECONDS) -> Location:
-    """A folder or `s3://bucket/prefix`. Each call to S3 is retried for `patience` seconds."""
+def open_location(url: str | os.PathLike[str], retry_seconds: float = LONG_RETRY_SECONDS) -> Location:
+    """A folder or `s3://bucket/prefix`. Each call to S3 is retried for `retry_seconds` seconds."""
     url = absolute_url(url)
     if not url.startswith("s3://"):
         return Folder(Path(url))
     from vlmtap.store.s3 import S3Prefix  # importing boto3 is slow
 
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
-    return S3Prefix(bucket, prefix, patience)
+    return S3Prefix(bucket, prefix, retry_seconds)

@@ -15,7 +15,7 @@ from vlmtap.store.shard_set import ShardSet
 
 
 @dataclass(frozen=True)
-class Order:
+class RowOrder:
     """The ids whose rows are wanted. One may come twice."""
 
     ids: list[str]
@@ -23,7 +23,7 @@ class Order:
     """By the user, who may have labels in this order; so no row may be left out."""
 
     @classmethod
-    def of(cls, shards: ShardSet, ids: Iterable[str] | None) -> "Order":
+    def of(cls, shards: ShardSet, ids: Iterable[str] | None) -> "RowOrder":
         if ids is None:
             return cls(shards.ids(), chosen=False)
         if isinstance(ids, str):
@@ -47,7 +47,7 @@ class Order:
 
 
 def read_matrix(
-    owners: Mapping[str, ShardSet], columns: Sequence[Column], order: Order, indices: bool = False
+    owners: Mapping[str, ShardSet], columns: Sequence[Column], order: RowOrder, indices: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """`[ids, columns, width]`, and which ids have a value in every column. `owners` is by column."""
     _check_stack(columns, indices)
@@ -84,7 +84,7 @@ def _check_stack(columns: Sequence[Column], indices: bool) -> None:
             raise UsageError(f"{column.name} and {columns[0].name} differ in width; read them one at a time")
 
 
-def read_fields(shards: ShardSet, fields: Sequence[str], order: Order) -> pa.Table:
+def read_fields(shards: ShardSet, fields: Sequence[str], order: RowOrder) -> pa.Table:
     """With nulls for an id that these shards lack."""
     schema = shard_schema(shards.manifest).empty_table().select(["id", *fields]).schema
     groups = shards.map_groups(

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from vlmtap.errors import BadRequestError, StoreError, UnavailableError
 from vlmtap.record import Record
 from vlmtap.store.encoding import PendingRows
-from vlmtap.store.footer import GroupCounts, notes, row_digests
+from vlmtap.store.footer import GroupCounts, footer_metadata, row_digests
 from vlmtap.store.rows import shard_schema
 from vlmtap.store.shards import open_shard, read_row_groups, read_shard_ids, shard_ids, shard_name
 from vlmtap.store.target import ShardTarget
@@ -55,7 +55,7 @@ class _ShardFile:
 
     def publish(self, digests: Mapping[str, str], *, replace: bool = False) -> int:
         """The size of the file, or 0 if its name was taken."""
-        self._parquet.add_key_value_metadata(notes(self._target.manifest, digests, self._groups))
+        self._parquet.add_key_value_metadata(footer_metadata(self._target.manifest, digests, self._groups))
         self._parquet.close()
         return self.size if self._target.publish(self._upload, replace=replace) else 0
 

@@ -16,7 +16,7 @@ _KEEP_COLUMNS = ("l2", "softmax", "logsoftmax")
 
 
 @dataclass(frozen=True)
-class Picked:
+class TopColumns:
     among: torch.Tensor
     """The whole rows that a top-k chose from."""
     columns: torch.Tensor
@@ -28,12 +28,12 @@ class Picked:
 
 
 @dataclass(frozen=True)
-class Chains:
+class ReferenceOps:
     model: Any
     tokenizer: Any
     heads: Mapping[str, Head]
 
-    def apply(self, tap: Tap, selected: torch.Tensor) -> tuple[torch.Tensor | None, Picked | None]:
+    def apply(self, tap: Tap, selected: torch.Tensor) -> tuple[torch.Tensor | None, TopColumns | None]:
         """The feature, and what a top-k picked."""
         if tap.one_row and not len(selected):
             return None, None
@@ -41,21 +41,21 @@ class Chains:
         for op in (*([Op(tap.pool)] if tap.pool else []), *[Op("l2")] * tap.l2, *tap.ops):
             if op.name == "top":
                 columns = rows.argsort(dim=-1, descending=True, stable=True)[:, : int(op.args[0])]
-                picked = picked or Picked(rows, torch.arange(rows.shape[1]).expand_as(rows))
+                picked = picked or TopColumns(rows, torch.arange(rows.shape[1]).expand_as(rows))
                 rows, picked = (
                     rows.gather(1, columns),
-                    Picked(picked.among, picked.columns.gather(1, columns)),
+                    TopColumns(picked.among, picked.columns.gather(1, columns)),
                 )
             elif op.name == "cols":
                 kept = (
                     slice(op.span.start, op.span.stop) if op.span else [self._column(one) for one in op.args]
                 )
-                rows, picked = rows[:, kept], picked and Picked(picked.among, picked.columns[:, kept])
+                rows, picked = rows[:, kept], picked and TopColumns(picked.among, picked.columns[:, kept])
             else:
                 rows = self._apply(op, rows)
                 picked = picked if op.name in _KEEP_COLUMNS else None
         if tap.one_row:
-            return rows[0], picked and Picked(picked.among[0], picked.columns[0])
+            return rows[0], picked and TopColumns(picked.among[0], picked.columns[0])
         return (rows if tap.ops else rows.to(selected.dtype)), picked
 
     def logits(self, rows: torch.Tensor) -> torch.Tensor:

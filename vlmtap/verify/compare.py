@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from vlmtap.catalog import LOGPROB
-from vlmtap.distance import Errors, row_errors
+from vlmtap.distance import RowErrors, row_errors
 from vlmtap.record import Record
 from vlmtap.settings import DType
 from vlmtap.taps import Op, parse_tap
@@ -17,7 +17,7 @@ HEADROOM = 3
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Comparison:
     name: str
     shape: tuple[int, ...] | None
     problem: str | None = None
@@ -25,8 +25,8 @@ class Verdict:
     """Of any one element."""
     cosine: float | None = None
     """Of the least similar row."""
-    errors: Errors | None = None
-    limits: Errors | None = None
+    errors: RowErrors | None = None
+    limits: RowErrors | None = None
 
     @property
     def ok(self) -> bool:
@@ -35,7 +35,7 @@ class Verdict:
 
 def compare(
     record: Record, reference: Replay, dtype: DType, yardstick: Replay | None = None
-) -> list[Verdict]:
+) -> list[Comparison]:
     """A verdict on the prompt's tokens, the output's tokens, and each of the reference's taps.
 
     `reference` is computed in float32. `yardstick` is the same computed in `dtype`, whose error then sets
@@ -49,18 +49,18 @@ def compare(
     ]
 
 
-def _compare_tokens(name: str, got: list[int], expected: list[int]) -> Verdict:
+def _compare_tokens(name: str, got: list[int], expected: list[int]) -> Comparison:
     for position, (token, wanted) in enumerate(zip(got, expected, strict=False)):
         if token != wanted:
-            return Verdict(name, (len(got),), f"token {position} is {token}, not {wanted}")
-    return Verdict(name, (len(got),), None if got == expected else f"expected {len(expected)} tokens")
+            return Comparison(name, (len(got),), f"token {position} is {token}, not {wanted}")
+    return Comparison(name, (len(got),), None if got == expected else f"expected {len(expected)} tokens")
 
 
 def _compare_tap(
     name: str, record: Record, reference: Replay, yardstick: Replay | None, precision: float
-) -> Verdict:
+) -> Comparison:
     got, expected = record.features.get(name), reference.features[name]
-    verdict = Verdict(reference.columns[name].tap, _shape(got))
+    verdict = Comparison(reference.columns[name].tap, _shape(got))
     if name not in record.features:
         return replace(verdict, problem="missing")
     if verdict.shape != _shape(expected):
@@ -91,12 +91,14 @@ def _compare_tap(
     )
 
 
-def _limits(rounded: torch.Tensor | None, expected: torch.Tensor, precision: float, least: float) -> Errors:
+def _limits(
+    rounded: torch.Tensor | None, expected: torch.Tensor, precision: float, least: float
+) -> RowErrors:
     # Where transformers itself overflows, its error is no measure of anything.
     if rounded is None or not rounded.isfinite().all():
-        return Errors(precision**0.5, precision**0.5)
+        return RowErrors(precision**0.5, precision**0.5)
     own = row_errors(rounded, expected, least)
-    return Errors(HEADROOM * own.median + precision, HEADROOM * own.worst + precision)
+    return RowErrors(HEADROOM * own.median + precision, HEADROOM * own.worst + precision)
 
 
 def _same_picks(
@@ -109,7 +111,7 @@ def _same_picks(
     claimed, largest = reference.ranked[name]
     limits = _limits(yardstick.ranked[name][0] if yardstick else None, claimed, precision, least)
     # Two values change places if each errs by half of what is between them.
-    close = row_errors(claimed, largest, least).within(Errors(2 * limits.median, 2 * limits.worst))
+    close = row_errors(claimed, largest, least).within(RowErrors(2 * limits.median, 2 * limits.worst))
     return close and torch.equal(_repeats(got), _repeats(expected))
 
 
@@ -125,7 +127,7 @@ def _format_shape(shape: tuple[int, ...] | None) -> str:
     return "null" if shape is None else str(list(shape))
 
 
-def verdict_table(verdicts: Sequence[Verdict]) -> list[list[str]]:
+def comparison_table(verdicts: Sequence[Comparison]) -> list[list[str]]:
     lines = [
         ["tap", "shape", "largest error", "cosine", "median row / limit", "worst row / limit", "verdict"]
     ]

@@ -54,7 +54,7 @@ def plan_changes(
         else:
             places, rows = plain.places(bound.point), plain.rows(bound.point)
         kept = [places[row] for row in select(rows, bound.edit.place.selections, seed)]
-        vectors = torch.from_numpy(bound.edit.values(request.editing.tensors, bound.point.width))
+        vectors = torch.from_numpy(bound.edit.values(request.edit_settings.tensors, bound.point.width))
         by_row = dict(zip(kept, vectors.expand(len(kept), -1), strict=True))
         changes.append(RowChange(bound.point.name, bound.edit, by_row))
     return changes

@@ -6,7 +6,7 @@ from vlmtap.catalog import Catalog
 from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.settings import DType
-from vlmtap.verify.compare import Verdict, compare
+from vlmtap.verify.compare import Comparison, compare
 from vlmtap.verify.reference import Reference
 from vlmtap.verify.replay import Replay, head_input
 
@@ -49,12 +49,12 @@ def with_head_inputs(taps: Sequence[str], catalog: Catalog) -> tuple[str, ...]:
     return (*taps, *(f"head_input_{number}={text}" for number, text in enumerate(inputs)))
 
 
-def judge(
+def check_record(
     record: Record, request: Request, catalog: Catalog, load: Callable[[DType], Reference]
-) -> list[Verdict]:
+) -> list[Comparison]:
     """Replays the request in transformers, with the engine's output tokens. One model at a time."""
     taps = catalog.bind(request.taps)
-    edits = catalog.bind_edits(request.editing.edits, request.editing.tensors)
+    edits = catalog.bind_edits(request.edit_settings.edits, request.edit_settings.tensors)
 
     def replay(dtype: DType) -> Replay:
         return load(dtype).extract(request, taps, record.output_token_ids, edits, record)

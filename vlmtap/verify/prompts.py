@@ -6,7 +6,7 @@ from typing import Any
 import PIL.Image
 import torch
 
-from vlmtap.embedding import Recipe, Role
+from vlmtap.embedding import EmbeddingRecipe, Role
 from vlmtap.errors import BadRequestError
 from vlmtap.images import decode_image
 from vlmtap.request import Embeddings, Image, ImageFile, Message, Prefill, Prompt, Video
@@ -34,7 +34,7 @@ class PromptEncoder:
         self._slot = "image"
         self.follow(None, None)
 
-    def follow(self, recipe: Recipe | None, role: Role | None) -> None:
+    def follow(self, recipe: EmbeddingRecipe | None, role: Role | None) -> None:
         """Encode the next prompts as for this embedding, or as any other."""
         self.recipe = recipe
         self._template_args = recipe.template_args(role) if recipe and role else {}

@@ -15,7 +15,7 @@ from vlmtap.record import Record
 from vlmtap.request import Request
 from vlmtap.settings import DType
 from vlmtap.verify.adapter import attach_adapter
-from vlmtap.verify.chains import Chains
+from vlmtap.verify.chains import ReferenceOps
 from vlmtap.verify.edits import RowChange, changing, plan_changes
 from vlmtap.verify.forward import ForwardPass, hooks_for
 from vlmtap.verify.hooks import recording
@@ -90,7 +90,7 @@ class Reference:
         self._choosing = {name: value for name in _CHOOSING if (value := getattr(own, name)) is not None}
         self.model.generation_config = transformers.GenerationConfig()
         loaded = {name: read_head(name, str(path)) for name, path in (heads or {}).items()}
-        self._chains = Chains(self.model, self._encoder.tokenizer, loaded)
+        self._chains = ReferenceOps(self.model, self._encoder.tokenizer, loaded)
         self._passes: dict[str, ForwardPass] = {}
 
     @torch.no_grad()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, Source
+from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, ModelSource
 from vlmtap.actors.model.checkpoints.weight_files import Tensors, read_tensors
 from vlmtap.errors import UsageError
 
@@ -29,11 +29,11 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 @dataclass(frozen=True)
 class Adapter:
-    source: Source
+    source: ModelSource
     config: dict[str, Any]
 
     @classmethod
-    def read(cls, source: Source) -> "Adapter":
+    def read(cls, source: ModelSource) -> "Adapter":
         """Refuses what cannot be merged exactly."""
         config = source.json(ADAPTER_CONFIG)
         if not config:
@@ -52,13 +52,13 @@ class Adapter:
             )
         return cls(source, config)
 
-    def find_base(self, recorded: str | None) -> Source:
+    def find_base(self, recorded: str | None) -> ModelSource:
         name = self.config.get("base_model_name_or_path")
         fix = "name the base with --model, and the adapter with --adapter"
         if not name:
             raise UsageError(f"adapter {self.source.name!r} does not say what its base model is; {fix}")
         try:
-            return Source.find(name, self.config.get("revision"), role="base model", recorded=recorded)
+            return ModelSource.find(name, self.config.get("revision"), role="base model", recorded=recorded)
         except UsageError as error:
             raise UsageError(f"the adapter's {error}; or {fix}") from error
 
@@ -79,6 +79,6 @@ class Adapter:
         return tensors
 
 
-def is_adapter(source: Source) -> bool:
+def is_adapter(source: ModelSource) -> bool:
     """Whether `source` is an adapter alone, without a whole model beside it."""
     return source.has(ADAPTER_CONFIG) and not source.has_weights()

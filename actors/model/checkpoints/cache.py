@@ -13,7 +13,7 @@ from filelock import FileLock
 from huggingface_hub.constants import HF_ASSETS_CACHE
 from safetensors.torch import save_file
 
-from vlmtap.actors.model.checkpoints.weight_files import Shard
+from vlmtap.actors.model.checkpoints.weight_files import WeightShard
 from vlmtap.errors import VlmtapError
 
 # Raise this when a conversion's output changes, so that old folders are not used.
@@ -27,7 +27,7 @@ class Conversion(Protocol):
     def write_metadata(self, folder: Path) -> None:
         """Save the config, the generation config and the processor."""
 
-    def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
+    def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
         """The weights for the config that `write_metadata` saved."""
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from vlmtap.actors.model.checkpoints.cache import Conversion, write_metadata, write_weights
 from vlmtap.actors.model.checkpoints.completeness import check_weights
-from vlmtap.actors.model.checkpoints.files import Files
-from vlmtap.actors.model.checkpoints.source import Source
-from vlmtap.embedding import Recipe
+from vlmtap.actors.model.checkpoints.files import FileFingerprint
+from vlmtap.actors.model.checkpoints.source import ModelSource
+from vlmtap.embedding import EmbeddingRecipe
 from vlmtap.identity import ModelFiles
 
 
@@ -16,10 +16,10 @@ from vlmtap.identity import ModelFiles
 class Embedder:
     """The checkpoint's own embedding, if it defines one."""
 
-    recipe: Recipe | None = None
+    recipe: EmbeddingRecipe | None = None
     heads: dict[str, str] = field(default_factory=dict)
     """The path of each head that the recipe's tap names."""
-    files: tuple[tuple[Source, str], ...] = ()
+    files: tuple[tuple[ModelSource, str], ...] = ()
     """Those heads' files, which each node downloads for itself."""
     refusal: str | None = None
     """Why an embedding that it defines cannot be made."""
@@ -36,7 +36,7 @@ class Checkpoint:
     suppress_tokens: tuple[int, ...] = ()
     """Ids that a conversion added to the vocabulary, which the original model could not generate."""
     conversion: Conversion | None = None
-    sources: dict[str, Files] = field(default_factory=dict)
+    sources: dict[str, FileFingerprint] = field(default_factory=dict)
     """The local files as planning found them, by the setting that names them. A hub's commit needs none."""
     checks_weights: bool = True
     needs_head: bool = True
@@ -61,5 +61,7 @@ class Checkpoint:
             write_metadata(self.conversion, Path(self.path), self.check_unchanged)
             write_weights(self.conversion, Path(self.path), self.check_unchanged)
         return (
-            check_weights(Source(self.path, self.revision), self.needs_head) if self.checks_weights else None
+            check_weights(ModelSource(self.path, self.revision), self.needs_head)
+            if self.checks_weights
+            else None
         )

@@ -16,8 +16,8 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from vlmtap.actors.model.checkpoints.files import QUANTISATION_FILES, loaded_weights
-from vlmtap.actors.model.checkpoints.skeleton import Skeleton, is_quantised, model_class
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.skeleton import MetaModel, is_quantised, model_class
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.checkpoints.weight_files import BUFFERS, read_shapes, read_tensor, shard_path
 from vlmtap.errors import UsageError
 
@@ -32,13 +32,13 @@ Places = list[tuple[Path, str]]
 """The files that hold one weight, and its key in each."""
 
 
-def loads_plainly(engine_args: dict[str, Any]) -> bool:
+def uses_default_loader(engine_args: dict[str, Any]) -> bool:
     """Whether vLLM reads the files that `check_weights` reads."""
     plain = str(engine_args.get("load_format", "auto")).lower() in ("auto", "hf", "safetensors")
     return plain and not any(map(engine_args.get, _OWN_LOADING))
 
 
-def check_weights(source: Source, needs_head: bool) -> str | None:
+def check_weights(source: ModelSource, needs_head: bool) -> str | None:
     """Refuse a weight that is missing, misshapen or saved twice over, and name any that is not used.
 
     Returns why the output head must not be used, if it must not.
@@ -46,15 +46,15 @@ def check_weights(source: Source, needs_head: bool) -> str | None:
     if not (paths := _weight_files(source)):
         return None
     try:
-        skeleton = Skeleton(
+        meta_model = MetaModel(
             AutoConfig.from_pretrained(source.name, revision=source.commit, trust_remote_code=False)
         )
     except ImportError as error:  # transformers may need a library for this model that vLLM does not.
         _warn(f"The weights of {source.name} are NOT checked for completeness: {error}")
         return None
     if not is_quantised(source.json("config.json")):
-        places, rearranged = _place(source, skeleton, paths)
-    elif (present := _quantised_weights(skeleton, paths)) is not None:
+        places, rearranged = _place(source, meta_model, paths)
+    elif (present := _quantised_weights(meta_model, paths)) is not None:
         places, rearranged = {}, present
     else:
         return None
@@ -63,12 +63,12 @@ def check_weights(source: Source, needs_head: bool) -> str | None:
             files = " and ".join(path.name for path, _ in found)
             raise UsageError(f"{source.name!r} has two values of {name}, in {files}; remove the stale one")
 
-    model = skeleton.model
+    model = meta_model.model
     optional = [_FEED_NO_POINT, *(model._keys_to_ignore_on_load_missing or ())]
     # Of two tied weights, vLLM can do without only the later one.
     missing = [name for name, _ in model.named_parameters() if name not in places and name not in rearranged]
     missing = [name for name in missing if not _matches(optional, name)]
-    head = next((name for name in skeleton.tensors if name.endswith("lm_head.weight")), "")
+    head = next((name for name in meta_model.tensors if name.endswith("lm_head.weight")), "")
     if lacking := [name for name in missing if name != head]:
         more = f" and {len(lacking) - 1} more weights" if len(lacking) > 1 else ""
         raise UsageError(
@@ -76,7 +76,7 @@ def check_weights(source: Source, needs_head: bool) -> str | None:
             "save_pretrained(), after merge_and_unload() if it has an adapter"
         )
 
-    tied = places.get(head, []) + places.get(skeleton.twins.get(head, ""), [])
+    tied = places.get(head, []) + places.get(meta_model.twins.get(head, ""), [])
     if head in missing:
         fault = f"{source.name!r} lacks {head}; save the model with its head"
     elif tied and tied[0][0].suffix != ".safetensors" and _differ(tied):  # In safetensors, vLLM notices.
@@ -89,7 +89,7 @@ def check_weights(source: Source, needs_head: bool) -> str | None:
     return fault
 
 
-def _weight_files(source: Source) -> list[Path]:
+def _weight_files(source: ModelSource) -> list[Path]:
     """None for a layout that transformers does not describe, such as Mistral's."""
     config = source.json("config.json")
     if model_class(config) is None or config.get("model_type") not in CONFIG_MAPPING:
@@ -109,23 +109,25 @@ def _weight_files(source: Source) -> list[Path]:
         return list(pool.map(lambda name: shard_path(source, name), names))
 
 
-def _place(source: Source, skeleton: Skeleton, paths: list[Path]) -> tuple[dict[str, Places], set[str]]:
+def _place(
+    source: ModelSource, meta_model: MetaModel, paths: list[Path]
+) -> tuple[dict[str, Places], set[str]]:
     """Where each weight is, and those that transformers would build out of other tensors."""
     places: dict[str, Places] = defaultdict(list)
     rearranged: set[str] = set()
     unused = []
-    ignored = skeleton.model._keys_to_ignore_on_load_unexpected or ()
+    ignored = meta_model.model._keys_to_ignore_on_load_unexpected or ()
     for path in paths:
         for key, shape in read_shapes(path).items():
-            if name := skeleton.name(key):
+            if name := meta_model.name(key):
                 places[name].append((path, key))
-                needed = list(skeleton.tensors[name].shape)
+                needed = list(meta_model.tensors[name].shape)
                 if [size for size in shape if size != 1] != [size for size in needed if size != 1]:
                     raise UsageError(
                         f"{key} of {source.name!r} is {shape}, and its config.json makes it {needed}; "
                         "save the weights and the config from one model"
                     )
-            elif built := skeleton.rearranged_into(key):
+            elif built := meta_model.rearranged_into(key):
                 rearranged.update(built)
             elif not key.endswith(BUFFERS) and not _matches(ignored, key):
                 unused.append(key)
@@ -134,12 +136,12 @@ def _place(source: Source, skeleton: Skeleton, paths: list[Path]) -> tuple[dict[
     return dict(places), rearranged
 
 
-def _quantised_weights(skeleton: Skeleton, paths: list[Path]) -> set[str] | None:
+def _quantised_weights(meta_model: MetaModel, paths: list[Path]) -> set[str] | None:
     """The weights that a quantised checkpoint has. None if its quantiser has split or fused modules."""
     present: set[str] = set()
-    ignored = skeleton.model._keys_to_ignore_on_load_unexpected or ()
+    ignored = meta_model.model._keys_to_ignore_on_load_unexpected or ()
     for key in (_PACKED_WEIGHT.sub(".weight", key) for path in paths for key in read_shapes(path)):
-        found = [name] if (name := skeleton.name(key)) else skeleton.rearranged_into(key)
+        found = [name] if (name := meta_model.name(key)) else meta_model.rearranged_into(key)
         if not found and key.endswith(".weight") and not _matches(ignored, key):
             return None
         present.update(found)

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from vlmtap.actors.model.checkpoints.checkpoint import Embedder
-from vlmtap.actors.model.checkpoints.module_list import read_module_list
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.module_list import read_sentence_transformers
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.checkpoints.unwrapped import HEAD_FILE, TOKEN_HEADS
-from vlmtap.embedding import Recipe, Resizing, Wording
+from vlmtap.embedding import EmbeddingRecipe, PromptTemplates, ResizeRule
 from vlmtap.errors import UsageError
 
 _LAST = "final:last+l2"
@@ -19,7 +19,9 @@ _SMOL_PAGE = "<|im_start|>User:<image>Describe the image.<end_of_utterance>\nAss
 _QUERY_PADDING = 10
 
 
-def find_embedder(model: Source, adapter: Source | None, config: dict[str, Any], folder: str) -> Embedder:
+def find_embedder(
+    model: ModelSource, adapter: ModelSource | None, config: dict[str, Any], folder: str
+) -> Embedder:
     """`folder` is the checkpoint's, once it is converted."""
     architectures, named = config.get("architectures") or [""], adapter or model
     name = Path(named.name).name.lower()
@@ -29,7 +31,7 @@ def find_embedder(model: Source, adapter: Source | None, config: dict[str, Any],
     if "GmeQwen2VL" in architectures or (name.startswith("gme-") and config["model_type"] == "qwen2_vl"):
         return Embedder(_gme(config))
     try:
-        listed = next(filter(None, map(read_module_list, dict.fromkeys([named, model]))), None)
+        listed = next(filter(None, map(read_sentence_transformers, dict.fromkeys([named, model]))), None)
     except UsageError as error:
         listed = Embedder(refusal=str(error))
     if listed and listed.recipe:
@@ -45,9 +47,9 @@ def find_embedder(model: Source, adapter: Source | None, config: dict[str, Any],
     return Embedder(recipe)
 
 
-def _qwen3_vl_embedding() -> Recipe:
-    wording, resizing = Wording(instruction="Represent the user's input."), Resizing(32, 4, 1800)
-    return Recipe(
+def _qwen3_vl_embedding() -> EmbeddingRecipe:
+    wording, resizing = PromptTemplates(instruction="Represent the user's input."), ResizeRule(32, 4, 1800)
+    return EmbeddingRecipe(
         _LAST,
         wording,
         wording,
@@ -60,13 +62,13 @@ def _qwen3_vl_embedding() -> Recipe:
     )
 
 
-def _gme(config: dict[str, Any]) -> Recipe:
+def _gme(config: dict[str, Any]) -> EmbeddingRecipe:
     """Its code resizes twice, and calls the decoder without the image's grid, so the positions are flat."""
     turns = "<|im_start|>system\n{instruction}<|im_end|>\n<|im_start|>user\n{images}{text}<|im_end|>\n"
     template = f"{turns}<|im_start|>assistant\n<|endoftext|>"
-    wording = Wording(template, template, template, "You are a helpful assistant.")
-    second = Resizing(28, config.get("min_image_tokens", 256), config.get("max_image_tokens", 1280))
-    return Recipe(
+    wording = PromptTemplates(template, template, template, "You are a helpful assistant.")
+    second = ResizeRule(28, config.get("min_image_tokens", 256), config.get("max_image_tokens", 1280))
+    return EmbeddingRecipe(
         _LAST,
         wording,
         wording,
@@ -74,39 +76,39 @@ def _gme(config: dict[str, Any]) -> Recipe:
         flat_positions=True,
         processor_args=second.processor_args,
         most_tokens=config.get("max_length") or 1800,
-        resizing=Resizing(28, 4, 16384),
+        resizing=ResizeRule(28, 4, 16384),
     )
 
 
-def _e5_v() -> Recipe:
+def _e5_v() -> EmbeddingRecipe:
     def summary(given: str, kind: str) -> str:
         return (
             f"<|start_header_id|>user<|end_header_id|>\n\n{given}\nSummary above {kind} in one word: "
             "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n \n"
         )
 
-    wording = Wording(summary("{text}", "sentence"), summary("{images}", "image"))
-    return Recipe(_LAST, wording, wording, "<image>")
+    wording = PromptTemplates(summary("{text}", "sentence"), summary("{images}", "image"))
+    return EmbeddingRecipe(_LAST, wording, wording, "<image>")
 
 
-def _vlm2vec(model_type: str) -> Recipe:
+def _vlm2vec(model_type: str) -> EmbeddingRecipe:
     """With no start-of-image token in its prompts, its Qwen2-VL finds no image to give positions to."""
     asking = "{images} Represent the given image"
-    document = Wording("{text}", f"{asking}.", f"{asking} with the following question: {{text}}")
+    document = PromptTemplates("{text}", f"{asking}.", f"{asking} with the following question: {{text}}")
     query = replace(
         document,
         text="Find me an everyday image that matches the given caption: {text}",
         image="{images} Find a day-to-day image that looks similar to the provided image.",
     )
-    recipe = Recipe(_LAST, query, document, "<image>", flat_positions=True)
+    recipe = EmbeddingRecipe(_LAST, query, document, "<image>", flat_positions=True)
     if model_type == "qwen2_vl":
         return replace(
-            recipe, image_mark="<|image_pad|>", processor_args=Resizing(28, 4, 1280).processor_args
+            recipe, image_mark="<|image_pad|>", processor_args=ResizeRule(28, 4, 1280).processor_args
         )
     return recipe
 
 
-def _late_interaction(model: Source, architecture: str) -> Recipe:
+def _late_interaction(model: ModelSource, architecture: str) -> EmbeddingRecipe:
     """Images keep Qwen-VL's positions, as in colpali-engine. transformers 5's port of it drops them."""
     if architecture == "ColQwen2ForRetrieval":  # transformers' own; the others are colpali-engine's.
         saved = model.json("processor_config.json")
@@ -118,5 +120,5 @@ def _late_interaction(model: Source, architecture: str) -> Recipe:
     else:
         page, start, end = _QWEN_PAGE, "", "<|endoftext|>" * _QUERY_PADDING
     page, start, end = (text.replace("{", "{{").replace("}", "}}") for text in (page, start, end))
-    query = Wording(f"{start}{{text}}{end}", page)
-    return Recipe(_TOKEN_VECTORS, query, Wording(image=page))
+    query = PromptTemplates(f"{start}{{text}}{end}", page)
+    return EmbeddingRecipe(_TOKEN_VECTORS, query, PromptTemplates(image=page))

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from vlmtap.actors.model.checkpoints.adapter import SIDE_FILES, WEIGHT_FILES
 from vlmtap.actors.model.checkpoints.digests import file_digests
-from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, Source
+from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, ModelSource
 from vlmtap.errors import UsageError
 from vlmtap.identity import changed_files
 
@@ -41,7 +41,7 @@ _CONVERTED_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
-class Files:
+class FileFingerprint:
     """The files of one folder that match `patterns`, and the weights that are loaded from it."""
 
     folder: Path
@@ -73,7 +73,7 @@ class Files:
             index = _INDEXES.get(pattern, f"{pattern}.index.json")
             if "*" in pattern and not found:
                 continue
-            if listed := Source(str(self.folder), None).json(index).get("weight_map"):
+            if listed := ModelSource(str(self.folder), None).json(index).get("weight_map"):
                 shards = {name for name in listed.values() if (self.folder / name).is_file()}
                 # vLLM heeds only an index of safetensors, and transformers prefers a single file to any.
                 unlisted = found if pattern == "*.bin" else found & {"model.safetensors"}
@@ -88,14 +88,16 @@ class Files:
         return {name for name in names if (self.folder / name).is_file()}
 
 
-def model_files(folder: str, *, converted: bool, load_format: str) -> Files:
+def model_files(folder: str, *, converted: bool, load_format: str) -> FileFingerprint:
     weights = _CONVERTED_WEIGHTS if converted else _WEIGHTS.get(load_format, _ANY_WEIGHTS[1:])
-    configs = map(Source(folder, None).json, (*_TOWER_FILES, "tokenizer_config.json"))
+    configs = map(ModelSource(folder, None).json, (*_TOWER_FILES, "tokenizer_config.json"))
     code = ("*.py",) if not converted and any("auto_map" in config for config in configs) else ()
-    return Files(Path(folder), (*_MODEL_FILES, *code), () if load_format == "dummy" else weights).read()
+    return FileFingerprint(
+        Path(folder), (*_MODEL_FILES, *code), () if load_format == "dummy" else weights
+    ).read()
 
 
-def fetch_optional_files(source: Source) -> None:
+def fetch_optional_files(source: ModelSource) -> None:
     """transformers goes on with its defaults where it cannot download one of these. This fails instead."""
     tokenizer = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
     for name in ("generation_config.json", *PROCESSOR_FILES, *TEMPLATE_FILES, *tokenizer):
@@ -104,24 +106,24 @@ def fetch_optional_files(source: Source) -> None:
 
 def loaded_weights(folder: str) -> list[Path]:
     """The files that vLLM or transformers would take the weights from."""
-    names = Files(Path(folder), (), ("*.safetensors", "*.bin"))._weights()
+    names = FileFingerprint(Path(folder), (), ("*.safetensors", "*.bin"))._weights()
     return [Path(folder, name) for name in sorted(names) if not name.endswith(".index.json")]
 
 
-def tower_files(folder: str) -> Files:
-    return Files(Path(folder), _TOWER_FILES, _CONVERTED_WEIGHTS).read()
+def tower_files(folder: str) -> FileFingerprint:
+    return FileFingerprint(Path(folder), _TOWER_FILES, _CONVERTED_WEIGHTS).read()
 
 
-def adapter_files(folder: str) -> Files:
+def adapter_files(folder: str) -> FileFingerprint:
     patterns = (ADAPTER_CONFIG, *SIDE_FILES, *PROCESSOR_FILES, *TEMPLATE_FILES, *TOKENIZER_FILES)
-    return Files(Path(folder), patterns, WEIGHT_FILES).read()
+    return FileFingerprint(Path(folder), patterns, WEIGHT_FILES).read()
 
 
-def single_file(path: Path) -> Files:
-    return Files(path.parent, (glob.escape(path.name),)).read()
+def single_file(path: Path) -> FileFingerprint:
+    return FileFingerprint(path.parent, (glob.escape(path.name),)).read()
 
 
-def argument_files(engine_args: dict[str, Any]) -> dict[str, Files]:
+def argument_files(engine_args: dict[str, Any]) -> dict[str, FileFingerprint]:
     """The local files that engine arguments name, by argument."""
     paths = {}
     if (folder := engine_args.get("generation_config", "auto")) not in ("auto", "vllm"):

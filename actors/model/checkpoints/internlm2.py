@@ -6,7 +6,7 @@ from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import import_protobuf
 from transformers.tokenization_utils_base import generate_merges
 
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.checkpoints.weight_files import Tensors
 from vlmtap.errors import UsageError
 
@@ -36,7 +36,7 @@ def llama_tensors(name: str, tensor: torch.Tensor, kv_heads: int, head_size: int
     return {name: tensor}
 
 
-def load_internlm2_tokenizer(source: Source) -> TokenizersBackend:
+def load_internlm2_tokenizer(source: ModelSource) -> TokenizersBackend:
     """Built from the SentencePiece model, because the checkpoint's own tokenizer class is remote code."""
     path = source.file("tokenizer.model")
     if path is None:

@@ -19,9 +19,9 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from vlmtap.actors.model.checkpoints import templates
 from vlmtap.actors.model.checkpoints.decoder import decoder_config, shared_settings
 from vlmtap.actors.model.checkpoints.internlm2 import llama_tensors, load_internlm2_tokenizer
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.checkpoints.vocabulary import fit_vocabulary, load_tokenizer, with_tokens
-from vlmtap.actors.model.checkpoints.weight_files import Shard, Tensors, convert_shards, decoder_tensor
+from vlmtap.actors.model.checkpoints.weight_files import Tensors, WeightShard, convert_shards, decoder_tensor
 from vlmtap.errors import UsageError
 
 _DECODERS = {
@@ -70,7 +70,7 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class OriginalInternVL:
-    model: Source
+    model: ModelSource
 
     def write_metadata(self, folder: Path) -> None:
         original = self._settings()
@@ -110,7 +110,7 @@ class OriginalInternVL:
             max_patches=original["max_dynamic_patch"],
         )
         system, separator = _FORMATS[original["template"]]
-        placement = templates.Placement(tokenizer.context_image_token, tokenizer.video_token)
+        placement = templates.ImageTokenFormat(tokenizer.context_image_token, tokenizer.video_token)
         template = templates.chatml(original.get("system_message") or system, separator, placement)
         InternVLProcessor(
             images, tokenizer, InternVLVideoProcessor(**pixels), tile_tokens, chat_template=template
@@ -120,7 +120,7 @@ class OriginalInternVL:
         settings = self._settings()
         return settings.get("system_message") not in (None, "", _FORMATS[settings["template"]][0])
 
-    def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
+    def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
         decoder = config["text_config"]
         internlm2 = _is_internlm2(self._settings()["llm_config"])
 

@@ -14,10 +14,10 @@ from vlmtap.actors.model.checkpoints.decoder import shared_settings
 from vlmtap.actors.model.checkpoints.llava_layout import llava_config, save_llava
 from vlmtap.actors.model.checkpoints.original_llava import VICUNA_TEMPLATE
 from vlmtap.actors.model.checkpoints.projector import ProjectorFile, two_layers
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.checkpoints.tower import pixel_settings, tower_config, tower_tensor
 from vlmtap.actors.model.checkpoints.vocabulary import fit_vocabulary, load_tokenizer, with_image_token
-from vlmtap.actors.model.checkpoints.weight_files import Shard, convert_shards, decoder_tensor
+from vlmtap.actors.model.checkpoints.weight_files import WeightShard, convert_shards, decoder_tensor
 from vlmtap.errors import UsageError
 
 # Decoders whose embeddings enter the first block unscaled, so that image rows need no treatment.
@@ -25,9 +25,9 @@ _DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @dataclass(frozen=True)
-class Joined:
-    model: Source
-    tower: Source
+class JoinedLlava:
+    model: ModelSource
+    tower: ModelSource
     projector: ProjectorFile
 
     def write_metadata(self, folder: Path) -> None:
@@ -56,15 +56,15 @@ class Joined:
         )
         template = VICUNA_TEMPLATE
         if self.has_own_template():
-            template = templates.with_images(plain.get_chat_template(), templates.Placement())
+            template = templates.with_images(plain.get_chat_template(), templates.ImageTokenFormat())
         save_llava(folder, config, pixel_settings(self.tower), tokenizer, template)
 
     def has_own_template(self) -> bool:
         in_config = self.model.json("tokenizer_config.json").get("chat_template")
         return bool(in_config) or self.model.has("chat_template.jinja")
 
-    def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
+    def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
         vocab_size = config["text_config"]["vocab_size"]
         yield from convert_shards(self.model, partial(decoder_tensor, vocab_size=vocab_size))
         yield from convert_shards(self.tower, tower_tensor)
-        yield Shard(two_layers(self.projector.layers()))
+        yield WeightShard(two_layers(self.projector.layers()))

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model,
 from peft.utils.other import get_pattern_key
 
 from vlmtap.actors.model.checkpoints.adapter import MERGE_IT_YOURSELF, Adapter
-from vlmtap.actors.model.checkpoints.skeleton import Skeleton
+from vlmtap.actors.model.checkpoints.skeleton import MetaModel
 from vlmtap.actors.model.checkpoints.weight_files import Tensors
 from vlmtap.errors import UsageError
 
@@ -20,11 +20,11 @@ _LAYER = "layer"
 _LAYER_SETTINGS = ("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out")
 
 
-class Changes:
+class LoraDeltas:
     """Every tensor of an adapter, filed under the weight that it changes. One with no place is refused."""
 
-    def __init__(self, adapter: Adapter, skeleton: Skeleton) -> None:
-        self._adapter, self._skeleton = adapter, skeleton
+    def __init__(self, adapter: Adapter, meta_model: MetaModel) -> None:
+        self._adapter, self._meta_model = adapter, meta_model
         self.replaced: Tensors = {}
         """Whole weights: `modules_to_save`, trained biases and saved embeddings."""
         self._factors: dict[str, Tensors] = defaultdict(dict)
@@ -34,7 +34,7 @@ class Changes:
         for saved, tensor in adapter.tensors().items():
             key = saved.removeprefix("base_model.model.")
             factor = _FACTOR.fullmatch(key)
-            name = skeleton.name(f"{factor[1]}.weight" if factor else _WRAPPER.sub(".", key))
+            name = meta_model.name(f"{factor[1]}.weight" if factor else _WRAPPER.sub(".", key))
             if name is None:
                 raise self._misfit(f"the model has no place for {saved}")
             if not tensor.isfinite().all():
@@ -45,8 +45,8 @@ class Changes:
                 held, slot = self._factors[module], f"{_LAYER}.{factor[2]}"
             else:
                 held, slot = self.replaced, name
-                if name in skeleton.twins and not self._is_own_copy(key):
-                    self.shared[skeleton.twins[name]] = tensor
+                if name in meta_model.twins and not self._is_own_copy(key):
+                    self.shared[meta_model.twins[name]] = tensor
                 if ".original_module." in key:  # Its trained copy runs in its place.
                     continue
             if slot in held and not torch.equal(held[slot], tensor):
@@ -62,14 +62,14 @@ class Changes:
     def check(self) -> None:
         """Refuse shapes that do not fit. Needs none of the model's weights."""
         for name in sorted(self.names):
-            if name not in self._skeleton.tensors:
+            if name not in self._meta_model.tensors:
                 raise self._misfit(f"the model has no {name}")
-            shape = list(self._skeleton.tensors[name].shape)
+            shape = list(self._meta_model.tensors[name].shape)
             if name in self.replaced and list(self.replaced[name].shape) != shape:
                 raise self._misfit(f"its {name} is {list(self.replaced[name].shape)}, and must be {shape}")
         for module, factors in self._factors.items():
             with torch.device("meta"):
-                holder = self._wrap(module, copy.deepcopy(self._skeleton.model.get_submodule(module)))
+                holder = self._wrap(module, copy.deepcopy(self._meta_model.model.get_submodule(module)))
             expected = get_peft_model_state_dict(holder, save_embedding_layers=False)
             for slot in sorted(expected | factors):
                 found, needed = (
@@ -86,7 +86,7 @@ class Changes:
         if name not in self._adapted:
             return tensor
         module, _, part = name.rpartition(".")
-        layer = copy.deepcopy(self._skeleton.model.get_submodule(module)).float().to_empty(device="cpu")
+        layer = copy.deepcopy(self._meta_model.model.get_submodule(module)).float().to_empty(device="cpu")
         for parameter in layer.parameters():  # A bias and its weight may lie in different shards.
             parameter.zero_()
         if tensor.shape != (shape := layer.get_parameter(part).shape):
@@ -123,6 +123,6 @@ class Changes:
 
     def _misfit(self, cause: str) -> UsageError:
         return UsageError(
-            f"adapter {self._adapter.source.name!r} does not fit this {type(self._skeleton.model).__name__}: "
+            f"adapter {self._adapter.source.name!r} does not fit this {type(self._meta_model.model).__name__}: "
             f"{cause}; check that --model is its base, or {MERGE_IT_YOURSELF}"
         )

@@ -13,20 +13,20 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from vlmtap.actors.model.checkpoints.adapter import MERGE_IT_YOURSELF, Adapter
 from vlmtap.actors.model.checkpoints.files import PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES
-from vlmtap.actors.model.checkpoints.skeleton import Skeleton, is_quantised, model_class
-from vlmtap.actors.model.checkpoints.source import Source
-from vlmtap.actors.model.checkpoints.weight_files import Shard, Tensors, read_shards
+from vlmtap.actors.model.checkpoints.skeleton import MetaModel, is_quantised, model_class
+from vlmtap.actors.model.checkpoints.source import ModelSource
+from vlmtap.actors.model.checkpoints.weight_files import Tensors, WeightShard, read_shards
 from vlmtap.errors import UsageError
 
 if TYPE_CHECKING:
-    from vlmtap.actors.model.checkpoints.lora import Changes
+    from vlmtap.actors.model.checkpoints.lora import LoraDeltas
 
 _SHARD_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Merged:
-    model: Source
+class MergedAdapter:
+    model: ModelSource
     adapter: Adapter
 
     def write_metadata(self, folder: Path) -> None:
@@ -38,16 +38,16 @@ class Merged:
             config.save_pretrained(folder)
         self._write_processor(folder)
 
-    def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
+    def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
         logging.getLogger(__name__).warning(
             f"Merging {self.adapter.source.name} into {self.model.name}, once"
         )
-        _, skeleton, changes = self._plan()
-        twins = skeleton.twins if changes.names & skeleton.twins.keys() else {}
+        _, meta_model, changes = self._plan()
+        twins = meta_model.twins if changes.names & meta_model.twins.keys() else {}
         pending = changes.names | twins.keys()
         tied: dict[str, torch.Tensor] = {}
         for shard in read_shards(self.model):
-            names = {key: skeleton.name(key) or key for key in shard.tensors}
+            names = {key: meta_model.name(key) or key for key in shard.tensors}
             if pending.isdisjoint(names.values()):
                 yield shard
                 continue
@@ -69,30 +69,30 @@ class Merged:
             self.model.name, revision=self.model.commit, trust_remote_code=False
         )
 
-    def _plan(self) -> tuple[PreTrainedConfig, Skeleton, "Changes"]:
+    def _plan(self) -> tuple[PreTrainedConfig, MetaModel, "LoraDeltas"]:
         """The merged model's config, the model that the adapter was trained on, and what it does to it."""
-        from vlmtap.actors.model.checkpoints.lora import Changes  # peft takes seconds to import
+        from vlmtap.actors.model.checkpoints.lora import LoraDeltas  # peft takes seconds to import
 
         config = self._base_config()
-        skeleton = Skeleton(config)
-        changes = Changes(self.adapter, skeleton)
-        text, embeddings = config.get_text_config(), skeleton.model.get_input_embeddings()
-        name = next(name for name, module in skeleton.model.named_modules() if module is embeddings)
+        meta_model = MetaModel(config)
+        changes = LoraDeltas(self.adapter, meta_model)
+        text, embeddings = config.get_text_config(), meta_model.model.get_input_embeddings()
+        name = next(name for name, module in meta_model.model.named_modules() if module is embeddings)
         saved = changes.replaced.get(f"{name}.weight")
         if saved is not None and len(saved) != text.vocab_size:  # Training resized the vocabulary.
             text.vocab_size = len(saved)
-            skeleton = Skeleton(config)
-            changes = Changes(self.adapter, skeleton)
+            meta_model = MetaModel(config)
+            changes = LoraDeltas(self.adapter, meta_model)
         changes.check()
-        if changes.names & skeleton.twins.keys():
+        if changes.names & meta_model.twins.keys():
             config.tie_word_embeddings = text.tie_word_embeddings = False
-        return config, skeleton, changes
+        return config, meta_model, changes
 
     def _write_processor(self, folder: Path) -> None:
         """What was saved with the adapter is what it was trained with, so that comes before the base's."""
         model, adapter = self.model, self.adapter.source
 
-        def has(source: Source, *names: str) -> bool:
+        def has(source: ModelSource, *names: str) -> bool:
             return any(map(source.has, names))
 
         # A tokenizer that is saved alone brings the language model's template, which knows no images.
@@ -110,7 +110,7 @@ class Merged:
                 (folder / "processor_config.json").write_text(json.dumps(nested))
 
 
-def _check_base(model: Source) -> None:
+def _check_base(model: ModelSource) -> None:
     config = model.json("config.json")
     if is_quantised(config):
         raise UsageError(
@@ -121,12 +121,14 @@ def _check_base(model: Source) -> None:
         raise UsageError(f"transformers lacks the adapter's base, {model.name!r}; {MERGE_IT_YOURSELF}")
 
 
-def _copy(source: Source, name: str, folder: Path) -> None:
+def _copy(source: ModelSource, name: str, folder: Path) -> None:
     if path := source.file(name):
         shutil.copyfile(path, folder / name)
 
 
-def _untie(twins: dict[str, str], saved: Tensors, changes: "Changes") -> Iterator[tuple[str, torch.Tensor]]:
+def _untie(
+    twins: dict[str, str], saved: Tensors, changes: "LoraDeltas"
+) -> Iterator[tuple[str, torch.Tensor]]:
     """Both of two tied weights, which the adapter may change apart."""
     for name, twin in twins.items():
         own, other = saved.get(name, saved.get(twin)), saved.get(twin, saved.get(name))
@@ -135,12 +137,12 @@ def _untie(twins: dict[str, str], saved: Tensors, changes: "Changes") -> Iterato
         yield name, changes.apply(name, changes.shared.get(name, own) if torch.equal(own, other) else own)
 
 
-def _in_parts(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[Shard]:
+def _in_parts(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[WeightShard]:
     """Merged weights are twice their size, so a shard is written as it fills."""
     part: Tensors = {}
     for name, tensor in tensors:
         part[name] = tensor
         if sum(one.nbytes for one in part.values()) >= _SHARD_BYTES:
-            yield Shard(part)
+            yield WeightShard(part)
             part = {}
-    yield Shard(part)
+    yield WeightShard(part)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from vlmtap.actors.model.checkpoints.checkpoint import Embedder
-from vlmtap.actors.model.checkpoints.source import Source
-from vlmtap.embedding import Recipe, Wording
+from vlmtap.actors.model.checkpoints.source import ModelSource
+from vlmtap.embedding import EmbeddingRecipe, PromptTemplates
 from vlmtap.errors import UsageError
 
 MODULE_LIST = "modules.json"
@@ -17,7 +17,7 @@ _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 _FOLLOWED = {"max_seq_length", "modality_config", "processing_kwargs", "module_output_name", "unpad_inputs"}
 
 
-def read_module_list(source: Source) -> Embedder | None:
+def read_sentence_transformers(source: ModelSource) -> Embedder | None:
     """Raises a UsageError for a list whose result would not be sentence-transformers'."""
     if (path := source.file(MODULE_LIST)) is None:
         return None
@@ -65,7 +65,7 @@ def _pool(settings: dict[str, Any]) -> str:
     return _POOLS[mode]
 
 
-def _prompts(source: Source, pooling: dict[str, Any]) -> Recipe:
+def _prompts(source: ModelSource, pooling: dict[str, Any]) -> EmbeddingRecipe:
     first, whole = source.json("sentence_bert_config.json"), source.json("config_sentence_transformers.json")
     processing, modalities = first.get("processing_kwargs") or {}, first.get("modality_config") or {}
     unfollowed = [
@@ -90,7 +90,7 @@ def _prompts(source: Source, pooling: dict[str, Any]) -> Recipe:
     if unfollowed:
         raise UsageError(f"it sets {unfollowed[0]}, which vlmtap does not follow")
 
-    def wording(*names: str) -> Wording:
+    def wording(*names: str) -> PromptTemplates:
         """With no prompt for either role, it is meant for plain `encode`, which takes the default."""
         has_roles = any(map(prompts.get, ("query", *_DOCUMENT_PROMPTS)))
         found = (
@@ -98,9 +98,9 @@ def _prompts(source: Source, pooling: dict[str, Any]) -> Recipe:
             for name in (names if has_roles else [whole.get("default_prompt_name")])
             if name in prompts
         )
-        return Wording("{instruction}{text}", instruction=next(found, None) or "")
+        return PromptTemplates("{instruction}{text}", instruction=next(found, None) or "")
 
-    return Recipe(
+    return EmbeddingRecipe(
         "",
         wording("query"),
         wording(*_DOCUMENT_PROMPTS),

@@ -10,16 +10,16 @@ import torch
 from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 
 from vlmtap.actors.model.checkpoints.projector import ProjectorFile, layer_name, two_layers
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.checkpoints.vocabulary import check_vocabulary
-from vlmtap.actors.model.checkpoints.weight_files import Shard, Tensors, convert_shards
+from vlmtap.actors.model.checkpoints.weight_files import Tensors, WeightShard, convert_shards
 
 MODEL_TYPES = ("llava", "llava_next", "llava_onevision")
 
 
 @dataclass(frozen=True)
 class NewProjector:
-    model: Source
+    model: ModelSource
     projector: ProjectorFile | None
 
     def write_metadata(self, folder: Path) -> None:
@@ -29,13 +29,13 @@ class NewProjector:
             self.model.name, revision=self.model.commit, trust_remote_code=False
         ).save_pretrained(folder)
 
-    def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
+    def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
         def rule(name: str, tensor: torch.Tensor) -> Tensors:
             return {} if self.projector and layer_name(name) else {name: tensor}
 
         yield from convert_shards(self.model, rule)
         if self.projector:
-            yield Shard(two_layers(self.projector.layers()))
+            yield WeightShard(two_layers(self.projector.layers()))
 
     def _config(self, folder: Path) -> PreTrainedConfig:
         """The model's config, fitted to the projector. Its generation config is copied to `folder`."""

@@ -11,10 +11,10 @@ from vlmtap.actors.model.checkpoints import templates
 from vlmtap.actors.model.checkpoints.decoder import decoder_config, shared_settings
 from vlmtap.actors.model.checkpoints.llava_layout import llava_config, save_llava
 from vlmtap.actors.model.checkpoints.projector import ProjectorFile, layer_name, two_layers
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.checkpoints.tower import pixel_settings, tower_config, tower_tensor
 from vlmtap.actors.model.checkpoints.vocabulary import fit_vocabulary, load_tokenizer, with_image_token
-from vlmtap.actors.model.checkpoints.weight_files import Shard, Tensors, convert_shards, decoder_tensor
+from vlmtap.actors.model.checkpoints.weight_files import Tensors, WeightShard, convert_shards, decoder_tensor
 from vlmtap.errors import UsageError
 
 DECODERS = {
@@ -52,8 +52,8 @@ _TOWER_PREFIX = "model.vision_tower.vision_tower."
 
 @dataclass(frozen=True)
 class OriginalLlava:
-    model: Source
-    tower: Source
+    model: ModelSource
+    tower: ModelSource
     projector: ProjectorFile | None
 
     def write_metadata(self, folder: Path) -> None:
@@ -89,7 +89,7 @@ class OriginalLlava:
             config.update(self.projector.settings(tower.hidden_size, decoder.hidden_size))
         save_llava(folder, config, pixels, tokenizer, template)
 
-    def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
+    def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
         original = self._settings()
         # The original code reads the checkpoint's copy of the tower only if that copy was trained.
         tuned = original.get("mm_tunable_parts", "")
@@ -111,7 +111,7 @@ class OriginalLlava:
             yield from convert_shards(self.tower, tower_tensor)
         if self.projector is None and not layers:
             raise UsageError(f"{self.model.name!r} has no projector weights; give them with --projector")
-        yield Shard(two_layers(self.projector.layers() if self.projector else layers))
+        yield WeightShard(two_layers(self.projector.layers() if self.projector else layers))
 
     def _settings(self) -> dict[str, Any]:
         stated = {key: value for key, value in self.model.json("config.json").items() if value is not None}

@@ -12,10 +12,10 @@ from vlmtap.actors.model.checkpoints import templates
 from vlmtap.actors.model.checkpoints.adapter import MERGE_IT_YOURSELF, NO_ADAPTER, Adapter, is_adapter
 from vlmtap.actors.model.checkpoints.cache import Conversion, cache_folder, write_metadata
 from vlmtap.actors.model.checkpoints.checkpoint import Checkpoint
-from vlmtap.actors.model.checkpoints.completeness import loads_plainly
+from vlmtap.actors.model.checkpoints.completeness import uses_default_loader
 from vlmtap.actors.model.checkpoints.embedders import find_embedder
 from vlmtap.actors.model.checkpoints.files import (
-    Files,
+    FileFingerprint,
     adapter_files,
     argument_files,
     fetch_optional_files,
@@ -24,14 +24,14 @@ from vlmtap.actors.model.checkpoints.files import (
     tower_files,
 )
 from vlmtap.actors.model.checkpoints.internvl import OriginalInternVL
-from vlmtap.actors.model.checkpoints.joined import Joined
-from vlmtap.actors.model.checkpoints.merged import Merged
+from vlmtap.actors.model.checkpoints.joined import JoinedLlava
+from vlmtap.actors.model.checkpoints.merged import MergedAdapter
 from vlmtap.actors.model.checkpoints.new_projector import MODEL_TYPES, NewProjector
 from vlmtap.actors.model.checkpoints.original_llava import DECODERS, OriginalLlava
 from vlmtap.actors.model.checkpoints.projector import ProjectorFile
-from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, Source
+from vlmtap.actors.model.checkpoints.source import ADAPTER_CONFIG, ModelSource
 from vlmtap.actors.model.checkpoints.tarsier import TarsierCheckpoint
-from vlmtap.actors.model.checkpoints.unwrapped import Unwrapped, is_wrapped
+from vlmtap.actors.model.checkpoints.unwrapped import UnwrappedEmbedder, is_wrapped
 from vlmtap.actors.model.checkpoints.without_adapter import WithoutAdapter
 from vlmtap.errors import UsageError
 from vlmtap.settings import EngineSettings, ModelSettings
@@ -63,7 +63,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
                 f"an adapter's base must load unconverted, and {model.name!r} as given here does not; "
                 f"{MERGE_IT_YOURSELF}"
             )
-        conversion = Merged(model, adapter)
+        conversion = MergedAdapter(model, adapter)
     elif conversion is None and model.has(ADAPTER_CONFIG):
         if runs_own_code:
             raise UsageError(
@@ -79,7 +79,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
             sources["adapter"] = adapter_files(adapter.source.name)
         version = adapter.source.commit or _digest(sources["adapter"])
         identity |= {"adapter": adapter.source.name, "adapter_revision": version}
-    plain = loads_plainly(_engine_args(settings))
+    plain = uses_default_loader(_engine_args(settings))
     embedder_in = partial(find_embedder, model, adapter.source if adapter else None, config)
     if conversion is None:
         if _needs_own_code(config) and not settings.trust_remote_code:
@@ -102,21 +102,21 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
         identity,
         conversion=conversion,
         sources=sources,
-        checks_weights=plain and not (runs_own_code and isinstance(conversion, Merged)),
+        checks_weights=plain and not (runs_own_code and isinstance(conversion, MergedAdapter)),
         embedder=embedder_in(str(folder)),
     )
     write_metadata(conversion, folder, checkpoint.check_unchanged)
-    if isinstance(conversion, Merged | WithoutAdapter):  # It samples as the model itself does.
+    if isinstance(conversion, MergedAdapter | WithoutAdapter):  # It samples as the model itself does.
         return checkpoint
-    suppressed = Source(str(folder), None).json("generation_config.json").get("suppress_tokens") or ()
+    suppressed = ModelSource(str(folder), None).json("generation_config.json").get("suppress_tokens") or ()
     return replace(checkpoint, suppress_tokens=tuple(suppressed))
 
 
-def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[Source, Adapter | None]:
+def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[ModelSource, Adapter | None]:
     """`revision` is that of what `model` names, which may be the adapter."""
     kept = recorded if settings.revision in (None, "main", recorded.get("branch")) else {}
     if settings.adapter not in (None, NO_ADAPTER):
-        source = Source.find(
+        source = ModelSource.find(
             str(settings.adapter),
             settings.revision if settings.adapter == settings.model else None,
             role="adapter",
@@ -124,12 +124,12 @@ def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[Sour
         )
         adapter = Adapter.read(source)
         revision = settings.revision or adapter.revision_of(settings.model)
-        model = Source.find(settings.model, revision, recorded=kept.get("revision"))
+        model = ModelSource.find(settings.model, revision, recorded=kept.get("revision"))
         if is_adapter(model):
             raise UsageError(f"{settings.model!r} is an adapter too; with --adapter, --model names the base")
         return model, adapter
     commit = kept.get("adapter_revision" if settings.model == recorded.get("adapter") else "revision")
-    model = Source.find(settings.model, settings.revision, recorded=commit)
+    model = ModelSource.find(settings.model, settings.revision, recorded=commit)
     if is_adapter(model):
         if settings.adapter == NO_ADAPTER:
             raise UsageError(f"{settings.model!r} is an adapter alone; for its base, name that with --model")
@@ -157,7 +157,7 @@ def _needs_own_code(config: dict[str, Any]) -> bool:
 
 def _has_revised_conversation(conversion: Conversion | None) -> bool:
     """Whether its format has had more than one version. The stores of other models resume under any."""
-    if isinstance(conversion, Joined):
+    if isinstance(conversion, JoinedLlava):
         return not conversion.has_own_template()
     if isinstance(conversion, OriginalInternVL):
         return conversion.has_own_system_message()
@@ -168,17 +168,17 @@ def _engine_args(settings: ModelSettings) -> dict[str, Any]:
     return settings.engine_args if isinstance(settings, EngineSettings) else {}
 
 
-def _digest(files: Files) -> str:
+def _digest(files: FileFingerprint) -> str:
     return hashlib.sha256(json.dumps(files.digests).encode()).hexdigest()[:40]
 
 
 def _local_files(
     settings: ModelSettings,
-    model: Source,
-    tower: Source | None,
+    model: ModelSource,
+    tower: ModelSource | None,
     projector: ProjectorFile | None,
     converted: bool,
-) -> dict[str, Files]:
+) -> dict[str, FileFingerprint]:
     engine_args = _engine_args(settings)
     sources = argument_files(engine_args)
     if model.commit is None:
@@ -194,7 +194,7 @@ def _local_files(
     return sources
 
 
-def _stamp(source: Source | None, files: Files | None) -> object:
+def _stamp(source: ModelSource | None, files: FileFingerprint | None) -> object:
     return source and (source.name, source.commit, list(files.digests.items()) if files else [])
 
 
@@ -202,13 +202,13 @@ def _architecture(config: dict[str, Any]) -> str:
     return (config.get("architectures") or [""])[0]
 
 
-def _find_tower(settings: ModelSettings, config: dict[str, Any], recorded: str | None) -> Source | None:
+def _find_tower(settings: ModelSettings, config: dict[str, Any], recorded: str | None) -> ModelSource | None:
     if settings.vision_tower is not None:
-        return Source.find(settings.vision_tower, role="vision tower", recorded=recorded)
+        return ModelSource.find(settings.vision_tower, role="vision tower", recorded=recorded)
     if _architecture(config) not in DECODERS:
         return None
     try:
-        return Source.find(config["mm_vision_tower"], role="vision tower", recorded=recorded)
+        return ModelSource.find(config["mm_vision_tower"], role="vision tower", recorded=recorded)
     except (KeyError, UsageError) as error:
         raise UsageError(
             f"cannot find mm_vision_tower={config.get('mm_vision_tower')!r} of {settings.model!r}; "
@@ -217,7 +217,7 @@ def _find_tower(settings: ModelSettings, config: dict[str, Any], recorded: str |
 
 
 def _conversion(
-    model: Source, config: dict[str, Any], tower: Source | None, projector: ProjectorFile | None
+    model: ModelSource, config: dict[str, Any], tower: ModelSource | None, projector: ProjectorFile | None
 ) -> Conversion | None:
     architecture = _architecture(config)
     if tower is not None:
@@ -227,13 +227,13 @@ def _conversion(
             raise UsageError(f"{model.name!r} has its own vision tower; drop --vision-tower")
         if projector is None:
             raise UsageError("--vision-tower needs --projector, which maps its features to the model's width")
-        return Joined(model, tower, projector)
+        return JoinedLlava(model, tower, projector)
     if architecture == "TarsierForConditionalGeneration":
         return TarsierCheckpoint(model, projector)
     if "mm_vision_tower" in config and "vision_config" not in config and "auto_map" not in config:
         raise UsageError(f"{architecture} cannot be converted; the LLaVAs that can are {', '.join(DECODERS)}")
     if projector is None and is_wrapped(config):
-        return Unwrapped(model)
+        return UnwrappedEmbedder(model)
     if projector is None:
         return OriginalInternVL(model) if architecture == "InternVLChatModel" else None
     if config.get("model_type") not in MODEL_TYPES:

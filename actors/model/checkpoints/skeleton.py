@@ -22,7 +22,7 @@ def is_quantised(config: dict[str, Any]) -> bool:
     return any(part.get(key) for part in parts for key in ("quantization_config", "compression_config"))
 
 
-class Skeleton:
+class MetaModel:
     def __init__(self, config: transformers.PreTrainedConfig) -> None:
         kind = model_class({"architectures": config.architectures})
         with torch.device("meta"):  # Another dtype would be the whole process's default meanwhile.

@@ -29,7 +29,7 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     name: str
     """A hub name, or an absolute folder."""
     commit: str | None
@@ -38,7 +38,7 @@ class Source:
     @classmethod
     def find(
         cls, name: str, revision: str | None = None, role: str = "model", recorded: str | None = None
-    ) -> "Source":
+    ) -> "ModelSource":
         """A hub repository that has the `recorded` commit stays at it, wherever `revision` has moved."""
         folder = Path(name).expanduser()
         if folder.is_dir():

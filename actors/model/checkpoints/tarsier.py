@@ -45,6 +45,6 @@ class TarsierCheckpoint(NewProjector):
         tokenizer = with_tokens(plain, image_token=image_token)
         # Vicuna's vocabulary lacks the token with which the models on Yi and Qwen2 end an answer.
         end = _END_OF_ANSWER if _END_OF_ANSWER in plain.get_vocab() else ""
-        placement = templates.Placement(image_token, adjacent=True)
+        placement = templates.ImageTokenFormat(image_token, adjacent=True)
         template = templates.vicuna("", placement, opening="ASSISTANT: ", end=end)
         save_llava(folder, config, pixels, tokenizer, template)

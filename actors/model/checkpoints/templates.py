@@ -61,7 +61,7 @@ _CHATML = """\
 
 
 @dataclass(frozen=True)
-class Placement:
+class ImageTokenFormat:
     """How images are written into a turn."""
 
     image_token: str = "<image>"
@@ -72,10 +72,10 @@ class Placement:
     """Images that follow each other have no line break between them."""
 
 
-LLAVA = Placement(lone_first=True)
+LLAVA = ImageTokenFormat(lone_first=True)
 
 
-def with_images(template: str, placement: Placement) -> str:
+def with_images(template: str, placement: ImageTokenFormat) -> str:
     """Let a text model's template take messages with images."""
     constants = _constants(
         IMAGE=placement.image_token,
@@ -86,16 +86,16 @@ def with_images(template: str, placement: Placement) -> str:
     return constants + _FLATTEN + template
 
 
-def vicuna(system: str, placement: Placement, opening: str = "ASSISTANT:", end: str = "") -> str:
+def vicuna(system: str, placement: ImageTokenFormat, opening: str = "ASSISTANT:", end: str = "") -> str:
     """`end` follows an answer. If it is empty, the tokenizer's end token does."""
     return with_images(_constants(SYSTEM=system, OPENING=opening, END=end) + _SYSTEM + _VICUNA, placement)
 
 
-def instruct(system: str, separator: str, placement: Placement) -> str:
+def instruct(system: str, separator: str, placement: ImageTokenFormat) -> str:
     return with_images(_constants(SYSTEM=system, SEPARATOR=separator) + _SYSTEM + _INSTRUCT, placement)
 
 
-def chatml(system: str, separator: str, placement: Placement) -> str:
+def chatml(system: str, separator: str, placement: ImageTokenFormat) -> str:
     return with_images(_constants(SYSTEM=system, SEPARATOR=separator) + _SYSTEM + _CHATML, placement)
 
 

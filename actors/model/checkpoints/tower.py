@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoImageProcessor, CLIPVisionConfig, SiglipVisionConfig
 
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.checkpoints.weight_files import Tensors
 from vlmtap.errors import UsageError
 
@@ -16,7 +16,7 @@ _PIXEL_SETTINGS = (
 )
 
 
-def tower_config(tower: Source) -> CLIPVisionConfig | SiglipVisionConfig:
+def tower_config(tower: ModelSource) -> CLIPVisionConfig | SiglipVisionConfig:
     config = tower.json("config.json")
     kind = config.get("model_type")
     vision = {key: value for key, value in config.get("vision_config", config).items() if key != "model_type"}
@@ -27,13 +27,13 @@ def tower_config(tower: Source) -> CLIPVisionConfig | SiglipVisionConfig:
     raise UsageError(f"vision tower {tower.name!r} is of type {kind!r}; use a CLIP or SigLIP tower")
 
 
-def has_pixel_settings(source: Source) -> bool:
+def has_pixel_settings(source: ModelSource) -> bool:
     return bool(
         source.json("preprocessor_config.json") or source.json("processor_config.json").get("image_processor")
     )
 
 
-def pixel_settings(source: Source) -> dict[str, Any]:
+def pixel_settings(source: ModelSource) -> dict[str, Any]:
     """How the checkpoint resizes, crops and normalises an image."""
     if not has_pixel_settings(source):
         raise UsageError(f"{source.name!r} has no preprocessor_config.json; save its image processor there")

@@ -17,11 +17,11 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from vlmtap.actors.model.checkpoints.files import PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES
-from vlmtap.actors.model.checkpoints.skeleton import Skeleton, is_quantised
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.skeleton import MetaModel, is_quantised
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.actors.model.checkpoints.weight_files import (
-    Shard,
     Tensors,
+    WeightShard,
     convert_shards,
     read_shapes,
     read_tensor,
@@ -48,8 +48,8 @@ def is_wrapped(config: dict[str, Any]) -> bool:
 
 
 @dataclass(frozen=True)
-class Unwrapped:
-    model: Source
+class UnwrappedEmbedder:
+    model: ModelSource
 
     def write_metadata(self, folder: Path) -> None:
         outer = self.model.json("config.json")
@@ -66,15 +66,15 @@ class Unwrapped:
             self._write_head(folder / HEAD_FILE)
             _write_plain_processor(folder, config)
 
-    def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
-        skeleton = Skeleton(transformers.AutoConfig.for_model(**config))
+    def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
+        meta_model = MetaModel(transformers.AutoConfig.for_model(**config))
 
         def placed(key: str, tensor: torch.Tensor) -> Tensors:
             if self._head and key.startswith(self._head):
                 return {}
             inner = key.removeprefix("vlm.")
             for spelling in (inner, f"model.{inner}", inner.removeprefix("model.")):
-                if name := skeleton.name(spelling):
+                if name := meta_model.name(spelling):
                     return {name: tensor}
             raise UsageError(f"{key} of {self.model.name!r} has no place in {config['architectures'][0]}")
 

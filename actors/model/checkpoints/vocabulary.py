@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedConfig, TokenizersBackend
 
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.errors import UsageError
 
 IMAGE = "<image>"
@@ -19,7 +19,7 @@ _FEWEST_TOKENS = 16
 
 def check_vocabulary(name: str, revision: str | None, trust_remote_code: bool) -> None:
     """Refuse a checkpoint whose tokenizer would turn text into nothing."""
-    source = Source(name, revision)
+    source = ModelSource(name, revision)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code
@@ -35,12 +35,12 @@ def check_vocabulary(name: str, revision: str | None, trust_remote_code: bool) -
     _check_size(source, tokenizer)
 
 
-def _check_size(source: Source, tokenizer: TokenizersBackend) -> None:
+def _check_size(source: ModelSource, tokenizer: TokenizersBackend) -> None:
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) < _FEWEST_TOKENS:
         raise _no_vocabulary(source, ("tokenizer.json", *tokenizer.vocab_files_names.values()))
 
 
-def _no_vocabulary(source: Source, names: tuple[str, ...]) -> UsageError:
+def _no_vocabulary(source: ModelSource, names: tuple[str, ...]) -> UsageError:
     missing = [name for name in dict.fromkeys(names) if not source.file(name)]
     cause = f"it lacks {', '.join(missing)}" if "tokenizer.json" in missing else "its tokenizer.json is empty"
     return UsageError(
@@ -48,7 +48,7 @@ def _no_vocabulary(source: Source, names: tuple[str, ...]) -> UsageError:
     )
 
 
-def load_tokenizer(source: Source, decoder: PreTrainedConfig) -> TokenizersBackend:
+def load_tokenizer(source: ModelSource, decoder: PreTrainedConfig) -> TokenizersBackend:
     if not any(source.file(name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise _no_vocabulary(source, _VOCABULARY_FILES)
     stated = source.json("tokenizer_config.json").get("tokenizer_class") or ""
@@ -87,7 +87,11 @@ def with_image_token(tokenizer: TokenizersBackend) -> TokenizersBackend:
 
 
 def fit_vocabulary(
-    folder: Path, source: Source, decoder: PreTrainedConfig, tokenizer: TokenizersBackend, end_of_turn: str
+    folder: Path,
+    source: ModelSource,
+    decoder: PreTrainedConfig,
+    tokenizer: TokenizersBackend,
+    end_of_turn: str,
 ) -> None:
     """Grow `decoder` to hold the tokenizer's ids, and save a generation config that bans the new ones."""
     added = range(decoder.vocab_size, max(tokenizer.get_vocab().values()) + 1)

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from vlmtap.actors.model.checkpoints.source import Source
+from vlmtap.actors.model.checkpoints.source import ModelSource
 from vlmtap.errors import UsageError
 
 Tensors = dict[str, torch.Tensor]
@@ -23,7 +23,7 @@ _VOCABULARY = ("language_model.model.embed_tokens.weight", "language_model.lm_he
 
 
 @dataclass(frozen=True)
-class Shard:
+class WeightShard:
     tensors: Tensors
     same_as: Path | None = None
     """A safetensors file with exactly these tensors, to link to instead of copying."""
@@ -63,13 +63,13 @@ def read_tensor(path: Path, name: str) -> torch.Tensor:
         return file.get_tensor(name)
 
 
-def shard_path(source: Source, name: str) -> Path:
+def shard_path(source: ModelSource, name: str) -> Path:
     if (path := source.file(name)) is None:
         raise UsageError(f"{source.name!r} lacks {name}, which its index names; download it again")
     return path
 
 
-def convert_shards(source: Source, rule: Rule) -> Iterator[Shard]:
+def convert_shards(source: ModelSource, rule: Rule) -> Iterator[WeightShard]:
     for file_name in source.shard_names():
         path = shard_path(source, file_name)
         original = read_tensors(path)
@@ -78,10 +78,10 @@ def convert_shards(source: Source, rule: Rule) -> Iterator[Shard]:
             if not name.endswith(BUFFERS):
                 converted |= rule(name, tensor)
         same = converted.keys() == original.keys() and all(converted[n] is original[n] for n in original)
-        yield Shard(converted, path if same and _is_safetensors(path) else None)
+        yield WeightShard(converted, path if same and _is_safetensors(path) else None)
 
 
-def read_shards(source: Source) -> Iterator[Shard]:
+def read_shards(source: ModelSource) -> Iterator[WeightShard]:
     return convert_shards(source, lambda name, tensor: {name: tensor})
 
 

@@ -15,20 +15,20 @@ from vlmtap.actors.model.checkpoints.files import (
     TEMPLATE_FILES,
     TOKENIZER_FILES,
 )
-from vlmtap.actors.model.checkpoints.source import Source
-from vlmtap.actors.model.checkpoints.weight_files import Shard, read_shards
+from vlmtap.actors.model.checkpoints.source import ModelSource
+from vlmtap.actors.model.checkpoints.weight_files import WeightShard, read_shards
 
 _CONFIG_FILES = ("config.json", "generation_config.json", *QUANTISATION_FILES)
 
 
 @dataclass(frozen=True)
 class WithoutAdapter:
-    model: Source
+    model: ModelSource
 
     def write_metadata(self, folder: Path) -> None:
         for name in (*_CONFIG_FILES, *PROCESSOR_FILES, *TEMPLATE_FILES, *TOKENIZER_FILES):
             if path := self.model.file(name):
                 shutil.copyfile(path, folder / name)
 
-    def shards(self, config: dict[str, Any]) -> Iterator[Shard]:
+    def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
         return read_shards(self.model)

@@ -26,13 +26,13 @@ _MODELS = {
 
 
 @contextmanager
-def mending(family: "Family", vision_blocks: int) -> Iterator[None]:
+def patched_model_loading(family: "Family", vision_blocks: int) -> Iterator[None]:
     """A context in which vLLM builds and loads the model that transformers does."""
     from vlmtap.actors.families import Llava
-    from vlmtap.actors.vllm_glue.models.weights import translating
+    from vlmtap.actors.vllm_glue.models.weights import translating_weight_names
 
     with ExitStack() as mended:
-        mended.enter_context(translating(family))
+        mended.enter_context(translating_weight_names(family))
         if isinstance(family, Llava):
             from vlmtap.actors.vllm_glue.models.llava import loading_llava
 
@@ -48,9 +48,9 @@ def register() -> None:
     from vllm import ModelRegistry
     from vllm.model_executor.layers.activation import _ACTIVATION_REGISTRY
 
-    from vlmtap.actors.vllm_glue.last_words import report_last_words
+    from vlmtap.actors.vllm_glue.last_words import relay_fatal_errors
 
-    report_last_words()
+    relay_fatal_errors()
     # By name, so that a process which never loads a model does not import it.
     for architecture, module in _MODELS.items():
         ModelRegistry.register_model(architecture, f"{module}:{architecture}")

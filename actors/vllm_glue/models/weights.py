@@ -19,7 +19,7 @@ Weights = Iterable[tuple[str, torch.Tensor]]
 
 
 @contextmanager
-def translating(family: Family) -> Iterator[None]:
+def translating_weight_names(family: Family) -> Iterator[None]:
     create = BaseModelLoader.create_model
 
     def create_and_prepare(*args: Any, **kwargs: Any) -> Any:

@@ -7,16 +7,18 @@ from functools import partial
 
 from vlmtap.corpus.blobs import is_inline
 from vlmtap.corpus.files import is_reference, is_video, without_caption_number
-from vlmtap.corpus.formats.text import Chunk, lines_of
+from vlmtap.corpus.formats.text import TextChunk, lines_of
 from vlmtap.io.locations import is_url
 
 _MAX_CELL = 64 << 20  # A cell may hold an image in base64.
 
-Row = tuple[int, list[str] | None]
+CsvRow = tuple[int, list[str] | None]
 """A row's first line number, and its cells unless it has a quote that is never closed."""
 
 
-def split_rows(lines: Iterable[str], number: int, delimiter: str, more: Iterator[Chunk]) -> Iterator[Row]:
+def split_rows(
+    lines: Iterable[str], number: int, delimiter: str, more: Iterator[TextChunk]
+) -> Iterator[CsvRow]:
     """The rows that are not blank. If the lines end inside a quoted cell, reading goes on in `more`."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
     waiting, taken = deque(lines), list[str]()

@@ -15,8 +15,8 @@ import pyarrow.csv
 from vlmtap.corpus.files import is_reference
 from vlmtap.corpus.formats.cells import split_rows
 from vlmtap.corpus.formats.header import CODE_FENCE, Header, looks_like_comment, read_header
-from vlmtap.corpus.formats.text import WHOLE_FILE, Chunk, Span, lines_of, read_chunks
-from vlmtap.corpus.schema import Batch, Entry
+from vlmtap.corpus.formats.text import WHOLE_FILE, FileSpan, TextChunk, lines_of, read_chunks
+from vlmtap.corpus.schema import Entry, ParsedLines
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.shared_images import with_shared_images
 from vlmtap.corpus.skipped import Skipped
@@ -26,8 +26,8 @@ _SPACES = r"\s\x0b\x1c-\x1f\x{85}\pZ"  # What `str.strip` removes.
 
 
 def read_delimited(
-    location: str, settings: CorpusSettings, skipped: Skipped, span: Span = WHOLE_FILE
-) -> Iterator[Entry | Batch]:
+    location: str, settings: CorpusSettings, skipped: Skipped, span: FileSpan = WHOLE_FILE
+) -> Iterator[Entry | ParsedLines]:
     header = read_header(location, settings)
     if header.titles and not span.start:
         skipped.rows["above the header"] += header.titles
@@ -47,11 +47,11 @@ def shares_images(header: Header) -> bool:
     return not all(place < len(cells) and is_reference(cells[place]) for cells in header.first_rows)
 
 
-def count_lines(location: str, header: Header, span: Span) -> int | None:
+def count_lines(location: str, header: Header, span: FileSpan) -> int | None:
     """The number of lines in a span that starts at a row, or None if the span ends inside a quoted cell."""
     lines, ran_out = 0, False
 
-    def counted() -> Iterator[Chunk]:
+    def counted() -> Iterator[TextChunk]:
         nonlocal lines, ran_out
         for chunk in read_chunks(location, None, span):
             lines = chunk.next_line - 1
@@ -68,24 +68,26 @@ def count_lines(location: str, header: Header, span: Span) -> int | None:
     return lines
 
 
-def _read(location: str, encoding: str | None, span: Span, header: Header, batches: bool) -> Iterator[Any]:
+def _read(
+    location: str, encoding: str | None, span: FileSpan, header: Header, batches: bool
+) -> Iterator[Any]:
     chunks = _below(read_chunks(location, encoding, span), header.last_line)
     for chunk in chunks:
         if batches and (table := _parse_regular(chunk, header)) is not None:
-            yield Batch(table, chunk.first_line, partial(_entries, chunk, header, iter(())))
+            yield ParsedLines(table, chunk.first_line, partial(_entries, chunk, header, iter(())))
         else:
             yield from _entries(chunk, header, chunks)
 
 
-def _below(chunks: Iterator[Chunk], line: int) -> Iterator[Chunk]:
+def _below(chunks: Iterator[TextChunk], line: int) -> Iterator[TextChunk]:
     for chunk in chunks:
         if chunk.first_line > line:
             yield chunk
         elif text := chunk.text.split("\n", line + 1 - chunk.first_line)[-1]:
-            yield Chunk(line + 1, chunk.next_line, text, text.encode())
+            yield TextChunk(line + 1, chunk.next_line, text, text.encode())
 
 
-def _entries(chunk: Chunk, header: Header, more: Iterator[Chunk]) -> Iterator[Entry]:
+def _entries(chunk: TextChunk, header: Header, more: Iterator[TextChunk]) -> Iterator[Entry]:
     names, delimiter, allows_comments = header.names, header.delimiter, header.allows_comments
     for number, cells in split_rows(lines_of([chunk]), chunk.first_line, delimiter, more):
         if cells is None:
@@ -104,7 +106,7 @@ def _entries(chunk: Chunk, header: Header, more: Iterator[Chunk]) -> Iterator[En
                 yield Entry(number, values)
 
 
-def _parse_regular(chunk: Chunk, header: Header) -> pa.Table | None:
+def _parse_regular(chunk: TextChunk, header: Header) -> pa.Table | None:
     """The chunk as a table, if that is sure to equal what `_entries` gives."""
     if not header.cells or not _is_regular(chunk, header.delimiter):
         return None
@@ -126,7 +128,7 @@ def _parse_regular(chunk: Chunk, header: Header) -> pa.Table | None:
     return None if pc.index(table[0], header.cells[0]).as_py() >= 0 else table
 
 
-def _is_regular(chunk: Chunk, delimiter: str) -> bool:
+def _is_regular(chunk: TextChunk, delimiter: str) -> bool:
     """Whether each line is one row, with no stray quote, no cell to trim, and nothing like a comment."""
     mark = f"\\x{ord(delimiter):02x}"
     quoted = r'([^"\n]|"")*"'

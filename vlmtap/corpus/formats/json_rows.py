@@ -13,8 +13,8 @@ import pyarrow.json
 
 from vlmtap.corpus.formats.cells import holds_media
 from vlmtap.corpus.formats.json_layouts import is_conversation, rows_in_object
-from vlmtap.corpus.formats.text import WHOLE_FILE, Chunk, Span, lines_of, read_chunks
-from vlmtap.corpus.schema import Batch, DamagedFileError, Entry
+from vlmtap.corpus.formats.text import WHOLE_FILE, FileSpan, TextChunk, lines_of, read_chunks
+from vlmtap.corpus.schema import DamagedFileError, Entry, ParsedLines
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.skipped import Skipped
 
@@ -25,13 +25,13 @@ _FLAT_TYPES = (pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.null(), pa.
 
 
 def read_json(
-    location: str, settings: CorpusSettings, skipped: Skipped, span: Span = WHOLE_FILE
-) -> Iterator[Entry | Batch]:
+    location: str, settings: CorpusSettings, skipped: Skipped, span: FileSpan = WHOLE_FILE
+) -> Iterator[Entry | ParsedLines]:
     if span != WHOLE_FILE or has_row_per_line(location, settings):
         for chunk in read_chunks(location, settings.encoding, span):
             entries = partial(_line_entries, chunk, skipped)
             table = _parse_flat(chunk)
-            yield from entries() if table is None else [Batch(table, chunk.first_line, entries)]
+            yield from entries() if table is None else [ParsedLines(table, chunk.first_line, entries)]
         return
     values = _values(read_chunks(location, settings.encoding, whole_lines=False), location)
     head = list(islice(values, 2))
@@ -65,7 +65,7 @@ def _entry(number: int, value: Any) -> Entry:
     return Entry(number, {}, f"row {number} must be a JSON object, not {value!r:.60}")
 
 
-def _line_entries(chunk: Chunk, skipped: Skipped) -> Iterator[Entry]:
+def _line_entries(chunk: TextChunk, skipped: Skipped) -> Iterator[Entry]:
     for number, line in enumerate(lines_of([chunk]), chunk.first_line):
         text = line.strip(" \t\n,\ufeff\x1a")
         if text.startswith(("#", "//", "```")):
@@ -77,7 +77,7 @@ def _line_entries(chunk: Chunk, skipped: Skipped) -> Iterator[Entry]:
                 yield Entry(number, {}, f"line {number} is not JSON: {error.msg}, at column {error.colno}")
 
 
-def _parse_flat(chunk: Chunk) -> pa.Table | None:
+def _parse_flat(chunk: TextChunk) -> pa.Table | None:
     """The chunk as a table, if each line is an object whose values Arrow holds exactly."""
     lines = chunk.next_line - chunk.first_line
     if not chunk.utf8.startswith(b"{") or chunk.utf8.count(b"\n{") != lines - 1:
@@ -103,7 +103,7 @@ def _parse_flat(chunk: Chunk) -> pa.Table | None:
     return table if is_flat and not rounded and len(table) == lines else None
 
 
-def _values(chunks: Iterator[Chunk], location: str) -> Iterator[tuple[Any, bool]]:
+def _values(chunks: Iterator[TextChunk], location: str) -> Iterator[tuple[Any, bool]]:
     """Each item of a top-level array, or each top-level value, and whether it lies in an array.
 
     This feeds `json` one value at a time. ijson would refuse the `NaN` that `json.dump` writes.

@@ -10,7 +10,7 @@ from itertools import accumulate, islice, pairwise
 from vlmtap.corpus.formats import delimited
 from vlmtap.corpus.formats.header import Header, read_header
 from vlmtap.corpus.formats.json_rows import has_row_per_line
-from vlmtap.corpus.formats.text import WHOLE_FILE, Span, encoding_of, read_chunks
+from vlmtap.corpus.formats.text import WHOLE_FILE, FileSpan, encoding_of, read_chunks
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.io import locations
 
@@ -19,11 +19,11 @@ _MOST_SPANS = 256
 _WINDOW_BYTES = 32 << 10
 _ROWS_CHECKED = 4
 
-Map = Callable[[Callable[[Span], int | None], list[Span]], Iterable[int | None]]
+Map = Callable[[Callable[[FileSpan], int | None], list[FileSpan]], Iterable[int | None]]
 """`map`, or the same in parallel."""
 
 
-def find_spans(location: str, is_json: bool, settings: CorpusSettings, run: Map = map) -> list[Span]:
+def find_spans(location: str, is_json: bool, settings: CorpusSettings, run: Map = map) -> list[FileSpan]:
     """A file that is small, compressed, not UTF-8 or a JSON array is one span."""
     info = locations.stat(location)
     if not info or info.size <= 2 * SPAN_BYTES or location.lower().endswith(".gz"):
@@ -37,9 +37,9 @@ def find_spans(location: str, is_json: bool, settings: CorpusSettings, run: Map 
     step = max(SPAN_BYTES, math.ceil(info.size / _MOST_SPANS))
     found = {_row_start(location, offset, header) for offset in range(step, info.size, step)}
     starts = [0, *sorted(start for start in found if start < info.size)]
-    lines: dict[Span, int | None] = {}
+    lines: dict[FileSpan, int | None] = {}
     while True:
-        spans = [Span(start, end) for start, end in pairwise([*starts, None])]  # type: ignore[arg-type]
+        spans = [FileSpan(start, end) for start, end in pairwise([*starts, None])]  # type: ignore[arg-type]
         new = [span for span in spans[:-1] if span not in lines]
         lines.update(zip(new, run(partial(_count_lines, location, header), new), strict=True))
         # Once no span ends inside a quoted cell, each starts at a row, because the first one does.
@@ -49,7 +49,7 @@ def find_spans(location: str, is_json: bool, settings: CorpusSettings, run: Map 
         starts = [start for start in starts if start not in wrong]
 
 
-def _count_lines(location: str, header: Header | None, span: Span) -> int | None:
+def _count_lines(location: str, header: Header | None, span: FileSpan) -> int | None:
     if header:
         return delimited.count_lines(location, header, span)
     return sum(chunk.next_line - chunk.first_line for chunk in read_chunks(location, None, span))

@@ -11,7 +11,7 @@ from typing import Any
 
 from vlmtap.corpus.files import open_corpus_file
 from vlmtap.corpus.formats.remote_tar import open_without_images
-from vlmtap.corpus.formats.webdataset import Samples
+from vlmtap.corpus.formats.webdataset import TarSamples
 from vlmtap.corpus.schema import Blob, DamagedFileError, Entry
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.skipped import Skipped
@@ -27,7 +27,7 @@ def read_tar(
     location: str, settings: CorpusSettings, skipped: Skipped, sample: bool = False
 ) -> Iterator[Entry]:
     """One entry for each sample. With `sample`, only for those that start near the top."""
-    samples = Samples(settings, skipped)
+    samples = TarSamples(settings, skipped)
     with _open(location, sample, samples.is_sidecar) as file:
         try:
             with tarfile.open(fileobj=file) as tar:

@@ -21,7 +21,7 @@ _MARKS = {
 }
 
 
-class Span(NamedTuple):
+class FileSpan(NamedTuple):
     """A range of a file's bytes that starts at a row. The default is the whole file."""
 
     start: int = 0
@@ -29,10 +29,10 @@ class Span(NamedTuple):
     first_line: int = 1
 
 
-WHOLE_FILE = Span()
+WHOLE_FILE = FileSpan()
 
 
-class Chunk(NamedTuple):
+class TextChunk(NamedTuple):
     """Some of a file's text, with every line ending as a line feed."""
 
     first_line: int
@@ -47,8 +47,8 @@ def encoding_of(start: bytes, given: str | None) -> str:
 
 
 def read_chunks(
-    location: str, encoding: str | None, span: Span = WHOLE_FILE, whole_lines: bool = True
-) -> Iterator[Chunk]:
+    location: str, encoding: str | None, span: FileSpan = WHOLE_FILE, whole_lines: bool = True
+) -> Iterator[TextChunk]:
     """The text of a file, which may be gzipped."""
     with open_corpus_file(location) as file:
         stream: Any = gzip.GzipFile(fileobj=file) if location.lower().endswith(".gz") else file
@@ -64,7 +64,7 @@ def read_chunks(
                     text = (text + reader.readline()).removesuffix("\n") + "\n"
                 if line == 1 and "\0" in text[:4]:
                     raise _not_encoded(location, line, encoding, "utf-16-le")
-                yield (chunk := Chunk(line, line + text.count("\n"), text, text.encode()))
+                yield (chunk := TextChunk(line, line + text.count("\n"), text, text.encode()))
                 line = chunk.next_line
         except UnicodeEncodeError as error:
             line += error.object.count("\n", 0, error.start)
@@ -75,7 +75,7 @@ def read_chunks(
             raise DamagedFileError(f"{location} is damaged: {error}") from None
 
 
-def lines_of(chunks: Iterable[Chunk]) -> Iterator[str]:
+def lines_of(chunks: Iterable[TextChunk]) -> Iterator[str]:
     for chunk in chunks:
         yield from io.StringIO(chunk.text, newline="\n")
 
@@ -90,7 +90,7 @@ def _not_encoded(location: str, line: int, encoding: str | None, examples: str) 
 class _Range(io.RawIOBase):
     """A file that ends where the span does."""
 
-    def __init__(self, file: IO[bytes], span: Span) -> None:
+    def __init__(self, file: IO[bytes], span: FileSpan) -> None:
         self._file, self._end = file, span.end
         file.seek(span.start)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vlmtap.corpus.columns import KEY
 from vlmtap.corpus.files import is_image, is_video
 from vlmtap.corpus.formats.text import encoding_of
-from vlmtap.corpus.schema import Blob, Entry, Located
+from vlmtap.corpus.schema import Blob, BlobValue, Entry
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.io.locations import is_hidden
@@ -30,7 +30,7 @@ class _Member(NamedTuple):
 _Members = list[_Member]
 
 
-class Samples:
+class TarSamples:
     """A sample's members may lie apart, so the samples are known only at the archive's end."""
 
     def __init__(self, settings: CorpusSettings, skipped: Skipped) -> None:
@@ -73,7 +73,7 @@ class Samples:
                 for sidecar in sidecars:
                     values.update(self._parse(sidecar))
                 chosen = self._choose(media)
-                values.update({name: Located(locate(member.info)) for name, member in chosen.items()})
+                values.update({name: BlobValue(locate(member.info)) for name, member in chosen.items()})
                 self._pass_over([member for member in media if member not in chosen.values()])
             except ValueError as cause:
                 error = str(cause)

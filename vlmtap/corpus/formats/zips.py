@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from vlmtap.corpus.columns import KEY
 from vlmtap.corpus.files import is_image, kind_of, open_corpus_file
-from vlmtap.corpus.schema import Blob, DamagedFileError, Entry, Located, unicode_text
+from vlmtap.corpus.schema import Blob, BlobValue, DamagedFileError, Entry, unicode_text
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.io.locations import is_hidden
 
@@ -67,7 +67,7 @@ def read_zip(location: str, skipped: Skipped) -> Iterator[Entry]:
                 skipped.add_file(member.name)
         for number, member in enumerate((member for member in members if is_image(member.name)), 1):
             try:
-                yield Entry(number, {KEY: member.name, "image": Located(member.blob())})
+                yield Entry(number, {KEY: member.name, "image": BlobValue(member.blob())})
             except ValueError as error:
                 yield Entry(number, {KEY: member.name}, str(error))
 

@@ -45,19 +45,19 @@ def write_condition(replace: bool) -> dict[str, str]:
 class S3Client:
     """Retries by the clock rather than by count, as boto3 would, and covers a body that breaks off."""
 
-    def __init__(self, bucket: str, patience: float) -> None:
+    def __init__(self, bucket: str, retry_seconds: float) -> None:
         """`bucket` may start with `NAME@`."""
         self.bucket = bucket
         self._identity, self._bare_bucket = split_bucket(bucket)
-        self._patience = patience
+        self._retry_seconds = retry_seconds
 
-    def hasty(self) -> "S3Client":
-        return S3Client(self.bucket, patience=0)
+    def with_short_retries(self) -> "S3Client":
+        return S3Client(self.bucket, retry_seconds=0)
 
     def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
         where = f"s3://{self.bucket}/{arguments.get('Key', arguments.get('Prefix', ''))}"
         access, is_read = _access[self.bucket], operation in _READS
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._retry_seconds
         lapse_ends, credentials_work = math.inf, False
         pause = 0.1
         while True:
@@ -116,7 +116,7 @@ class S3Client:
         return True
 
     def _call_once(self, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        client = connect(self._identity, read_timeout=min(max(self._patience, 5), 60))
+        client = connect(self._identity, read_timeout=min(max(self._retry_seconds, 5), 60))
         payer = {"RequestPayer": "requester"} if self._identity.requester_pays else {}
         answer = getattr(client, operation)(Bucket=self._bare_bucket, **payer, **arguments)
         if "Body" in answer:

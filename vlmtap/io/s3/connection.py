@@ -10,7 +10,7 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import InvalidConfigError
 
-from vlmtap.io.s3.identity import Identity
+from vlmtap.io.s3.identity import S3Identity
 
 
 class ProfileSession(botocore.session.Session):
@@ -39,7 +39,7 @@ class ProfileSession(botocore.session.Session):
         return super().create_client(service_name, *args, **kwargs)
 
 
-def connect(identity: Identity, read_timeout: float) -> Any:
+def connect(identity: S3Identity, read_timeout: float) -> Any:
     """A boto3 S3 client, which is reused until the process forks or its AWS variables change."""
     variables = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
     return _cached_client(identity, read_timeout, os.getpid(), variables)
@@ -52,7 +52,7 @@ def reload_credentials() -> None:
 
 @functools.lru_cache(maxsize=8)
 def _cached_client(
-    identity: Identity, read_timeout: float, process: int, aws_variables: tuple[tuple[str, str], ...]
+    identity: S3Identity, read_timeout: float, process: int, aws_variables: tuple[tuple[str, str], ...]
 ) -> Any:
     config = Config(
         connect_timeout=3,

@@ -17,19 +17,19 @@ Info = dict[str, Any]
 
 
 class S3FileSystem(AbstractFileSystem):
-    """Paths are `[NAME@]bucket/key`. Each request is retried for `patience` seconds."""
+    """Paths are `[NAME@]bucket/key`. Each request is retried for `retry_seconds` seconds."""
 
     protocol = "s3"
     cachable = False
 
-    def __init__(self, patience: float = 120.0, **kwargs: Any) -> None:
+    def __init__(self, retry_seconds: float = 120.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._patience = patience
+        self._retry_seconds = retry_seconds
 
     def locate(self, path: str) -> tuple[S3Client, str]:
         """The client for a path's bucket, and the path's key."""
         bucket, _, key = path.removeprefix("s3://").partition("/")
-        return S3Client(bucket, self._patience), key
+        return S3Client(bucket, self._retry_seconds), key
 
     def iter_prefix(self, path: str, recursive: bool = True, after: str = "") -> Iterator[Info]:
         """Lists the objects whose path starts with `path`, a page at a time, from the path `after` on.

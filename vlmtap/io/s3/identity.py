@@ -12,14 +12,14 @@ _ANONYMOUS, _REQUESTER_PAYS = "anonymous", "requester-pays"
 
 
 @dataclass(frozen=True)
-class Identity:
+class S3Identity:
     profile: str | None = None
     """None for the standard AWS settings."""
     anonymous: bool = False
     requester_pays: bool = False
 
 
-def split_bucket(authority: str) -> tuple[Identity, str]:
+def split_bucket(authority: str) -> tuple[S3Identity, str]:
     name, at, bucket = authority.rpartition("@")
     words = set(name.split("+")) if at else set()
     profiles = words - {_ANONYMOUS, _REQUESTER_PAYS}
@@ -31,4 +31,4 @@ def split_bucket(authority: str) -> tuple[Identity, str]:
         )
     if {_ANONYMOUS, _REQUESTER_PAYS} <= words:
         raise UsageError(f"an {_ANONYMOUS} request cannot pay; write s3://{_REQUESTER_PAYS}@{bucket}")
-    return Identity(next(iter(profiles), None), _ANONYMOUS in words, _REQUESTER_PAYS in words), bucket
+    return S3Identity(next(iter(profiles), None), _ANONYMOUS in words, _REQUESTER_PAYS in words), bucket

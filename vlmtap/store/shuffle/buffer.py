@@ -10,7 +10,7 @@ from vlmtap.store.token_group import Rows
 _STEP_BYTES = 256 << 10
 
 
-def mix(
+def shuffled_batches(
     pieces: Iterator[Rows], total: int, sizes: Iterator[int], capacity: int, rng: np.random.Generator
 ) -> Iterator[Rows]:
     """The `total` rows of `pieces` in batches of `sizes`, which add up to it and are at most `capacity`."""

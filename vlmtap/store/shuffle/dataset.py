@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from vlmtap.errors import UsageError
-from vlmtap.store.scan import Scan
+from vlmtap.store.scan import ColumnScan
 from vlmtap.store.shuffle.ahead import read_ahead
-from vlmtap.store.shuffle.buffer import mix
-from vlmtap.store.shuffle.shares import RankShare, overlaps
-from vlmtap.store.shuffle.stretches import find_stretches, read_stretch
+from vlmtap.store.shuffle.buffer import shuffled_batches
+from vlmtap.store.shuffle.shares import RankPartition, overlaps
+from vlmtap.store.shuffle.stretches import find_row_group_ranges, read_row_group_range
 from vlmtap.store.token_group import CARRIERS
 
 _STRETCHES_IN_BUFFER = 32
@@ -39,7 +39,7 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
 
     def __init__(
         self,
-        scan: Scan,
+        scan: ColumnScan,
         batch_size: int,
         seed: int,
         buffer_bytes: int,
@@ -58,9 +58,9 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
             )
         self._scan, self._seed = scan, seed
         self._ahead_bytes = min(int(buffer_bytes) // 8, _MOST_AHEAD_BYTES)
-        self._stretches = find_stretches(scan, self._capacity // _STRETCHES_IN_BUFFER)
-        rows = sum(stretch.rows for stretch in self._stretches)
-        self._share = RankShare(rows, batch_size, rank, world_size)
+        self._group_ranges = find_row_group_ranges(scan, self._capacity // _STRETCHES_IN_BUFFER)
+        rows = sum(group_range.rows for group_range in self._group_ranges)
+        self._share = RankPartition(rows, batch_size, rank, world_size)
         if rows // world_size < self._share.batches:
             raise UsageError(
                 f"{rows:,} rows in batches of {batch_size:,} would leave one of {world_size} ranks with an "
@@ -82,13 +82,17 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         info = get_worker_info()
         wanted, sizes = self._share.of_worker(*((info.id, info.num_workers) if info else (0, 1)))
         epoch = int(self._epoch)
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._stretches))
-        line = [self._stretches[index] for index in order]
-        parts = overlaps((stretch.rows for stretch in line), wanted)
-        pieces = (piece for index, rows in parts for piece in read_stretch(self._scan, line[index], rows))
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._group_ranges))
+        line = [self._group_ranges[index] for index in order]
+        parts = overlaps((group_range.rows for group_range in line), wanted)
+        pieces = (
+            piece for index, rows in parts for piece in read_row_group_range(self._scan, line[index], rows)
+        )
         rng = np.random.default_rng([self._seed, epoch, wanted.stop])
         dtype = getattr(torch, self._scan.column.dtype)
-        for batch in mix(read_ahead(pieces, self._ahead_bytes), len(wanted), sizes, self._capacity, rng):
+        for batch in shuffled_batches(
+            read_ahead(pieces, self._ahead_bytes), len(wanted), sizes, self._capacity, rng
+        ):
             tensors = TokenBatch(
                 features=torch.from_numpy(batch["features"]).view(dtype),
                 ids=batch["ids"],

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 
 @dataclass(frozen=True)
-class RankShare:
+class RankPartition:
     """One rank's part of the line. Every rank has as many batches, so that none waits for another."""
 
     total_rows: int

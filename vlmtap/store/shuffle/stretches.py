@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from vlmtap.store.footer import GroupCounts, noted_groups
-from vlmtap.store.scan import Scan
+from vlmtap.store.footer import GroupCounts, footer_groups
+from vlmtap.store.scan import ColumnScan
 from vlmtap.store.scratch import read_each
 from vlmtap.store.shards import open_shard
-from vlmtap.store.token_group import Rows, TokenGroup
+from vlmtap.store.token_group import Rows, TokenRowGroup
 
 
 @dataclass(slots=True)
-class Stretch:
+class RowGroupRange:
     shard: str
     first_group: int
     checksums: list[int]
@@ -20,31 +20,31 @@ class Stretch:
     rows: int = 0
 
 
-def find_stretches(scan: Scan, most_rows: int) -> list[Stretch]:
+def find_row_group_ranges(scan: ColumnScan, most_rows: int) -> list[RowGroupRange]:
     """Count every shard's rows, fetching no features. Only a lone row group may exceed `most_rows`."""
-    stretches: list[Stretch] = []
+    group_ranges: list[RowGroupRange] = []
     counted = read_each(partial(_count_groups, scan), scan.shards)
     for shard, groups in zip(scan.shards, counted, strict=True):
         for number, (rows, checksum) in enumerate(groups):
-            if not number or stretches[-1].rows + rows > most_rows:
-                stretches.append(Stretch(shard, number, []))
-            stretches[-1].checksums.append(checksum)
-            stretches[-1].rows += rows
-    return stretches
+            if not number or group_ranges[-1].rows + rows > most_rows:
+                group_ranges.append(RowGroupRange(shard, number, []))
+            group_ranges[-1].checksums.append(checksum)
+            group_ranges[-1].rows += rows
+    return group_ranges
 
 
-def _count_groups(scan: Scan, shard: str) -> GroupCounts:
+def _count_groups(scan: ColumnScan, shard: str) -> GroupCounts:
     skip = scan.shards[shard]
     with open_shard(scan.location, scan.manifest, shard) as file:
-        if not skip and (noted := noted_groups(file, scan.column.name)):
+        if not skip and (noted := footer_groups(file, scan.column.name)):
             return noted
-        groups = (TokenGroup(file, number, scan.column, skip) for number in range(file.num_row_groups))
+        groups = (TokenRowGroup(file, number, scan.column, skip) for number in range(file.num_row_groups))
         return [(group.rows, group.checksum) for group in groups]
 
 
-def read_stretch(scan: Scan, stretch: Stretch, wanted: slice) -> Iterator[Rows]:
+def read_row_group_range(scan: ColumnScan, group_range: RowGroupRange, wanted: slice) -> Iterator[Rows]:
     passed = 0
-    for piece in _pieces(scan, stretch):
+    for piece in _pieces(scan, group_range):
         kept = slice(max(wanted.start - passed, 0), wanted.stop - passed)
         yield {name: array[kept] for name, array in piece.items()}
         passed += len(piece["ids"])
@@ -52,13 +52,13 @@ def read_stretch(scan: Scan, stretch: Stretch, wanted: slice) -> Iterator[Rows]:
             return
 
 
-def _pieces(scan: Scan, stretch: Stretch) -> Iterator[Rows]:
-    changed = scan.location.changed(stretch.shard)
-    with open_shard(scan.location, scan.manifest, stretch.shard) as file:
-        for number, checksum in enumerate(stretch.checksums, stretch.first_group):
+def _pieces(scan: ColumnScan, group_range: RowGroupRange) -> Iterator[Rows]:
+    changed = scan.location.changed(group_range.shard)
+    with open_shard(scan.location, scan.manifest, group_range.shard) as file:
+        for number, checksum in enumerate(group_range.checksums, group_range.first_group):
             if number >= file.num_row_groups:
                 raise changed
-            group = TokenGroup(file, number, scan.column, scan.shards[stretch.shard])
+            group = TokenRowGroup(file, number, scan.column, scan.shards[group_range.shard])
             if group.checksum != checksum:
                 raise changed
             yield from group
