@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 
-from vlmtap.taps import Op
+from vlmtap.taps.parser import Op
 
 Space = Literal["tokens", "vision", "projector", "image_embeds"]
 """What a point's positions count: decoder tokens, or one kind of row over the request's images."""

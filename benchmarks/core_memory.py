@@ -11,10 +11,10 @@ import psutil
 
 from tests.tiny import build, picture
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.model.plan import plan_engine
-from vlmtap.messages import build_prompt
-from vlmtap.request import Request
-from vlmtap.settings import EngineSettings, PromptSettings, SamplingSettings
+from vlmtap.actors.planning.plan import plan_engine
+from vlmtap.types.messages import build_prompt
+from vlmtap.types.request import Request
+from vlmtap.types.settings import EngineSettings, PromptSettings, SamplingSettings
 
 TAPS = ("layer.*:all", "final:image:mean", "projector")
 AT_ONCE, PARTS = 25, 8

@@ -18,12 +18,12 @@ from pathlib import Path
 from benchmarks.listing import write_manifest
 from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.deployments.cluster import connect
-from vlmtap.jobs.execution import ray_logs
-from vlmtap.jobs.resume import find_backlog
+from vlmtap.jobs.ray_data import ray_logs
+from vlmtap.jobs.resume.backlog import find_backlog
 from vlmtap.jobs.rows import rows_to_requests
-from vlmtap.settings import PromptSettings, SamplingSettings
 from vlmtap.store import Manifest, WriteSession
-from vlmtap.store.scratch import open_scratch
+from vlmtap.store.format.scratch import open_scratch
+from vlmtap.types.settings import PromptSettings, SamplingSettings
 
 
 def measure(path: Path) -> tuple[int, float, float]:

@@ -14,16 +14,16 @@ import pyarrow.parquet as pq
 from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.deployments.cluster import connect
 from vlmtap.jobs.digests import row_digests
-from vlmtap.jobs.execution import configured, ray_logs
-from vlmtap.jobs.resume import find_backlog
+from vlmtap.jobs.ray_data import configured, ray_logs
+from vlmtap.jobs.resume.backlog import find_backlog
 from vlmtap.jobs.rows import rows_to_requests
-from vlmtap.settings import PromptSettings, SamplingSettings
 from vlmtap.store import Manifest, WriteSession
-from vlmtap.store.footer import footer_metadata
-from vlmtap.store.manifest import MANIFEST
-from vlmtap.store.rows import shard_schema
-from vlmtap.store.scratch import open_scratch
-from vlmtap.store.shards import shard_name
+from vlmtap.store.format.footer import footer_metadata
+from vlmtap.store.format.manifest import MANIFEST
+from vlmtap.store.format.schema import shard_schema
+from vlmtap.store.format.scratch import open_scratch
+from vlmtap.store.format.shards import shard_name
+from vlmtap.types.settings import PromptSettings, SamplingSettings
 
 SHARD_ROWS = 500
 IMAGES = 100

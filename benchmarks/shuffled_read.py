@@ -16,9 +16,10 @@ import pyarrow.parquet as pq
 import torch
 
 import vlmtap
-from vlmtap.record import Column, Record
-from vlmtap.store import Manifest, ShardWriter, WriteSession, token_group
-from vlmtap.store.reader import scan_column
+from vlmtap.store import Manifest, ShardWriter, WriteSession
+from vlmtap.store.format import token_row_group
+from vlmtap.store.read.store import scan_column
+from vlmtap.types.record import Column, Record
 
 TOKENS = 256
 REQUESTS_PER_SHARD = 256
@@ -79,7 +80,7 @@ def read_in_order(folder: Path) -> None:
 
 
 def with_pyarrow_pages(read: Callable[[Path], None]) -> Callable[[Path], None]:
-    return mock.patch.object(token_group, "is_plain", lambda chunk: False)(read)
+    return mock.patch.object(token_row_group, "is_plain", lambda chunk: False)(read)
 
 
 def seconds(read: Callable[[Path], None], folder: Path) -> tuple[float, float]:

@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
-from vlmtap.record import Column
 from vlmtap.store import Manifest, WriteSession, open_store
-from vlmtap.store.folder import Folder
-from vlmtap.store.rows import shard_schema
+from vlmtap.store.backends.folder import Folder
+from vlmtap.store.format.schema import shard_schema
+from vlmtap.types.record import Column
 
 COLUMN = Column("final_last", "final:last", width=1, dtype="float32", one_row=True, per_token=True)
 MANIFEST = Manifest({}, (COLUMN,))

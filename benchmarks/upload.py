@@ -16,8 +16,9 @@ import torch
 
 from tests.seaweed import BUCKET, seaweed
 from vlmtap.patching import environment, replaced
-from vlmtap.record import Column, Record
-from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_store, s3_upload
+from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_store
+from vlmtap.store.backends import s3_upload
+from vlmtap.types.record import Column, Record
 
 COLUMN = Column("tokens", "layer.8:all", 4096, "bfloat16", one_row=False, per_token=True)
 TOKENS = 256

@@ -15,19 +15,19 @@ from ray import serve
 from ray.serve import Application
 from ray.serve.handle import DeploymentHandle
 
-from vlmtap.actors.model.plan import EnginePlan, plan_engine
+from vlmtap.actors.planning.plan import EnginePlan, plan_engine
+from vlmtap.deployments.autoscaling import scaling
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.ingress.deployment import bind_ingress
 from vlmtap.deployments.metrics import metrics_urls
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
 from vlmtap.deployments.placement import cluster_nodes, place
+from vlmtap.deployments.proxy import cluster_started_by_serve_run
 from vlmtap.deployments.replica import EngineReplica
-from vlmtap.deployments.scaling import scaling
-from vlmtap.deployments.serve_process import cluster_started_by_serve_run
 from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.deployments.watch import ENGINE, POLL_EVERY_S, StatusMonitor, follow
+from vlmtap.deployments.status import ENGINE, POLL_EVERY_S, StatusMonitor, follow
 from vlmtap.errors import UsageError
-from vlmtap.settings import EditSettings, EngineSettings, Settings, take_settings
+from vlmtap.types.settings import EditSettings, EngineSettings, Settings, take_settings
 
 APP_NAME = "vlmtap"
 

@@ -11,7 +11,7 @@ import ray
 from ray.serve import metrics
 
 from vlmtap.errors import BadRequestError
-from vlmtap.record import Record, RunRequest
+from vlmtap.types.record import Record, RunRequest
 
 Caller = Literal["http", "job"]
 

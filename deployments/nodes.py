@@ -10,10 +10,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.errors import VlmtapError
-from vlmtap.settings import ModelSettings
+from vlmtap.types.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from vlmtap.actors.model.checkpoints import Checkpoint
+    from vlmtap.actors.checkpoints import Checkpoint
 
 _Answer = TypeVar("_Answer")
 
@@ -36,7 +36,7 @@ def cluster_has_gpus() -> bool:
 
 def cluster_runs_bfloat16(settings: ModelSettings, gpu: bool) -> bool:
     """Whether every node that could hold an engine does. They are asked only if the dtype is left open."""
-    from vlmtap.actors.model.hardware import runs_bfloat16  # imports torch
+    from vlmtap.actors.planning.hardware import runs_bfloat16  # imports torch
 
     if settings.dtype != "auto":
         return True

@@ -10,7 +10,7 @@ import ray
 from vlmtap.errors import UsageError
 
 if TYPE_CHECKING:
-    from vlmtap.actors.model.plan import EnginePlan
+    from vlmtap.actors.planning.plan import EnginePlan
 
 _SERVE_MAX_REPLICAS_PER_NODE = 100
 

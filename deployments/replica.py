@@ -12,21 +12,21 @@ import ray
 from ray import serve
 
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.batch import Activity, BatchResult, ShardBatch
-from vlmtap.deployments import writing
-from vlmtap.deployments.legend import Detokenizer
+from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.deployments import shard_writing
+from vlmtap.deployments.batch import Activity, BatchResult, ShardBatch
+from vlmtap.deployments.cluster_state import activity_state
+from vlmtap.deployments.detokenizer import Detokenizer
 from vlmtap.deployments.metrics import EngineMetrics
 from vlmtap.deployments.nodes import materialise_for_ranks
-from vlmtap.deployments.notes import activity_state
 from vlmtap.deployments.placement import cluster_nodes
-from vlmtap.deployments.serve_process import keep_to_loopback
-from vlmtap.deployments.tokenizing import Retokenizer, TokenizerOptions
-from vlmtap.deployments.watch import engine_state
+from vlmtap.deployments.proxy import keep_to_loopback
+from vlmtap.deployments.status import engine_state
+from vlmtap.deployments.tokenizer_options import Retokenizer, TokenizerOptions
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
-from vlmtap.record import PreparedInput, Record, RunRequest
-from vlmtap.request import Request
-from vlmtap.service import EngineInfo, ImageView, Limits
+from vlmtap.types.engine_info import EngineInfo, ImageView, Limits
+from vlmtap.types.record import PreparedInput, Record, RunRequest
+from vlmtap.types.request import Request
 
 _REPORT_EVERY_S = 1
 
@@ -65,7 +65,7 @@ class EngineReplica:
         engine = _ShardEngine(self._engine, self._metrics)
         self._batches[engine] = batch.target.url
         try:
-            batch_result = await writing.write_shard(engine, batch)
+            batch_result = await shard_writing.write_shard(engine, batch)
         finally:
             del self._batches[engine]
         if engine.last_capture is not None:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from vlmtap.io.addresses import is_loopback
-from vlmtap.settings import Settings
+from vlmtap.types.settings import Settings
 
 MEGABYTE = 1_000_000
 

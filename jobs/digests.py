@@ -14,9 +14,9 @@ import pyarrow as pa
 from vlmtap.errors import VlmtapError
 from vlmtap.io.credentials import without_credentials
 from vlmtap.io.locations import is_url, stat
-from vlmtap.record import Failure
-from vlmtap.request import Request
-from vlmtap.store.row_digest import UNKNOWN, RowDigest, hash_of, hash_of_labels
+from vlmtap.store.format.row_digest import UNKNOWN, RowDigest, hash_of, hash_of_labels
+from vlmtap.types.record import Failure
+from vlmtap.types.request import Request
 
 Loader = Callable[[pa.Table], tuple[Sequence[Request], Sequence[Failure]]]
 

@@ -14,13 +14,13 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from vlmtap.deployments.app import deploy
-from vlmtap.deployments.losses import REPLICA_LOST
-from vlmtap.deployments.watch import ENGINE, POLL_EVERY_S, StatusMonitor, engine_handle, follow
+from vlmtap.deployments.ray_errors import REPLICA_LOST
+from vlmtap.deployments.status import ENGINE, POLL_EVERY_S, StatusMonitor, engine_handle, follow
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
-from vlmtap.record import PreparedInput
-from vlmtap.request import Request
-from vlmtap.service import EngineInfo
 from vlmtap.store import open_location
+from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.record import PreparedInput
+from vlmtap.types.request import Request
 
 _JOB_PREFIX = "vlmtap-job-"
 _ANSWER_TIMEOUT_S = 900

@@ -12,37 +12,37 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import ray
 
-from vlmtap.actors.model.hardware import machine_has_gpus
+from vlmtap.actors.planning.hardware import machine_has_gpus
 from vlmtap.corpus import CorpusSource
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
+from vlmtap.deployments.cluster_state import activity_state
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
-from vlmtap.deployments.notes import activity_state
 from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.errors import StoreError, UsageError
-from vlmtap.jobs.adding import summary_of_addition, write_session
+from vlmtap.jobs.add_taps import summary_of_addition, write_session
 from vlmtap.jobs.digests import load_with_digests
 from vlmtap.jobs.engines import delete_leftovers, describe_service, own_engines, prepared_input
-from vlmtap.jobs.execution import plain_errors, ray_logs
-from vlmtap.jobs.feeding import FeederPipeline, JobCounts
-from vlmtap.jobs.introduction import default_tap_note, describe_corpus, describe_first_prompt
 from vlmtap.jobs.job import Job
-from vlmtap.jobs.preparation import check_prepared_inputs
+from vlmtap.jobs.pipeline import FeederPipeline, JobCounts
 from vlmtap.jobs.progress import Progress
-from vlmtap.jobs.redo import apply_replacements, remove_added_taps, update_labels
-from vlmtap.jobs.resume import PENDING, Backlog, find_backlog, new_labels
+from vlmtap.jobs.ray_data import plain_errors, ray_logs
+from vlmtap.jobs.resume.backlog import PENDING, Backlog, find_backlog, new_labels
+from vlmtap.jobs.resume.input_check import check_prepared_inputs
+from vlmtap.jobs.resume.redo import apply_replacements, remove_added_taps, update_labels
 from vlmtap.jobs.selection import RowSelection
 from vlmtap.jobs.shared_folder import check_shared
+from vlmtap.jobs.startup_report import default_tap_note, describe_corpus, describe_first_prompt
 from vlmtap.jobs.summary import ALREADY_STORED, Summary, count_rows, progress_bar
-from vlmtap.service import EngineInfo
 from vlmtap.store import WriteSession, check_writable
-from vlmtap.store.additions import AdditionSession
-from vlmtap.store.row_digest import UNKNOWN
-from vlmtap.store.scratch import open_scratch
-from vlmtap.store.shards import REPLACEMENTS
+from vlmtap.store.format.row_digest import UNKNOWN
+from vlmtap.store.format.scratch import open_scratch
+from vlmtap.store.format.shards import REPLACEMENTS
+from vlmtap.store.write.additions import AdditionSession
+from vlmtap.types.engine_info import EngineInfo
 
 if TYPE_CHECKING:
-    from vlmtap.actors.model.plan import EnginePlan
+    from vlmtap.actors.planning.plan import EnginePlan
 
 logger = logging.getLogger(__name__)
 

@@ -11,16 +11,16 @@ from ray.exceptions import OutOfMemoryError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
-from vlmtap.batch import BatchResult, EngineCrashError, ShardBatch
-from vlmtap.deployments.losses import REPLICA_LOST, replica_loss_cause
-from vlmtap.deployments.notes import ClusterState
-from vlmtap.deployments.writing import unstored
+from vlmtap.deployments.batch import BatchResult, EngineCrashError, ShardBatch
+from vlmtap.deployments.cluster_state import ClusterState
+from vlmtap.deployments.ray_errors import REPLICA_LOST, replica_loss_cause
+from vlmtap.deployments.shard_writing import unstored
 from vlmtap.errors import UnavailableError, VlmtapError
 from vlmtap.jobs.digests import Loader
 from vlmtap.jobs.outcome import BatchOutcome
-from vlmtap.record import Failure
-from vlmtap.request import Embeddings, ImageFile, Request
 from vlmtap.store import ShardTarget, write_failures
+from vlmtap.types.record import Failure
+from vlmtap.types.request import Embeddings, ImageFile, Request
 
 SHARD_INPUT_BYTES = 256 << 20
 """A batch whose image files are larger than this is cut into several shards."""

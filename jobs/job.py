@@ -11,18 +11,22 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from vlmtap.corpus import Corpus, CorpusSettings, CorpusSource, find_corpus
-from vlmtap.corpus.answers import AnswerUse
-from vlmtap.embedding import embedding_points
+from vlmtap.corpus.answer_use import AnswerUse
 from vlmtap.errors import UsageError
-from vlmtap.identity import always_recorded, compare
-from vlmtap.images import IMAGE_POLICY, VIDEO_POLICY
-from vlmtap.jobs.adding import see_only_the_prompt
-from vlmtap.jobs.earlier_stores import ID_RULES, check_resumable
+from vlmtap.io.images import IMAGE_POLICY, VIDEO_POLICY
+from vlmtap.jobs.add_taps import see_only_the_prompt
+from vlmtap.jobs.resume.earlier_stores import ID_RULES, check_resumable
 from vlmtap.jobs.rows import rows_to_requests
 from vlmtap.jobs.settings import JobSettings
-from vlmtap.record import Column
-from vlmtap.service import EngineInfo
-from vlmtap.settings import (
+from vlmtap.store import Manifest, open_location
+from vlmtap.store.backends.urls import absolute_url
+from vlmtap.store.format.manifest import VIDEO, read_manifest
+from vlmtap.taps.parser import DEFAULT_TAP, parse_tap
+from vlmtap.types.embedding import embedding_points
+from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.identity import always_recorded, compare
+from vlmtap.types.record import Column
+from vlmtap.types.settings import (
     EditSettings,
     EngineSettings,
     FrameSettings,
@@ -31,13 +35,9 @@ from vlmtap.settings import (
     SamplingSettings,
     take_settings,
 )
-from vlmtap.store import Manifest, open_location
-from vlmtap.store.manifest import VIDEO, read_manifest
-from vlmtap.store.urls import absolute_url
-from vlmtap.taps import DEFAULT_TAP, parse_tap
 
 if TYPE_CHECKING:
-    from vlmtap.actors.model.plan import EnginePlan
+    from vlmtap.actors.planning.plan import EnginePlan
     from vlmtap.jobs.digests import Loader
 
 _KINDS = (
@@ -156,7 +156,7 @@ class Job:
         return replace(self, engine=engine, recorded=recorded)
 
     def plan(self, gpu: bool) -> "EnginePlan":
-        from vlmtap.actors.model.plan import plan_engine  # loads transformers, which takes seconds
+        from vlmtap.actors.planning.plan import plan_engine  # loads transformers, which takes seconds
 
         assert self.engine is not None
         generate = self.sampling.max_new_tokens > 0

@@ -10,8 +10,8 @@ from ray.data import Dataset
 
 from vlmtap.corpus import Corpus
 from vlmtap.errors import UsageError
-from vlmtap.jobs.execution import configured
-from vlmtap.store.scratch import ScratchDatabase
+from vlmtap.jobs.ray_data import configured
+from vlmtap.store.format.scratch import ScratchDatabase
 
 LISTED = "listed"
 """The table of the corpus's ids."""

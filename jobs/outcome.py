@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from vlmtap import errors
 from vlmtap.errors import VlmtapError
-from vlmtap.record import Failure
+from vlmtap.types.record import Failure
 
 _SCHEMA = pa.schema(
     dict.fromkeys(("stored", "failed"), pa.int64())

@@ -5,16 +5,16 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from vlmtap.actors.engine.assembly import RecordBuilder
-from vlmtap.corpus.sampling import HEAD_ROWS
+from vlmtap.actors.engine.record_builder import RecordBuilder
+from vlmtap.corpus.readers.sample import HEAD_ROWS
 from vlmtap.errors import UsageError
 from vlmtap.jobs.extraction import planned
-from vlmtap.jobs.introduction import DryRun, default_tap_note, describe_corpus
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.listing import first_rows
-from vlmtap.jobs.resume import count_corpus_rows
+from vlmtap.jobs.resume.backlog import count_corpus_rows
+from vlmtap.jobs.startup_report import DryRun, default_tap_note, describe_corpus
 from vlmtap.jobs.summary import count_rows
-from vlmtap.record import Column
+from vlmtap.types.record import Column
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from vlmtap.batch import Activity
-from vlmtap.jobs.feeding import JobCounts
+from vlmtap.deployments.batch import Activity
+from vlmtap.jobs.pipeline import JobCounts
 
 _LOOK_EVERY_S = 2
 _LOOKS_REMEMBERED = 5

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from vlmtap.corpus.files import is_image
+from vlmtap.corpus.file_types import is_image
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import VlmtapError
-from vlmtap.images import array_to_image
 from vlmtap.io.fetch import fetch
-from vlmtap.messages import build_prompt, for_video
-from vlmtap.record import Failure
-from vlmtap.request import Image, ImageFile, Prompt, Request, Video
-from vlmtap.settings import EditSettings, FrameSettings, PromptSettings, SamplingSettings
+from vlmtap.io.images import array_to_image
+from vlmtap.types.messages import build_prompt, for_video
+from vlmtap.types.record import Failure
+from vlmtap.types.request import Image, ImageFile, Prompt, Request, Video
+from vlmtap.types.settings import EditSettings, FrameSettings, PromptSettings, SamplingSettings
 
 _UNEDITED = EditSettings()
 _FETCH_THREADS = 32
@@ -80,7 +80,7 @@ def _is_plain_file(fields: dict[str, Any]) -> bool:
 
 def _unpacked(blob: Any, data: bytes) -> list[Image]:
     if "embeddings" in blob:
-        from vlmtap.corpus.embeddings import load_embeddings  # torch takes seconds to import
+        from vlmtap.corpus.rows.embeddings import load_embeddings  # torch takes seconds to import
 
         return list(load_embeddings(blob, data))
     if "dtype" in blob:

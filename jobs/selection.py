@@ -16,8 +16,8 @@ from ray.data import Dataset
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vlmtap.jobs.listing import CorpusListing
-from vlmtap.store.row_digest import DIGEST_LENGTH
-from vlmtap.store.scratch import ScratchDatabase
+from vlmtap.store.format.row_digest import DIGEST_LENGTH
+from vlmtap.store.format.scratch import ScratchDatabase
 
 KEYS_PER_PART = 1 << 18
 """The driver holds one part at a time."""

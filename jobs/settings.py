@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from vlmtap.settings import Settings
+from vlmtap.types.settings import Settings
 
 
 class JobSettings(Settings):

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from vlmtap.record import Failure
+from vlmtap.types.record import Failure
 
 ALREADY_STORED = "already stored"
 

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from vlmtap.jobs.stage.transform import transform
     from vlmtap.jobs.summary import Summary
     from vlmtap.local.engine import LocalEngine, load
-    from vlmtap.record import Record
-    from vlmtap.request import Embeddings
     from vlmtap.store import Store
     from vlmtap.store import open_store as open
+    from vlmtap.types.record import Record
+    from vlmtap.types.request import Embeddings
 
 __all__ = [
     "AsyncClient",
@@ -51,9 +51,9 @@ __all__ = [
 _LAZY = {
     "AsyncClient": ("vlmtap.client", "AsyncClient"),
     "Client": ("vlmtap.client", "Client"),
-    "Embeddings": ("vlmtap.request", "Embeddings"),
+    "Embeddings": ("vlmtap.types.request", "Embeddings"),
     "LocalEngine": ("vlmtap.local.engine", "LocalEngine"),
-    "Record": ("vlmtap.record", "Record"),
+    "Record": ("vlmtap.types.record", "Record"),
     "Store": ("vlmtap.store", "Store"),
     "Summary": ("vlmtap.jobs.summary", "Summary"),
     "extract": ("vlmtap.jobs.extraction", "extract"),

@@ -14,13 +14,13 @@ import PIL.Image
 import pybase64
 import torch
 
-from vlmtap import wire
-from vlmtap.edits import named_tensors
 from vlmtap.errors import BadRequestError, UnavailableError, UsageError, VlmtapError
-from vlmtap.images import array_to_picture, to_file
-from vlmtap.messages import image_in, video_in
-from vlmtap.record import Record
-from vlmtap.request import Embeddings, Video
+from vlmtap.io.images import array_to_picture, to_file
+from vlmtap.taps.edits import named_tensors
+from vlmtap.types import wire
+from vlmtap.types.messages import image_in, video_in
+from vlmtap.types.record import Record
+from vlmtap.types.request import Embeddings, Video
 
 GivenImage = str | os.PathLike[str] | bytes | PIL.Image.Image | np.ndarray | Embeddings
 

@@ -6,11 +6,11 @@ Costs are in multiply-adds of a matrix product.
 import math
 from collections.abc import Sequence
 
-from vlmtap.actors.engine.bundles import AttentionGroup, LogprobGroup, TapGroup
-from vlmtap.actors.rank.operations import projection_length
-from vlmtap.catalog import Catalog
-from vlmtap.shapes import OpSizes, Shape
-from vlmtap.taps import Op
+from vlmtap.actors.engine.tap_groups import AttentionGroup, LogprobGroup, TapGroup
+from vlmtap.actors.worker.operations import projection_length
+from vlmtap.taps.parser import Op
+from vlmtap.taps.shapes import OpSizes, Shape
+from vlmtap.types.catalog import Catalog
 
 _ELEMENT_COST = 256
 """Reading and writing a value takes about as long as so many multiply-adds, on a CPU and on a GPU."""

@@ -11,31 +11,31 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vlmtap.actors.engine.assembly import RecordBuilder
+from vlmtap.actors.engine.admission import Admission, RequestLease
 from vlmtap.actors.engine.budget import BUDGET_BYTES, ByteBudget
-from vlmtap.actors.engine.first_use import refuse_unverifiable, verify_on_first_use
-from vlmtap.actors.engine.inbox import OutputRouter
-from vlmtap.actors.engine.intake import Admission, RequestLease
+from vlmtap.actors.engine.first_use_check import refuse_unverifiable, verify_on_first_use
 from vlmtap.actors.engine.limits import check_limits, most_tokens
+from vlmtap.actors.engine.outputs import OutputRouter
 from vlmtap.actors.engine.receiver import OutputReceiver
-from vlmtap.actors.engine.rehearsal import check_first_request
-from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.actors.model.token_names import with_token_ids
-from vlmtap.actors.prepare.handover import PackedPrompt
-from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.actors.engine.record_builder import RecordBuilder
+from vlmtap.actors.engine.self_test import check_first_request
+from vlmtap.actors.pixel_buffer import SharedPixelBuffer
+from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.planning.token_names import with_token_ids
+from vlmtap.actors.preprocess.layout import PromptLayout
+from vlmtap.actors.preprocess.packed_prompt import PackedPrompt
 from vlmtap.actors.protocol import DeferredOps, RankReport, space_of
-from vlmtap.actors.shelf import SharedPixelBuffer
-from vlmtap.actors.vllm_glue.last_words import WorkerErrorRelay
-from vlmtap.actors.vllm_glue.launch import launch
-from vlmtap.catalog import BoundEdit, BoundTap
+from vlmtap.actors.vllm.error_relay import WorkerErrorRelay
+from vlmtap.actors.vllm.launch import launch
 from vlmtap.errors import BadRequestError, NotFiniteError, UnavailableError
-from vlmtap.record import PreparedInput, Record, RunRequest
-from vlmtap.request import Request
-from vlmtap.service import Limits
-from vlmtap.token_limit import check_token_limit
+from vlmtap.types.catalog import BoundEdit, BoundTap
+from vlmtap.types.engine_info import Limits
+from vlmtap.types.record import PreparedInput, Record, RunRequest
+from vlmtap.types.request import Request
+from vlmtap.types.token_limit import check_token_limit
 
 if TYPE_CHECKING:
-    from vlmtap.actors.vllm_glue.client import VllmClient
+    from vlmtap.actors.vllm.client import VllmClient
 
 _BATCHES_ADMITTED = 3
 _SMALL_RECORD_BYTES = 1 << 20

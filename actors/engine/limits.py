@@ -1,10 +1,10 @@
 """The limits of a service that can be checked only once a request's rows are known."""
 
-from vlmtap.actors.engine.assembly import RecordBuilder
 from vlmtap.actors.engine.budget import BUDGET_BYTES
 from vlmtap.actors.engine.cost import prompt_cost
+from vlmtap.actors.engine.record_builder import RecordBuilder
 from vlmtap.errors import TooLargeError
-from vlmtap.service import EngineInfo, Limits
+from vlmtap.types.engine_info import EngineInfo, Limits
 
 
 def most_tokens(limits: Limits, info: EngineInfo) -> int:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmtap.actors.prepare.layout import PromptLayout
+from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.actors.protocol import Space
-from vlmtap.taps import PROMPT_SELECTIONS, Sample, Selection, Slice
+from vlmtap.taps.parser import PROMPT_SELECTIONS, Sample, Selection, Slice
 
 
 @dataclass(frozen=True)

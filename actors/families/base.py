@@ -14,8 +14,8 @@ import torch
 from vlmtap.actors.families.layout import ImageLayout, tiled, unplaced
 from vlmtap.actors.families.table import DecoderTable, Site
 from vlmtap.errors import BadRequestError
-from vlmtap.request import Embeddings
-from vlmtap.settings import FrameSettings
+from vlmtap.types.request import Embeddings
+from vlmtap.types.settings import FrameSettings
 
 EMBEDDINGS_INPUT = "vlmtap_embeddings"
 FEATURES_INPUT = "vlmtap_features"

@@ -12,8 +12,8 @@ from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.llama import Llama
 from vlmtap.actors.families.table import Site
 from vlmtap.errors import BadRequestError, UsageError
-from vlmtap.request import Embeddings
-from vlmtap.settings import DType
+from vlmtap.types.request import Embeddings
+from vlmtap.types.settings import DType
 
 
 class Gemma3Decoder(Llama):

@@ -11,7 +11,7 @@ from vlmtap.actors.families.gemma3 import Gemma3Decoder
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.table import DecoderTable, Site
 from vlmtap.errors import UsageError
-from vlmtap.request import Embeddings
+from vlmtap.types.request import Embeddings
 
 
 class Gemma4Decoder(Gemma3Decoder):

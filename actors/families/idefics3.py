@@ -9,7 +9,7 @@ import torch
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.errors import BadRequestError
-from vlmtap.request import Embeddings, StoredEmbeddings
+from vlmtap.types.request import Embeddings, StoredEmbeddings
 
 
 class Idefics3(VisionFamily):

@@ -8,8 +8,8 @@ import torch
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.errors import UsageError
-from vlmtap.request import Embeddings
-from vlmtap.settings import FrameSettings
+from vlmtap.types.request import Embeddings
+from vlmtap.types.settings import FrameSettings
 
 
 class InternVL(VisionFamily):

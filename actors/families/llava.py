@@ -8,7 +8,7 @@ import torch
 from vlmtap.actors.families.base import FEATURES_INPUT, ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.errors import BadRequestError, UsageError
-from vlmtap.request import Embeddings
+from vlmtap.types.request import Embeddings
 
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 

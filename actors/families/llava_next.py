@@ -11,8 +11,8 @@ from vlmtap.actors.families.base import ImageInput, VisionFamily
 from vlmtap.actors.families.layout import NO_PATCH, ImageLayout, tiled, unplaced
 from vlmtap.actors.families.llava import Llava
 from vlmtap.errors import UsageError
-from vlmtap.request import Embeddings
-from vlmtap.settings import FrameSettings
+from vlmtap.types.request import Embeddings
+from vlmtap.types.settings import FrameSettings
 
 _ONEVISION_MAX_TILES = 9
 

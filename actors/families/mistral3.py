@@ -7,7 +7,7 @@ from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.table import Site
 from vlmtap.errors import BadRequestError, UsageError
-from vlmtap.request import Embeddings
+from vlmtap.types.request import Embeddings
 
 
 class Mistral3(VisionFamily):

@@ -7,7 +7,7 @@ from vlmtap.actors.families.llama import Llama
 from vlmtap.actors.families.qwen_moe import routed
 from vlmtap.actors.families.qwen_vl import Qwen3VL
 from vlmtap.actors.families.table import Site
-from vlmtap.settings import DType
+from vlmtap.types.settings import DType
 
 
 class Qwen35Decoder(Llama):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from vlmtap.settings import DType
+from vlmtap.types.settings import DType
 
 Terms = Sequence[torch.Tensor]
 """Tensors whose sum is a point's rows."""

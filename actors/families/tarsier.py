@@ -10,7 +10,7 @@ import torch
 from vlmtap.actors.families.layout import unplaced
 from vlmtap.actors.families.llava import Llava
 from vlmtap.errors import BadRequestError
-from vlmtap.images import MAX_PIXELS
+from vlmtap.io.images import MAX_PIXELS
 
 
 def stretch(image: PIL.Image.Image, side: int) -> PIL.Image.Image:

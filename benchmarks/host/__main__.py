@@ -16,9 +16,9 @@ from benchmarks.host import job
 from benchmarks.host.hollow import hollow
 from benchmarks.speed.inputs import fresh_images
 from benchmarks.speed.workloads import chat_text
-from vlmtap.actors.prepare.handover import prepare_and_pack
-from vlmtap.actors.prepare.prompter import PromptProcessor
-from vlmtap.actors.shelf import SharedPixelBuffer
+from vlmtap.actors.pixel_buffer import SharedPixelBuffer
+from vlmtap.actors.preprocess.packed_prompt import prepare_and_pack
+from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
 from vlmtap.jobs.job import Job
 
 SIZES = {"640x480": (640, 480), "1080p": (1920, 1080)}

@@ -12,7 +12,7 @@ from benchmarks.host.hollow import hollow
 from benchmarks.speed.inputs import fresh_images
 from vlmtap.actors.engine import Engine
 from vlmtap.jobs.job import Job
-from vlmtap.request import Request
+from vlmtap.types.request import Request
 
 _FILES = 16
 

@@ -20,11 +20,11 @@ import vlmtap
 from benchmarks.speed.workloads import Model, Output, Workload
 from tests import seaweed
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.model.plan import EnginePlan, plan_engine
-from vlmtap.messages import build_prompt
-from vlmtap.record import Record
-from vlmtap.request import Request
-from vlmtap.settings import EditSettings, EngineSettings, PromptSettings, SamplingSettings
+from vlmtap.actors.planning.plan import EnginePlan, plan_engine
+from vlmtap.types.messages import build_prompt
+from vlmtap.types.record import Record
+from vlmtap.types.request import Request
+from vlmtap.types.settings import EditSettings, EngineSettings, PromptSettings, SamplingSettings
 
 
 def _plan(model: Model, taps: list[str], **engine_args: Any) -> EnginePlan:

@@ -14,13 +14,13 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from vlmtap import wire
 from vlmtap.deployments.ingress import access, guards, openapi, replies, schema
 from vlmtap.deployments.ingress.backend import Backend
 from vlmtap.deployments.ingress.handlers import Handlers
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.errors import UnavailableError, VlmtapError
-from vlmtap.service import ImageView
+from vlmtap.types import wire
+from vlmtap.types.engine_info import ImageView
 
 _PAGE = Path(__file__).parent / "page"
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"

@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from vlmtap.deployments.tokenizing import TokenizerOptions
-from vlmtap.record import Record
-from vlmtap.request import Request
-from vlmtap.service import EngineInfo, ImageView, Limits
+from vlmtap.deployments.tokenizer_options import TokenizerOptions
+from vlmtap.types.engine_info import EngineInfo, ImageView, Limits
+from vlmtap.types.record import Record
+from vlmtap.types.request import Request
 
 
 class Backend(Protocol):

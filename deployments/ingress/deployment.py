@@ -15,15 +15,15 @@ from vlmtap.deployments.ingress.api import build_api
 from vlmtap.deployments.ingress.guards import request_capacity
 from vlmtap.deployments.ingress.health import EngineHealth
 from vlmtap.deployments.ingress.stores import checked_root
-from vlmtap.deployments.losses import REPLICA_LOST, replica_loss_cause
 from vlmtap.deployments.metrics import upload_seconds
-from vlmtap.deployments.serve_process import keep_to_loopback, proxy_host
+from vlmtap.deployments.proxy import keep_to_loopback, proxy_host
+from vlmtap.deployments.ray_errors import REPLICA_LOST, replica_loss_cause
 from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.deployments.tokenizing import TokenizerOptions
+from vlmtap.deployments.tokenizer_options import TokenizerOptions
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
-from vlmtap.record import Record
-from vlmtap.request import Request
-from vlmtap.service import EngineInfo, ImageView, Limits
+from vlmtap.types.engine_info import EngineInfo, ImageView, Limits
+from vlmtap.types.record import Record
+from vlmtap.types.request import Request
 
 _SPARE_REQUESTS = 1000
 """Serve lets this many more in than the API accepts, so that refusals and health checks never queue."""

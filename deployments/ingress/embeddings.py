@@ -5,15 +5,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from vlmtap import wire
 from vlmtap.deployments.ingress.downloads import is_web_url
 from vlmtap.deployments.ingress.schema import EmbeddingsBody, FeaturesBody, MessageBody, MixedInput
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
-from vlmtap.deployments.tokenizing import TokenizerOptions
+from vlmtap.deployments.tokenizer_options import TokenizerOptions
 from vlmtap.errors import BadRequestError, TooLargeError
-from vlmtap.record import Record
-from vlmtap.service import EngineInfo
-from vlmtap.settings import validate
+from vlmtap.types import wire
+from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.record import Record
+from vlmtap.types.settings import validate
 
 WARNING_HEADER = "X-Vlmtap-Warning"
 

@@ -10,10 +10,10 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from vlmtap import wire
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.errors import TooLargeError, UnavailableError, UsageError, VlmtapError
-from vlmtap.service import EngineInfo
+from vlmtap.types import wire
+from vlmtap.types.engine_info import EngineInfo
 
 UPLOAD_SECONDS = 120
 

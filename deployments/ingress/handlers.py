@@ -9,22 +9,22 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 
-from vlmtap import wire
 from vlmtap.deployments.ingress import embeddings, guards, parsing, picture
 from vlmtap.deployments.ingress.backend import Backend
-from vlmtap.deployments.ingress.building import RequestBuilder
 from vlmtap.deployments.ingress.replies import ModelReply, ModelsReply, PointReply, TapsReply
+from vlmtap.deployments.ingress.request_builder import RequestBuilder
 from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
 from vlmtap.deployments.ingress.stores import NamedStores
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.deployments.threads import in_thread
-from vlmtap.deployments.tokenizing import TokenizerOptions
-from vlmtap.embedding import EMBEDDING
+from vlmtap.deployments.tokenizer_options import TokenizerOptions
 from vlmtap.errors import BadRequestError, TooLargeError
-from vlmtap.images import pixel_count
-from vlmtap.record import Record
-from vlmtap.request import Request
-from vlmtap.settings import validate
+from vlmtap.io.images import pixel_count
+from vlmtap.types import wire
+from vlmtap.types.embedding import EMBEDDING
+from vlmtap.types.record import Record
+from vlmtap.types.request import Request
+from vlmtap.types.settings import validate
 
 
 class Handlers:

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from vlmtap.deployments.watch import POLL_EVERY_S, AppStatus, StatusMonitor
+from vlmtap.deployments.status import POLL_EVERY_S, AppStatus, StatusMonitor
 from vlmtap.errors import UnavailableError
 
 _RESTART_PATIENCE_S = 30

@@ -6,12 +6,12 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from vlmtap import wire
 from vlmtap.deployments.ingress.embeddings import WARNING_HEADER
 from vlmtap.deployments.ingress.parsing import JSON_FIELDS, REPEATED_FIELDS
 from vlmtap.deployments.ingress.picture import JPEG
 from vlmtap.deployments.ingress.replies import ErrorReply
 from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
+from vlmtap.types import wire
 
 _REFERENCE = "#/components/schemas/{model}"
 _FORM = "FeaturesForm"

@@ -10,11 +10,11 @@ import safetensors.torch
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from vlmtap import wire
 from vlmtap.deployments.ingress.json_size import check_json_size
 from vlmtap.deployments.threads import in_thread
 from vlmtap.errors import BadRequestError
-from vlmtap.settings import SettingsT, validate
+from vlmtap.types import wire
+from vlmtap.types.settings import SettingsT, validate
 
 JSON_FIELDS = ("messages", "prompt_token_ids", "tensors")
 """In a form, these hold JSON."""

@@ -4,7 +4,7 @@ import io
 
 from PIL import Image
 
-from vlmtap.images import decode_image
+from vlmtap.io.images import decode_image
 
 JPEG = "image/jpeg"
 

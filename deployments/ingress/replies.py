@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from vlmtap.record import Column
-from vlmtap.settings import DType, Settings
+from vlmtap.types.record import Column
+from vlmtap.types.settings import DType, Settings
 
 
 class Tensor(Settings):

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
-from vlmtap import wire
-from vlmtap.question import FAIL_FAST, RequestFields, TapText, TokenList
-from vlmtap.settings import DType, Settings
+from vlmtap.types import wire
+from vlmtap.types.request_fields import FAIL_FAST, RequestFields, TapText, TokenList
+from vlmtap.types.settings import DType, Settings
 
 Size = Annotated[int, Field(ge=1, lt=2**31)]
 

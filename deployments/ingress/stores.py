@@ -12,17 +12,17 @@ from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
-from vlmtap import wire
 from vlmtap.errors import BadRequestError, StoreError, UsageError
-from vlmtap.generation import GenerationConfig
-from vlmtap.images import IMAGE_POLICY, VIDEO_POLICY
-from vlmtap.record import Record
-from vlmtap.request import Embeddings, ImageFile, Prefill, Request
-from vlmtap.service import EngineInfo
+from vlmtap.io.images import IMAGE_POLICY, VIDEO_POLICY
 from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_location
-from vlmtap.store.manifest import VIDEO, read_manifest
-from vlmtap.store.shards import read_row
-from vlmtap.store.urls import SHORT_RETRY_SECONDS
+from vlmtap.store.backends.urls import SHORT_RETRY_SECONDS
+from vlmtap.store.format.manifest import VIDEO, read_manifest
+from vlmtap.store.format.shards import read_row
+from vlmtap.types import wire
+from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.generation import GenerationConfig
+from vlmtap.types.record import Record
+from vlmtap.types.request import Embeddings, ImageFile, Prefill, Request
 
 _DIGEST = "request_sha256"
 _WRITES_AT_ONCE = 16

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from vlmtap.errors import UsageError
-from vlmtap.record import Column, Failure, Record
-from vlmtap.store.rows import FRAME_TIMES, PLAIN_FIELDS
+from vlmtap.store.format.schema import FRAME_TIMES, PLAIN_FIELDS
+from vlmtap.types.record import Column, Failure, Record
 
 ERROR = "error"
 

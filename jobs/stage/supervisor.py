@@ -6,11 +6,11 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol, TypeVar
 
 from vlmtap.corpus.schema import unicode_text
-from vlmtap.deployments.writing import AdmittingEngine
+from vlmtap.deployments.shard_writing import AdmittingEngine
 from vlmtap.errors import RequestError, UnavailableError, VlmtapError
 from vlmtap.jobs.feeder import CRASHES_TO_BLAME
-from vlmtap.record import Failure, Record
-from vlmtap.request import Request
+from vlmtap.types.record import Failure, Record
+from vlmtap.types.request import Request
 
 _RESTARTS_IN_VAIN = 16
 """Halving a batch down to one deadly row takes about ten, with no row finished between them."""

@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
 
-from vlmtap.actors.engine.assembly import RecordBuilder
-from vlmtap.batch import CALLS_PER_REPLICA, SHARD_BYTES
-from vlmtap.corpus.description import column_parts, guesses
-from vlmtap.corpus.layout import Origin
-from vlmtap.corpus.tables import SAMPLE_ROWS, convert_table
+from vlmtap.actors.engine.record_builder import RecordBuilder
+from vlmtap.corpus.detect.description import column_parts, guesses
+from vlmtap.corpus.readers.arrow import SAMPLE_ROWS, convert_table
+from vlmtap.corpus.rows.layout import Origin
+from vlmtap.deployments.batch import CALLS_PER_REPLICA, SHARD_BYTES
 from vlmtap.deployments.placement import Node, cluster_nodes, place
 from vlmtap.errors import UsageError
-from vlmtap.jobs.execution import configured, ray_logs
 from vlmtap.jobs.extraction import planned
-from vlmtap.jobs.introduction import DryRun, DryRunRow, default_tap_note
 from vlmtap.jobs.job import Job
+from vlmtap.jobs.ray_data import configured, ray_logs
 from vlmtap.jobs.stage.outputs import OutputColumns
 from vlmtap.jobs.stage.worker import TransformActor, start_engine
+from vlmtap.jobs.startup_report import DryRun, DryRunRow, default_tap_note
 
 if TYPE_CHECKING:
-    from vlmtap.actors.model.plan import EnginePlan
+    from vlmtap.actors.planning.plan import EnginePlan
 
 _OF_JOBS_ONLY = {
     "service": "starts engines of its own",

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from vlmtap.corpus.layout import CorpusLayout, Origin
-from vlmtap.corpus.tables import convert_table
+from vlmtap.corpus.readers.arrow import convert_table
+from vlmtap.corpus.rows.layout import CorpusLayout, Origin
 from vlmtap.deployments.replica import engines_on_node
 from vlmtap.jobs.digests import Loader
-from vlmtap.jobs.feeding import JobCounts
 from vlmtap.jobs.outcome import BatchOutcome
+from vlmtap.jobs.pipeline import JobCounts
 from vlmtap.jobs.stage.outputs import OutputColumns
 from vlmtap.jobs.stage.supervisor import StartedEngine, StartEngine, Supervisor
-from vlmtap.record import Failure
+from vlmtap.types.record import Failure
 
 if TYPE_CHECKING:
-    from vlmtap.actors.model.plan import EnginePlan
+    from vlmtap.actors.planning.plan import EnginePlan
 
 
 async def start_engine(plan: "EnginePlan", verbose: bool) -> StartedEngine:

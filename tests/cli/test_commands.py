@@ -6,13 +6,13 @@ import sys
 import pytest
 
 from tests.jobs.mock_engine import INFO, png
-from vlmtap.catalog import Catalog, Point
 from vlmtap.cli import main
 from vlmtap.cli.flags import add_settings_flags
 from vlmtap.cli.taps import point_table
-from vlmtap.record import Failure
-from vlmtap.settings import EngineSettings, SamplingSettings, take_settings
 from vlmtap.store import Manifest, WriteSession, write_failures
+from vlmtap.types.catalog import Catalog, Point
+from vlmtap.types.record import Failure
+from vlmtap.types.settings import EngineSettings, SamplingSettings, take_settings
 
 
 def parse(kind, words):

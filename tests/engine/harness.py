@@ -12,10 +12,10 @@ import torch
 
 from tests.engine.processes import starting_engines
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.model.plan import plan_engine
-from vlmtap.messages import build_prompt
-from vlmtap.request import Request
-from vlmtap.settings import EditSettings, EngineSettings, PromptSettings, SamplingSettings
+from vlmtap.actors.planning.plan import plan_engine
+from vlmtap.types.messages import build_prompt
+from vlmtap.types.request import Request
+from vlmtap.types.settings import EditSettings, EngineSettings, PromptSettings, SamplingSettings
 
 TOLERANCE = 1e-4
 ON_GPU = bool(os.environ.get("VLMTAP_TEST_ON_GPU"))
@@ -101,7 +101,7 @@ class RunningEngine:
         return records
 
     def _check_rounded(self, request, record):
-        from vlmtap.verify.judge import check_record
+        from vlmtap.verify.checks import check_record
 
         load = partial(reference_for, self.plan.checkpoint, ())
         assert not [one for one in check_record(record, request, self.plan.info.catalog, load) if not one.ok]

@@ -46,7 +46,7 @@ def configuring():
     """For every process that builds or checks vLLM's config."""
     from vllm.config import CompilationMode, CUDAGraphMode
 
-    from vlmtap.actors.vllm_glue.cpu.platform import TorchCpuPlatform
+    from vlmtap.actors.vllm.cpu.platform import TorchCpuPlatform
 
     update = TorchCpuPlatform.check_and_update_config
 
@@ -73,14 +73,14 @@ def running():
     """For the engine's own processes."""
     from vllm.v1.worker.gpu import cudagraph_utils
 
-    from vlmtap.actors.vllm_glue import encoder, tickets
-    from vlmtap.actors.vllm_glue.worker import CaptureWorker
+    from vlmtap.actors.vllm import encoder, request_metadata
+    from vlmtap.actors.vllm.worker import CaptureWorker
 
     stats, batches = CaptureWorker.capture_stats, [0]
 
     def read_tickets(batch):
         batches.append(len(batch))
-        return tickets.read_image_metadata(batch)
+        return request_metadata.read_image_metadata(batch)
 
     def more_stats(worker):
         return stats(worker) | {"replays": ReplayedGraph.replays, "most_images": max(batches)}

@@ -3,7 +3,7 @@
 import torch
 import vllm.v1.engine.core  # noqa: F401
 
-from vlmtap.actors.vllm_glue.worker import CaptureWorker
+from vlmtap.actors.vllm.worker import CaptureWorker
 
 
 def break_buffer(worker, point, how):

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from tests.engine.harness import ask, assert_same
 from tests.tiny import picture
-from vlmtap.settings import EditSettings
+from vlmtap.types.settings import EditSettings
 
 CAT, DOG = picture(400, 300, seed=11), picture(120, 500, seed=12)
 _noise = torch.randn(4, 256, generator=torch.Generator().manual_seed(0))

@@ -12,7 +12,7 @@ from tests.engine.harness import TOLERANCE, ask, assert_same, running_engine
 from tests.engine.questions import write_heads
 from tests.tiny import build, picture
 from vlmtap.errors import BadRequestError, CaptureError, TooLargeError
-from vlmtap.request import Embeddings, ImageSlot, Message, Request
+from vlmtap.types.request import Embeddings, ImageSlot, Message, Request
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.checkpoints import adapters, cases
-from tests.checkpoints.cases import IMAGES, QUESTION
+from tests.actors.checkpoints import adapters, cases
+from tests.actors.checkpoints.cases import IMAGES, QUESTION
 from tests.engine.harness import TOLERANCE, ask, assert_same, running_engine
-from vlmtap.request import Embeddings, Message
+from vlmtap.types.request import Embeddings, Message
 from vlmtap.verify import Reference
 
 pytestmark = pytest.mark.engine

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.engine
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_sums(ranks, dtype, tmp_path):
-    from vlmtap.actors.vllm_glue.cpu.communicator import Board
+    from vlmtap.actors.vllm.cpu.communicator import Board
 
     torch.manual_seed(0)
     shapes = [(1, 8), (700, 1001), (0, 8), (3, 577, 64), (1, 1)] * 4

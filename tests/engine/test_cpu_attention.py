@@ -17,7 +17,7 @@ IMAGES = {3: [(1, 5)], 4: [(8, 11)]}
 @pytest.mark.parametrize("soft_cap", [None, 1.5])
 @pytest.mark.parametrize("window", [None, 5])
 def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way):
-    from vlmtap.actors.vllm_glue.cpu.attention import TorchAttention, TorchAttentionBuilder
+    from vlmtap.actors.vllm.cpu.attention import TorchAttention, TorchAttentionBuilder
 
     torch.manual_seed(0)
     attention = TorchAttention(HEADS, SIZE, 0.3, KV_HEADS, None, window, "auto", soft_cap)
@@ -54,7 +54,7 @@ def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way)
 
 
 def test_the_gated_delta_rule_in_chunks_equals_token_by_token():
-    from vlmtap.actors.vllm_glue.cpu.linear_attention import gated_delta_rule
+    from vlmtap.actors.vllm.cpu.linear_attention import gated_delta_rule
 
     torch.manual_seed(0)
     queries, keys, values = torch.nn.functional.normalize(torch.randn(3, 1, 150, SIZE), dim=-1)

@@ -6,7 +6,7 @@ from tests.engine import questions
 from tests.engine.harness import ask, running_engine
 from tests.engine.test_fast_paths import CAT, DOG, EVERY_POINT
 from tests.tiny import build
-from vlmtap.doctor.examination import run_checks
+from vlmtap.tools.doctor.checks import run_checks
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu_only]
 

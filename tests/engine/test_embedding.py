@@ -13,7 +13,7 @@ from tests.engine.harness import TOLERANCE, ask, running_engine
 from tests.tiny import picture
 from tests.tiny.embedders import colqwen2, sentence_transformer
 from vlmtap.errors import BadRequestError
-from vlmtap.settings import DEFAULT_PROMPT
+from vlmtap.types.settings import DEFAULT_PROMPT
 
 pytestmark = pytest.mark.engine
 

@@ -10,8 +10,8 @@ from tests.engine import processes
 from tests.engine.harness import running_engine
 from tests.tiny import build
 from tests.tiny.tokenizer import byte_tokenizer
+from vlmtap.actors.checkpoints import Checkpoint
 from vlmtap.actors.engine import engine
-from vlmtap.actors.model.checkpoints import Checkpoint
 from vlmtap.errors import UsageError, VlmtapError
 
 pytestmark = pytest.mark.engine

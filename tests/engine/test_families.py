@@ -11,7 +11,7 @@ from tests.engine.harness import ask, running_engine
 from tests.tiny import TEXT_ONLY, build, picture
 from vlmtap.actors.families import VisionFamily
 from vlmtap.errors import BadRequestError
-from vlmtap.settings import EditSettings
+from vlmtap.types.settings import EditSettings
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.harness import ask, assert_same, reference_for, running_engine
 from tests.tiny import build, picture
-from vlmtap.actors.engine.first_use import verify_on_first_use
+from vlmtap.actors.engine.first_use_check import verify_on_first_use
 from vlmtap.errors import BadRequestError, CaptureError, UsageError
 
 pytestmark = pytest.mark.engine

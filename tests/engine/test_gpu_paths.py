@@ -7,12 +7,12 @@ import pytest
 from tests.engine.harness import ask, running_engine
 from tests.engine.questions import TENSORS
 from tests.tiny import build, picture
-from vlmtap.actors.engine.rehearsal import check_first_request
+from vlmtap.actors.engine.self_test import check_first_request
 from vlmtap.cli import main
-from vlmtap.doctor.examination import run_checks
-from vlmtap.doctor.report import check_table
 from vlmtap.errors import CaptureError, UnavailableError
-from vlmtap.settings import EditSettings
+from vlmtap.tools.doctor.checks import run_checks
+from vlmtap.tools.doctor.report import check_table
+from vlmtap.types.settings import EditSettings
 
 pytestmark = pytest.mark.engine
 

@@ -28,9 +28,9 @@ from tests.engine.processes import starting_engines
 from tests.engine.test_whole_job import bind
 from tests.tiny import build, picture
 from vlmtap.deployments.cluster import connect
-from vlmtap.messages import build_prompt
-from vlmtap.request import Request
-from vlmtap.settings import PromptSettings
+from vlmtap.types.messages import build_prompt
+from vlmtap.types.request import Request
+from vlmtap.types.settings import PromptSettings
 
 pytestmark = pytest.mark.engine
 

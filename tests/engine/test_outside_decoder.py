@@ -6,9 +6,9 @@ import pytest
 
 from tests.engine.harness import ask, running_engine
 from tests.tiny import build
-from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.planning.plan import plan_engine
 from vlmtap.errors import BadRequestError
-from vlmtap.settings import EngineSettings
+from vlmtap.types.settings import EngineSettings
 
 pytestmark = pytest.mark.engine
 

@@ -9,14 +9,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig
 
-from tests.capture.parcels import tensors
+from tests.actors.worker.step_outputs import tensors
 from vlmtap.actors.families import Llama
 from vlmtap.actors.families.table import stream
 from vlmtap.actors.protocol import CapturePlan, CaptureSpec
-from vlmtap.actors.rank import hooks
-from vlmtap.actors.rank.device import PEAK_BYTES
-from vlmtap.actors.rank.ledger import BatchSegment, ColumnShard
-from vlmtap.actors.rank.recorder import Recorder
+from vlmtap.actors.worker import hooks
+from vlmtap.actors.worker.device import PEAK_BYTES
+from vlmtap.actors.worker.recorder import Recorder
+from vlmtap.actors.worker.tracker import BatchSegment, ColumnShard
 
 pytestmark = pytest.mark.engine
 
@@ -55,7 +55,7 @@ def test_the_stream_is_checked_without_a_sync_and_beside_an_overflow(sums_to_str
 def test_mlp_act_when_the_activation_is_fused_with_a_rounding_to_fp8(monkeypatch):
     from vllm.model_executor.models import llama
 
-    from vlmtap.actors.vllm_glue.probes import find_hook_sites
+    from vlmtap.actors.vllm.hook_sites import find_hook_sites
 
     class Projection(nn.Module):
         def forward(self, rows):
@@ -80,8 +80,8 @@ def test_keys_are_read_through_a_backend_of_two_kernels():
         create_composite_attention_backend,
     )
 
-    from vlmtap.actors.vllm_glue.cpu.attention import TorchAttentionBackend
-    from vlmtap.actors.vllm_glue.key_cache import KeyCache
+    from vlmtap.actors.vllm.cpu.attention import TorchAttentionBackend
+    from vlmtap.actors.vllm.key_cache import KeyCache
 
     class Kernel:
         def __init__(self):
@@ -120,7 +120,7 @@ def test_a_worker_starts_on_a_card_that_a_notebook_uses_and_switches_tf32_off(
     from vllm.config import CacheConfig
     from vllm.v1.worker import gpu_worker
 
-    from vlmtap.actors.vllm_glue.worker import MOST_KV_BYTES, CaptureWorker, Worker
+    from vlmtap.actors.vllm.worker import MOST_KV_BYTES, CaptureWorker, Worker
 
     def init_device(self):
         card = SimpleNamespace(total_memory=24 << 30, free_memory=12 << 30, device_="cuda:0")
@@ -141,7 +141,7 @@ def test_a_worker_starts_on_a_card_that_a_notebook_uses_and_switches_tf32_off(
     [(None, {}, (1 << 32) - PEAK_BYTES), (1 << 32, {}, 1 << 32), (None, {"vlmtap_most_kv_bytes": 99}, 99)],
 )
 def test_the_kv_cache_gets_what_capture_leaves_or_what_it_needs(by_hand, most, given, monkeypatch):
-    from vlmtap.actors.vllm_glue.worker import CaptureWorker, Worker
+    from vlmtap.actors.vllm.worker import CaptureWorker, Worker
 
     monkeypatch.setattr(Worker, "determine_available_memory", lambda self: 1 << 32)
     worker = object.__new__(CaptureWorker)

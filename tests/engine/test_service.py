@@ -16,10 +16,10 @@ import vlmtap
 from tests.engine.harness import TOLERANCE, ask, assert_same, reference_for
 from tests.engine.test_whole_job import bind, encoded
 from tests.tiny import build, picture
-from vlmtap.actors.model.plan import plan_engine
-from vlmtap.messages import build_prompt
-from vlmtap.request import Request
-from vlmtap.settings import DEFAULT_PROMPT, EngineSettings, PromptSettings
+from vlmtap.actors.planning.plan import plan_engine
+from vlmtap.types.messages import build_prompt
+from vlmtap.types.request import Request
+from vlmtap.types.settings import DEFAULT_PROMPT, EngineSettings, PromptSettings
 
 pytestmark = pytest.mark.engine
 

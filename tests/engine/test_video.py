@@ -17,7 +17,7 @@ import vlmtap
 from tests.engine.harness import ask, running_engine
 from tests.tiny import build, picture
 from tests.tiny.videos import film, pan
-from vlmtap.request import Video
+from vlmtap.types.request import Video
 
 pytestmark = pytest.mark.engine
 

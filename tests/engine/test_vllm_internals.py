@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from vlmtap.actors.vllm_glue import last_words, models
-from vlmtap.actors.vllm_glue.internals import OVERRIDDEN, check_internals
+from vlmtap.actors.vllm import error_relay, models
+from vlmtap.actors.vllm.internals import OVERRIDDEN, check_internals
 from vlmtap.errors import UsageError
 
 pytestmark = pytest.mark.engine
@@ -36,5 +36,5 @@ def test_the_registered_models_exist():
 
 
 def test_vllm_still_logs_the_errors_that_end_its_processes():
-    sources = "".join(inspect.getsource(import_module(name)) for name in last_words._LOGGERS)
-    assert all(f'"{start}' in sources for start in last_words._FATAL)
+    sources = "".join(inspect.getsource(import_module(name)) for name in error_relay._LOGGERS)
+    assert all(f'"{start}' in sources for start in error_relay._FATAL)

@@ -26,11 +26,11 @@ from tests.engine.harness import TOLERANCE, ask, assert_same, reference_for
 from tests.engine.processes import starting_engines
 from tests.store.test_released import FORMAT_1
 from tests.tiny import build, picture
-from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.planning.plan import plan_engine
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
 from vlmtap.jobs.engines import own_engines
-from vlmtap.settings import EngineSettings
+from vlmtap.types.settings import EngineSettings
 from vlmtap.verify import Reference
 
 pytestmark = pytest.mark.engine

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vlmtap.actors.prepare.files import fetch_media, to_picture
-from vlmtap.actors.prepare.hashes import content_hash, pixel_hash
-from vlmtap.catalog import Catalog, Point
-from vlmtap.deployments.writing import write_shard
+from vlmtap.actors.preprocess.files import fetch_media, to_picture
+from vlmtap.actors.preprocess.hashes import content_hash, pixel_hash
+from vlmtap.deployments.shard_writing import write_shard
 from vlmtap.errors import BadRequestError, CaptureError, StoreError, UnavailableError
-from vlmtap.record import InputHashes, PreparedInput, Record
-from vlmtap.service import EngineInfo
+from vlmtap.types.catalog import Catalog, Point
+from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.record import InputHashes, PreparedInput, Record
 
 INFO = EngineInfo(
     catalog=Catalog("mock", None, "float32", {"final": Point("final", 3, per_token=True)}, {}),

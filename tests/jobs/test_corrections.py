@@ -14,8 +14,9 @@ from tests.jobs.mock_engine import color, mock_application, png
 from tests.jobs.test_extraction import labelled, photos
 from tests.store.records import plain_rows
 from vlmtap.deployments.cluster import connect
-from vlmtap.store import lease, open_location
-from vlmtap.store.moves import MOVES
+from vlmtap.store import open_location
+from vlmtap.store.format import lease
+from vlmtap.store.format.moves import MOVES
 
 pytestmark = pytest.mark.cluster
 

@@ -18,15 +18,15 @@ import vlmtap
 from tests.jobs.mock_engine import INFO, color, mock_application, png
 from tests.store.test_released import FORMAT_1
 from vlmtap.cli import main
+from vlmtap.deployments.autoscaling import scaling
 from vlmtap.deployments.cluster import connect
-from vlmtap.deployments.scaling import scaling
 from vlmtap.jobs import engines, extraction, listing, selection, shared_folder
 from vlmtap.jobs.job import Job
-from vlmtap.settings import EngineSettings
 from vlmtap.store import WriteSession, open_location
-from vlmtap.store.footer import row_digests
-from vlmtap.store.manifest import read_manifest
-from vlmtap.store.writer import rewrite_shard
+from vlmtap.store.format.footer import row_digests
+from vlmtap.store.format.manifest import read_manifest
+from vlmtap.store.write.writer import rewrite_shard
+from vlmtap.types.settings import EngineSettings
 
 pytestmark = pytest.mark.cluster
 

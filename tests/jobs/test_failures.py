@@ -16,8 +16,8 @@ from vlmtap.deployments.app import deploy
 from vlmtap.deployments.cluster import connect
 from vlmtap.errors import UsageError, VlmtapError
 from vlmtap.jobs import extraction
-from vlmtap.jobs.execution import plain_errors
 from vlmtap.jobs.job import Job
+from vlmtap.jobs.ray_data import plain_errors
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
 

@@ -16,18 +16,18 @@ from ray.serve.exceptions import BackPressureError
 
 import vlmtap
 from tests.jobs.mock_engine import INFO, MockEngine
-from vlmtap.batch import Activity, EngineCrashError, ShardBatch
-from vlmtap.deployments import writing
-from vlmtap.deployments.writing import write_shard
+from vlmtap.deployments import shard_writing
+from vlmtap.deployments.batch import Activity, EngineCrashError, ShardBatch
+from vlmtap.deployments.shard_writing import write_shard
 from vlmtap.jobs import feeder
 from vlmtap.jobs.feeder import STOP, Feeder
-from vlmtap.jobs.feeding import JobCounts
 from vlmtap.jobs.outcome import BatchOutcome
+from vlmtap.jobs.pipeline import JobCounts
 from vlmtap.jobs.progress import Progress
 from vlmtap.jobs.summary import progress_bar
-from vlmtap.record import Failure
-from vlmtap.request import Request
 from vlmtap.store import Manifest, WriteSession
+from vlmtap.types.record import Failure
+from vlmtap.types.request import Request
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_a_crash_stores_nothing_and_frees_the_engine_s_budget(target):
 
 @pytest.mark.parametrize(("limit", "value"), [("SHARD_BYTES", 1), ("SHARD_SECONDS", 0)])
 def test_a_batch_is_cut_at_a_limit_and_goes_on_after_what_it_stored(target, monkeypatch, limit, value):
-    monkeypatch.setattr(writing, limit, value)
+    monkeypatch.setattr(shard_writing, limit, value)
     engine, batch = MockEngine(), ShardBatch(target, requests(["a", "bad:", "c", "late:", "e"]))
     with pytest.raises(EngineCrashError):
         asyncio.run(write_shard(engine, batch))
@@ -122,7 +122,7 @@ def test_progress_counts_rows_under_way_once_and_names_the_commonest_wait():
 
 
 def test_a_feeder_loads_neither_torch_nor_transformers():
-    modules = "vlmtap.jobs.feeder, vlmtap.jobs.rows, vlmtap.jobs.grouping, vlmtap.deployments.watch"
+    modules = "vlmtap.jobs.feeder, vlmtap.jobs.rows, vlmtap.jobs.grouping, vlmtap.deployments.status"
     check = f"import sys, {modules}; assert not {{'torch', 'transformers'}} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", check], check=True)
 

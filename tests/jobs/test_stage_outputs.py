@@ -7,7 +7,7 @@ import torch
 
 from vlmtap.errors import UsageError
 from vlmtap.jobs.stage.outputs import OutputColumns
-from vlmtap.record import Column, Failure, Record
+from vlmtap.types.record import Column, Failure, Record
 
 COLUMNS = {
     "v": Column("v", "final:last", 2, "float32", one_row=True, per_token=True),

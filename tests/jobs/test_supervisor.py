@@ -7,8 +7,8 @@ import pytest
 from tests.jobs.mock_engine import MockEngine, color, png
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.jobs.stage.supervisor import Supervisor
-from vlmtap.record import Failure
-from vlmtap.request import Request
+from vlmtap.types.record import Failure
+from vlmtap.types.request import Request
 
 
 class MortalEngine(MockEngine):

@@ -1,6 +1,6 @@
 import pytest
 
-from vlmtap.store import lease
+from vlmtap.store.format import lease
 
 
 @pytest.fixture(params=["folder", "s3"])

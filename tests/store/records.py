@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from vlmtap.record import Column, Record
 from vlmtap.store import Manifest, ShardWriter, open_location
+from vlmtap.types.record import Column, Record
 
 WIDTH = 4
 COLUMNS = (

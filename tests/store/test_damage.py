@@ -12,9 +12,9 @@ import torch
 from tests.store.records import COLUMNS, MANIFEST, assert_same, make_record, write_shard
 from vlmtap.cli import main
 from vlmtap.errors import StoreError
-from vlmtap.record import Failure
 from vlmtap.store import ShardWriter, Store, Totals, WriteSession, open_store, read_shard_ids, write_failures
-from vlmtap.store.shards import shard_name
+from vlmtap.store.format.shards import shard_name
+from vlmtap.types.record import Failure
 
 SHARD = shard_name("ab")
 READERS = {

@@ -10,9 +10,9 @@ import torch
 
 from tests.store.records import COLUMNS, MANIFEST, assert_same, make_record, write_shard
 from vlmtap.errors import RequestError, StoreError, UsageError
-from vlmtap.record import Failure
 from vlmtap.store import Manifest, ShardWriter, WriteSession, open_store, write_failures
-from vlmtap.store import writer as writer_module
+from vlmtap.store.write import writer as writer_module
+from vlmtap.types.record import Failure
 
 
 def store_records(url, records, manifest=MANIFEST):

@@ -13,7 +13,7 @@ import torch
 
 import vlmtap
 from tests.store.records import assert_same
-from vlmtap.record import Column, Record
+from vlmtap.types.record import Column, Record
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 RELEASE = Path(__file__).with_name("release_2059e89")

@@ -1,11 +1,11 @@
 """Requests for the reference, bound without an engine."""
 
 from tests.tiny.tokenizer import byte_tokenizer
-from vlmtap.catalog import Catalog, Point
-from vlmtap.messages import build_prompt
-from vlmtap.request import Request
-from vlmtap.settings import PromptSettings, SamplingSettings
-from vlmtap.shapes import OpSizes
+from vlmtap.taps.shapes import OpSizes
+from vlmtap.types.catalog import Catalog, Point
+from vlmtap.types.messages import build_prompt
+from vlmtap.types.request import Request
+from vlmtap.types.settings import PromptSettings, SamplingSettings
 
 _DECODER_PARTS = "attn mlp mid mlp_act q k v input_layernorm post_attention_layernorm gate up gate_act"
 _TOKEN_POINTS = ["embed", "final"] + [

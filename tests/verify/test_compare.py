@@ -5,12 +5,12 @@ import torch
 
 from tests.tiny import build, picture
 from tests.verify.asking import CATALOG, ask
-from vlmtap.messages import build_prompt
-from vlmtap.request import Request
-from vlmtap.settings import PromptSettings
+from vlmtap.types.messages import build_prompt
+from vlmtap.types.request import Request
+from vlmtap.types.settings import PromptSettings
 from vlmtap.verify import Reference
+from vlmtap.verify.checks import check_record, default_taps
 from vlmtap.verify.compare import compare, comparison_table
-from vlmtap.verify.judge import check_record, default_taps
 
 IMAGE = picture(100, 80)
 

@@ -9,13 +9,13 @@ from safetensors.torch import save_file
 
 from tests.tiny import build
 from tests.verify.test_compare import problems
-from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.planning.plan import plan_engine
 from vlmtap.cli import main
-from vlmtap.request import Request
-from vlmtap.settings import EngineSettings
+from vlmtap.types.request import Request
+from vlmtap.types.settings import EngineSettings
 from vlmtap.verify import Reference
+from vlmtap.verify.checks import check_record, with_head_inputs
 from vlmtap.verify.compare import compare
-from vlmtap.verify.judge import check_record, with_head_inputs
 
 PROMPT = list(range(40, 60))
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from tests.tiny import FAMILIES, TEXT_ONLY, picture
 from tests.verify.asking import ask
 from vlmtap.errors import UsageError
-from vlmtap.request import ImageSlot, Message
+from vlmtap.types.request import ImageSlot, Message
 from vlmtap.verify import Reference
 
 VISION_FAMILIES = [name for name in FAMILIES if name not in TEXT_ONLY]

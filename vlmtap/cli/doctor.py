@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlmtap.cli.checking import add_engine_flags, engine_logs, plan_to_check
+from vlmtap.cli.engine_checks import add_engine_flags, engine_logs, plan_to_check
 from vlmtap.cli.output import print_table
 from vlmtap.errors import UsageError, VlmtapError
 
 if TYPE_CHECKING:
-    from vlmtap.actors.model.plan import EnginePlan
-    from vlmtap.doctor.examination import CheckResults
+    from vlmtap.actors.planning.plan import EnginePlan
+    from vlmtap.tools.doctor.checks import CheckResults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"cannot write {args.report}; give --report a file in a folder that exists")
     plan = plan_to_check(args, force_compilation=True)
 
-    from vlmtap.doctor.report import check_table, remarks, report_json
+    from vlmtap.tools.doctor.report import check_table, remarks, report_json
 
     mode = "eager" if plan.load_scope.compiled_points is None else "compiled"
     device = "GPU" if plan.gpu else "CPU"
@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _examine(plan: "EnginePlan") -> "CheckResults":
-    from vlmtap.doctor.examination import Check, CheckResults, run_checks
     from vlmtap.local.thread import EngineThread
+    from vlmtap.tools.doctor.checks import Check, CheckResults, run_checks
 
     try:
         thread = EngineThread(plan)

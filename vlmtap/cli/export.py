@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vlmtap.errors import UsageError
-from vlmtap.record import Column
 from vlmtap.store import Store, open_store
-from vlmtap.store.export import export_column
-from vlmtap.store.picking import ColumnResolver
-from vlmtap.store.reader import count_failed, require_complete, scan_column
+from vlmtap.store.export.arrays import export_column
+from vlmtap.store.read.column_names import ColumnResolver
+from vlmtap.store.read.store import count_failed, require_complete, scan_column
+from vlmtap.types.record import Column
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def _check_rows(store: Store, columns: Iterable[Column], partial: bool) -> None:
 
 def _export_speculators(store: Store, columns: str | None, path: Path, partial: bool) -> None:
     # torch takes seconds to import.
-    from vlmtap.store.speculators import answer_column, export_speculators, pick_blocks
+    from vlmtap.store.export.speculators import answer_column, export_speculators, pick_blocks
 
     blocks = pick_blocks(store, columns.split(",") if columns else None)
     layers = list(blocks.values())

@@ -11,8 +11,14 @@ from vlmtap.cli.output import logs_to_file, print_table
 from vlmtap.corpus import CorpusSettings
 from vlmtap.jobs.job import SETTING_NAMES, Job
 from vlmtap.jobs.settings import JobSettings
-from vlmtap.settings import EditSettings, EngineSettings, FrameSettings, PromptSettings, SamplingSettings
-from vlmtap.taps import DEFAULT_TAP
+from vlmtap.taps.parser import DEFAULT_TAP
+from vlmtap.types.settings import (
+    EditSettings,
+    EngineSettings,
+    FrameSettings,
+    PromptSettings,
+    SamplingSettings,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from typing import Any, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from vlmtap.taps import TAP_FORM
+from vlmtap.taps.parser import TAP_FORM
 
 
 def add_settings_flags(

@@ -7,8 +7,8 @@ from typing import Any
 from tqdm import tqdm
 
 from vlmtap.cli.output import print_table
-from vlmtap.record import Column
 from vlmtap.store import open_store
+from vlmtap.types.record import Column
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

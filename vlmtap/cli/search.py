@@ -8,20 +8,20 @@ from typing import Any
 
 from pydantic import create_model
 
-from vlmtap.cli.checking import engine_logs
+from vlmtap.cli.engine_checks import engine_logs
 from vlmtap.cli.flags import add_settings_flags, add_verbose_flag
 from vlmtap.cli.output import print_table
-from vlmtap.embedding import is_embedding
 from vlmtap.errors import UsageError
-from vlmtap.record import Record
-from vlmtap.request import Request
-from vlmtap.search.image_files import image_files
-from vlmtap.search.neighbours import best_by_maxsim, nearest
-from vlmtap.search.query import query_request
-from vlmtap.search.sheet import check_sheet, draw_sheet
-from vlmtap.settings import EditSettings, EngineSettings
 from vlmtap.store import Manifest, open_store
-from vlmtap.store.reader import scan_column
+from vlmtap.store.read.store import scan_column
+from vlmtap.tools.search.contact_sheet import check_sheet, draw_sheet
+from vlmtap.tools.search.image_files import image_files
+from vlmtap.tools.search.neighbours import best_by_maxsim, nearest
+from vlmtap.tools.search.query import query_request
+from vlmtap.types.embedding import is_embedding
+from vlmtap.types.record import Record
+from vlmtap.types.request import Request
+from vlmtap.types.settings import EditSettings, EngineSettings
 
 # The engine settings that a store does not record, or records only as a digest.
 _ENGINE_FIELDS: dict[str, Any] = {
@@ -112,12 +112,12 @@ def _engine_flags(args: argparse.Namespace) -> dict[str, Any]:
 
 def _embed(args: argparse.Namespace, store: Manifest, request: Request) -> Record:
     if args.url:
-        from vlmtap.search.service import ask_service
+        from vlmtap.tools.search.service import ask_service
 
         return ask_service(args.url, store, request)
 
     from vlmtap.local.thread import EngineThread
-    from vlmtap.search.own_engine import plan_query_engine
+    from vlmtap.tools.search.local_engine import plan_query_engine
 
     plan = plan_query_engine(store, _engine_flags(args), request)
     print(f"Loading {plan.settings.model} ({plan.info.catalog.dtype})", file=sys.stderr, flush=True)

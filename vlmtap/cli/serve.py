@@ -4,8 +4,8 @@ import argparse
 
 from vlmtap.cli.flags import add_settings_flags, add_tap_flag, add_verbose_flag
 from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.settings import EditSettings, EngineSettings, take_settings
-from vlmtap.taps import parse_tap
+from vlmtap.taps.parser import parse_tap
+from vlmtap.types.settings import EditSettings, EngineSettings, take_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

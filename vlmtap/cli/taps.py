@@ -4,12 +4,12 @@ import argparse
 import re
 from collections import defaultdict
 
-from vlmtap.catalog import Catalog
 from vlmtap.cli.flags import add_settings_flags
 from vlmtap.cli.output import print_table
-from vlmtap.embedding import EMBEDDING
-from vlmtap.settings import EngineSettings, ModelSettings, take_settings
-from vlmtap.taps import TAP_FORM
+from vlmtap.taps.parser import TAP_FORM
+from vlmtap.types.catalog import Catalog
+from vlmtap.types.embedding import EMBEDDING
+from vlmtap.types.settings import EngineSettings, ModelSettings, take_settings
 
 _BLOCK = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     # No weights are loaded, so they need not be read to identify them.
     settings = take_settings(EngineSettings, vars(args) | {"engine_args": {"load_format": "dummy"}})
 
-    from vlmtap.actors.model.plan import plan_engine
+    from vlmtap.actors.planning.plan import plan_engine
 
     print_table(point_table(plan_engine(settings, None, generate=False, gpu=False).info.catalog))
     print(f"\nA tap is {TAP_FORM}, such as layer.-2:image:mean. A module path works as POINT.")

@@ -7,15 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmtap.cli.checking import add_engine_flags, engine_logs, plan_to_check
+from vlmtap.cli.engine_checks import add_engine_flags, engine_logs, plan_to_check
 from vlmtap.cli.flags import add_settings_flags
 from vlmtap.cli.output import print_table
-from vlmtap.corpus.files import is_video
+from vlmtap.corpus.file_types import is_video
 from vlmtap.errors import BadRequestError, UsageError
-from vlmtap.images import decode_image
-from vlmtap.messages import build_prompt, for_video
-from vlmtap.request import Image, Request, Video
-from vlmtap.settings import FrameSettings, ModelSettings, PromptSettings, SamplingSettings, take_settings
+from vlmtap.io.images import decode_image
+from vlmtap.types.messages import build_prompt, for_video
+from vlmtap.types.request import Image, Request, Video
+from vlmtap.types.settings import (
+    FrameSettings,
+    ModelSettings,
+    PromptSettings,
+    SamplingSettings,
+    take_settings,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
     import transformers
 
     from vlmtap.local.thread import EngineThread
+    from vlmtap.verify.checks import check_record, with_head_inputs, without_head_readers
     from vlmtap.verify.compare import comparison_table
-    from vlmtap.verify.judge import check_record, with_head_inputs, without_head_readers
     from vlmtap.verify.reference import Reference, model_class
 
     settings, catalog = plan.settings, plan.info.catalog

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from vlmtap.corpus.layout import CorpusLayout, Origin
-from vlmtap.corpus.parts import CorpusPart, FilePart
+from vlmtap.corpus.readers.arrow import columns_for_ids, convert_table
+from vlmtap.corpus.readers.parts import CorpusPart, FilePart
+from vlmtap.corpus.rows.layout import CorpusLayout, Origin
 from vlmtap.corpus.schema import BLOCK_ROWS
 from vlmtap.corpus.skipped import Skipped
-from vlmtap.corpus.tables import columns_for_ids, convert_table
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -10,8 +10,8 @@ import ray.data
 from ray.data.block import BlockMetadata
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vlmtap.corpus.layout import CorpusLayout
-from vlmtap.corpus.parts import CorpusPart
+from vlmtap.corpus.readers.parts import CorpusPart
+from vlmtap.corpus.rows.layout import CorpusLayout
 from vlmtap.corpus.skipped import Skipped
 
 _MAX_TASKS = 2048

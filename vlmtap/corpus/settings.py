@@ -5,9 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from vlmtap.corpus.answers import AnswerUse
+from vlmtap.corpus.answer_use import AnswerUse
 from vlmtap.corpus.templates import Template
-from vlmtap.settings import Settings
+from vlmtap.types.settings import Settings
 
 NO_COLUMN = "none"
 

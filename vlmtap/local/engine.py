@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack
 
-from vlmtap.actors.model.hardware import machine_has_gpus
-from vlmtap.actors.model.plan import plan_engine
+from vlmtap.actors.planning.hardware import machine_has_gpus
+from vlmtap.actors.planning.plan import plan_engine
 from vlmtap.client import Fields, GivenImage
 from vlmtap.errors import RequestError, UsageError
+from vlmtap.local.requests import build_request, row_fields
 from vlmtap.local.results import OrderedResults
-from vlmtap.local.rows import build_request, row_fields
 from vlmtap.local.thread import EngineThread
-from vlmtap.record import Record
-from vlmtap.settings import EditSettings, EngineSettings, take_settings, validate
+from vlmtap.types.record import Record
+from vlmtap.types.settings import EditSettings, EngineSettings, take_settings, validate
 
 _BATCHES_AHEAD = 2
 

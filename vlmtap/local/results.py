@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from typing import Any, Self
 
 from vlmtap.errors import RequestError, UsageError
-from vlmtap.record import Record
+from vlmtap.types.record import Record
 
 Submit = Callable[[int, Any], tuple[str, "Future[Record]"]]
 """Starts a row, given its number. Returns its id and its result."""

@@ -13,12 +13,12 @@ from multiprocessing import resource_tracker
 from typing import Any, Self, TypeVar
 
 from vlmtap.actors.engine import Engine
-from vlmtap.actors.model.plan import EnginePlan
-from vlmtap.actors.vllm_glue.launch import CORE_PROCESS
+from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.vllm.launch import CORE_PROCESS
 from vlmtap.errors import UnavailableError
 from vlmtap.patching import environment
-from vlmtap.record import Record
-from vlmtap.request import Request
+from vlmtap.types.record import Record
+from vlmtap.types.request import Request
 
 _Result = TypeVar("_Result")
 _CLOSED = "this engine is closed; load another"

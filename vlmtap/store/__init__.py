@@ -1,14 +1,14 @@
 """Features on S3 or in a folder, as plain Parquet. docs/store.md describes the format."""
 
-from vlmtap.store.failures import write_failures
-from vlmtap.store.location import Location, StoredFile
-from vlmtap.store.manifest import Manifest
-from vlmtap.store.reader import Store, open_store
-from vlmtap.store.session import Totals, WriteSession, check_writable
-from vlmtap.store.shards import read_shard_ids
-from vlmtap.store.target import ShardTarget
-from vlmtap.store.urls import open_location
-from vlmtap.store.writer import ShardWriter
+from vlmtap.store.backends.base import Location, StoredFile
+from vlmtap.store.backends.urls import open_location
+from vlmtap.store.format.failures import write_failures
+from vlmtap.store.format.manifest import Manifest
+from vlmtap.store.format.shards import read_shard_ids
+from vlmtap.store.format.target import ShardTarget
+from vlmtap.store.read.store import Store, open_store
+from vlmtap.store.write.session import Totals, WriteSession, check_writable
+from vlmtap.store.write.writer import ShardWriter
 
 __all__ = [
     "Location",

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from vlmtap.catalog import LOGPROB
-from vlmtap.distance import RowErrors, row_errors
-from vlmtap.record import Record
-from vlmtap.settings import DType
-from vlmtap.taps import Op, parse_tap
+from vlmtap.taps.parser import Op, parse_tap
+from vlmtap.types.catalog import LOGPROB
+from vlmtap.types.distance import RowErrors, row_errors
+from vlmtap.types.record import Record
+from vlmtap.types.settings import DType
 from vlmtap.verify.replay import Replay
 
 HEADROOM = 3

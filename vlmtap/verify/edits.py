@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from vlmtap.catalog import BoundEdit
-from vlmtap.edits import Edit
-from vlmtap.request import Request
+from vlmtap.taps.edits import Edit
+from vlmtap.types.catalog import BoundEdit
+from vlmtap.types.request import Request
 from vlmtap.verify.forward import ForwardPass
 from vlmtap.verify.hooks import locate
-from vlmtap.verify.rows import select
+from vlmtap.verify.selection import select
 
 
 @dataclass

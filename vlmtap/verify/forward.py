@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from vlmtap.catalog import LOGPROB, Point
+from vlmtap.types.catalog import LOGPROB, Point
 from vlmtap.verify.hooks import DEEPSTACK
-from vlmtap.verify.rows import PointRows
+from vlmtap.verify.selection import PointRows
 
 
 def hooks_for(point: Point) -> set[str]:

@@ -6,10 +6,10 @@ from typing import Any
 import PIL.Image
 import torch
 
-from vlmtap.embedding import EmbeddingRecipe, Role
 from vlmtap.errors import BadRequestError
-from vlmtap.images import decode_image
-from vlmtap.request import Embeddings, Image, ImageFile, Message, Prefill, Prompt, Video
+from vlmtap.io.images import decode_image
+from vlmtap.types.embedding import EmbeddingRecipe, Role
+from vlmtap.types.request import Embeddings, Image, ImageFile, Message, Prefill, Prompt, Video
 from vlmtap.verify.video import open_video, with_sampling
 
 _MARK = "\ue000"  # a private-use character, which no template writes

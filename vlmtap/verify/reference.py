@@ -8,20 +8,20 @@ from typing import Any
 import torch
 import transformers
 
-from vlmtap.catalog import LOGPROB, BoundEdit, BoundTap
 from vlmtap.errors import BadRequestError, UsageError
-from vlmtap.heads import read_head
-from vlmtap.record import Record
-from vlmtap.request import Request
-from vlmtap.settings import DType
+from vlmtap.taps.heads import read_head
+from vlmtap.types.catalog import LOGPROB, BoundEdit, BoundTap
+from vlmtap.types.record import Record
+from vlmtap.types.request import Request
+from vlmtap.types.settings import DType
 from vlmtap.verify.adapter import attach_adapter
-from vlmtap.verify.chains import ReferenceOps
 from vlmtap.verify.edits import RowChange, changing, plan_changes
 from vlmtap.verify.forward import ForwardPass, hooks_for
 from vlmtap.verify.hooks import recording
+from vlmtap.verify.operations import ReferenceOps
 from vlmtap.verify.prompts import PromptEncoder, open_image
 from vlmtap.verify.replay import Replay, engine_rows
-from vlmtap.verify.rows import select
+from vlmtap.verify.selection import select
 
 _CACHED_PASSES = 32
 _CHOOSING = ("repetition_penalty", "min_new_tokens", "suppress_tokens")

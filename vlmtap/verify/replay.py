@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from vlmtap.record import Record
-from vlmtap.taps import Tap
+from vlmtap.taps.parser import Tap
+from vlmtap.types.record import Record
 
 
 @dataclass(repr=False)

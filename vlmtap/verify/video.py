@@ -8,8 +8,8 @@ import av
 import numpy as np
 from transformers.video_utils import VideoMetadata
 
-from vlmtap.frames import Display
-from vlmtap.request import Video
+from vlmtap.io.video_frames import Display
+from vlmtap.types.request import Video
 
 # What the models' authors sample, for the processors that would otherwise take every frame.
 _DEFAULT_FPS = {"Qwen2VLVideoProcessor": 2}

@@ -1,0 +1,1 @@
+"""Converts checkpoints from their authors' layouts to those that transformers and vLLM load."""

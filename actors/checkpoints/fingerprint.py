@@ -1,0 +1,133 @@
+"""Which local files can change the numbers, and what they held when a run was planned."""
+
+import glob
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from vlmtap.actors.checkpoints.digests import file_digests
+from vlmtap.actors.checkpoints.lora.adapter import SIDE_FILES, WEIGHT_FILES
+from vlmtap.actors.checkpoints.source import ADAPTER_CONFIG, ModelSource
+from vlmtap.errors import UsageError
+from vlmtap.types.identity import changed_files
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tokenizer.model"),
+)
+QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+
+_TOWER_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "params.json", "*quant*_config.json"),
+    *(*PROCESSOR_FILES, *TEMPLATE_FILES, "additional_chat_templates/*.jinja"),
+    *(*TOKENIZER_FILES, "*.model", "*.tiktoken", "tokenizer.model.v*"),
+)
+_TRAINING_STATE = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*")
+
+# The kinds of weight file that vLLM looks for, by load_format. It loads the first kind that it finds.
+_ANY_WEIGHTS = ("consolidated*.safetensors", "*.safetensors", "*.bin", "*.pt")
+_WEIGHTS = {
+    "auto": _ANY_WEIGHTS,
+    "mistral": _ANY_WEIGHTS,
+    "pt": ("*.pt",),
+    "npcache": ("*.bin", "*.pt"),
+}
+_INDEXES = {"*.safetensors": "model.safetensors.index.json", "*.bin": "pytorch_model.bin.index.json"}
+_CONVERTED_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class FileFingerprint:
+    """The files of one folder that match `patterns`, and the weights that are loaded from it."""
+
+    folder: Path
+    patterns: tuple[str, ...]
+    weights: tuple[str, ...] = ()
+    """Patterns, of which only the first that matches counts."""
+    digests: dict[str, str] = field(default_factory=dict)
+
+    def read(self) -> Self:
+        return replace(
+            self, digests=file_digests(self.folder, self._matches(self.patterns) | self._weights())
+        )
+
+    def check_unchanged(self) -> None:
+        for name, how in changed_files(self.digests, self.read().digests):
+            if name in self.digests and (self.folder / name).exists():
+                how = "differs from the file that the run started with, so it was replaced or is damaged"
+            else:
+                how += " since the run started"
+            raise UsageError(
+                f"{self.folder / name} {how}; restore the model, or start anew with another output"
+            )
+
+    def _weights(self) -> set[str]:
+        for pattern in self.weights:
+            found = {
+                name for name in self._matches([pattern]) if not any(map(Path(name).match, _TRAINING_STATE))
+            }
+            index = _INDEXES.get(pattern, f"{pattern}.index.json")
+            if "*" in pattern and not found:
+                continue
+            if listed := ModelSource(str(self.folder), None).json(index).get("weight_map"):
+                shards = {name for name in listed.values() if (self.folder / name).is_file()}
+                # vLLM heeds only an index of safetensors, and transformers prefers a single file to any.
+                unlisted = found if pattern == "*.bin" else found & {"model.safetensors"}
+                return {index, *shards, *unlisted}
+            if found:
+                return found
+        return set()
+
+    def _matches(self, patterns: Iterable[str]) -> set[str]:
+        # Unlike Path.glob, this skips what copying leaves behind, such as `._model.safetensors`.
+        names = (name for pattern in patterns for name in glob.glob(pattern, root_dir=self.folder))
+        return {name for name in names if (self.folder / name).is_file()}
+
+
+def model_files(folder: str, *, converted: bool, load_format: str) -> FileFingerprint:
+    weights = _CONVERTED_WEIGHTS if converted else _WEIGHTS.get(load_format, _ANY_WEIGHTS[1:])
+    configs = map(ModelSource(folder, None).json, (*_TOWER_FILES, "tokenizer_config.json"))
+    code = ("*.py",) if not converted and any("auto_map" in config for config in configs) else ()
+    return FileFingerprint(
+        Path(folder), (*_MODEL_FILES, *code), () if load_format == "dummy" else weights
+    ).read()
+
+
+def fetch_optional_files(source: ModelSource) -> None:
+    """transformers goes on with its defaults where it cannot download one of these. This fails instead."""
+    tokenizer = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+    for name in ("generation_config.json", *PROCESSOR_FILES, *TEMPLATE_FILES, *tokenizer):
+        source.file(name)
+
+
+def loaded_weights(folder: str) -> list[Path]:
+    """The files that vLLM or transformers would take the weights from."""
+    names = FileFingerprint(Path(folder), (), ("*.safetensors", "*.bin"))._weights()
+    return [Path(folder, name) for name in sorted(names) if not name.endswith(".index.json")]
+
+
+def tower_files(folder: str) -> FileFingerprint:
+    return FileFingerprint(Path(folder), _TOWER_FILES, _CONVERTED_WEIGHTS).read()
+
+
+def adapter_files(folder: str) -> FileFingerprint:
+    patterns = (ADAPTER_CONFIG, *SIDE_FILES, *PROCESSOR_FILES, *TEMPLATE_FILES, *TOKENIZER_FILES)
+    return FileFingerprint(Path(folder), patterns, WEIGHT_FILES).read()
+
+
+def single_file(path: Path) -> FileFingerprint:
+    return FileFingerprint(path.parent, (glob.escape(path.name),)).read()
+
+
+def argument_files(engine_args: dict[str, Any]) -> dict[str, FileFingerprint]:
+    """The local files that engine arguments name, by argument."""
+    paths = {}
+    if (folder := engine_args.get("generation_config", "auto")) not in ("auto", "vllm"):
+        paths["generation_config"] = Path(str(folder), "generation_config.json")
+    if scales := engine_args.get("mm_encoder_fp8_scale_path"):
+        paths["mm_encoder_fp8_scale_path"] = Path(str(scales))
+    return {name: single_file(path.absolute()) for name, path in paths.items()}

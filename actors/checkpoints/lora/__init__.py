@@ -1,0 +1,1 @@
+"""Merges LoRA adapters into their base models."""

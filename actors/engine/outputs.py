@@ -1,0 +1,60 @@
+"""Routes the ranks' step outputs to the requests that wait for them."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from vlmtap.actors.engine.record_builder import RecordBuilder
+from vlmtap.actors.protocol import StepOutput
+from vlmtap.errors import CaptureError
+
+# Rows are already on their way when the engine says "finished", so only a fault takes this long.
+_DELIVERY_TIMEOUT_S = 120
+
+
+@dataclass
+class PendingRecord:
+    builder: RecordBuilder
+    error: CaptureError | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def complete(self, output_token_ids: Sequence[int]) -> None:
+        while self.error is None and (missing := self.builder.missing(output_token_ids)):
+            self.changed.clear()
+            try:
+                await asyncio.wait_for(self.changed.wait(), _DELIVERY_TIMEOUT_S)
+            except TimeoutError:
+                raise CaptureError(f"the engine finished, but the rows of {missing[0]} never came") from None
+        if self.error is not None:
+            raise self.error
+
+
+class OutputRouter:
+    def __init__(self) -> None:
+        self._pending_records: dict[int, PendingRecord] = {}
+
+    def __len__(self) -> int:
+        return len(self._pending_records)
+
+    @contextmanager
+    def expecting(self, builder: RecordBuilder) -> Iterator[PendingRecord]:
+        self._pending_records[builder.capture_plan.key] = pending = PendingRecord(builder)
+        try:
+            yield pending
+        finally:
+            del self._pending_records[builder.capture_plan.key]
+
+    def deliver(self, step_output: StepOutput) -> None:
+        """Rows of a request that has been answered or aborted are dropped."""
+        for failure in step_output.failures:
+            if pending := self._pending_records.get(failure.key):
+                pending.error = pending.error or CaptureError(failure.cause)
+                pending.changed.set()
+        for tensor_info, row_range, values in step_output.row_ranges():
+            if pending := self._pending_records.get(row_range.key):
+                try:
+                    pending.builder.add(tensor_info, row_range, values)
+                except CaptureError as error:
+                    pending.error = pending.error or error
+                pending.changed.set()

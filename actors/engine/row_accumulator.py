@@ -1,0 +1,54 @@
+"""Joins the pieces of one want: steps end to end, ranks side by side, points one above the other."""
+
+import numpy as np
+import torch
+
+from vlmtap.actors.protocol import CaptureSpec, RowRange, TensorInfo
+from vlmtap.errors import CaptureError
+from vlmtap.taps.parser import split_at_pool
+
+
+class RowAccumulator:
+    def __init__(self, spec: CaptureSpec, width: int) -> None:
+        self.spec, self.width = spec, width
+        self.positions = np.frombuffer(spec.rows, np.int64)
+        self.shape = len(spec.points), 1 if split_at_pool(spec.ops)[1] else len(self.positions), width
+        self._form: tuple[int, str] | None = None
+        self._received = np.zeros((len(spec.points), 1), np.int64)
+
+    def add(self, tensor_info: TensorInfo, row_range: RowRange, values: np.ndarray) -> None:
+        """`values` are `[block's members, rows, bytes]`."""
+        if self._form is None:
+            self._form = tensor_info.width, tensor_info.dtype
+            self._dtype = getattr(torch, tensor_info.dtype)
+            self._bytes = np.empty((*self.shape[:2], self.width * self._dtype.itemsize), np.uint8)
+            self._received = np.zeros((self.shape[0], self.width // tensor_info.width), np.int64)
+        point, shards = self.spec.points[tensor_info.members[0]], self._received.shape[1]
+        if (
+            self._form != (tensor_info.width, tensor_info.dtype)
+            or self.width % tensor_info.width
+            or tensor_info.shard >= shards
+        ):
+            raise CaptureError(f"{point} is not {self.width} wide in the engine, as it is by its config")
+        due = self._received[tensor_info.members, tensor_info.shard]
+        if (due != row_range.first).any():
+            wrong = due[due != row_range.first][0]
+            raise CaptureError(f"{point}: row {row_range.first} arrived where row {wrong} was due")
+        _, rows, size = values.shape
+        columns = slice(tensor_info.shard * size, (tensor_info.shard + 1) * size)
+        self._bytes[tensor_info.members, row_range.first : row_range.first + rows, columns] = values
+        self._received[tensor_info.members, tensor_info.shard] += row_range.count
+
+    def missing(self, end: int) -> str | None:
+        """A point of which some shard has not delivered every wanted position below `end`."""
+        short = (self._received < self.positions.searchsorted(end)).any(1)
+        return self.spec.points[int(short.argmax())] if short.any() else None
+
+    def rows(self, positions: np.ndarray | None = None) -> torch.Tensor:
+        """`[points, len(positions), width]`. A pooled want has one row, and takes no positions."""
+        values = torch.from_numpy(self._bytes).view(self._dtype)
+        if positions is None:
+            return values
+        index = self.positions.searchsorted(positions)
+        leading = np.array_equal(index, np.arange(len(index)))
+        return values[:, : len(index)] if leading else values[:, torch.from_numpy(index)]

@@ -1,0 +1,156 @@
+"""Holds an engine's fast path against the same loaded model, run uncompiled on one request at a time."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from vlmtap.errors import CaptureError, NotFiniteError
+from vlmtap.taps.parser import Slice, Tap, parse_tap
+from vlmtap.types.catalog import LOGPROB
+from vlmtap.types.distance import RowErrors, row_errors
+from vlmtap.types.messages import build_prompt
+from vlmtap.types.record import Record
+from vlmtap.types.request import Image, Prompt, Request
+from vlmtap.types.settings import EditSettings, PromptSettings, SamplingSettings
+
+if TYPE_CHECKING:
+    from vlmtap.actors.engine.engine import Engine
+
+SHORT_TOKENS = 37
+"""No graph is of this length, so such a step is padded."""
+
+_MOST_ROWS = 512
+_TEXT = "A heron stood by the old mill at dawn, and 12 boats went down the river before the rain came."
+_WAY_OUT = "set --engine-arg enforce_eager=true"
+# docs/verify.md gives the reasons.
+_FLOAT32_LIMITS = RowErrors(median=3.5e-4, worst=1e-2)
+_ROUNDED_LIMITS = RowErrors(median=0.15, worst=0.9)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One tap of one request, between the two runs."""
+
+    tap: str
+    errors: RowErrors
+    limits: RowErrors
+
+    @property
+    def ok(self) -> bool:
+        return self.errors.within(self.limits)
+
+
+class SelfTest:
+    """Its requests want each point and chain that the engine was started with, and fill each edit slot."""
+
+    def __init__(self, engine: "Engine", text: list[int]) -> None:
+        self._engine, info = engine, engine.info
+        taps = info.catalog.bind(info.checked_taps)
+        self._points = list({bound.point.name: bound.tap.point for bound in taps}.values())
+        self._chains = {bound.kind: _comparable(bound.tap) for bound in taps if bound.tap.ops}
+        slots = info.catalog.edit_capacity.slots if info.catalog.edit_capacity else {}
+        self._edit_settings = EditSettings(
+            edits=tuple(f"{point}:1..+scale[0.5]" for point in slots for _ in range(slots[point]))
+        )
+        self._text = text
+        self._token = self._text[len(self._text) // 2]
+        rounds = info.catalog.dtype != "float32" or engine.plan.quantised
+        self._limits = _ROUNDED_LIMITS if rounds else _FLOAT32_LIMITS
+
+    @classmethod
+    async def of(cls, engine: "Engine") -> "SelfTest":
+        return cls(engine, await engine.token_ids(_TEXT))
+
+    def text(self, tokens: int, new_tokens: int = 0, start: int = 0) -> Request:
+        """A prompt of so many tokens, or of as many as the engine takes."""
+        info = self._engine.info
+        new_tokens = min(new_tokens, info.max_tokens - 1) if info.can_generate else 0
+        tokens = min(tokens, info.max_tokens - max(new_tokens, 1))
+        prompt = list(itertools.islice(itertools.cycle(self._text), start, start + tokens))
+        return self.request(prompt, new_tokens=new_tokens)
+
+    def request(self, prompt: Prompt, images: tuple[Image, ...] = (), new_tokens: int = 0) -> Request:
+        # All the rows of a long prompt could take gigabytes. Its last ones come in a step of their own.
+        long = isinstance(prompt, list) and len(prompt) > _MOST_ROWS
+        selections = [f"sample{_MOST_ROWS}", *[f"-{2 * SHORT_TOKENS}.."] * long]
+        wanted = itertools.product(self._points, selections)
+        texts = [*(f"{point}:{rows}" for point, rows in wanted), *self._chains.values()]
+        taps = tuple(f"t{n}={text}" for n, text in enumerate(texts))
+        sampling = SamplingSettings(max_new_tokens=new_tokens)
+        return Request("rehearsal", prompt, images, taps, sampling, edit_settings=self._edit_settings)
+
+    def image_prompt(self) -> Prompt | None:
+        """A prompt with a place for one image, or None for a text model."""
+        plan, question = self._engine.plan, PromptSettings()
+        if not (family := plan.load_family()).takes_images:
+            return None
+        processor = plan.load_processor(family)
+        return (
+            build_prompt(question, 1) if processor.chat_template else processor.image_token + question.prompt
+        )
+
+    def example(self, taps: Sequence[str], new_tokens: int) -> Request:
+        """A request such as a user would send, with a picture if the model takes one."""
+        prompt = self.image_prompt()
+        images = () if prompt is None else (example_picture(0),)
+        named = tuple(f"t{n}={tap}" for n, tap in enumerate(taps))
+        return Request("example", prompt or _TEXT, images, named, SamplingSettings(max_new_tokens=new_tokens))
+
+    async def alone(self, request: Request) -> Record:
+        """On the fast path, with no cache and no other request."""
+        return (await self._engine.run_isolated([request], self._token, uncompiled=False))[0]
+
+    async def uncompiled(self, request: Request) -> Record:
+        try:
+            return (await self._engine.run_isolated([request], self._token, uncompiled=True))[0]
+        except NotFiniteError as error:
+            raise error.explained(self._engine.info.catalog.dtype) from None
+
+    async def compare(self, requests: Sequence[Request]) -> list[Difference]:
+        """Run the requests together as a job would, and each alone and uncompiled."""
+        references = [await self.uncompiled(request) for request in requests]
+        try:
+            records = await self._engine.run_isolated(requests, self._token, uncompiled=False)
+        except NotFiniteError as error:
+            raise CaptureError(f"{error} on the fast path only; {_WAY_OUT}") from None
+        return [
+            Difference(tap, row_errors(rows, expected, _least_length(tap)), self._limits)
+            for record, reference in zip(records, references, strict=True)
+            for name, rows in record.features.items()
+            if rows is not None and len(rows) and (expected := reference.features[name]) is not None
+            for tap in [record.columns[name].tap]
+        ]
+
+
+def example_picture(seed: int) -> np.ndarray:
+    """Blocks of colour. Pictures of one size can share a batch in any tower."""
+    return np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8).repeat(40, 0).repeat(40, 1)
+
+
+def _least_length(text: str) -> float:
+    """A score or a latent can be next to 0, where rounding alone moves it by its own size."""
+    tap = parse_tap(text)
+    return float(bool(tap.ops) or tap.point == LOGPROB)
+
+
+def _comparable(tap: Tap) -> str:
+    """The tap's operations, on a few rows that every request has."""
+    return replace(tap, selections=(Slice(-3, None),), queries=()).unnamed
+
+
+async def check_first_request(engine: "Engine") -> None:
+    """A model that cannot run fails here, once. So does a compiled graph that gives other rows."""
+    self_test = await SelfTest.of(engine)
+    request = self_test.text(SHORT_TOKENS, new_tokens=3)
+    if engine.plan.load_scope.compiled_points is None:
+        await self_test.uncompiled(request)
+        return
+    for difference in await self_test.compare([request]):
+        if not difference.ok:
+            raise CaptureError(
+                f"compiled, the rows of {difference.tap} are up to {difference.errors.worst:.2g} of their "
+                f"length away from the same model's uncompiled ones; {_WAY_OUT}"
+            )

@@ -1,0 +1,188 @@
+"""Taps that differ only in their block: what the ranks are asked for, and what is left to do here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+import torch
+
+from vlmtap.actors.engine.row_accumulator import RowAccumulator
+from vlmtap.actors.engine.selection import PointPositions, candidates, select
+from vlmtap.actors.preprocess.layout import PromptLayout
+from vlmtap.actors.protocol import CaptureSpec, space_of
+from vlmtap.taps.parser import Op, split_at_pool
+from vlmtap.types.catalog import LOGPROB, BoundTap
+
+LAST_STAGE_OPS = ("norm", "logits")
+
+
+@dataclass(frozen=True)
+class SelectionContext:
+    """What a bundle needs to know of its request."""
+
+    layout: PromptLayout
+    sample_key: str
+    max_new_tokens: int
+    stages: int
+
+
+class TapGroup:
+    def __init__(self, taps: Sequence[BoundTap], context: SelectionContext) -> None:
+        self.taps, self.bound = taps, taps[0]
+        self.points = tuple(dict.fromkeys(tap.point.name for tap in taps))
+        self.space = space_of(self.points[0])
+        self.accumulators: list[RowAccumulator] = []
+        self.deferred_ops: tuple[Op, ...] = ()
+        """The operations that remain to be applied to what `collect` gives."""
+        self._context = context
+        self._groups = PointPositions.of(context.layout, self.space, context.sample_key)
+        self._pooled: RowAccumulator | None = None
+        self._single: RowAccumulator | None = None
+        self._pool: str | None = None
+        self._plan()
+
+    def positions(self, new_tokens: int) -> np.ndarray:
+        """The selected positions, once so many tokens have been sampled."""
+        return select(self.bound.tap.selections, self._groups, self.generated(new_tokens))
+
+    def generated(self, new_tokens: int) -> int:
+        """The last token sampled is never fed back."""
+        return max(new_tokens - 1, 0) if self.space == "tokens" else 0
+
+    def end(self, new_tokens: int) -> int:
+        """The ranks owe no row from this position on."""
+        return self._groups.count + self.generated(new_tokens)
+
+    def collect(self, positions: np.ndarray, new_tokens: int, logprobs: Sequence[float]) -> torch.Tensor:
+        """`[points, rows, width]`, for positions that are not empty."""
+        return self._joined(self._context.layout.in_engine(self.space, positions))
+
+    def _plan(self) -> None:
+        ops, widths = self.bound.ops, [shape.width for shape in self.bound.shapes]
+        early = len(ops)
+        if self._context.stages > 1 and self.points != ("final",):
+            early = next((n for n, op in enumerate(ops) if op.name in LAST_STAGE_OPS), early)
+        most = self.generated(self._context.max_new_tokens)
+        positions, certain = candidates(self.bound.tap.selections, self._groups, most)
+        positions = np.sort(self._context.layout.in_engine(self.space, positions))
+        before, pool, _ = split_at_pool(ops[:early])
+        # Rows that the ranks cannot pool travel one by one, so they are not widened to logits until later.
+        unpooled = len(positions) - self._poolable(positions, certain)
+        if pool and unpooled * widths[len(before)] > len(positions) * widths[0]:
+            early = 0
+        indexed = self.bound.tap.has_indices and early == len(ops)
+        self._capture_plan(
+            CaptureSpec(self.points, b"", ops[:early], indexed), widths[: early + 1], positions, certain
+        )
+        self.deferred_ops += ops[early:]
+
+    def _capture_plan(
+        self, spec: CaptureSpec, widths: Sequence[int], positions: np.ndarray, certain: bool
+    ) -> None:
+        """`widths` are those before each of the want's operations, and after the last."""
+        before, pool, after = split_at_pool(spec.ops)
+        split = self._poolable(positions, certain)
+        width = widths[-1] * (2 if spec.indexed else 1)
+        if pool is None:
+            self._single = self._accumulator(spec, positions, width)
+        elif split == len(positions):
+            self._pooled = self._accumulator(spec, positions, width)
+        else:
+            self._pool, self.deferred_ops, width = pool, after, widths[len(before)]
+            spec = msgspec.structs.replace(spec, ops=before, indexed=False)
+            partial = msgspec.structs.replace(spec, ops=(*before, Op("max" if pool == "max" else "sum")))
+            self._pooled = self._accumulator(partial, positions[:split], width)
+            self._single = self._accumulator(spec, positions[split:], width)
+
+    def _poolable(self, positions: np.ndarray, certain: bool) -> int:
+        """A rank cannot tell a surplus step from a real one, so it never pools generated rows."""
+        return int(positions.searchsorted(self._groups.count)) if certain else 0
+
+    def _accumulator(self, spec: CaptureSpec, positions: np.ndarray, width: int) -> RowAccumulator | None:
+        if not len(positions):
+            return None
+        self.accumulators.append(
+            RowAccumulator(msgspec.structs.replace(spec, rows=positions.tobytes()), width)
+        )
+        return self.accumulators[-1]
+
+    def _joined(self, positions: np.ndarray) -> torch.Tensor:
+        chunks, rest = [], positions
+        if self._pooled:
+            chunks.append(self._pooled.rows())
+        if self._single:
+            rest = np.setdiff1d(positions, self._pooled.positions) if self._pooled else positions
+            chunks += [self._single.rows(rest)] if len(rest) else []
+        if self._pool is None:
+            return chunks[0]
+        rows = torch.cat([chunk.float() for chunk in chunks], dim=1)
+        if self._pool == "max":
+            return rows.amax(1, keepdim=True)
+        return rows.sum(1, keepdim=True) / (len(positions) if self._pool == "mean" else 1)
+
+
+class LogprobGroup(TapGroup):
+    """The ranks score the prompt from the rows before its tokens. vLLM scores what it samples."""
+
+    def generated(self, new_tokens: int) -> int:
+        return new_tokens
+
+    def collect(self, positions: np.ndarray, new_tokens: int, logprobs: Sequence[float]) -> torch.Tensor:
+        given, sampled = np.split(positions, [positions.searchsorted(self._groups.count)])
+        scores = torch.tensor([logprobs[at] for at in sampled - self._groups.count]).view(1, -1, 1)
+        return torch.cat([self._joined(given - 1), scores], dim=1) if len(given) else scores
+
+    def _plan(self) -> None:
+        layout = self._context.layout
+        self._groups = replace(self._groups, absent=np.append(layout.image_positions, 0))
+        positions, _ = candidates(self.bound.tap.selections, self._groups, self._context.max_new_tokens)
+        given = positions[positions < self._groups.count]
+        targets = np.array(layout.token_ids, np.int64)[given].tobytes()
+        self._capture_plan(CaptureSpec(("final",), b"", targets=targets), [1], given - 1, certain=True)
+        self.deferred_ops = self.bound.ops
+
+
+class AttentionGroup(TapGroup):
+    """To the ranks, the queries are the rows, and the weights on all candidate keys one wide row."""
+
+    def positions(self, new_tokens: int) -> np.ndarray:
+        keys = super().positions(new_tokens)
+        return keys if len(self._queries(new_tokens)) else keys[:0]
+
+    def collect(self, positions: np.ndarray, new_tokens: int, logprobs: Sequence[float]) -> torch.Tensor:
+        weights = (
+            self._joined(self._queries(new_tokens)).view(len(self.points), self.bound.point.width, -1).mT
+        )
+        if not self._sums_keys:
+            return weights[:, torch.from_numpy(self._keys.searchsorted(positions))]
+        return weights / (len(positions) if self.bound.ops[0].name == "mean" else 1)
+
+    def _queries(self, new_tokens: int) -> np.ndarray:
+        return select(self.bound.tap.queries, self._groups, self.generated(new_tokens))
+
+    def _plan(self) -> None:
+        tap, ops, most = self.bound.tap, self.bound.ops, self.generated(self._context.max_new_tokens)
+        self._keys, certain = candidates(tap.selections, self._groups, most)
+        # A sum over keys and the mean over queries can change places. Keys that never came weigh nothing.
+        self._sums_keys = certain and ops[:1] in ((Op("sum"),), (Op("mean"),))
+        if len(self._keys):
+            spec = CaptureSpec(
+                self.points, b"", (Op("mean"),), keys=self._keys.tobytes(), sums_keys=self._sums_keys
+            )
+            width = self.bound.point.width * (1 if self._sums_keys else len(self._keys))
+            self._capture_plan(spec, [width] * 2, *candidates(tap.queries, self._groups, most))
+        self.deferred_ops = ops[self._sums_keys :]
+
+
+def group_taps(taps: Sequence[BoundTap], context: SelectionContext) -> list[TapGroup]:
+    alike: dict[str, list[BoundTap]] = {}
+    for tap in taps:
+        alike.setdefault(tap.kind, []).append(tap)
+    return [
+        (LogprobGroup if point.name == LOGPROB else AttentionGroup if point.is_attention else TapGroup)(
+            some, context
+        )
+        for some in alike.values()
+        for point in [some[0].point]
+    ]

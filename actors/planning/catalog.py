@@ -1,0 +1,111 @@
+"""A model's catalog, worked out from its point table."""
+
+from dataclasses import replace
+
+from vlmtap.actors.checkpoints.checkpoint import Embedder
+from vlmtap.actors.families import Family, VisionFamily
+from vlmtap.taps.shapes import HeadShape, OpSizes
+from vlmtap.types.catalog import LOGPROB, Catalog, Point
+from vlmtap.types.embedding import EMBEDDING
+from vlmtap.types.settings import DType
+
+_REFUSED_MODULES = {
+    r"(.*\.)?lm_head": "the engine runs it only on sampled rows; tap final instead, or final+logits",
+    r".*\bembed_tokens": "the engine looks up tokens outside the model's forward pass; tap embed instead",
+    r".*\.qkv_proj": "its columns depend on the number of ranks; tap layer.N.q, .k or .v",
+    r".*\.gate_up_proj": "its columns depend on the number of ranks; tap mlp.gate_proj or mlp.up_proj",
+    r".*\brotary_emb": "its output has no rows that belong to a request",
+}
+
+
+def build_catalog(
+    family: Family, model: str, revision: str | None, dtype: DType, heads: dict[str, HeadShape]
+) -> Catalog:
+    op_sizes = OpSizes(family.text_config.hidden_size, family.text_config.vocab_size, heads)
+    deepstack = getattr(getattr(family.config, "vision_config", None), "deepstack_visual_indexes", None) or ()
+    catalog = Catalog(
+        model,
+        revision,
+        dtype,
+        {},
+        {},
+        refusals=dict(_REFUSED_MODULES),
+        op_sizes=op_sizes,
+        deepstack_blocks=len(deepstack),
+    )
+    if isinstance(family, VisionFamily):
+        _add_tower(catalog, family)
+    else:
+        catalog.refusals[r"vision\..*|projector|image_embeds"] = (
+            f"vlmtap has no family file for {model}, so it offers the decoder's points only; "
+            "docs/extending.md shows how to add one"
+            if family.takes_images
+            else f"{model} is a text model and has no vision tower"
+        )
+    _add_decoder(catalog, family)
+    catalog.points[LOGPROB] = Point(LOGPROB, 1, per_token=True)
+    return catalog
+
+
+def with_embedding(catalog: Catalog, embedder: Embedder, family: Family) -> Catalog:
+    if embedder.recipe is None:
+        cause = f"cannot be made: {embedder.refusal}" if embedder.refusal else "is not defined by its authors"
+        catalog.refusals[rf"{EMBEDDING}(\..*)?"] = (
+            f"the embedding of {catalog.model} {cause}; "
+            "for one vector, tap final:last+l2 or final:image:mean+l2"
+        )
+        # A checkpoint that defines an embedding never falls back on another vector.
+        return replace(catalog, default_tap=EMBEDDING) if embedder.refusal else catalog
+    recipe = replace(embedder.recipe, takes_images=family.takes_images)
+    return replace(catalog, embedding=recipe, default_tap=EMBEDDING)
+
+
+def refuse_attention(catalog: Catalog) -> None:
+    for name in [name for name, point in catalog.points.items() if point.is_attention]:
+        del catalog.points[name]
+    catalog.refusals[r"layer\.\d+\.attention"] = (
+        "attention weights need keys that are not rounded; drop kv_cache_dtype"
+    )
+
+
+def _add_tower(catalog: Catalog, family: VisionFamily) -> None:
+    stacks = ["vision", *family.tower_blocks.spellings]
+    catalog.block_counts.update(dict.fromkeys(stacks, family.vision_blocks))
+    for name, site in family.tower_sites().items():
+        catalog.points[name] = Point(name, site.width, False, site.listed, site.editable)
+        catalog.aliases.update(dict.fromkeys(site.paths, name))
+
+
+def _add_decoder(catalog: Catalog, family: Family) -> None:
+    text = family.text_config
+    # The generic path does not know what a multimodal model calls its decoder.
+    roots = family.decoder.spellings if isinstance(family, VisionFamily) or not family.takes_images else ()
+    stacks = ["layer", *(f"{root}.layers" for root in roots)]
+    catalog.block_counts.update(dict.fromkeys(stacks, text.num_hidden_layers))
+    if not family.table.known:
+        catalog.refusals[r"layer\.\d+\..+"] = (
+            f"the inside of a {text.model_type} block is not mapped; tap embed, layer.N or final"
+        )
+    else:
+        _refuse_missing_parts(catalog, family)
+    for name, site in family.table.sites().items():
+        catalog.points[name] = Point(
+            name, site.units if site.attends else site.width, True, site.listed, site.editable, site.units
+        )
+        for root in roots:
+            for path in site.paths:
+                catalog.aliases.setdefault(f"{root}.{path}".removesuffix("."), name)
+            if root not in family.decoder.transformers:
+                catalog.aliases.update({f"{root}.{path}": name for path in site.engine_paths})
+
+
+def _refuse_missing_parts(catalog: Catalog, family: Family) -> None:
+    blocks = [family.table.block(index) for index in range(family.text_config.num_hidden_layers)]
+    for part in sorted({"router"}.union(*blocks)):
+        having = [str(index) for index, block in enumerate(blocks) if part in block]
+        if lacking := [str(index) for index, block in enumerate(blocks) if part not in block]:
+            catalog.refusals[rf"layer\.({'|'.join(lacking)})\.{part}"] = (
+                f"that block has no {part}; tap those that have it, layer.{','.join(having)}.{part}"
+                if having
+                else f"{catalog.model} is no mixture of experts, or its router is not mapped"
+            )

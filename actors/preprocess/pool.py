@@ -1,0 +1,180 @@
+"""The processes beside a replica that fetch, decode, process, tokenise and hash, each one row at a time."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlmtap.actors.pixel_buffer import BufferAddress
+from vlmtap.actors.planning.hardware import usable_cores
+from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.preprocess import preparer
+from vlmtap.actors.preprocess.packed_prompt import PackedPrompt
+from vlmtap.errors import BadRequestError, UnavailableError, failing_at
+from vlmtap.types.request import Image, ImageFile, Request, Video
+
+_PATIENCE_S = 900
+_DEATHS_TO_BLAME = 2
+"""One may be the kernel's choice when memory ran out."""
+_MOST_PREPARERS = 32
+_ONE_THREAD = {
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+"""The replica has loaded the same files, and said all this already."""
+
+
+def preparer_count(plan: EnginePlan, engines_on_node: int) -> int:
+    """Beside a GPU, the cores that the replica and its ranks leave. A model on a CPU needs most of them."""
+    if plan.settings.preparers is not None:
+        return plan.settings.preparers
+    cores = usable_cores() // engines_on_node
+    return min(max(cores - plan.ranks - 1 if plan.gpu else cores // 8, 1), _MOST_PREPARERS)
+
+
+@dataclass(eq=False)
+class _Preparer:
+    stream: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+    pid: int = 0
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    users: int = 0
+
+    async def receive(self) -> Any:
+        assert self.stream is not None
+        length = int.from_bytes(await self.stream[0].readexactly(preparer.LENGTH_BYTES))
+        return pickle.loads(await self.stream[0].readexactly(length))
+
+    def disconnect(self) -> None:
+        if self.stream is not None:
+            self.stream[1].close()
+        self.stream = None
+
+
+class PreparerPool:
+    """It has as many preparers as there have been calls at once. Callers bound that."""
+
+    def __init__(self, plan: EnginePlan) -> None:
+        self._plan = plan
+        self._idle: list[_Preparer] = []
+        self._busy: dict[Hashable, _Preparer] = {}
+        self._start_parent()
+
+    async def prepare(self, request: Request, address: BufferAddress | None) -> PackedPrompt:
+        # Prompts on one image queue for the preparer that has its pixels.
+        likeness = tuple(map(_likeness, request.images)) or object()
+        if likeness not in self._busy:
+            self._busy[likeness] = self._idle.pop() if self._idle else _Preparer()
+        one = self._busy[likeness]
+        one.users += 1
+        try:
+            async with one.turn:
+                reply = await self._ask_until_blamed(one, (request, address))
+        finally:
+            one.users -= 1
+            if not one.users:
+                self._idle.append(self._busy.pop(likeness))
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        for one in (*self._idle, *self._busy.values()):
+            one.disconnect()
+        self._end_parent()
+
+    async def _ask_until_blamed(self, one: _Preparer, message: object) -> Any:
+        for _ in range(_DEATHS_TO_BLAME):
+            if one.stream is None or one.stream[0].at_eof():
+                await self._connect(one)
+            assert one.stream is not None
+            try:
+                one.stream[1].writelines(preparer.framed(message))
+                async with asyncio.timeout(_PATIENCE_S):
+                    return await one.receive()
+            except (
+                TimeoutError,
+                asyncio.CancelledError,
+            ) as error:  # Its reply would pass for the next one's.
+                with suppress(ProcessLookupError):
+                    os.kill(one.pid, signal.SIGKILL)
+                one.disconnect()
+                if isinstance(error, asyncio.CancelledError):
+                    raise
+                with failing_at("read"):
+                    raise BadRequestError(f"reading this row took more than {_PATIENCE_S} s") from None
+            except (EOFError, ConnectionError):
+                one.disconnect()
+        with failing_at("decode"):
+            raise BadRequestError(
+                "a preparer died each time it read this row: "
+                "it crashed or was killed, as when memory runs out"
+            )
+
+    async def _connect(self, one: _Preparer) -> None:
+        for _ in range(_DEATHS_TO_BLAME):
+            one.disconnect()
+            parent, (ours, theirs) = self._parent, socket.socketpair()
+            try:
+                with theirs:
+                    one.stream = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
+                    socket.send_fds(self._control, [b"+"], [theirs.fileno()])
+                one.pid = await one.receive()
+                return
+            except asyncio.CancelledError:
+                one.disconnect()
+                raise
+            except (EOFError, OSError):
+                if parent is self._parent and parent.returncode is None:
+                    self._end_parent()
+                    self._start_parent()
+        one.disconnect()
+        raise UnavailableError(
+            "the preparers do not start; the log says why, and --preparers 0 does without them"
+        )
+
+    def _start_parent(self) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, tempfile.TemporaryFile() as plan:
+            pickle.dump(self._plan, plan)
+            plan.seek(0)
+            self._parent = subprocess.Popen(
+                [sys.executable, "-P", "-m", preparer.__name__, str(theirs.fileno())],
+                stdin=plan,
+                pass_fds=[theirs.fileno()],
+                env=os.environ
+                | _ONE_THREAD
+                | _QUIET
+                | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
+                process_group=0,
+            )
+
+    def _end_parent(self) -> None:
+        self._control.close()
+        if self._parent.returncode is None:  # Until it is waited for, its number is still its own.
+            os.killpg(self._parent.pid, signal.SIGKILL)
+            self._parent.wait()
+
+
+def _likeness(image: Image) -> Hashable:
+    """Equal for equal images, and seldom for others. It takes no longer for a large one."""
+    if isinstance(image, Video):
+        return tuple(map(_likeness, image.files[:1]))
+    if isinstance(image, ImageFile):
+        # Each row downloads for itself, so rows on one remote image would wait for each other in vain.
+        return (
+            object()
+            if b"://" in image.blob["location"]
+            else (image.blob["location"], image.blob.get("offset"))
+        )
+    return (len(image), image[-64:]) if isinstance(image, bytes) else id(image)

@@ -1,0 +1,59 @@
+"""The preparers' program. It loads the processor once, then forks a preparer for each socket it is sent."""
+
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+
+from vlmtap.actors.preprocess.packed_prompt import prepare_and_pack
+from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
+from vlmtap.errors import CaptureError, RequestError
+
+LENGTH_BYTES = 8
+
+
+def framed(message: object) -> list[bytes]:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return [len(data).to_bytes(LENGTH_BYTES), data]
+
+
+def _prepare_requests(prompt_processor: PromptProcessor, descriptor: int) -> None:
+    with socket.socket(fileno=descriptor) as replica, replica.makefile("rwb") as stream:
+        reply: object = os.getpid()
+        while True:
+            stream.writelines(framed(reply))
+            stream.flush()
+            if not (length := stream.read(LENGTH_BYTES)):
+                return
+            try:
+                reply = prepare_and_pack(prompt_processor, *pickle.loads(stream.read(int.from_bytes(length))))
+            except RequestError as error:
+                reply = error
+            except Exception as error:
+                traceback.print_exc()
+                reply = CaptureError(f"preparing this request failed: {error!r}")
+
+
+def _fork_preparers() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    prompt_processor = PromptProcessor(pickle.load(sys.stdin.buffer), for_engine=True)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.freeze()  # A collection in a child would copy every page that it shares with this process.
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        if os.fork() == 0:
+            control.close()
+            try:
+                with suppress(ConnectionError):
+                    _prepare_requests(prompt_processor, descriptors[0])
+            finally:
+                os._exit(0)
+        os.close(descriptors[0])
+    os.killpg(0, signal.SIGKILL)  # The replica has gone.
+
+
+if __name__ == "__main__":
+    _fork_preparers()

@@ -1,0 +1,1 @@
+"""Decodes a video and chooses the frames that the model sees."""

@@ -1,0 +1,141 @@
+"""Starts vLLM's async engine with the settings that capture needs."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import spawn
+from typing import TYPE_CHECKING, Any
+
+from vlmtap.actors.families import Family, VisionFamily
+from vlmtap.actors.planning.context_length import FIT_TO_MEMORY
+from vlmtap.actors.planning.hardware import usable_cores
+from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.vllm import cpu, models
+from vlmtap.actors.vllm.memory import needed_kv_bytes
+from vlmtap.actors.vllm.request_metadata import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE
+from vlmtap.errors import UsageError
+from vlmtap.patching import replaced, set_existing
+
+if TYPE_CHECKING:
+    from vlmtap.actors.vllm.client import VllmClient
+
+CORE_PROCESS = "EngineCore"
+
+CPU_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
+"""glibc would hand each activation back to the kernel, and fault its pages in again for the next layer."""
+
+_MEMORY_ARGS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
+
+
+def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmClient":
+    _set_environment(plan, spans_nodes, engines_on_node)
+    from vllm import AsyncEngineArgs
+    from vllm.platforms import current_platform
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    from vlmtap.actors.vllm.client import VllmClient
+
+    if current_platform.device_type != ("cuda" if plan.gpu else "cpu"):
+        raise UsageError(
+            f"the engine is planned for a {'GPU' if plan.gpu else 'CPU'}, but vLLM has chosen "
+            f"{type(current_platform).__name__}; set CUDA_VISIBLE_DEVICES before you import vLLM"
+        )
+    models.register()  # vLLM has called it already if this process used vLLM before, but to no effect.
+    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    if unknown := sorted(set(plan.settings.engine_args) - known):
+        raise UsageError(f"vLLM has no engine argument {unknown[0]}; see vllm.AsyncEngineArgs")
+    family = plan.load_family()
+    args = (
+        _defaults(plan, family, spans_nodes)
+        | family.engine_args
+        | plan.settings.engine_args
+        | _required(plan, family)
+    )
+    with (
+        # vLLM configures logging, which would close every handler of this process.
+        replaced(logging, "shutdown", lambda handlers: None),
+        replaced(spawn, "get_preparation_data", partial(_without_script, spawn.get_preparation_data)),
+    ):
+        config = AsyncEngineArgs(**args).create_engine_config()
+        if plan.settings.engine_args.get("max_model_len", FIT_TO_MEMORY) == FIT_TO_MEMORY:
+            # vLLM then lowers the context length to what its KV cache holds, where it would refuse to start.
+            set_existing(config.model_config, "original_max_model_len", FIT_TO_MEMORY)
+        llm = AsyncLLM.from_vllm_config(config, disable_log_stats=args["disable_log_stats"])
+    return VllmClient(llm, family, plan)
+
+
+def _without_script(prepare: Callable[[str], dict[str, Any]], process: str) -> dict[str, Any]:
+    """A spawned process runs its parent's script again, unless that has a `__main__` guard."""
+    ours = process.startswith(CORE_PROCESS)
+    return {name: value for name, value in prepare(process).items() if not (ours and "_main_" in name)}
+
+
+def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> None:
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1", VLLM_COMPUTE_NANS_IN_LOGITS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"
+    )
+    os.environ[models.ENGINE_VARIABLE] = "1"
+    if not spans_nodes:
+        os.environ[OWNER_VARIABLE] = str(os.getpid())
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if plan.gpu and plan.info.catalog.dtype == "float32":
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # Its attention would round to TF32's ten bits.
+    if not plan.gpu:
+        os.environ[cpu.FORCE_VARIABLE] = "1"
+        # An empty value hides GPUs too, but vLLM then takes Triton for usable, and some models launch it.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // (plan.ranks * engines_on_node), 1))
+        for name, value in CPU_ALLOCATOR.items():
+            os.environ.setdefault(name, value)
+
+
+def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, Any]:
+    args: dict[str, Any] = {
+        "max_num_seqs": plan.info.batch_size,
+        "distributed_executor_backend": "ray" if spans_nodes else "mp" if plan.ranks > 1 else "uni",
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+    if family.takes_images:
+        args |= {"limit_mm_per_prompt": {"video": 0}, "skip_mm_profiling": not plan.gpu}
+    if isinstance(family, VisionFamily):  # vlmtap runs the processor itself.
+        args |= {"mm_processor_cache_gb": 0, "mm_device_do_normalize": False}
+    if plan.gpu:
+        args["max_num_batched_tokens"] = max(8192, plan.info.batch_size)  # vLLM's 2,048 is three images.
+    else:
+        args["kv_cache_memory_bytes"] = needed_kv_bytes(plan, family)
+        args |= {"block_size": 32, "max_num_batched_tokens": max(2048, plan.info.batch_size)}
+        args["async_scheduling"] = False  # The cores that would schedule ahead are busy with the step.
+    return args
+
+
+def _required(plan: EnginePlan, family: Family) -> dict[str, Any]:
+    settings, shapes = plan.settings, plan.info.catalog.op_sizes.heads
+    heads = {name: [str(path), shapes[name].digest] for name, path in settings.heads.items()}
+    for_ranks: dict[str, object] = {KEY: dataclasses.asdict(plan.load_scope), HEADS: heads}
+    if plan.gpu and plan.shares_gpu and _MEMORY_ARGS.isdisjoint(settings.engine_args):
+        for_ranks[MOST_KV_BYTES] = needed_kv_bytes(plan, family)
+    return {
+        "model": plan.source.path,
+        "max_model_len": plan.info.max_tokens,
+        "revision": plan.source.revision,
+        "dtype": plan.info.catalog.dtype,
+        "trust_remote_code": settings.trust_remote_code,
+        "tensor_parallel_size": settings.tensor_parallel,
+        "pipeline_parallel_size": settings.pipeline_parallel,
+        "mm_processor_kwargs": settings.processor_args or None,
+        "model_impl": "vllm",
+        "runner": "generate",
+        "logprobs_mode": "raw_logprobs",
+        "enforce_eager": plan.load_scope.compiled_points is None,
+        # A tapped rank cannot fuse these two, and would wait for ever in another collective than the rest.
+        "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+        "worker_cls": "vlmtap.actors.vllm.worker.CaptureWorker",
+        "scheduling_policy": "priority",
+        "scheduler_cls": "vlmtap.actors.vllm.scheduler.CaptureScheduler",
+        # Part of the compile cache's key, so a graph is reused only for the same points.
+        "additional_config": for_ranks,
+    }

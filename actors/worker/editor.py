@@ -1,0 +1,212 @@
+"""Changes rows in the forward pass. It goes by position alone, so a recomputed row is changed again."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from vlmtap.actors.families.table import Terms
+from vlmtap.actors.protocol import CaptureFailure, CapturePlan, Space, space_of
+from vlmtap.actors.worker.device import rows_at_once, upload
+from vlmtap.actors.worker.tracker import BatchSegment
+from vlmtap.actors.worker.watch import RowCounter
+
+_FACTORS = 3
+"""A recipe is a change's vector, then its scale, add and ablate."""
+
+
+def changed(rows: torch.Tensor, recipes: torch.Tensor) -> torch.Tensor:
+    vectors, (scale, add, ablate) = recipes[:, :-_FACTORS], recipes[:, -_FACTORS:].split(1, dim=1)
+    wide = rows.float()
+    along = (wide * vectors).sum(1, keepdim=True)
+    return (scale * wide + vectors * (add - ablate * along)).to(rows.dtype)
+
+
+def change_in_graph(terms: Terms, recipes: torch.Tensor, choices: torch.Tensor) -> None:
+    """`choices` is `[slots, rows]`: a recipe for each row, or 0 to leave it exactly as it is."""
+    # A slice would fix the graph's number of rows.
+    choices = choices[:, torch.arange(terms[0].shape[0], device=choices.device)]
+    rows = old = _summed(terms)
+    for slot in range(len(choices)):
+        rows = torch.where(choices[slot, :, None] > 0, changed(rows, recipes[choices[slot]]), rows)
+    for term, new in zip(terms, _as_terms(terms, old, rows), strict=True):
+        term.copy_(new)
+
+
+def _summed(terms: Terms) -> torch.Tensor:
+    return terms[0] if len(terms) == 1 else terms[0] + terms[1]
+
+
+def _as_terms(terms: Terms, old: torch.Tensor, new: torch.Tensor) -> list[torch.Tensor]:
+    """Terms whose sum is `new`, in place of those whose sum is `old`.
+
+    A value that has not changed keeps its terms. The next norm adds them in float32, so their rounded
+    sum would give it another input.
+    """
+    if len(terms) == 1:
+        return [new]
+    same = _equal(new, old)
+    return [torch.where(same, terms[0], 0), torch.where(same, terms[1], new)]
+
+
+# As an operator, it gets values that are rounded to their dtype. Fused, it would compare them in float32.
+@torch.library.custom_op("vlmtap::equal", mutates_args=())
+def _equal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return first == second
+
+
+_equal.register_fake(lambda first, second: torch.empty_like(first, dtype=torch.bool))
+
+
+class EditSlots:
+    """The tensors from which a compiled graph reads each step's changes."""
+
+    def __init__(
+        self, counts: dict[str, int], tokens: int, recipes: int, width: int, device: torch.device
+    ) -> None:
+        self.recipes = torch.zeros(1 + recipes if counts else 0, width + _FACTORS, device=device)
+        self.choices = {
+            point: torch.zeros(count, tokens, dtype=torch.int32, device=device)
+            for point, count in counts.items()
+        }
+        self._used: list[str] = []
+
+    def fill(self, due: "dict[str, _Due]") -> None:
+        while self._used:
+            self.choices[self._used.pop()].zero_()
+        start, device = 1, self.recipes.device
+        for point, passes in ((point, one.passes) for point, one in due.items()):
+            choices = np.zeros(self.choices[point].shape, np.int32)
+            for slot, one in passes.items():
+                rows, picks, recipes = one.joined()
+                choices[slot, rows] = start + picks
+                self.recipes[start : (start := start + len(recipes))] = upload(recipes, device)
+            self.choices[point].copy_(upload(choices, device))
+            self._used.append(point)
+
+
+@dataclass(frozen=True)
+class _Change:
+    point: str
+    slot: int
+    """How many of the request's changes to this point come before it."""
+    positions: np.ndarray
+    vectors: np.ndarray
+    factors: tuple[float, float, float]
+
+
+@dataclass
+class _Pass:
+    """Changes of different requests, which touch no row twice."""
+
+    rows: list[np.ndarray] = field(default_factory=list)
+    picks: list[np.ndarray] = field(default_factory=list)
+    recipes: list[np.ndarray] = field(default_factory=list)
+    count: int = 0
+
+    def add(self, change: _Change, first: int, rows: np.ndarray) -> None:
+        vectors = change.vectors if len(change.vectors) == 1 else change.vectors[first : first + len(rows)]
+        factors = np.tile(np.array(change.factors, np.float32), (len(vectors), 1))
+        self.rows.append(rows)
+        self.picks.append(self.count + np.arange(len(rows)) % len(vectors))
+        self.recipes.append(np.hstack([vectors, factors]))
+        self.count += len(vectors)
+
+    def joined(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return np.concatenate(self.rows), np.concatenate(self.picks), np.concatenate(self.recipes)
+
+
+@dataclass
+class _Due(RowCounter):
+    passes: dict[int, _Pass] = field(default_factory=lambda: defaultdict(_Pass))
+    keys: set[int] = field(default_factory=set)
+    failure: str | None = None
+
+
+class Editor:
+    def __init__(self, widths: dict[str, int] | None = None, slots: EditSlots | None = None) -> None:
+        """`widths` has the points that this rank can change. A compiled decoder's go through `slots`."""
+        self._widths, self._slots = widths or {}, slots
+        self._changes: dict[int, dict[Space, list[_Change]]] = {}
+        self._due: dict[str, _Due] = {}
+
+    def __len__(self) -> int:
+        return len(self._changes)
+
+    def open(self, capture_plan: CapturePlan) -> None:
+        changes: dict[Space, list[_Change]] = defaultdict(list)
+        earlier: Counter[str] = Counter()
+        for change in capture_plan.changes:
+            if (point := change.point) in self._widths:
+                positions = np.frombuffer(capture_plan.blobs[change.rows], np.int64)
+                vectors = np.frombuffer(capture_plan.blobs[change.vectors], np.float32).reshape(
+                    -1, self._widths[point]
+                )
+                factors = change.scale, change.add, change.ablate
+                changes[space_of(point)].append(_Change(point, earlier[point], positions, vectors, factors))
+                earlier[point] += 1
+        if changes:
+            self._changes[capture_plan.key] = changes
+
+    def close(self, key: int) -> None:
+        self._changes.pop(key, None)
+
+    def expect(self, space: Space, segments: Sequence[BatchSegment]) -> None:
+        expected, due = sum(segment.count for segment in segments), {}
+        for segment in segments:
+            for change in self._changes.get(segment.key, {}).get(space, ()):
+                first, stop = change.positions.searchsorted(
+                    [segment.position, segment.position + segment.count]
+                )
+                if first < stop:
+                    if change.point not in due:
+                        due[change.point] = _Due(expected, per_token=space == "tokens")
+                    rows = change.positions[first:stop] + (segment.offset - segment.position)
+                    due[change.point].passes[change.slot].add(change, first, rows)
+                    due[change.point].keys.add(segment.key)
+        if space == "tokens" and self._slots is not None:
+            self._slots.fill(due)
+        else:
+            self._due |= due
+
+    def is_active(self, point: str) -> bool:
+        return point in self._due
+
+    def change(self, point: str, *terms: torch.Tensor) -> None:
+        """In place: a changed value goes into the last term, and any other term becomes zero there."""
+        due = self._due[point]
+        flat = [term.view(-1, term.shape[-1]) for term in terms]
+        (count, width), device = flat[0].shape, flat[0].device
+        for _, one in sorted(due.passes.items()):
+            rows, picks, recipes = one.joined()
+            here = np.flatnonzero((rows >= due.seen) & (rows < due.seen + count))
+            for start in range(0, len(here), at_once := rows_at_once(width)):
+                places = here[start : start + at_once]
+                used, choices = np.unique(picks[places], return_inverse=True)
+                index = upload(rows[places] - due.seen, device)
+                taken = [term[index] for term in flat]
+                old = _summed(taken)
+                new = changed(old, upload(recipes[used], device)[upload(choices, device)])
+                for term, values in zip(flat, _as_terms(taken, old, new), strict=True):
+                    term[index] = values
+        due.saw(count)
+
+    def fail(self, cause: str, point: str) -> None:
+        self._due[point].failure = cause
+
+    def check_row_counts(self, per_token: bool) -> list[CaptureFailure]:
+        """The requests whose changes were not made in the batch that has ended."""
+        ended = {
+            point: self._due.pop(point)
+            for point in list(self._due)
+            if self._due[point].per_token == per_token
+        }
+        causes = {point: due.failure or due.miscount(point) for point, due in ended.items()}
+        return [
+            CaptureFailure(key, cause)
+            for point, cause in causes.items()
+            if cause
+            for key in ended[point].keys
+        ]

@@ -1,0 +1,140 @@
+"""Connects a loaded model to a recorder."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from vlmtap.actors.families.table import Terms, stream
+from vlmtap.actors.worker.buffers import keep
+from vlmtap.actors.worker.editor import Editor, EditSlots, change_in_graph
+from vlmtap.actors.worker.recorder import Recorder
+from vlmtap.actors.worker.tracker import ColumnShard
+
+NOT_THE_RESIDUAL_STREAM = "this decoder's blocks do not return the residual stream; tap embed or final"
+
+
+@dataclass(frozen=True)
+class HookSite:
+    """A site of the point table, found in the model that this rank holds."""
+
+    point: str
+    module: nn.Module
+    width: int
+    """Of this rank's columns."""
+    read: Callable[[Any], Terms]
+    before: bool = False
+    column_shard: ColumnShard = field(default_factory=ColumnShard)
+    editable: bool = False
+    attends: bool = False
+    """Its rows are queries, which need the keys that the module is about to cache."""
+    skips_hooks: bool = False
+
+
+def attach(hook_site: HookSite, recorder: Recorder) -> Callable[[], None]:
+    """Returns what takes the hook off again."""
+    return _hook(
+        hook_site,
+        recorder.is_active,
+        lambda values: recorder.observe(hook_site.point, hook_site.read, values),
+    )
+
+
+def attach_editor(hook_site: HookSite, editor: Editor) -> None:
+    """Before any other hook, so that a tap on the same point sees the change."""
+
+    def change(values: Any) -> None:
+        try:
+            editor.change(hook_site.point, *hook_site.read(values))
+        except Exception as error:
+            logging.getLogger(__name__).exception("editing %s failed", hook_site.point)
+            editor.fail(f"editing {hook_site.point} failed: {error!r}", hook_site.point)
+
+    _hook(hook_site, editor.is_active, change)
+
+
+def attach_in_graph(hook_site: HookSite, buffer: torch.Tensor) -> None:
+    _hook_in_graph(hook_site, lambda terms, buffer: keep(buffer, list(terms)), rows=buffer)
+
+
+def attach_slots(hook_site: HookSite, slots: EditSlots) -> None:
+    _hook_in_graph(hook_site, change_in_graph, recipes=slots.recipes, choices=slots.choices[hook_site.point])
+
+
+def _hook(
+    hook_site: HookSite, is_active: Callable[[str], bool], observe: Callable[[Any], None]
+) -> Callable[[], None]:
+    def before(_: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
+        if is_active(hook_site.point):
+            observe(_tensors(args, kwargs))
+
+    def after(_: object, args: Iterable[object], kwargs: dict[str, object], output: object) -> None:
+        if is_active(hook_site.point):
+            observe(_tensors(args, kwargs) if hook_site.before else output)
+
+    module: Any = hook_site.module
+    forward = module.forward
+
+    def forward_and_observe(*args: object, **kwargs: object) -> object:
+        after(module, args, kwargs, output := forward(*args, **kwargs))
+        return output
+
+    if hook_site.before and not hook_site.attends:
+        return module.register_forward_pre_hook(before, with_kwargs=True).remove
+    # A module that vLLM can compile has its own `__call__`, which skips any hooks too.
+    if hook_site.skips_hooks or type(module).__call__ is not nn.Module.__call__:
+        module.forward = forward_and_observe
+        return lambda: setattr(module, "forward", forward)
+    return module.register_forward_hook(after, with_kwargs=True).remove
+
+
+def _hook_in_graph(hook_site: HookSite, work: Callable[..., None], **tensors: torch.Tensor) -> None:
+    """Hooks that the compiler traces. They must be in place before the model first runs."""
+    # A graph that is loaded from the cache finds its inputs by their names in the model.
+    names, read = [f"vlmtap_{hook_site.point.replace('.', '_')}_{name}" for name in tensors], hook_site.read
+    for name, tensor in zip(names, tensors.values(), strict=True):
+        hook_site.module.register_buffer(name, tensor, persistent=False)
+
+    def before(module: object, args: Iterable[object], kwargs: dict[str, object]) -> None:
+        work(read(_tensors(args, kwargs)), *[getattr(module, name) for name in names])
+
+    def after(module: object, args: object, output: object) -> None:
+        work(read(output), *[getattr(module, name) for name in names])
+
+    if hook_site.before:
+        hook_site.module.register_forward_pre_hook(before, with_kwargs=True)
+    else:
+        hook_site.module.register_forward_hook(after)
+
+
+def _tensors(args: Iterable[object], kwargs: dict[str, object]) -> list[torch.Tensor]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+
+
+def guard_residual_stream(last_block: nn.Module, norm: nn.Module, recorder: Recorder) -> None:
+    """For a decoder of unknown design, check in every step that its blocks' outputs sum to the stream.
+
+    The final norm of the last block's sum must be what the model's own final norm returns.
+    """
+    summed: list[torch.Tensor] = []
+
+    def remember(_: object, args: object, output: object) -> None:
+        if recorder.wanted("layer."):
+            summed[:] = [torch.stack(list(stream(output))).sum(0)]
+
+    def compare(_: object, args: object, output: object) -> None:
+        if not summed:
+            return
+        precision = torch.finfo(summed[0].dtype).eps
+        expected, actual = stream(norm.forward(summed.pop()))[0].float(), stream(output)[0].float()
+        # A few roundings apart at most; a stream that was summed wrongly is off by its own size.
+        excess = (expected - actual).norm(dim=-1) - 8 * precision * actual.norm(dim=-1)
+        # Rows vote, so that a request which overflows neither hides the fault nor fails its neighbours.
+        wrong = (excess > 0).sum() > (excess <= 0).sum()
+        recorder.fail_if(wrong, NOT_THE_RESIDUAL_STREAM, recorder.wanted("layer."))
+
+    last_block.register_forward_hook(remember)
+    norm.register_forward_hook(compare, prepend=True)  # Before an edit of its output.

@@ -1,0 +1,61 @@
+"""No later token reads the last block's MLP, so it need run only for the rows that are wanted or sampled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmtap.actors.protocol import CapturePlan
+from vlmtap.actors.worker.device import upload
+from vlmtap.actors.worker.tracker import BatchSegment
+
+_LEAST_SAVED = 0.25
+
+
+class LastBlockPruner:
+    """It goes by the orders alone, so that all ranks choose the same rows."""
+
+    def __init__(self, inner_points: set[str]) -> None:
+        """`inner_points` lie within that MLP, and their hooks expect every row."""
+        self._inner_points = inner_points
+        self._firsts: dict[int, float] = {}
+        self._rows: np.ndarray | None = None
+        self.rows_saved = 0
+
+    def __len__(self) -> int:
+        return len(self._firsts)
+
+    def install(self, mlp: Any) -> None:
+        whole = mlp.forward
+
+        def forward(hidden: torch.Tensor) -> torch.Tensor:
+            rows, self._rows = self._rows, None
+            if rows is None:
+                return whole(hidden)
+            self.rows_saved += len(hidden) - len(rows)
+            index = upload(rows, hidden.device)
+            return torch.zeros_like(hidden).index_copy_(0, index, whole(hidden[index]))
+
+        mlp.forward = forward
+
+    def open(self, capture_plan: CapturePlan) -> None:
+        if all(self._inner_points.isdisjoint(spec.points) for spec in capture_plan.specs):
+            self._firsts[capture_plan.key] = (
+                np.inf if capture_plan.first_token is None else capture_plan.first_token
+            )
+
+    def close(self, key: int) -> None:
+        self._firsts.pop(key, None)
+
+    def expect(self, segments: Sequence[BatchSegment]) -> None:
+        self._rows, total = None, sum(segment.count for segment in segments)
+        if total == len(segments) or not all(segment.key in self._firsts for segment in segments):
+            return
+        rows = [
+            one.offset
+            + np.arange(min(max(self._firsts[one.key] - one.position, 0), one.count - 1), one.count)
+            for one in segments
+        ]
+        if sum(map(len, rows)) <= (1 - _LEAST_SAVED) * total:
+            self._rows = np.concatenate(rows)

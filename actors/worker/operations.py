@@ -1,0 +1,178 @@
+"""The operations of a tap, on float32 `[rows, width]`. vlmtap/taps/shapes.py has their shape rules."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from vlmtap.actors.worker.device import rows_at_once, total_memory, upload
+from vlmtap.taps.heads import Head
+from vlmtap.taps.parser import Op, split_at_pool
+
+_HEAD_COPY_SHARE = 1 / 16
+
+Join = Callable[[torch.Tensor], torch.Tensor]
+"""Puts every rank's columns side by side, on every rank."""
+
+
+@dataclass(frozen=True)
+class OutputHead:
+    """One rank's share of the vocabulary."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    first_token: int
+    vocabulary: int
+    scale: float
+    soft_cap: float | None
+    join: Join
+
+    def logits(self, rows: torch.Tensor) -> torch.Tensor:
+        own = rows.new_empty(len(rows), len(self.weight))
+        at_once = rows_at_once(rows.shape[1])  # A float32 copy of the whole head could take gigabytes.
+        for start in range(0, len(self.weight), at_once):
+            own[:, start : start + at_once] = self._project(rows, slice(start, start + at_once))
+        return self._scaled(self.join(own)[:, : self.vocabulary])
+
+    def columns(self, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        places = tokens - self.first_token
+        held = places.clamp(0, len(self.weight) - 1)
+        own = torch.cat(
+            [self._project(rows, some) for some in held.split(rows_at_once(rows.shape[1]))], dim=1
+        )
+        joined = self.join(own.masked_fill_(held != places, 0))
+        return self._scaled(joined.unflatten(1, (-1, len(tokens))).sum(1))
+
+    def _project(self, rows: torch.Tensor, places: slice | torch.Tensor) -> torch.Tensor:
+        bias = None if self.bias is None else self.bias[places].float()
+        return torch.nn.functional.linear(rows, self.weight[places].float(), bias)
+
+    def _scaled(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.soft_cap:
+            logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+@dataclass(frozen=True)
+class Operations:
+    """With no modules, it serves the operations that need no weights."""
+
+    heads: Mapping[str, Head] = field(default_factory=dict)
+    norm: Callable[[torch.Tensor], torch.Tensor] | None = None
+    output: OutputHead | None = None
+    join: Join = torch.Tensor.contiguous
+
+    def with_float32_head(self) -> "Operations":
+        """Converts the output head once, if the copy is a small share of the device's memory.
+
+        Otherwise each slice of rows converts it again, a part at a time.
+        """
+        if self.output is None:
+            return self
+        weight = self.output.weight
+        if weight.numel() * torch.float32.itemsize > _HEAD_COPY_SHARE * total_memory(weight.device):
+            return self
+        return replace(self, output=replace(self.output, weight=weight.float()))
+
+    def widest(self, ops: Sequence[Op], width: int) -> int:
+        for place, op in enumerate(ops):
+            if op.name == "head":
+                width = max(width, len(self.heads[str(op.args[0])].weight))
+            elif op.name == "cols":
+                width = max(width, len(_listed(op)))
+            elif op.name == "logits" and not _starts_with_cols(ops[place + 1 :]):
+                width = max(width, self._output.vocabulary)
+        return width
+
+    def apply(self, ops: Sequence[Op], rows: torch.Tensor, indexed: bool = False) -> torch.Tensor:
+        """Those that treat each row alone. With `indexed`, a top-k's columns follow the values."""
+        indices, pending = None, list(ops)
+        rows = rows.float() if ops else rows
+        while pending:
+            match op := pending.pop(0):
+                case Op("logits") if _starts_with_cols(pending):
+                    rows, indices = self._output.columns(rows, _columns(pending.pop(0), rows.device)), None
+                case Op("top", (int() as count,)):
+                    rows, picked = rows.topk(count)
+                    indices = picked if indices is None else indices.gather(1, picked)
+                case Op("cols"):
+                    columns = _columns(op, rows.device)
+                    rows, indices = rows[:, columns], None if indices is None else indices[:, columns]
+                case Op("l2" | "softmax" | "logsoftmax"):
+                    rows = _BY_COLUMN[op.name](rows)
+                case _:
+                    rows, indices = self._module(op)(rows), None
+        if indexed and indices is not None:
+            return torch.cat([rows, indices.int().view(torch.float32)], dim=1)
+        return rows
+
+    def score(self, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """`[rows, 1]`: each row's log-probability of its token."""
+        return self._output.logits(rows.float()).log_softmax(-1).gather(1, tokens[:, None])
+
+    def run(self, ops: Sequence[Op], rows: torch.Tensor, indexed: bool, device: torch.device) -> torch.Tensor:
+        """A whole chain on all the rows of one request, which go to `device` a slice at a time."""
+        before, pool, after = split_at_pool(ops)
+        slices = (some.to(device) for some in rows.split(rows_at_once(self.widest(before, rows.shape[1]))))
+        if pool is None:
+            return torch.cat([self.apply(before, some, indexed).cpu() for some in slices])
+        reduce = torch.amax if pool == "max" else torch.sum
+        partial = torch.stack([reduce(self.apply(before, some).float(), 0) for some in slices])
+        pooled = reduce(partial, 0, keepdim=True) / (len(rows) if pool == "mean" else 1)
+        return self.apply(after, pooled, indexed).cpu()
+
+    @property
+    def _output(self) -> OutputHead:
+        assert self.output is not None, "this rank has no output head"
+        return self.output
+
+    def _module(self, op: Op) -> Callable[[torch.Tensor], torch.Tensor]:
+        if op.name == "head":
+            return self.heads[str(op.args[0])]
+        if op.name == "logits":
+            return self._output.logits
+        assert op.name == "norm" and self.norm is not None, f"this rank cannot apply {op}"
+        return self.norm
+
+
+def projection_length(ops: Sequence[Op]) -> int:
+    """How many operations a chain has up to its last head, or its last `+logits` of all columns.
+
+    That start is the costly part, and chains that have the same one compute it once.
+    """
+    before = split_at_pool(ops)[0]
+    ends = (
+        place + 1
+        for place, op in enumerate(before)
+        if op.name == "head" or (op.name == "logits" and not _starts_with_cols(before[place + 1 :]))
+    )
+    return max(ends, default=0)
+
+
+def _starts_with_cols(ops: Sequence[Op]) -> bool:
+    return bool(ops) and ops[0].name == "cols"
+
+
+def _unit_rows(rows: torch.Tensor) -> torch.Tensor:
+    # The squares of large values overflow, and the row would come out as zeros.
+    largest = rows.abs().amax(-1, keepdim=True).clamp_(min=1)
+    return torch.nn.functional.normalize(rows / largest, dim=-1)
+
+
+_BY_COLUMN: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "l2": _unit_rows,
+    "softmax": lambda rows: rows.softmax(-1),
+    "logsoftmax": lambda rows: rows.log_softmax(-1),
+}
+"""These leave each value in its column."""
+
+
+def _listed(op: Op) -> Sequence[int | str]:
+    return range(op.span.start or 0, op.span.stop or 0) if op.span else op.args
+
+
+@lru_cache(16)
+def _columns(op: Op, device: torch.device) -> torch.Tensor:
+    return upload(np.array(_listed(op), np.int64), device)

@@ -1,0 +1,74 @@
+"""Gets one step's rows from the device to the host."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from vlmtap.actors.protocol import CaptureFailure, RowRange, StepOutput, TensorInfo
+from vlmtap.actors.worker import device
+
+
+@dataclass
+class _Stack:
+    """The rows that several points have for the same pieces."""
+
+    row_ranges: list[RowRange]
+    pooled: bool
+    shard: int
+    members: list[int] = field(default_factory=list)
+    tensors: list[torch.Tensor] = field(default_factory=list)
+
+
+class OutputPacker:
+    """Fills one step output. Rows leave the device together, or sooner once they make up a slice."""
+
+    def __init__(self) -> None:
+        self._step_output = StepOutput()
+        self._open: dict[tuple[object, ...], _Stack] = {}
+        self._conditional_failures: list[tuple[torch.Tensor, list[CaptureFailure]]] = []
+        self._bytes = 0
+
+    def add(
+        self, row_ranges: list[RowRange], pooled: bool, member: int, shard: int, rows: torch.Tensor
+    ) -> None:
+        """Points that give the very same list of pieces share a block."""
+        if (likeness := (id(row_ranges), shard, rows.shape, rows.dtype)) not in self._open:
+            self._open[likeness] = _Stack(row_ranges, pooled, shard)
+        self._open[likeness].members.append(member)
+        self._open[likeness].tensors.append(rows)
+        self._bytes += rows.nbytes
+        if self._bytes >= device.SLICE_BYTES:
+            self._download()
+
+    def fail(self, failures: list[CaptureFailure]) -> None:
+        self._step_output.failures += failures
+
+    def fail_if(self, condition: torch.Tensor, failures: list[CaptureFailure]) -> None:
+        self._conditional_failures.append((condition, failures))
+
+    def close(self) -> StepOutput:
+        if self._open or self._conditional_failures:
+            self._download()
+        return self._step_output
+
+    def _download(self) -> None:
+        step_output, start = self._step_output, 0
+        tensors = [tensor for stack in self._open.values() for tensor in stack.tensors]
+        # The transfers share a stream, so the last one's event stands for all.
+        data, step_output.copied = device.download(
+            tensors + [condition for condition, _ in self._conditional_failures]
+        )
+        for stack in self._open.values():
+            rows = stack.tensors[0]
+            form = (stack.shard, rows.shape[1], str(rows.dtype).removeprefix("torch."), len(step_output.data))
+            stop = start + rows.nbytes * len(stack.tensors)
+            step_output.tensor_infos.append(
+                TensorInfo(stack.row_ranges, stack.pooled, stack.members, *form, start, stop)
+            )
+            start = stop
+        step_output.conditional_failures += [
+            (data[at : at + 1], failures)
+            for at, (_, failures) in enumerate(self._conditional_failures, start)
+        ]
+        step_output.data.append(data)
+        self._open, self._conditional_failures, self._bytes = {}, [], 0

@@ -1,0 +1,209 @@
+"""Takes the wanted rows out of a batch and computes on them, on the device, while the model runs."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmtap.actors.families.table import Terms
+from vlmtap.actors.protocol import CaptureFailure, CapturePlan, RowRange, Space, StepOutput
+from vlmtap.actors.worker import attention
+from vlmtap.actors.worker.device import UploadCache, rows_at_once
+from vlmtap.actors.worker.editor import Editor
+from vlmtap.actors.worker.operations import Operations
+from vlmtap.actors.worker.outputs import OutputPacker
+from vlmtap.actors.worker.slice_batch import SliceBatch, SliceChunk
+from vlmtap.actors.worker.tracker import BatchSegment, CaptureTracker, ColumnShard, SliceKind
+from vlmtap.actors.worker.watch import RowCounter
+from vlmtap.taps.parser import Op
+
+_SCORING = (Op("logits"),)
+
+
+@dataclass
+class _Due(RowCounter):
+    batches: list[SliceBatch] = field(default_factory=list)
+
+    def failures(self, cause: str) -> list[CaptureFailure]:
+        return [
+            CaptureFailure(step_slice.capture.key, cause)
+            for batch in self.batches
+            for step_slice in batch.step_slices
+        ]
+
+
+class Recorder:
+    def __init__(
+        self,
+        column_shards: Mapping[str, ColumnShard],
+        send: Callable[[StepOutput], None],
+        operations: Operations | None = None,
+        editor: Editor | None = None,
+        attention_at: Callable[[str], attention.AttentionLayer] | None = None,
+    ) -> None:
+        """`column_shards` has the points that this rank holds."""
+        self.tracker, self.editor = CaptureTracker(column_shards), Editor() if editor is None else editor
+        self._column_shards, self._send = column_shards, send
+        self._operations, self._attention_at = operations or Operations(), attention_at
+        self._due: dict[str, _Due] = {}
+        self._packer = OutputPacker()
+        self._uploads = UploadCache()
+
+    def open(self, capture_plan: CapturePlan) -> None:
+        self.tracker.open(capture_plan)
+        self.editor.open(capture_plan)
+
+    def close(self, key: int) -> None:
+        self.tracker.close(key)
+        self.editor.close(key)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Send what was recorded inside."""
+        try:
+            yield
+            self._check_row_counts(per_token=True)
+            self._check_row_counts(per_token=False)
+        finally:
+            packer = self._packer
+            self._packer, self._due, self._uploads = OutputPacker(), {}, UploadCache()
+        step_output = packer.close()
+        if step_output.tensor_infos or step_output.failures:
+            self._send(step_output)
+
+    def expect(self, space: Space, segments: Sequence[BatchSegment]) -> None:
+        """Announce the next flat batch of one space."""
+        self.editor.expect(space, segments)
+        step_slices, failures = self.tracker.take_slices(space, segments)
+        self._packer.fail(failures)
+        expected = sum(segment.count for segment in segments)
+        for kind, alike in step_slices.items():
+            batch = SliceBatch(kind, alike)
+            for point in kind.members:
+                self._due.setdefault(point, _Due(expected, per_token=space == "tokens")).batches.append(batch)
+
+    def finish_image_batch(self) -> None:
+        """End the tower's batch, since one step may run several."""
+        self._check_row_counts(per_token=False)
+
+    def is_active(self, point: str) -> bool:
+        return point in self._due
+
+    def wanted(self, prefix: str) -> list[str]:
+        """The points whose name starts with `prefix`, of which this step owes rows."""
+        return [point for point in self._due if point.startswith(prefix)]
+
+    def observe(self, point: str, read: Callable[[Any], Terms], values: object) -> None:
+        """Record what `read` finds. After an error the step's requests fail, and the engine lives."""
+        try:
+            self.record(point, *read(values))
+        except Exception as error:
+            if any(batch.kind.collective for batch in self._due[point].batches):
+                raise  # The other ranks would wait for this one for ever.
+            logging.getLogger(__name__).exception("capturing %s failed", point)
+            self.fail(f"capturing {point} failed: {error!r}", point)
+
+    def record(self, point: str, *terms: torch.Tensor) -> None:
+        """Work on the wanted rows of the sum of `terms` now, since the next kernel may overwrite them."""
+        due = self._due[point]
+        flat = [term.flatten(0, -2) for term in terms]
+        count, width = flat[0].shape
+        groups: dict[object, list[SliceBatch]] = {}
+        for batch in due.batches:
+            groups.setdefault(batch.sharing_key, []).append(batch)
+        for batches in groups.values():
+            at_once = rows_at_once(max(self._widest(point, batch, width) for batch in batches))
+            for chunks in zip(*(batch.chunks(due.seen, count, at_once) for batch in batches), strict=True):
+                projected = self._project(point, batches[0], self._take(flat, chunks[0].rows))
+                for batch, chunk in zip(batches, chunks, strict=True):
+                    rows = self._compute(point, batch, chunk, projected)
+                    if batch.kind.pool:
+                        self._pool(point, batch.kind, chunk, rows)
+                    else:
+                        self._pack(point, batch.kind, chunk.row_ranges, rows)
+        due.saw(count)
+
+    def fail(self, cause: str, point: str) -> None:
+        """Fail every request to which this step owes rows of `point`."""
+        self._packer.fail(self._due.pop(point).failures(cause))
+
+    def fail_if(self, condition: torch.Tensor, cause: str, points: Sequence[str]) -> None:
+        """The same, on a condition that is read only once it has left the device with the rows."""
+        self._packer.fail_if(
+            condition, [failure for point in points for failure in self._due[point].failures(cause)]
+        )
+
+    def _widest(self, point: str, batch: SliceBatch, width: int) -> int:
+        kind = batch.kind
+        if kind.keys:
+            return max(width, self._layer(point).heads * max(batch.longest, kind.keys))
+        width *= self._column_shards[point].shards if kind.joins else 1
+        return self._operations.widest(_SCORING if kind.scores else kind.before, width)
+
+    def _layer(self, point: str) -> attention.AttentionLayer:
+        assert self._attention_at is not None, "this rank has no attention layers"
+        return self._attention_at(point)
+
+    def _take(self, terms: list[torch.Tensor], rows: np.ndarray) -> torch.Tensor:
+        index = self._uploads.of(rows, terms[0].device)
+        taken = terms[0].index_select(0, index)
+        for term in terms[1:]:
+            taken += term.index_select(0, index)
+        return taken
+
+    def _project(self, point: str, batch: SliceBatch, rows: torch.Tensor) -> torch.Tensor:
+        if batch.kind.joins:  # Neighbours may hold the same columns.
+            joined = self._operations.join(rows.float())
+            rows = joined.unflatten(1, (self._column_shards[point].shards, -1, rows.shape[1]))[
+                :, :, 0
+            ].flatten(1)
+        return self._operations.apply(batch.projection, rows)
+
+    def _compute(self, point: str, batch: SliceBatch, chunk: SliceChunk, rows: torch.Tensor) -> torch.Tensor:
+        """The rest of the work on rows that `_project` gave."""
+        kind = batch.kind
+        if kind.keys:
+            return attention.weights(self._layer(point), rows, chunk, self._uploads)
+        if kind.scores:
+            return self._operations.score(rows, self._uploads.of(chunk.targets, rows.device))
+        return self._operations.apply(
+            kind.before[len(batch.projection) :], rows, kind.indexed and not kind.pool
+        )
+
+    def _pool(self, point: str, kind: SliceKind, chunk: SliceChunk, rows: torch.Tensor) -> None:
+        counts, largest = self._uploads.of(chunk.counts, rows.device), kind.pool == "max"
+        pools = torch.segment_reduce(rows.float(), "max" if largest else "sum", lengths=counts, unsafe=True)
+        for place in chunk.partial:
+            capture, row_range = chunk.captures[place], chunk.row_ranges[place]
+            earlier, held = capture.pools.pop(point, (None, 0))
+            if held != row_range.first:
+                self._packer.fail(
+                    [CaptureFailure(capture.key, f"{point}: row {row_range.first} came where {held} was due")]
+                )
+            if earlier is not None:
+                pools[place] = torch.maximum(pools[place], earlier) if largest else pools[place] + earlier
+            if held + row_range.count < len(capture.positions):
+                capture.pools[point] = pools[place].clone(), held + row_range.count
+        for places, row_ranges in chunk.ended(
+            rows_at_once(self._operations.widest(kind.after, rows.shape[1]))
+        ):
+            done = pools if len(places) == len(pools) else pools[self._uploads.of(places, rows.device)]
+            if kind.pool == "mean":
+                done = done / self._uploads.of(chunk.totals[places], rows.device)[:, None]
+            self._pack(point, kind, row_ranges, self._operations.apply(kind.after, done, kind.indexed))
+
+    def _pack(self, point: str, kind: SliceKind, row_ranges: list[RowRange], rows: torch.Tensor) -> None:
+        column_shard = self._column_shards[point]
+        if column_shard.reports and not (kind.joins and column_shard.shard):
+            self._packer.add(row_ranges, kind.pool is not None, kind.members[point], column_shard.shard, rows)
+
+    def _check_row_counts(self, per_token: bool) -> None:
+        self._packer.fail(self.editor.check_row_counts(per_token))
+        for point in [point for point, due in self._due.items() if due.per_token == per_token]:
+            if cause := self._due[point].miscount(point):
+                self._packer.fail(self._due[point].failures(cause))
+            del self._due[point]

@@ -1,0 +1,141 @@
+"""Follows an application in Serve's status. Left alone, Serve retries a failed start for ever, in silence."""
+
+import logging
+import re
+import threading
+from dataclasses import dataclass
+
+from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.handle import DeploymentHandle
+from ray.serve.schema import DeploymentStatusOverview
+
+from vlmtap.deployments.cluster_state import ClusterState
+from vlmtap.errors import UsageError, VlmtapError
+
+ENGINE = "engine"
+"""The name of the engine's deployment."""
+POLL_EVERY_S = 0.5
+
+_RESTART_TRIES = 3
+"""A restart may fail for a reason that passes, as when the dead engine still holds its GPU."""
+_LOOKS_TO_GIVE_UP = 10
+_FAILED_START = re.compile(r"failed to start.*?Error:\n(.*)", re.DOTALL)
+_FRAME = '\n  File "'
+_EXCEPTION = re.compile(r"^([\w.<>]+)(?:: |$)(.*)", re.MULTILINE | re.DOTALL)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AppStatus:
+    running: int
+    """Engines that take requests."""
+    deployed: bool
+    """Every replica of the application runs."""
+    unhealthy: bool = False
+    failure: VlmtapError | None = None
+    """Why the last start failed, until another succeeds."""
+    unrecoverable: bool = False
+    """Starting again will not help."""
+    down: bool = False
+    """The deployment that fails has no replica running."""
+
+
+class StatusMonitor:
+    def __init__(self, app: str) -> None:
+        self._app = app
+        self._starts: dict[str, _Starts] = {}
+
+    def poll(self) -> AppStatus:
+        try:
+            status = serve.status().applications.get(self._app)
+        except RayActorError:  # A controller that crashes is restarted, so this one was shut down.
+            status = None
+        if status is None:
+            gone = VlmtapError(f"the Serve application {self._app!r} was deleted; start it again")
+            return AppStatus(0, False, failure=gone, unrecoverable=True, down=True)
+        for name, deployment in status.deployments.items():
+            self._starts.setdefault(name, _Starts(name)).update(deployment)
+        running = self._starts[ENGINE].running if ENGINE in self._starts else 0
+        unhealthy = status.status == "UNHEALTHY"
+        failing = [starts for starts in self._starts.values() if starts.failure]
+        if not failing and status.status == "DEPLOY_FAILED":
+            messages = [status.message, *(deployment.message for deployment in status.deployments.values())]
+            cause = " ".join(" ".join(messages).split())
+            return AppStatus(
+                running, False, failure=VlmtapError(f"Serve could not deploy the engine: {cause}")
+            )
+        if not failing:
+            return AppStatus(running, status.status == "RUNNING", unhealthy)
+        worst = max(failing, key=lambda starts: (starts.unrecoverable, not starts.running))
+        return AppStatus(running, False, unhealthy, worst.failure, worst.unrecoverable, not worst.running)
+
+
+def follow(app: str, until: threading.Event, needs_every_replica: bool) -> None:
+    """Warn of each engine that stops or fails to start, and raise the cause once there is no way on."""
+    monitor = StatusMonitor(app)
+    last, told = AppStatus(1, True), ""
+    while not until.is_set():
+        now = monitor.poll()
+        if now.failure and now.unrecoverable and (now.down or needs_every_replica):
+            raise now.failure
+        if now.running < last.running and now.unhealthy:
+            cause = engine_state(app).get("death") or "an engine's replica was lost"
+            _log.warning("Starting another engine, because %s", cause)
+        if now.failure and str(now.failure) != told:
+            _log.warning("Trying again, because %s", now.failure)
+        last, told = now, str(now.failure or "")
+        until.wait(POLL_EVERY_S)
+
+
+def engine_handle(app: str) -> DeploymentHandle:
+    return serve.get_deployment_handle(ENGINE, app)
+
+
+def engine_state(app: str) -> ClusterState:
+    """Serve's status does not say why a health check failed, so the replica notes it as `death`."""
+    return ClusterState(f"engines of {app}")
+
+
+class _Starts:
+    """One deployment's failed starts since its last good one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._reports: set[str] = set()
+        self._last_report = ""
+        self._looks_without_replicas = 0
+        self.running = 0
+        self.failure: VlmtapError | None = None
+
+    @property
+    def unrecoverable(self) -> bool:
+        serve_gave_up = self._looks_without_replicas >= _LOOKS_TO_GIVE_UP
+        return isinstance(self.failure, UsageError) or len(self._reports) >= _RESTART_TRIES or serve_gave_up
+
+    def update(self, status: DeploymentStatusOverview) -> None:
+        running = status.replica_states.get("RUNNING", 0)
+        if running > self.running or status.status == "HEALTHY":
+            self._reports, self.failure = set(), None
+        self.running = running
+        # A report names its process, so no two starts give the same.
+        if (found := _FAILED_START.search(status.message)) and found[1] != self._last_report:
+            self._last_report = found[1]
+            self._reports.add(found[1])
+            self.failure = _start_error(self._name, found[1])
+        self._looks_without_replicas = 0 if status.replica_states else self._looks_without_replicas + 1
+
+
+def _start_error(deployment: str, report: str) -> VlmtapError:
+    """Serve keeps only text: the constructor's traceback, or Ray's word that its process died."""
+    kind, cause = VlmtapError, report
+    if _FRAME in report and (found := _EXCEPTION.search(report, report.rindex(_FRAME))):
+        name, cause = found[1], found[2].strip() or found[1]
+        if name == f"{UsageError.__module__}.{UsageError.__name__}":
+            kind = UsageError
+    elif report.startswith("OutOfMemoryError"):
+        cause = "Ray killed it because the node ran out of memory; use a smaller model or a larger node"
+    elif report.startswith(("ActorDiedError", "ActorUnavailableError")):
+        cause = "its process died, as when memory runs out; Ray's logs may say more"
+    return kind(f"the {deployment} did not start: {' '.join(cause.split())}")

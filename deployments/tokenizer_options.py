@@ -1,0 +1,104 @@
+"""A prompt's tokens under the options that vLLM's embeddings request has."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import jinja2
+
+from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.preprocess.layout import PromptLayout
+from vlmtap.deployments.threads import in_thread
+from vlmtap.errors import BadRequestError
+from vlmtap.types.embedding import embedding_points
+from vlmtap.types.request import Message, Request
+
+
+@dataclass(frozen=True)
+class TokenizerOptions:
+    """None leaves a choice as it is on every other route."""
+
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    most_tokens: int | None = None
+    cut_side: Literal["left", "right"] = "right"
+
+    @property
+    def changes_template(self) -> bool:
+        chosen = (self.add_generation_prompt, self.add_special_tokens)
+        return self.continue_final_message or chosen != (None, None)
+
+
+class Retokenizer:
+    """Applies those options. It works on text alone, and asks `lay_out` where a prompt's images lie."""
+
+    def __init__(self, plan: EnginePlan, lay_out: Callable[[Request], Awaitable[PromptLayout]]) -> None:
+        self._plan, self._lay_out = plan, lay_out
+        self._templating = asyncio.Lock()
+
+    async def token_ids(self, request: Request, options: TokenizerOptions) -> list[int] | None:
+        """None if the options leave the request as it is."""
+        token_ids = None
+        if request.video or embedding_points(request.taps):
+            raise BadRequestError(
+                "a video, and the tap embedding, have their own prompt; "
+                "drop truncate_prompt_tokens and the template's flags"
+            )
+        if options.changes_template and isinstance(request.prompt, tuple):
+            async with self._templating:
+                token_ids = await in_thread(self._templated, request.prompt, options)
+            request = replace(request, prompt=token_ids)
+        if (most := options.most_tokens) is None:
+            return token_ids
+        layout = await self._lay_out(request)
+        if len(layout.images) < len(request.images):
+            raise BadRequestError("only the engine counts this model's images; drop truncate_prompt_tokens")
+        if (count := len(layout.token_ids)) <= most:
+            return token_ids
+        start = count - most if options.cut_side == "left" else 0
+        if any(not start <= position < start + most for position in layout.image_positions):
+            raise BadRequestError(
+                f"keeping {most} of the prompt's {count} tokens would cut into an image; "
+                "raise truncate_prompt_tokens, or change truncation_side"
+            )
+        return layout.token_ids[start : start + most]
+
+    def _templated(self, turns: tuple[Message, ...], options: TokenizerOptions) -> list[int]:
+        """With one placeholder for each image."""
+        processor = self._processor
+        tokenizer = getattr(processor, "tokenizer", processor)
+        opens_answer = options.add_generation_prompt
+        if opens_answer is None:
+            opens_answer = turns[-1].role != "assistant" and not options.continue_final_message
+        try:
+            text = processor.apply_chat_template(
+                [_as_message(turn, text_only=processor is tokenizer) for turn in turns],
+                tokenize=False,
+                add_generation_prompt=opens_answer,
+                continue_final_message=options.continue_final_message,
+            )
+        except (jinja2.TemplateError, ValueError) as error:
+            raise BadRequestError(f"the model's chat template refuses these messages: {error}") from error
+        add_start = options.add_special_tokens
+        if add_start is None:
+            starts_itself = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+            add_start = processor is not tokenizer and not starts_itself
+        return tokenizer(text, add_special_tokens=add_start)["input_ids"]
+
+    @cached_property
+    def _processor(self) -> Any:
+        """Loaded when it is first needed, and not shared with the engine's threads."""
+        return self._plan.load_processor(self._plan.load_family())
+
+
+def _as_message(turn: Message, text_only: bool) -> dict[str, Any]:
+    if text_only:
+        return {"role": turn.role, "content": "".join(part for part in turn.content if isinstance(part, str))}
+    parts = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+        for part in turn.content
+    ]
+    return {"role": turn.role, "content": parts}

@@ -1,0 +1,55 @@
+"""What `verify` and `doctor` share: the flags and the plan of an engine that is built as a job's would be."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from vlmtap.cli.flags import add_settings_flags, add_tap_flag, add_verbose_flag
+from vlmtap.cli.output import logs_to_file
+from vlmtap.taps.parser import parse_tap
+from vlmtap.types.settings import EditSettings, EngineSettings, SamplingSettings, take_settings
+
+if TYPE_CHECKING:
+    from vlmtap.actors.planning.plan import EnginePlan
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add_tap_flag(parser, "every kind of point")
+    parser.add_argument("--max-new-tokens", default=4, metavar="N", help="tokens to generate (default: 4)")
+    add_verbose_flag(parser)
+    add_settings_flags(parser, EngineSettings, "model", without=("replicas", "max_replicas"))
+    add_settings_flags(parser, EditSettings, "edits")
+
+
+@contextmanager
+def engine_logs(verbose: bool) -> Iterator[None]:
+    if verbose:
+        yield
+        return
+    with logs_to_file() as (console, log):
+        print(f"Log: {log}", file=console)
+        yield
+
+
+def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> "EnginePlan":
+    """`force_compilation` holds wherever it is possible, unless the flags say otherwise."""
+    settings = take_settings(EngineSettings, vars(args))
+    new_tokens = take_settings(SamplingSettings, vars(args)).max_new_tokens
+    edit_settings = take_settings(EditSettings, vars(args)).loaded()
+    for tap in args.taps or ():
+        parse_tap(tap)
+
+    from vlmtap.actors.planning.hardware import machine_has_gpus
+    from vlmtap.actors.planning.plan import plan_engine
+    from vlmtap.verify.checks import default_taps
+
+    def plan(taps: tuple[str, ...] | None, engine_args: dict[str, object]) -> "EnginePlan":
+        chosen = settings.model_copy(update={"engine_args": engine_args})
+        return plan_engine(chosen, taps, new_tokens > 0, gpu=machine_has_gpus(), edit_settings=edit_settings)
+
+    whole = plan(None, settings.engine_args | {"enforce_eager": True})
+    whole.info.catalog.bind_edits(edit_settings.edits, edit_settings.tensors, new_tokens)
+    compiles = force_compilation and whole.load_family().table.known
+    forced: dict[str, object] = {"enforce_eager": False} if compiles else {}
+    return plan(args.taps or default_taps(whole.info.catalog), forced | settings.engine_args)

@@ -1,0 +1,53 @@
+"""Decides from a job's taps and edits whether a row's answer is part of the model's input or only a label.
+
+An answer that is appended by mistake puts the last token after the label, and a probe then reads it back.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from vlmtap.taps.edits import parse_edit
+from vlmtap.taps.parser import DEFAULT_TAP, Tap, parse_tap
+
+IMAGE_POINTS = ("vision.", "projector", "image_embeds")
+_SELECTIONS_PAST_THE_QUESTION = {"last", "last_step", "prompt", "text", "generated"}
+
+
+@dataclass(frozen=True)
+class AnswerUse:
+    selected: bool = False
+    """A tap or an edit selects the answer's tokens."""
+    affected: str | None = None
+    """A tap or an edit that does not select them, but would change if an answer were appended."""
+    default_tap: bool = False
+    """The job names no tap."""
+
+    @classmethod
+    def of(cls, taps: Sequence[str], edits: Sequence[str]) -> Self:
+        tapped = {text: _tapped_tokens(parse_tap(text)) for text in taps or [DEFAULT_TAP]}
+        edited = {text: set(map(str, parse_edit(text).place.selections)) for text in edits}
+        tokens = tapped | edited
+        affected = (
+            text
+            for text, names in tokens.items()
+            if "answer" not in names and names & _SELECTIONS_PAST_THE_QUESTION
+        )
+        return cls(any("answer" in names for names in tokens.values()), next(affected, None), not taps)
+
+
+def changes_with_answer(tap: str) -> bool:
+    """Whether the tap's value can depend on an answer that is appended to the prompt."""
+    tokens = _tapped_tokens(parse_tap(tap))
+    return bool(tokens) and ("image" not in tokens or "attention" in parse_tap(tap).point)
+
+
+def _tapped_tokens(tap: Tap) -> set[str]:
+    """The selections that a tap makes among the decoder's tokens, with the defaults filled in."""
+    if tap.point.startswith(IMAGE_POINTS):
+        return set()
+    if tap.point.endswith(".attention"):
+        return set(map(str, (*tap.selections, *(tap.queries or ["last"]))))
+    names = set(map(str, tap.selections or ["last"]))
+    # A pool over all tokens mixes the answer in. Without a pool, each token keeps its own row.
+    return {"prompt"} if names == {"all"} and tap.one_row else names

@@ -1,0 +1,1 @@
+"""Decides which column holds the id, the image and the text, and parses their cells."""

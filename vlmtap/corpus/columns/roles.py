@@ -1,0 +1,83 @@
+"""Which column plays which part, and a row's values for those parts."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+from vlmtap.corpus.columns.blobs import parse_list_cell
+from vlmtap.corpus.templates import Template
+
+KEY = "__key__"
+"""The column in which folders and archives give a row's name."""
+
+FirstRows = Mapping[str, Sequence[Any]]
+"""Some values of each column, none of them null."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    id: str | None = None
+    images: tuple[str, ...] = ()
+    are_videos: bool = False
+    """Each row's `images` are one video, or its frames."""
+    embeddings: str | None = None
+    prompt: str | None = None
+    messages: str | None = None
+    system: str | None = None
+    history: str | None = None
+    answer: str | None = None
+    start: str | None = None
+    end: str | None = None
+    label: str | None = None
+    """The field of `meta` that takes a conversation's closing assistant turn in place of the model."""
+    refuses_closing_answer: bool = False
+    """A conversation that ends in an assistant turn fails, since the user has not said what that turn is."""
+    needs_text: bool = False
+    """A row with an empty prompt fails, since the user gave no prompt to fall back on."""
+    has_credentials: bool = False
+    """The first rows' images or texts hold URLs with passwords or signatures."""
+    image_template: Template | None = None
+    prompt_template: Template | None = None
+    clips: tuple[str, ...] = ()
+    """Those of audio, or of video beside images, which are not read."""
+    own: tuple[str, ...] = ()
+    """Those carried into the store."""
+    by_path: bool = False
+    """The images or embeddings are given as paths or URLs."""
+
+    @cached_property
+    def media(self) -> list[str]:
+        if self.image_template:
+            return self.image_template.columns
+        return [self.embeddings] if self.embeddings else list(self.images)
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """The columns besides the images that shape a request. Ids depend on their order."""
+        fields = self.prompt_template.columns if self.prompt_template else []
+        others = (self.prompt, self.messages, self.answer, self.system, self.history, self.start, self.end)
+        return [name for name in (*fields, *others) if name]
+
+    @cached_property
+    def read(self) -> list[str]:
+        """Those that go into a request."""
+        return [name for name in dict.fromkeys((self.id, *self.media, *self.texts)) if name]
+
+    def media_value(self, values: Mapping[str, Any]) -> Any:
+        """What one cell would hold if it held all of the row's images."""
+        if self.image_template:
+            return None if self.image_template.empty_columns(values) else self.image_template.fill(values)
+        cells = [parse_list_cell(values[name]) for name in self.media if values.get(name) is not None]
+        return cells if len(cells) > 1 else next(iter(cells), None)
+
+
+@lru_cache(4096)
+def plain_name(name: str) -> str:
+    """Names are compared in lower case without punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def quoted(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")

@@ -1,0 +1,131 @@
+"""Which kind of corpus a folder is, going by its first files."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+
+from vlmtap.corpus.columns.roles import KEY
+from vlmtap.corpus.columns.value_kinds import holding_images
+from vlmtap.corpus.file_types import LOOSE, kind_of
+from vlmtap.corpus.readers.arrow import sample_parquet
+from vlmtap.corpus.readers.parts import FilePart, FolderPart
+from vlmtap.corpus.readers.sample import sample_tables
+from vlmtap.corpus.rows.layout import Origin
+from vlmtap.corpus.settings import CorpusSettings
+from vlmtap.errors import UsageError
+
+EXPECTED = "images, videos, tar or zip archives, or Parquet, JSON, JSONL, CSV, TSV or text files"
+
+_PEEK = 2000
+_CONTAINERS = ("tar", "zip", "parquet")
+_MOST_ILLUSTRATIONS = 50
+_SAVED_DATASET = re.compile(r"(^|/)(data-\d+-of-\d+|dataset)\.arrow$")
+_BOOKKEEPING = "_stats.json"
+
+
+def corpus_kind(name: str) -> str | None:
+    """`_errors/` and `_metadata.json` describe a corpus, but `_DSC0001.jpg` is a photo."""
+    kind = kind_of(name)
+    return kind if kind in LOOSE or not re.search("(^|/)_", name) else None
+
+
+def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
+    if any(map(_SAVED_DATASET.search, names)):
+        raise UsageError(
+            f"{source} is a Hugging Face dataset from save_to_disk; in Python, give "
+            "datasets.load_from_disk(FOLDER) to vlmtap.extract, or write it out with its to_parquet"
+        )
+
+
+def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
+    """The kind, and the files that may be another corpus, such as a manifest among loose images."""
+    names = list(islice(_telling_names(folder), _PEEK))
+    found = _without_companions(
+        [(kind, name) for name in names if (kind := corpus_kind(name))], len(names) == _PEEK
+    )
+    counts = Counter(kind for kind, _ in found)
+    if not any(counts[kind] for kind in _CONTAINERS) and counts["images"] <= _MOST_ILLUSTRATIONS:
+        refuse_saved_dataset(source, names)
+    if not found:
+        raise UsageError(f"{source} holds no {EXPECTED}")
+    # A store may lie among its photos.
+    containers = [
+        (kind, name)
+        for kind, name in found
+        if kind in _CONTAINERS and not re.search(r"(^|/)part-[0-9a-f]{8,}\.parquet$", name)
+    ]
+    if counts["images"] > len(containers):
+        images = [name for kind, name in found if kind == "images"]
+        for kind, name in containers if len(images) <= _MOST_ILLUSTRATIONS else ():
+            if _holds_other_images(kind, f"{folder.root}/{name}", images):
+                raise _several_kinds(source, [images[0], name])
+        stems = {_stem(name) for name in images}
+        others = [name for kind, name in found if kind in ("csv", "json") and _stem(name) not in stems]
+        others += [name for kind, name in found if kind == "videos"]
+        return "images", [name for _, name in containers] + [
+            name for name in others if not name.endswith(_BOOKKEEPING)
+        ]
+    stem = next((_stem(name) for kind, name in found if kind == "videos"), None)
+    if stem and not (containers or counts["csv"]) and {f"{stem}.json", f"{stem}.info.json"} & set(names):
+        return "videos", []  # Each has a file of its own beside it.
+    # A manifest beside videos is the corpus, since it may hold a question for each.
+    for tier in (("images", *_CONTAINERS), ("json", "csv"), ("videos",)):
+        kinds = [kind for kind in tier if counts[kind]]
+        if len(kinds) > 1:
+            raise _several_kinds(
+                source, [next(name for other, name in found if other == kind) for kind in kinds]
+            )
+        if kinds:
+            manifests = [name for kind, name in found if kind in ("json", "csv") and kinds[0] != kind]
+            return kinds[0], [name for name in manifests if not name.endswith(_BOOKKEEPING)]
+    if not folder.pattern:
+        raise UsageError(f"{source} holds no images; if {found[0][1]} lists them, pass that file")
+    return "txt", []
+
+
+def _telling_names(folder: FolderPart) -> Iterator[str]:
+    """Only the first video: any number of them must not hide the images or the manifest that come after."""
+    videos = 0
+    for name in folder.names():
+        videos += (kind := corpus_kind(name)) == "videos"
+        if (kind and (kind != "videos" or videos == 1)) or _SAVED_DATASET.search(name):
+            yield name
+
+
+def _without_companions(found: list[tuple[str, str]], cut_off: bool) -> list[tuple[str, str]]:
+    """img2dataset writes a Parquet file of metadata beside each tar, or each folder of images."""
+    shards = {name.removesuffix(".tar") for kind, name in found if kind == "tar"}
+    shards |= {posixpath.dirname(name) for kind, name in found if kind == "images"}
+    kept = [
+        (kind, name)
+        for kind, name in found
+        if kind != "parquet" or name.removesuffix(".parquet") not in shards
+    ]
+    # The last name's own shard may be the first that was not looked at.
+    return kept[:-1] if cut_off and kept[-1][0] == "parquet" else kept
+
+
+def _holds_other_images(kind: str, location: str, images: list[str]) -> bool:
+    """A few pictures beside such a file illustrate a README. Beside their backup, they are the corpus."""
+    with suppress(UsageError):
+        if kind == "parquet":
+            sample = sample_tables(location, [(sample_parquet(location), Origin("", ""))])
+            return bool(holding_images(sample.values))
+        entries = FilePart(kind, Origin("", location)).first_entries(CorpusSettings())
+        loose = {posixpath.basename(name).partition(".")[0] for name in images}
+        return any(posixpath.basename(entry.values[KEY]).partition(".")[0] not in loose for entry in entries)
+    return False
+
+
+def _several_kinds(source: str, examples: list[str]) -> UsageError:
+    return UsageError(
+        f"{source} holds several kinds of corpus ({', '.join(examples)}); "
+        "name a file or a subfolder, or use a glob"
+    )
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]

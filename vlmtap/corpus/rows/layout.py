@@ -1,0 +1,167 @@
+"""From entries, as their file spells them, to rows in the one schema."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from vlmtap.corpus.columns.ids import cell_id, image_id, text_suffix
+from vlmtap.corpus.columns.roles import Columns, plain_name
+from vlmtap.corpus.columns.unused import is_filled
+from vlmtap.corpus.redaction import redacted_array, redacted_text
+from vlmtap.corpus.rows import meta
+from vlmtap.corpus.rows.content import GROUNDED_OBJECTS, USUAL_CLIPS, RowReader
+from vlmtap.corpus.schema import ROW_SCHEMA, Entry, unicode_text
+from vlmtap.corpus.settings import CorpusSettings
+from vlmtap.types.settings import DEFAULT_PROMPT
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file that entries come from."""
+
+    name: str
+    """Its path relative to the corpus; empty for a Dataset, whose rows have no fixed place."""
+    location: str
+
+
+@dataclass(frozen=True)
+class CorpusLayout:
+    """Everything that was decided about a corpus from its sample."""
+
+    columns: Columns
+    meta_type: pa.StructType | None
+    settings: CorpusSettings
+    unseen: frozenset[str] = frozenset()
+    """A row with one of these columns fails, because the sample gave no warning of it."""
+    misfits: Literal["none", "kept", "refused"] = "none"
+    """What becomes of a row past the sample whose values do not fit `meta_type`."""
+    default_prompt: str = DEFAULT_PROMPT
+    """For a row that has a system message, but no other text."""
+    captioned: bool = False
+    """Loose images have captions in files beside them."""
+    skips_undownloaded: bool = False
+    """img2dataset keeps a row for each URL, with its `status`, and an image only if the download worked."""
+
+    def __post_init__(self) -> None:
+        fields = list(self.meta_type or ())
+        if (label := self.columns.label) and label not in (field.name for field in fields):
+            object.__setattr__(self, "meta_type", pa.struct([*fields, (label, pa.string())]))
+
+    def continuing(self, stored: pa.StructType | None) -> "CorpusLayout":
+        """For a store that was begun without captions, or while the corpus was short enough to sample."""
+        if self.captioned and stored is None and not self.columns.texts:
+            return replace(self, columns=replace(self.columns, own=()), meta_type=None, captioned=False)
+        sampled = [field for field in self.meta_type or () if field.name != meta.EXTRA]
+        if self.misfits == "kept" and sampled == list(stored or ()):
+            return replace(self, meta_type=stored, misfits="refused")
+        return self
+
+    def reading(self) -> dict[str, Any]:
+        """The choices that decide what an id's request is, and so must match when a job resumes."""
+        named = {
+            "id_column",
+            "number_rows",
+            "embeddings_stage",
+            "encoding",
+            "image_template",
+            "prompt_template",
+        }
+        choices = self.settings.model_dump(include=named, exclude_defaults=True)
+        if images := self.settings.image_column:
+            choices["image_column"] = images[0] if len(images) == 1 else list(images)
+        if self.columns.are_videos and self.columns.images:
+            choices["video_column"] = plain_name(self.columns.images[0])
+        for role in ("embeddings", "prompt", "messages", "system", "history", "answer", "start", "end"):
+            if name := getattr(self.columns, role):
+                choices[f"{role}_column"] = plain_name(name)
+        if self.columns.label:
+            choices["closing_answer"] = "label"
+        return choices
+
+    def ids(self, entries: Sequence[Entry], origin: Origin) -> pa.Table:
+        return pa.table({"id": pa.array([self._id(entry, origin) for entry in entries], pa.string())})
+
+    def rows(self, entries: Sequence[Entry], origin: Origin, own: pa.Array | None = None) -> pa.Table:
+        """`own` is the meta column, where the format has it in Arrow already."""
+        root = self.root(origin)
+        rows = [self._row(entry, origin, root) for entry in entries]
+        table = pa.Table.from_pylist(rows, ROW_SCHEMA)
+        if self.meta_type is None:
+            return table
+        if own is None:
+            own = meta.from_values(
+                (entry.values for entry in entries), self.meta_type, set(self.columns.read)
+            )
+        if self.columns.label:
+            own = meta.with_field(own, self.columns.label, [row.get("label") for row in rows])
+        return table.append_column("meta", redacted_array(own))
+
+    def root(self, origin: Origin) -> str:
+        """The folder that relative paths start from."""
+        return self.settings.image_root or posixpath.dirname(origin.location)
+
+    @cached_property
+    def watched(self) -> list[str]:
+        """Columns that no request is made from, but that can make a row fail."""
+        names = {*self.unseen, *self.columns.clips, *USUAL_CLIPS, GROUNDED_OBJECTS}
+        return sorted(names.difference(self.columns.read))
+
+    def failed_row(self, row_id: str, cause: str) -> pa.Table:
+        table = pa.Table.from_pylist([{"id": unicode_text(row_id), "error": unicode_text(cause)}], ROW_SCHEMA)
+        return table if self.meta_type is None else table.append_column("meta", pa.nulls(1, self.meta_type))
+
+    def id_columns(self, origin: Origin) -> list[str]:
+        """The columns that ids are made from."""
+        if self.columns.id:
+            return [self.columns.id]
+        return [] if self.is_numbered(origin) else self.columns.read
+
+    @property
+    def numbers_rows(self) -> bool:
+        """Whether a row without an id is known by its place, if it has a fixed one."""
+        return self.settings.number_rows or (bool(self.columns.media) and not self.columns.by_path)
+
+    def is_numbered(self, origin: Origin) -> bool:
+        return bool(origin.name) and self.numbers_rows
+
+    def _id(self, entry: Entry, origin: Origin) -> str:
+        if self.columns.id:
+            name = cell_id(entry.values.get(self.columns.id))
+        else:
+            name = None if self.is_numbered(origin) else self._id_from_content(entry.values)
+        if name:
+            return unicode_text(name)
+        return unicode_text(f"{origin.name}:{entry.number}") if origin.name else "(no id)"
+
+    def _id_from_content(self, values: dict[str, Any]) -> str:
+        """The image's path, and a digest of the row's text: unlike a row number, it survives an edit."""
+        texts = [values.get(name) for name in self.columns.texts]
+        return image_id(self.columns.media_value(values)) + text_suffix(texts)
+
+    def _row(self, entry: Entry, origin: Origin, root: str) -> dict[str, Any]:
+        row_id, error = self._id(entry, origin), entry.error
+        if error is None:
+            try:
+                return {"id": row_id, **self._content(entry.values, root)}
+            except ValueError as cause:
+                error = str(cause)
+        return {"id": row_id, "error": unicode_text(redacted_text(error))}
+
+    def _content(self, values: dict[str, Any], root: str) -> dict[str, Any]:
+        columns = self.columns
+        if columns.id and not cell_id(values.get(columns.id)):
+            raise ValueError(f"the row has no text or number in its id column {columns.id!r}")
+        if late := [name for name in self.unseen.intersection(values) if is_filled(values[name])]:
+            raise ValueError(
+                f"the corpus's first rows have nothing in the column {min(late)!r}, so it was not "
+                "considered for the model's input; move this row to the top"
+            )
+        if self.misfits == "refused":
+            kinds = {field.name: field.type for field in self.meta_type or ()}
+            if extra := list(meta.fit(values, kinds, set(columns.read))[1]):
+                raise ValueError(f"the store has no place for this row's {extra[0]!r}; use a new output")
+        return RowReader(columns, self.settings, self.default_prompt).content(values, root)

@@ -1,0 +1,1 @@
+"""Exports a store's features in other formats."""

@@ -1,0 +1,1 @@
+"""The files of a store: its manifest, shards, index, failures and leases."""

@@ -1,0 +1,1 @@
+"""Reads a store as records, matrices, tables and datasets."""

@@ -1,0 +1,127 @@
+"""What `Store.shuffled` returns."""
+
+import os
+from collections.abc import Iterator
+from numbers import Integral
+from typing import NotRequired, TypedDict
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from vlmtap.errors import UsageError
+from vlmtap.store.format.token_row_group import CARRIERS
+from vlmtap.store.read.scan import ColumnScan
+from vlmtap.store.read.shuffle.buffer import shuffled_batches
+from vlmtap.store.read.shuffle.partition import RankPartition, overlaps
+from vlmtap.store.read.shuffle.prefetch import read_ahead
+from vlmtap.store.read.shuffle.row_group_ranges import find_row_group_ranges, read_row_group_range
+
+_STRETCHES_IN_BUFFER = 32
+_MOST_AHEAD_BYTES = 12 << 20
+_LABEL_BYTES = 32
+"""A buffered row's id pointer, position and mask, and the indices that shuffle it."""
+
+
+class TokenBatch(TypedDict):
+    features: torch.Tensor
+    """`[rows, width]`, in the model's dtype."""
+    ids: np.ndarray
+    """The `str` id of each row's request."""
+    positions: torch.Tensor
+    is_image: torch.Tensor
+    indices: NotRequired[torch.Tensor]
+    """For a top-k tap, the column of each value."""
+
+
+class ShuffledTokens(IterableDataset[TokenBatch]):
+    """Batches that hold every row once an epoch, over all ranks and DataLoader workers together."""
+
+    def __init__(
+        self,
+        scan: ColumnScan,
+        batch_size: int,
+        seed: int,
+        buffer_bytes: int,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        _check_whole("batch_size", batch_size, 1)
+        _check_whole("seed", seed, 0)
+        value_bytes = CARRIERS[scan.column.dtype].itemsize + 4 * scan.column.has_indices
+        row_bytes = scan.column.width * value_bytes + _LABEL_BYTES
+        self._capacity = int(buffer_bytes // row_bytes)
+        if self._capacity < batch_size:
+            raise UsageError(
+                f"a batch of {batch_size:,} rows needs {batch_size * row_bytes:,} bytes of buffer; "
+                "raise buffer_bytes, or lower batch_size"
+            )
+        self._scan, self._seed = scan, seed
+        self._ahead_bytes = min(int(buffer_bytes) // 8, _MOST_AHEAD_BYTES)
+        self._group_ranges = find_row_group_ranges(scan, self._capacity // _STRETCHES_IN_BUFFER)
+        rows = sum(group_range.rows for group_range in self._group_ranges)
+        self._share = RankPartition(rows, batch_size, rank, world_size)
+        if rows // world_size < self._share.batches:
+            raise UsageError(
+                f"{rows:,} rows in batches of {batch_size:,} would leave one of {world_size} ranks with an "
+                "empty batch; use fewer ranks or larger batches"
+            )
+        # Shared, so that `set_epoch` reaches a DataLoader's persistent workers.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's order. Call it with the same number on every rank."""
+        _check_whole("epoch", epoch, 0)
+        self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        """Batches in an epoch, which is the same on every rank."""
+        return self._share.batches
+
+    def __iter__(self) -> Iterator[TokenBatch]:
+        info = get_worker_info()
+        wanted, sizes = self._share.of_worker(*((info.id, info.num_workers) if info else (0, 1)))
+        epoch = int(self._epoch)
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._group_ranges))
+        line = [self._group_ranges[index] for index in order]
+        parts = overlaps((group_range.rows for group_range in line), wanted)
+        pieces = (
+            piece for index, rows in parts for piece in read_row_group_range(self._scan, line[index], rows)
+        )
+        rng = np.random.default_rng([self._seed, epoch, wanted.stop])
+        dtype = getattr(torch, self._scan.column.dtype)
+        for batch in shuffled_batches(
+            read_ahead(pieces, self._ahead_bytes), len(wanted), sizes, self._capacity, rng
+        ):
+            tensors = TokenBatch(
+                features=torch.from_numpy(batch["features"]).view(dtype),
+                ids=batch["ids"],
+                positions=torch.from_numpy(batch["positions"]),
+                is_image=torch.from_numpy(batch["is_image"]),
+            )
+            if "indices" in batch:
+                tensors["indices"] = torch.from_numpy(batch["indices"])
+            yield tensors
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The given rank and number of ranks, or else those of torch.distributed."""
+    if rank is None and world_size is None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise UsageError(
+                "WORLD_SIZE is set but torch.distributed has not started, so every rank would read every "
+                "row; call init_process_group first, or give rank and world_size"
+            )
+        return 0, 1
+    if rank is None or world_size is None or not 0 <= rank < world_size:
+        raise UsageError(
+            f"give rank and world_size, with 0 <= rank < world_size, not {rank} and {world_size}"
+        )
+    return rank, world_size
+
+
+def _check_whole(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -1,0 +1,24 @@
+"""Reading in a thread of its own, beside the shuffling and the training."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from vlmtap.store.format.token_row_group import Rows
+
+
+def read_ahead(pieces: Iterator[Rows], most_bytes: int) -> Iterator[Rows]:
+    """Holds about `most_bytes`. Pieces pass between the threads in bundles, since each handover is slow."""
+
+    def bundle() -> list[Rows]:
+        taken, size = [], 0
+        while size <= most_bytes // 3 and (piece := next(pieces, None)) is not None:
+            taken.append(piece)
+            size += piece["features"].nbytes
+        return taken
+
+    with ThreadPoolExecutor(1, "read-ahead") as thread:
+        waiting = deque(thread.submit(bundle) for _ in range(2))
+        while taken := waiting.popleft().result():
+            waiting.append(thread.submit(bundle))
+            yield from taken

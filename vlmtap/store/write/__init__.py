@@ -1,0 +1,1 @@
+"""Writes a store, so that each row is stored exactly once."""

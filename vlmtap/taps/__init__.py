@@ -1,0 +1,1 @@
+"""The tap language: taps, edits, heads, and the shapes that operations give."""

@@ -1,0 +1,269 @@
+"""Linear layers and sparse autoencoders' encoders, read as their libraries save them."""
+
+import hashlib
+import json
+import re
+import zipfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from vlmtap.errors import UsageError
+from vlmtap.taps.head_points import ANY_POINT
+from vlmtap.taps.shapes import HeadShape
+
+_WEIGHT_FILES = ("sae_weights.safetensors", "sae.safetensors", "params.safetensors", "params.npz")
+_SAE_LENS_KINDS = (
+    *("standard", "jumprelu", "topk", "gated"),
+    *("transcoder", "skip_transcoder", "jumprelu_transcoder", "jumprelu_skip_transcoder"),
+)
+_SAE_LENS_SCALINGS = ("none", "layer_norm", "constant_norm_rescale")
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
+_SAE_LENS_HOOK_KEYS = ("hf_hook_name", "hook_name", "hook_point")
+_GEMMA_SCOPE_HOOKS = {"res": "hook_resid_post", "mlp": "hook_mlp_out", "att": "attn.hook_z"}
+_Weights = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: torch.Tensor
+    """`[outputs, inputs]`, in float32 like the rest."""
+    bias: torch.Tensor
+    centre: torch.Tensor | None = None
+    """Taken from each row, once it is scaled."""
+    threshold: torch.Tensor | None = None
+    """An autoencoder's latents are zero unless they are positive and above this."""
+    scaling: str = "none"
+    top: int | None = None
+    """How many latents of a row are kept."""
+    grouped: bool = False
+    """They are the largest of each of so many equal groups."""
+    activation: str | None = None
+    """A dense module's, by its name in `torch.nn`."""
+    trained_on: str | None = None
+    """The hook or module path whose rows an autoencoder was trained on, if its files say."""
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        if self.scaling == "layer_norm":
+            rows = (rows - rows.mean(-1, keepdim=True)) / (rows.std(-1, keepdim=True) + 1e-5)
+        elif self.scaling == "constant_norm_rescale":
+            rows = torch.nn.functional.normalize(rows, dim=-1) * rows.shape[-1] ** 0.5
+        rows = torch.nn.functional.linear(
+            rows if self.centre is None else rows - self.centre, self.weight, self.bias
+        )
+        if self.activation:
+            rows = getattr(torch.nn, self.activation)()(rows)
+        if self.threshold is not None:
+            rows.mul_(rows > self.threshold.clamp(min=0)).abs_()  # A product, so that NaN stays NaN.
+        if self.top is None:
+            return rows
+        groups = rows.unflatten(-1, (self.top if self.grouped else 1, -1))
+        values, places = groups.topk(1 if self.grouped else self.top, sorted=False)
+        return groups.zero_().scatter_(-1, places, values).flatten(-2)
+
+    def to(self, device: torch.device) -> "Head":
+        moved: dict[str, Any] = {
+            name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)
+        }
+        return replace(self, **moved)
+
+    def shape(self) -> HeadShape:
+        """Stores keep the digest, so how it is made must never change."""
+        digest = hashlib.sha256(
+            repr((self.scaling, self.top, self.grouped)).encode() + (self.activation or "").encode()
+        )
+        for tensor in (self.weight, self.bias, self.centre, self.threshold):
+            digest.update(repr(None if tensor is None else list(tensor.shape)).encode())
+            digest.update(b"" if tensor is None else tensor.contiguous().numpy().data)
+        return HeadShape(self.weight.shape[1], len(self.weight), digest.hexdigest()[:32], self.trained_on)
+
+
+def read_head(name: str, location: str) -> Head:
+    """`location` is a file of weights, or the folder that holds it. It may end in `@any`."""
+    try:
+        any_point = location.endswith(ANY_POINT) and not Path(location).exists()
+        path = _weight_file(Path(location.removesuffix(ANY_POINT) if any_point else location).absolute())
+        head = _recognise(_read_weights(path), path)
+        _check(head)
+        return replace(head, trained_on=None) if any_point else head
+    except (safetensors.SafetensorError, zipfile.BadZipFile):
+        problem = "it is damaged or no safetensors file, and a pickle is never read; save it with safetensors"
+    except KeyError as error:
+        problem = f"it has no {error.args[0]}"
+    except (OSError, ValueError, RuntimeError) as error:
+        problem = str(error)
+    raise UsageError(f"cannot read the head {name} from {location}: {problem}")
+
+
+def _weight_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    named = [path / name for name in _WEIGHT_FILES if (path / name).exists()]
+    files = named or list(path.glob("*.safetensors"))
+    if len(files) != 1:
+        raise ValueError(f"the folder has {len(files)} files of weights; name one file, or its own folder")
+    return files[0]
+
+
+def _read_weights(path: Path) -> _Weights:
+    if path.suffix == ".npz":
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            # The first Gemma Scope has the second's names, but for their case.
+            return {key.lower(): torch.from_numpy(np.asarray(arrays[key], np.float32)) for key in arrays}
+    # Copies, because a mapped file that is written again would change the head under its digest.
+    weights = safetensors.torch.load_file(path)
+    return {key: value.to(torch.float32, copy=True) for key, value in weights.items()}
+
+
+def _read_config(weights: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(weights.with_name("cfg.json").read_bytes())
+    except FileNotFoundError:
+        raise KeyError("cfg.json beside it, which says how to encode") from None
+    except ValueError:
+        config = None
+    if not isinstance(config, dict):
+        raise ValueError("its cfg.json is not a JSON object")
+    return config
+
+
+def _check(head: Head) -> None:
+    if head.weight.ndim != 2 or not head.weight.numel():
+        raise ValueError(f"its weight is {list(head.weight.shape)}, not [outputs, inputs]")
+    outputs, inputs = head.weight.shape
+    for part, size in ((head.bias, outputs), (head.centre, inputs), (head.threshold, outputs)):
+        if part is not None and part.shape != (size,):
+            raise ValueError(f"a vector of {list(part.shape)} does not fit its {inputs} by {outputs} weight")
+    # An infinite threshold only switches its latent off.
+    threshold = None if head.threshold is None else head.threshold.clamp(0, 1)
+    if not all(
+        part is None or part.isfinite().all() for part in (head.weight, head.bias, head.centre, threshold)
+    ):
+        raise ValueError("its weights are not all finite")
+    top = 1 if head.top is None else head.top
+    if type(top) is not int or not 0 < top <= outputs or (head.grouped and outputs % top):
+        raise ValueError(f"its k of {top!r} does not fit its {outputs} latents")
+
+
+def _recognise(weights: _Weights, path: Path) -> Head:
+    if "w_enc" in weights:  # Gemma Scope
+        head = Head(weights["w_enc"].t().contiguous(), weights["b_enc"], threshold=weights["threshold"])
+        return replace(head, trained_on=_gemma_scope_hook(path))
+    if "W_enc" in weights or path.name == "sae_weights.safetensors":
+        config = _read_config(path)
+        return replace(_from_sae_lens(weights, config), trained_on=_sae_lens_hook(config))
+    if "encoder.weight" in weights and "b_dec" in weights:
+        config = _read_config(path)
+        return replace(_from_sparsify(weights, config), trained_on=_sparsify_hook(path, config))
+    layer = next((key.removesuffix("weight") for key in weights if key.rpartition(".")[2] == "weight"), None)
+    if layer is None or weights.keys() - {f"{layer}weight", f"{layer}bias"}:
+        raise ValueError(
+            f"it holds {', '.join(sorted(weights)[:6]) or 'nothing'}; a head is one linear layer's weight "
+            "and bias, or an autoencoder of SAELens, sparsify or Gemma Scope"
+        )
+    weight = torch.atleast_2d(weights[f"{layer}weight"])
+    bias = torch.atleast_1d(weights.get(f"{layer}bias", torch.zeros(len(weight))))
+    return Head(weight, bias, activation=_dense_activation(path) if layer == "linear." else None)
+
+
+def _optional_config(weights: Path) -> dict[str, Any]:
+    file = weights.with_name("config.json")
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    if not isinstance(config, dict):
+        raise ValueError("its config.json is not a JSON object")
+    return config
+
+
+def _sae_lens_hook(config: dict[str, Any]) -> str | None:
+    """Since its version 6, SAELens keeps the hook under `metadata`."""
+    metadata = config.get("metadata")
+    settings = config | metadata if isinstance(metadata, dict) else config
+    return next((str(settings[key]) for key in _SAE_LENS_HOOK_KEYS if settings.get(key)), None)
+
+
+def _sparsify_hook(weights: Path, config: dict[str, Any]) -> str | None:
+    """sparsify names the folder after the module. A folder that was renamed says nothing."""
+    folder = weights.parent.parent if re.fullmatch(r"seed\d+", weights.parent.name) else weights.parent
+    if not re.fullmatch(r"(\w+\.)*((layers?|blocks|h)\.\d+(\.\w+)*|embed_tokens)", folder.name):
+        return None
+    return f"{folder.name}.input" if config.get("transcode") else folder.name
+
+
+def _gemma_scope_hook(weights: Path) -> str | None:
+    """The first Gemma Scope has no config: its folders give the block, and its repository's name the hook."""
+    if hook := _optional_config(weights).get("hf_hook_point_in"):
+        return str(hook)
+    if not (blocks := re.findall(r"/layer_(\d+)[/_]width_", str(weights))):
+        return "hook_embed" if "/embedding/width_" in str(weights) else None
+    site = re.search(r"gemma-scope-\w+-(?:pt|it)-(res|mlp|att)\b", str(weights))
+    return f"blocks.{blocks[-1]}.{_GEMMA_SCOPE_HOOKS[site[1]]}" if site else f"layer_{blocks[-1]}"
+
+
+def _dense_activation(weights: Path) -> str | None:
+    """sentence-transformers keeps it beside a dense module's weights."""
+    config = _optional_config(weights)
+    if "in_features" not in config:
+        return None
+    name = config.get("activation_function", "torch.nn.Tanh")
+    activation = name.rpartition(".")[2] if name.startswith("torch.") else name
+    if activation not in _ACTIVATIONS or config.get("use_residual"):
+        raise ValueError(f"a dense module needs one of {', '.join(_ACTIVATIONS)}, and no residual")
+    return activation
+
+
+def _from_sae_lens(weights: _Weights, config: dict[str, Any]) -> Head:
+    """Scales are worked out in float64, or the digest would depend on how a processor rounds."""
+    kind, scaling = _sae_lens_kind(config), config.get("normalize_activations") or "none"
+    if scaling not in _SAE_LENS_SCALINGS:
+        fold = "whitening" if scaling == "covariance_whitening" else "norm_scaling_factor"
+        raise ValueError(
+            f"its normalize_activations is {scaling}, whose statistics are not in its files; "
+            f"call fold_activation_{fold} and save it again"
+        )
+    weight = weights["W_enc"].t().contiguous()
+    centred = config.get("apply_b_dec_to_input", True) and "transcoder" not in kind
+    centre = weights["b_dec"] if centred else None
+    if kind == "gated":  # Its gate and its magnitude share their directions, so the gate is a threshold.
+        scale, bias = _exp(weights["r_mag"]), weights["b_mag"]
+        return Head(weight * scale[:, None], bias, centre, bias - scale * weights["b_gate"], scaling)
+    bias = weights["b_enc"]
+    if "jumprelu" in kind:
+        threshold = _exp(weights["log_threshold"]) if "log_threshold" in weights else weights["threshold"]
+        return Head(weight, bias, centre, threshold, scaling)
+    if kind != "topk":
+        return Head(weight, bias, centre, torch.zeros_like(bias), scaling)
+    if config.get("rescale_acts_by_decoder_norm"):
+        scale = torch.linalg.vector_norm(weights["W_dec"], dim=-1, dtype=torch.float64).float()
+        weight, bias = weight * scale[:, None], bias * scale
+    top = (config.get("activation_fn_kwargs") or {}).get("k") or config["k"] or 0
+    return Head(weight, bias, centre, torch.zeros_like(bias), scaling, top)
+
+
+def _exp(values: torch.Tensor) -> torch.Tensor:
+    return values.double().exp().float()
+
+
+def _sae_lens_kind(config: dict[str, Any]) -> str:
+    kind = str(config.get("architecture", "standard"))
+    # Before its version 6, top-k was an activation of the standard kind.
+    activation = config.get("activation_fn_str", config.get("activation_fn", "relu"))
+    if "batchtopk" in kind:
+        raise ValueError(f"it is {kind}, whose rows depend on their batch; save it with save_inference_model")
+    if kind not in _SAE_LENS_KINDS or activation not in ("relu", "topk"):
+        named = activation if kind in _SAE_LENS_KINDS else kind
+        raise ValueError(f"it is {named}; standard, jumprelu, topk, gated and transcoders can be read")
+    return "topk" if activation == "topk" else kind
+
+
+def _from_sparsify(weights: _Weights, config: dict[str, Any]) -> Head:
+    activation = "signed" if config.get("signed") else config.get("activation", "topk")
+    if activation not in ("topk", "groupmax"):
+        raise ValueError(f"its activation is {activation}; topk and groupmax can be read")
+    weight, bias = weights["encoder.weight"], weights["encoder.bias"]
+    centre = None if config.get("transcode") else weights["b_dec"]
+    top, grouped = config["k"] or 0, activation == "groupmax"
+    return Head(weight, bias, centre, torch.zeros_like(bias), top=top, grouped=grouped)

@@ -1,0 +1,93 @@
+"""What each operation of a tap makes of its rows' shape, and which chains make no sense."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from vlmtap.errors import BadRequestError
+from vlmtap.taps.parser import POOLS, Op, Slice
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    inputs: int
+    outputs: int
+    digest: str
+    """Of its weights and of all else that changes its result."""
+    trained_on: str | None = None
+    """The only place in the model that it may be applied to, as its files name it."""
+
+
+@dataclass(frozen=True)
+class OpSizes:
+    """The sizes of the modules that operations apply."""
+
+    width: int = 0
+    vocabulary: int = 0
+    heads: Mapping[str, HeadShape] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    columns: Literal["stream", "normed", "vocabulary", "other"]
+    """The final norm takes the first, and the output head the first two."""
+    one_row: bool
+    indexed: bool = False
+
+
+def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
+    """Also gives the operation with its columns counted from the first."""
+    if op.name in POOLS:
+        _require(not shape.one_row, f"{op} has only one row to pool; select more tokens, or drop it")
+        return op, replace(shape, one_row=True, indexed=False)
+    match op:
+        case Op("norm"):
+            _require(shape.columns != "normed", "these rows have passed the final norm already; drop +norm")
+            _require(shape.columns == "stream", f"+norm takes {_stream(op_sizes)}")
+            return op, Shape(shape.width, "normed", shape.one_row)
+        case Op("logits"):
+            fits = shape.columns in ("stream", "normed")
+            _require(fits, f"+logits takes {_stream(op_sizes)}")
+            return op, Shape(op_sizes.vocabulary, "vocabulary", shape.one_row)
+        case Op("head", (str() as name,)):
+            _require(name in op_sizes.heads, f"the engine has no head {name!r}; give it --head {name}=PATH")
+            head = op_sizes.heads[name]
+            _require(head.inputs == shape.width, f"{op} takes {head.inputs} columns, and gets {shape.width}")
+            columns: Literal["stream", "other"] = "stream" if head.outputs == op_sizes.width else "other"
+            return op, Shape(head.outputs, columns, shape.one_row)
+        case Op("top", (int() as count,)):
+            _require(count <= shape.width, f"{op} gets only {shape.width} columns")
+            return op, Shape(count, "other", shape.one_row, indexed=True)
+        case Op("cols"):
+            op, width = _counted(op, shape)
+            return op, replace(shape, width=width, columns="other")
+        case Op("l2"):
+            _require(shape.width > 1, "+l2 of one column leaves only its sign")
+        case Op("softmax" | "logsoftmax"):
+            _require(shape.width > 1, f"{op} of one column is the same for every row")
+            return op, replace(shape, columns="vocabulary" if shape.columns == "vocabulary" else "other")
+    return op, replace(shape, columns="stream" if shape.columns == "normed" else shape.columns)
+
+
+def _counted(op: Op, shape: Shape) -> tuple[Op, int]:
+    if op.span:
+        kept = range(shape.width)[op.span.start : op.span.stop]
+        _require(bool(kept), f"{op} selects none of the {shape.width} columns")
+        return replace(op, span=Slice(kept.start, kept.stop)), len(kept)
+    for column in op.args:
+        if isinstance(column, str):
+            _require(shape.columns == "vocabulary", f"{op} names tokens, so +logits must come before it")
+        else:
+            _require(-shape.width <= column < shape.width, f"{op} gets only {shape.width} columns")
+    columns = tuple(column if isinstance(column, str) else column % shape.width for column in op.args)
+    return replace(op, args=columns), len(columns)
+
+
+def _stream(op_sizes: OpSizes) -> str:
+    return f"whole rows of the residual stream, {op_sizes.width} wide, such as those of layer.N or projector"
+
+
+def _require(holds: bool, reason: str) -> None:
+    if not holds:
+        raise BadRequestError(reason)

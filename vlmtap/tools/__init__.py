@@ -1,0 +1,1 @@
+"""What the `doctor` and `search` commands do."""

@@ -1,0 +1,79 @@
+"""A contact sheet: the query, then each hit's image with its cosine and id."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from vlmtap.errors import BadRequestError, UsageError
+from vlmtap.io.images import decode_image
+from vlmtap.tools.search.neighbours import Hit
+
+_SUFFIXES = (".png", ".jpg", ".jpeg")
+_SIDE, _CAPTION, _GAP, _COLUMNS = 192, 40, 12, 6
+
+
+def check_sheet(path: Path, image_root: Path | None, has_meta: bool) -> None:
+    """Refuse now what would otherwise fail after the engine's slow start."""
+    if path.suffix.lower() not in _SUFFIXES or not path.parent.is_dir():
+        raise UsageError(f"cannot write the sheet {path}; name a .png or .jpg file in a folder that exists")
+    if not (has_meta if image_root is None else image_root.is_dir()):
+        raise UsageError("a store keeps no pixels; give --image-root, the folder that its paths start from")
+
+
+def draw_sheet(
+    path: Path,
+    query: Path | str,
+    hits: Sequence[Hit],
+    files: Sequence[Path | None],
+    white_level: int | None = None,
+) -> int:
+    """`query` is an image file or a text. Returns how many hits have no image among `files`."""
+    pictures = [_thumbnail(file, white_level) if file else None for file in files]
+    if isinstance(query, Path):
+        cells = [(_thumbnail(query, white_level), "query", query.name)]
+    else:
+        cells = [(_card(query), "query", "")]
+    for rank, (hit, picture) in enumerate(zip(hits, pictures, strict=True), 1):
+        cells.append((picture, f"{rank}.  {hit.cosine:.4f}", hit.id))
+
+    width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
+    columns = min(len(cells), _COLUMNS)
+    sheet = Image.new("RGB", (_GAP + columns * width, _GAP + -(-len(cells) // columns) * height), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+    for index, (picture, title, name) in enumerate(cells):
+        left, top = _GAP + index % columns * width, _GAP + index // columns * height
+        sheet.paste(picture or _card("no image"), (left, top))
+        draw.text((left, top + _SIDE + 4), f"{title}\n{_tail(name, font)}", "black", font)
+    try:
+        sheet.save(path)
+    except OSError as error:
+        raise UsageError(f"cannot write the sheet {path}: {error.strerror or error}") from None
+    return sum(picture is None for picture in pictures)
+
+
+def _thumbnail(path: Path, white_level: int | None) -> Image.Image | None:
+    try:
+        picture = Image.fromarray(decode_image(path.read_bytes(), white_level))
+    except (OSError, BadRequestError):
+        return None
+    scale = _SIDE / max(picture.size)
+    fitted = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
+    return ImageOps.pad(fitted, (_SIDE, _SIDE), color="whitesmoke")
+
+
+def _card(text: str) -> Image.Image:
+    card = Image.new("RGB", (_SIDE, _SIDE), "whitesmoke")
+    lines = textwrap.fill(text, width=22, max_lines=9, placeholder="...")
+    ImageDraw.Draw(card).text((8, 8), lines, "black", ImageFont.load_default(15))
+    return card
+
+
+def _tail(name: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> str:
+    """As much of a name's end as fits under its image."""
+    name = " ".join(name.split())
+    shown = name[-_SIDE:]
+    while font.getlength(f"...{shown}") > _SIDE:
+        shown = shown[1:]
+    return name if shown == name else f"...{shown}"

@@ -1,0 +1,34 @@
+"""The plan of an engine that runs for one query."""
+
+from typing import Any
+
+from vlmtap.actors.planning.hardware import machine_has_gpus
+from vlmtap.actors.planning.plan import EnginePlan, plan_engine
+from vlmtap.errors import UsageError
+from vlmtap.store import Manifest
+from vlmtap.tools.search.identity import difference, engine_settings, head_difference
+from vlmtap.types.request import Request
+
+
+def plan_query_engine(store: Manifest, flags: dict[str, Any], request: Request) -> EnginePlan:
+    """An engine like the store's. `flags` are the engine settings that a store does not record."""
+    settings = engine_settings(store.settings, flags)
+    generate = request.sampling.max_new_tokens > 0
+    plan = plan_engine(
+        settings,
+        request.taps,
+        generate,
+        gpu=machine_has_gpus(),
+        recorded=store.settings,
+        edit_settings=request.edit_settings,
+    )
+    heads = {name: head.digest for name, head in plan.info.catalog.op_sizes.heads.items()}
+    found = difference(store.settings, plan.info.identity, store.model_files, plan.info.model_files)
+    if found := found or head_difference(store.settings, request.taps[0], heads):
+        raise UsageError(f"the query would be embedded with {found}; use the files and flags that made it")
+    if store.settings.get("embedding") not in (
+        None,
+        (recipe := plan.info.catalog.embedding) and recipe.digest,
+    ):
+        raise UsageError("the model now defines another embedding than the store's; restore its files")
+    return plan

@@ -1,0 +1,107 @@
+"""From an image or a text to the request that the store's own job would have made of it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from vlmtap.corpus.answer_use import changes_with_answer
+from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
+from vlmtap.errors import BadRequestError, UsageError
+from vlmtap.io.images import decode_image
+from vlmtap.jobs.rows import rows_to_requests
+from vlmtap.taps.parser import parse_tap
+from vlmtap.tools.search.identity import store_editing
+from vlmtap.types.embedding import as_query, is_embedding
+from vlmtap.types.record import Column
+from vlmtap.types.request import Request
+from vlmtap.types.settings import PromptSettings, SamplingSettings, take_settings
+
+
+def query_request(
+    settings: dict[str, Any],
+    column: Column,
+    image: Path | None,
+    text: str | None,
+    tensors: Mapping[str, Any] | None = None,
+    system: str | None = None,
+    answer: str | None = None,
+) -> Request:
+    """`settings` are the store's. A text takes the place of the store's prompt.
+
+    `system` and `answer` stand for the cells that the store's rows had. An empty one is an empty cell.
+    """
+    tap = parse_tap(as_query(column.tap))
+    selections = (*tap.selections, *tap.queries)
+    if "answer" in selections and not answer:
+        raise UsageError(f"{column.tap} pools a supplied answer; give the query's with --answer")
+    if image is None and ("image" in selections or not column.per_token):
+        raise UsageError(
+            f"{column.tap} pools an image's rows, which a text lacks; give --image, "
+            "or search a tap such as final:last"
+        )
+    if text is None and column.per_token and not is_embedding(column.tap) and _had_own_prompts(settings):
+        raise UsageError("the store's rows had their own prompts; give the one for this image with --text")
+    _check_own_parts(settings, column, system, answer)
+    prompt_settings = take_settings(
+        PromptSettings, settings | ({"system": unicode_text(system)} if system else {})
+    )
+    row = {
+        "id": "query",
+        "images": [] if image is None else [{"data": _read(image, settings.get("white_level"))}],
+        "prompt": text and unicode_text(text),
+        "answer": unicode_text(answer) if answer else None,
+    }
+    requests, failures = rows_to_requests(
+        pa.Table.from_pylist([row], ROW_SCHEMA),
+        prompt_settings,
+        take_settings(SamplingSettings, settings),
+        (f"{column.name}={as_query(column.tap)}",),
+        store_editing(settings, tensors or {}),
+    )
+    if failures:
+        raise UsageError(f"cannot search for {image or 'this text'}: {failures[0].cause}")
+    return requests[0]
+
+
+def _had_own_prompts(settings: dict[str, Any]) -> bool:
+    own = {"prompt_column", "messages_column", "prompt_template"}
+    return settings.get("written_by") == "service" or not own.isdisjoint(settings.get("corpus", {}))
+
+
+def _check_own_parts(
+    settings: dict[str, Any], column: Column, system: str | None, answer: str | None
+) -> None:
+    """A query needs the parts that each of the store's rows brought, and may have no others."""
+    read = settings.get("corpus", {})
+    had_turns = "messages_column" in read or settings.get("written_by") == "service"
+    had_answers = "answer_column" in read or ("messages_column" in read and "closing_answer" not in read)
+    if system and not (had_turns or "system_column" in read):
+        raise UsageError("the store's rows had no system message of their own; drop --system")
+    if answer and not (had_answers or settings.get("written_by") == "service"):
+        raise UsageError("the store's rows had no answer appended; drop --answer")
+    if not column.per_token or is_embedding(column.tap):
+        return
+    if system is None and "system_column" in read:
+        raise UsageError(
+            f"the store's rows had their own system messages, from the column {read['system_column']!r}; "
+            "give the query's with --system, or --system '' for none"
+        )
+    if answer is None and had_answers and changes_with_answer(column.tap):
+        source = read.get("answer_column") or read["messages_column"]
+        raise UsageError(
+            f"the store's rows may end in an answer, from the column {source!r}, which {column.tap} sees; "
+            "give the query's with --answer, or --answer '' for none"
+        )
+
+
+def _read(image: Path, white_level: int | None) -> bytes:
+    try:
+        # The engine would refuse it only after loading the model.
+        decode_image(data := image.read_bytes(), white_level)
+    except OSError as error:
+        raise UsageError(f"cannot read {image}: {error.strerror}") from None
+    except BadRequestError as error:
+        raise UsageError(f"cannot search for {image}: {error}") from None
+    return data

@@ -1,0 +1,289 @@
+"""The points that one model offers, and how taps resolve against them."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from vlmtap.errors import BadRequestError
+from vlmtap.taps.edits import Edit, Tensors, named_tensors, parse_edit, tensor_digest
+from vlmtap.taps.head_points import check_head_point
+from vlmtap.taps.parser import DEFAULT_TAP, IMAGE_SELECTIONS, TOKEN_SELECTIONS, Op, Slice, Tap, parse_tap
+from vlmtap.taps.shapes import OpSizes, Shape, shape_after
+from vlmtap.types.embedding import EMBEDDING_POINTS, EmbeddingRecipe
+from vlmtap.types.record import Column
+from vlmtap.types.settings import DType
+
+LOGPROB = "logprob"
+RESERVED_COLUMNS = ("id", "prompt_token_ids", "output_token_ids", "output_text", "meta")
+
+_BLOCKS = re.compile(
+    r"(?P<stack>layer|vision|.+?\.(?:layers?|blocks))\.(?P<index>[-0-9.*,]+?)(?P<part>\.[A-Za-z_].*)?"
+)
+_OTHER_SPACES = re.compile(r"vision\..*|layer\.\d+\.([qkv]|router)")
+"""These may be as wide as the residual stream, but their columns are not its columns."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """A place in the model whose output can be captured."""
+
+    name: str
+    width: int
+    per_token: bool
+    """One row per decoder token, as opposed to rows per image."""
+    listed: bool = True
+    """False for a point that is reached only through its module path."""
+    editable: bool = False
+    units: int = 1
+    """Ranks share out its columns in so many units. Two points of one width may differ in this."""
+
+    @property
+    def is_attention(self) -> bool:
+        return self.name.endswith(".attention")
+
+
+@dataclass(frozen=True)
+class BoundTap:
+    """A tap on one point of one model, with its defaults filled in."""
+
+    tap: Tap
+    point: Point
+    column: Column
+    ops: tuple[Op, ...] = ()
+    """Its POOL, then its operations."""
+    shapes: tuple[Shape, ...] = ()
+    """Before each of those, and after the last."""
+    recipe: EmbeddingRecipe | None = None
+    """For an embedding, whose `tap` is the one that its authors define."""
+
+    @property
+    def reads_head(self) -> bool:
+        return self.point.name == LOGPROB or Op("logits") in self.ops
+
+    @cached_property
+    def kind(self) -> str:
+        """The same for taps that differ only in their block."""
+        tap = replace(self.tap, point=re.sub(r"[0-9]+", "", self.point.name))
+        return f"{self.point.width} {self.point.units} {tap.unnamed}"
+
+
+@dataclass(frozen=True)
+class BoundEdit:
+    edit: Edit
+    point: Point
+
+
+@dataclass(frozen=True)
+class EditCapacity:
+    """The edits that one request can make in a compiled decoder."""
+
+    slots: dict[str, int]
+    """How many at each point."""
+    patches: int
+    """How many of them may set each row to one of its own."""
+
+    @classmethod
+    def needed_by(cls, edits: Sequence[BoundEdit], tensors: Tensors) -> "EditCapacity":
+        inside = [one for one in edits if one.point.per_token]
+        patches = sum(len(one.edit.values(tensors, one.point.width)) > 1 for one in inside)
+        return cls(dict(Counter(one.point.name for one in inside)), patches)
+
+    def check(self, needed: "EditCapacity") -> None:
+        counts = [(self.slots.get(name, 0), count, f"of {name}") for name, count in needed.slots.items()]
+        for most, count, kind in (*counts, (self.patches, needed.patches, "that set several rows")):
+            if count > most:
+                raise BadRequestError(
+                    f"this engine is compiled with room for {most} edits {kind}, not {count}; "
+                    "start it with each such --edit"
+                )
+
+
+@dataclass(frozen=True)
+class Catalog:
+    model: str
+    revision: str | None
+    dtype: DType
+    points: dict[str, Point]
+    block_counts: dict[str, int]
+    """Blocks in `layer`, in `vision`, and in each module path that spells one of the two."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Point names by module path."""
+    refusals: dict[str, str] = field(default_factory=dict)
+    """Why a point or module path cannot be tapped, by a regular expression for its name."""
+    op_sizes: OpSizes = field(default_factory=OpSizes)
+    edit_capacity: EditCapacity | None = None
+    only_editable: dict[str, Point] = field(default_factory=dict)
+    """Points that a compiled engine can edit, and not tap."""
+    embedding: EmbeddingRecipe | None = None
+    default_tap: str = DEFAULT_TAP
+    deepstack_blocks: int = 0
+    """How many of the first decoder blocks have image features added to their output, as in Qwen3-VL."""
+
+    @property
+    def architecture(self) -> dict[str, int]:
+        """What a store records of the model's shape, for exports that have no access to the model."""
+        return {
+            "decoder_blocks": self.block_counts.get("layer", 0),
+            "deepstack_blocks": self.deepstack_blocks,
+        }
+
+    def bind(self, taps: Iterable[str]) -> tuple[BoundTap, ...]:
+        """One bound tap per column, with ranges of blocks expanded."""
+        bound = [self._bind(tap) for text in taps for tap in self._expand(parse_tap(text))]
+        if not bound:
+            raise BadRequestError("give at least one tap, such as final:last")
+        # DuckDB, among other readers, ignores the case of column names.
+        owners = dict.fromkeys(RESERVED_COLUMNS, "a column of the store")
+        for one in bound:
+            name = one.column.name
+            if name.lower() in owners:
+                raise BadRequestError(
+                    f"tap '{one.tap}' and {owners[name.lower()]} are both named {name!r}; "
+                    "drop one, or rename it with NAME="
+                )
+            owners[name.lower()] = f"tap '{one.tap}'"
+        return tuple(bound)
+
+    def bind_edits(
+        self, edits: Sequence[str], tensors: Tensors, max_new_tokens: int = 0
+    ) -> tuple[BoundEdit, ...]:
+        if not edits:
+            return ()
+        bound, whole = [], replace(self, points=self.points | self.only_editable)
+        for edit in map(parse_edit, edits):
+            try:
+                places = [whole._bind(_all_by_default(place)) for place in self._expand(edit.place)]
+            except BadRequestError as error:
+                raise BadRequestError(f"edit '{edit}': {str(error).partition(': ')[2]}") from None
+            if not places[0].point.editable or places[0].recipe:
+                raise BadRequestError(
+                    f"edit '{edit}': {edit.place.point} cannot be edited; edit embed, final, the tower, the "
+                    "projector or, in a decoder with a table, layer.N and its attn, mid and mlp"
+                )
+            # The last token sampled is never fed back.
+            if max_new_tokens > 1 and places[0].point.per_token and edit.needs_the_end:
+                raise BadRequestError(
+                    f"edit '{edit}': which rows these are depends on where generation ends; "
+                    "count from the start, or select prompt first"
+                )
+            bound += [BoundEdit(replace(edit, place=place.tap), place.point) for place in places]
+        for one in bound:
+            one.edit.values(tensors, one.point.width)
+        if self.edit_capacity is not None:
+            self.edit_capacity.check(EditCapacity.needed_by(bound, tensors))
+        return tuple(bound)
+
+    def recorded(self, taps: Iterable[str], edits: Sequence[str], tensors: Tensors) -> dict[str, Any]:
+        """The heads and edits that these features depend on, as a store records them."""
+        bound_taps = self.bind(taps)
+        used = {name for bound in bound_taps for name in bound.tap.heads}
+        settings = {
+            "embedding": next((bound.recipe.digest for bound in bound_taps if bound.recipe), None),
+            "heads": {name: self.op_sizes.heads[name].digest for name in sorted(used)},
+            "edits": [str(bound.edit) for bound in self.bind_edits(edits, tensors)],
+            "tensors": {
+                name: tensor_digest(values) for name, values in named_tensors(edits, tensors).items()
+            },
+        }
+        return {name: value for name, value in settings.items() if value}
+
+    def _expand(self, tap: Tap) -> list[Tap]:
+        match = _BLOCKS.fullmatch(tap.point)
+        if not match or match["stack"] not in self.block_counts:
+            return [tap]
+        span = Slice(None, None) if match["index"] == "*" else Slice.parse(match["index"])
+        count = self.block_counts[match["stack"]]
+        blocks: Sequence[int]
+        if span is not None:
+            blocks = range(count)[span.start : span.stop]
+        elif re.fullmatch(r"-?\d{1,9}(,-?\d{1,9})+", match["index"]):
+            blocks = [n + count if -count <= n < 0 else n for n in map(int, match["index"].split(","))]
+        else:
+            return [tap]
+        if not blocks:
+            raise BadRequestError(f"tap '{tap}' selects none of the model's {count} blocks")
+        part = match["part"] or ""
+        return [
+            replace(tap, point=f"{match['stack']}.{block}{part}", name=tap.name and f"{tap.name}_{block}")
+            for block in blocks
+        ]
+
+    def _bind(self, tap: Tap) -> BoundTap:
+        if self.embedding and tap.point in EMBEDDING_POINTS:
+            bound = self._bind(self.embedding.expand(tap))
+            column = replace(bound.column, name=tap.column_name, tap=tap.unnamed)
+            return replace(bound, column=column, recipe=self.embedding)
+        point = self._find(tap)
+        if point.is_attention:
+            tap = replace(_all_by_default(tap), queries=tap.queries or ("last",))
+        elif tap.queries:
+            raise BadRequestError(f"tap '{tap}': only layer.N.attention takes [QUERIES]")
+        tap = replace(tap, selections=tap.selections or ("last" if point.per_token else "all",))
+        foreign: tuple[str, ...] = IMAGE_SELECTIONS
+        own: tuple[str, ...] = TOKEN_SELECTIONS
+        if not point.per_token:
+            foreign, own = own, foreign
+        for selection in (*tap.selections, *tap.queries):
+            if selection in foreign:
+                raise BadRequestError(
+                    f"tap '{tap}': {selection} does not apply to {tap.point}; "
+                    f"use all, {', '.join(own)}, A..B or sampleK"
+                )
+        if point.name == LOGPROB and "image" in tap.selections:
+            raise BadRequestError(f"tap '{tap}': the tokens that an image fills have no probability")
+        ops, shapes = self._chain(tap, point)
+        computed = tap.one_row or tap.ops or point.is_attention or point.name == LOGPROB
+        dtype: DType = "float32" if computed else self.dtype
+        column = Column(tap.column_name, tap.unnamed, shapes[-1].width, dtype, tap.one_row, point.per_token)
+        return BoundTap(tap, point, column, ops, shapes)
+
+    def _chain(self, tap: Tap, point: Point) -> tuple[tuple[Op, ...], tuple[Shape, ...]]:
+        shape = Shape(point.width, "other", one_row=not tap.pool and replace(tap, ops=()).one_row)
+        if point.width == self.op_sizes.width and not _OTHER_SPACES.fullmatch(point.name):
+            shape = replace(shape, columns="normed" if point.name == "final" else "stream")
+        ops, shapes = [], [shape]
+        try:
+            for op in (Op(tap.pool), *tap.ops) if tap.pool else tap.ops:
+                op, shape = shape_after(op, shape, self.op_sizes)
+                ops.append(op)
+                shapes.append(shape)
+            for name in tap.heads:
+                check_head_point(name, self.op_sizes.heads[name], point.name, self.points, self.aliases)
+            if tap.l2:
+                shape_after(Op("l2"), shape, self.op_sizes)
+        except BadRequestError as error:
+            raise BadRequestError(f"tap '{tap}': {error}") from None
+        return tuple(ops), tuple(shapes)
+
+    def _find(self, tap: Tap) -> Point:
+        name = tap.point
+        match = _BLOCKS.fullmatch(name)
+        if match and match["stack"] in self.block_counts and re.fullmatch(r"-?\d{1,9}", match["index"]):
+            count, index = self.block_counts[match["stack"]], int(match["index"])
+            if not -count <= index < count:
+                raise BadRequestError(
+                    f"tap '{tap}': {match['stack']} has {count} blocks; "
+                    f"use 0 to {count - 1}, or -1 for the last"
+                )
+            name = f"{match['stack']}.{index % count}{match['part'] or ''}"
+        by_path, name = name in self.aliases, self.aliases.get(name, name)
+        if name in self.points and (by_path or self.points[name].listed):
+            return self.points[name]
+        for pattern, reason in self.refusals.items():
+            if re.fullmatch(pattern, name):
+                raise BadRequestError(f"tap '{tap}': {reason}")
+        listed = [point.name for point in self.points.values() if point.listed]
+        close = difflib.get_close_matches(name, [*listed, *self.aliases], n=1)
+        hint = f"did you mean {close[0]}? " if close else ""
+        raise BadRequestError(
+            f"tap '{tap}': {self.model} has no such point or module whose rows can be attributed to a "
+            f"request; {hint}`vlmtap taps` lists its points"
+        )
+
+
+def _all_by_default(tap: Tap) -> Tap:
+    return replace(tap, selections=tap.selections or ("all",))

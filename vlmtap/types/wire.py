@@ -1,0 +1,131 @@
+"""How tensors, records and errors travel over HTTP. The server and the client both use this."""
+
+import dataclasses
+import json
+import math
+from typing import Any, TypeVar
+
+import pybase64
+import safetensors.torch
+import torch
+
+from vlmtap import errors
+from vlmtap.errors import BadRequestError
+from vlmtap.types.record import Column, Record
+
+JSON = "application/json"
+SAFETENSORS = "application/x-safetensors"
+
+ERROR_STATUS: dict[type[errors.VlmtapError], int] = {
+    errors.TooLargeError: 413,
+    errors.BadRequestError: 400,
+    errors.UsageError: 400,
+    errors.CaptureError: 500,
+    errors.UnavailableError: 503,
+    errors.StoreError: 500,
+    errors.VlmtapError: 500,
+}
+"""Subclasses come before their bases."""
+
+_PARTS = ("positions", "patches", "indices")
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int32")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Where the service has durably stored a row."""
+
+    id: str
+    store: str
+    """What `vlmtap.open` takes."""
+    shard: str
+    """The Parquet file that holds the row."""
+    created: bool
+    """False if the same request had stored it before."""
+
+
+_Reply = TypeVar("_Reply", Column, Record, Stored)
+
+
+def encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
+    """`data` is base64 of the little-endian values in row-major order."""
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in _DTYPES:
+        raise BadRequestError(f"a {dtype} tensor cannot be sent; convert it to float32")
+    data = (
+        tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data if tensor.numel() else b""
+    )
+    return {"shape": list(tensor.shape), "dtype": dtype, "data": pybase64.b64encode_as_string(data)}
+
+
+def decode_tensor(shape: list[int], dtype: str, data: str) -> torch.Tensor:
+    raw = decode_base64(data, "a tensor's data")
+    expected = math.prod(shape) * _DTYPES[dtype].itemsize
+    if len(raw) != expected:
+        raise BadRequestError(
+            f"a {dtype} tensor of shape {shape} has {expected} bytes, but data has {len(raw)}"
+        )
+    if not raw:
+        return torch.empty(shape, dtype=_DTYPES[dtype])
+    return torch.frombuffer(bytearray(raw), dtype=_DTYPES[dtype]).reshape(shape)
+
+
+def decode_base64(text: str, what: str) -> bytes:
+    try:
+        # The base64 command wraps its lines.
+        return pybase64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise BadRequestError(f"{what} is not valid base64") from None
+
+
+def record_to_json(record: Record) -> bytes:
+    body = _description(record) | {
+        "features": {
+            name: None if tensor is None else encode_tensor(tensor)
+            for name, tensor in record.features.items()
+        },
+        "positions": {name: tensor.tolist() for name, tensor in record.positions.items()},
+        "patches": {name: tensor.tolist() for name, tensor in record.patches.items()},
+        "indices": {name: tensor.tolist() for name, tensor in record.indices.items()},
+    }
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
+def record_to_safetensors(record: Record) -> bytes:
+    """Tensors are `NAME`, and `NAME.positions`, `.patches` and `.indices`. The metadata has the rest."""
+    tensors = {name: tensor for name, tensor in record.features.items() if tensor is not None}
+    for part in _PARTS:
+        tensors |= {f"{name}.{part}": tensor for name, tensor in getattr(record, part).items()}
+    # safetensors refuses tensors that share memory, as the positions of two taps may.
+    owned = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    return safetensors.torch.save(owned, {"record": json.dumps(_description(record))})
+
+
+def record_from_safetensors(data: bytes) -> Record:
+    tensors = safetensors.torch.load(data)
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    description = json.loads(header["__metadata__"]["record"])
+    columns = {name: from_fields(Column, fields) for name, fields in description.pop("columns").items()}
+    rows: dict[str, Any] = {
+        "columns": columns,
+        "features": {name: tensors.get(name) for name in columns},
+    }
+    for part in _PARTS:
+        rows[part] = {name: tensors[key] for name in columns if (key := f"{name}.{part}") in tensors}
+    return from_fields(Record, description | rows)
+
+
+def from_fields(kind: type[_Reply], fields: dict[str, Any]) -> _Reply:
+    """A newer service may send more fields than this client knows."""
+    known = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+def _description(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "prompt_token_ids": record.prompt_token_ids,
+        "output_token_ids": record.output_token_ids,
+        "output_text": record.output_text,
+        "columns": {name: dataclasses.asdict(column) for name, column in record.columns.items()},
+    } | ({"frame_times": record.frame_times} if record.frame_times else {})
