@@ -204,7 +204,8 @@ class _Run:
         if job_counts.stored + job_counts.failed != rows.count:
             example = f" (one failure: {job_counts.example.cause})" if job_counts.example else ""
             raise StoreError(
-                f"{count_rows(rows.count)} had to run but {job_counts.stored + job_counts.failed:,} did, so the corpus "
+                f"{count_rows(rows.count)} had to run but {job_counts.stored + job_counts.failed:,} did, "
+                "so the corpus "
                 f"is damaged or changed while the job read it{example}; run the same command again"
             )
 

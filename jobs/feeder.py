@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import astuple, dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,16 +12,22 @@ from ray.exceptions import OutOfMemoryError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, ReplicaUnavailableError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
+from vlmtap import errors
 from vlmtap.deployments.batch import BatchResult, EngineCrashError, ShardBatch
 from vlmtap.deployments.cluster_state import ClusterState
 from vlmtap.deployments.ray_errors import REPLICA_LOST, replica_loss_cause
 from vlmtap.deployments.shard_writing import unstored
 from vlmtap.errors import UnavailableError, VlmtapError
 from vlmtap.jobs.digests import Loader
-from vlmtap.jobs.outcome import BatchOutcome
 from vlmtap.store import ShardTarget, write_failures
 from vlmtap.types.record import Failure
 from vlmtap.types.request import Embeddings, ImageFile, Request
+
+_SCHEMA = pa.schema(
+    dict.fromkeys(("stored", "failed"), pa.int64())
+    | dict.fromkeys(("crash", "victim"), pa.string())
+    | dict.fromkeys(("example", "error"), pa.list_(pa.string()))
+)
 
 SHARD_INPUT_BYTES = 256 << 20
 """A batch whose image files are larger than this is cut into several shards."""
@@ -36,6 +43,40 @@ _LONGEST_PAUSE_S = 10
 _READ_NOTES_EVERY_S = 2
 _DEATHS_TO_STOP = 4
 _FEEDER_DEATH = "its process crashed or was killed, as when memory runs out"
+
+
+@dataclass(frozen=True)
+class BatchOutcome:
+    """What became of one batch of rows."""
+
+    stored: int = 0
+    failed: int = 0
+    example: Failure | None = None
+    suspects: pa.Table | None = None
+    """Rows that were in an engine or a feeder each time it died. They are not counted yet."""
+    crash: str | None = None
+    victim: str = "the engine"
+    error: VlmtapError | None = None
+    """Why the job must stop."""
+
+    def as_row(self, row_schema: pa.Schema) -> pa.Table:
+        public = (kind.__name__ for kind in type(self.error).__mro__ if hasattr(errors, kind.__name__))
+        error = self.error and (next(public), str(self.error))
+        fields = vars(self) | {"example": self.example and astuple(self.example), "error": error}
+        suspects = (self.suspects or row_schema.empty_table()).to_struct_array().combine_chunks()
+        listed = pa.LargeListArray.from_arrays([0, len(suspects)], suspects)
+        return pa.Table.from_pylist([fields], _SCHEMA).append_column("suspects", listed)
+
+    @classmethod
+    def from_row(cls, row: pa.Table) -> "BatchOutcome":
+        (fields,) = row.drop_columns("suspects").to_pylist()
+        example, error, suspects = fields.pop("example"), fields.pop("error"), row["suspects"][0].values
+        return cls(
+            **fields,
+            example=example and Failure(*example),
+            suspects=pa.Table.from_struct_array(suspects) if len(suspects) else None,
+            error=error and getattr(errors, error[0])(error[1]),
+        )
 
 
 class Feeder:

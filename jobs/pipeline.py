@@ -16,10 +16,9 @@ from vlmtap.deployments.status import engine_handle
 from vlmtap.errors import VlmtapError
 from vlmtap.jobs.digests import Loader
 from vlmtap.jobs.engines import watched
-from vlmtap.jobs.feeder import STOP, Feeder
-from vlmtap.jobs.grouping import group_by_image
-from vlmtap.jobs.outcome import BatchOutcome
+from vlmtap.jobs.feeder import STOP, BatchOutcome, Feeder
 from vlmtap.jobs.ray_data import configured
+from vlmtap.jobs.rows import group_by_image
 from vlmtap.store import ShardTarget
 from vlmtap.types.engine_info import EngineInfo
 from vlmtap.types.record import Failure

@@ -1,4 +1,4 @@
-"""From a corpus's rows to requests: put each row's text around its images, or around references to them."""
+"""Turns a corpus's rows into requests, and groups the rows that share an image."""
 
 import json
 import os
@@ -21,6 +21,8 @@ from vlmtap.types.settings import EditSettings, FrameSettings, PromptSettings, S
 
 _UNEDITED = EditSettings()
 _FETCH_THREADS = 32
+
+_TEXT_COLUMNS = ("prompt", "messages", "answer")
 
 
 def rows_to_requests(
@@ -104,3 +106,14 @@ def _prompt(row: dict[str, Any], prompt_settings: PromptSettings, image_count: i
     return build_prompt(
         prompt_settings, image_count, row["answer"], row["messages"] and json.loads(row["messages"])
     )
+
+
+def group_by_image(rows: pa.Table) -> pa.Table:
+    """Images keep the order in which they first appear in this block of rows."""
+    if not len(rows) or all(rows[name].null_count == len(rows) for name in _TEXT_COLUMNS):
+        return rows
+    groups: dict[int, list[int]] = {}
+    for index, images in enumerate(rows["images"].to_pylist()):
+        key = hash(tuple((blob["data"], blob["location"], blob["offset"]) for blob in images or ()))
+        groups.setdefault(key, []).append(index)
+    return rows.take([index for group in groups.values() for index in group])

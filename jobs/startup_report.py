@@ -12,9 +12,8 @@ from vlmtap.errors import RequestError
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.summary import count_rows
 from vlmtap.types.embedding import EMBEDDING
-from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.engine_info import EngineInfo, check_token_limit
 from vlmtap.types.request import Request
-from vlmtap.types.token_limit import check_token_limit
 
 if TYPE_CHECKING:
     from vlmtap.actors.planning.plan import EnginePlan

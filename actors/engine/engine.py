@@ -12,11 +12,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from vlmtap.actors.engine.admission import Admission, RequestLease
-from vlmtap.actors.engine.budget import BUDGET_BYTES, ByteBudget
 from vlmtap.actors.engine.first_use_check import refuse_unverifiable, verify_on_first_use
-from vlmtap.actors.engine.limits import check_limits, most_tokens
-from vlmtap.actors.engine.outputs import OutputRouter
-from vlmtap.actors.engine.receiver import OutputReceiver
+from vlmtap.actors.engine.limits import BUDGET_BYTES, ByteBudget, check_limits, most_tokens
+from vlmtap.actors.engine.outputs import OutputReceiver, OutputRouter
 from vlmtap.actors.engine.record_builder import RecordBuilder
 from vlmtap.actors.engine.self_test import check_first_request
 from vlmtap.actors.pixel_buffer import SharedPixelBuffer
@@ -29,10 +27,9 @@ from vlmtap.actors.vllm.error_relay import WorkerErrorRelay
 from vlmtap.actors.vllm.launch import launch
 from vlmtap.errors import BadRequestError, NotFiniteError, UnavailableError
 from vlmtap.types.catalog import BoundEdit, BoundTap
-from vlmtap.types.engine_info import Limits
+from vlmtap.types.engine_info import Limits, check_token_limit
 from vlmtap.types.record import PreparedInput, Record, RunRequest
 from vlmtap.types.request import Request
-from vlmtap.types.token_limit import check_token_limit
 
 if TYPE_CHECKING:
     from vlmtap.actors.vllm.client import VllmClient

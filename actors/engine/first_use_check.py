@@ -7,21 +7,17 @@ import logging
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 
 from vlmtap.actors.checkpoints.cache import cache_root
-from vlmtap.actors.engine.self_test import SelfTest
+from vlmtap.actors.engine.self_test import CheckableEngine, SelfTest
 from vlmtap.actors.planning.plan import EnginePlan
 from vlmtap.actors.worker.hooks import NOT_THE_RESIDUAL_STREAM
 from vlmtap.errors import CaptureError, UsageError
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
 from vlmtap.types.settings import DType
-
-if TYPE_CHECKING:
-    from vlmtap.actors.engine.engine import Engine
 
 _NEW_TOKENS = 3
 
@@ -34,7 +30,7 @@ def refuse_unverifiable(plan: EnginePlan) -> None:
         _allow_unverified(plan, reason)
 
 
-async def verify_on_first_use(engine: "Engine") -> None:
+async def verify_on_first_use(engine: CheckableEngine) -> None:
     """Raise UsageError if the model differs from transformers', or cannot be compared with it."""
     plan = engine.plan
     if not plan.needs_verification or _why_unverifiable(plan):
@@ -97,7 +93,7 @@ def _pass_marker(plan: EnginePlan, taps: list[str], device: str) -> Path:
     return cache_root() / "verified" / hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 
-async def _run(engine: "Engine", taps: list[str]) -> tuple[Request, Record]:
+async def _run(engine: CheckableEngine, taps: list[str]) -> tuple[Request, Record]:
     self_test = await SelfTest.of(engine)
     request = self_test.example(taps, _NEW_TOKENS if engine.info.can_generate else 0)
     try:

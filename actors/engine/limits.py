@@ -1,10 +1,38 @@
-"""The limits of a service that can be checked only once a request's rows are known."""
+"""Limits on the memory of requests in flight, and on the size and cost of one request."""
 
-from vlmtap.actors.engine.budget import BUDGET_BYTES
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 from vlmtap.actors.engine.cost import prompt_cost
 from vlmtap.actors.engine.record_builder import RecordBuilder
 from vlmtap.errors import TooLargeError
 from vlmtap.types.engine_info import EngineInfo, Limits
+
+BUDGET_BYTES = 1 << 30
+
+
+class ByteBudget:
+    """First come, first served. A request larger than the whole budget runs alone."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.held = 0
+        self._turn = asyncio.Lock()
+        self._released = asyncio.Event()
+
+    @asynccontextmanager
+    async def hold(self, size: int) -> AsyncIterator[None]:
+        async with self._turn:
+            while self.held and self.held + size > self._capacity:
+                self._released.clear()
+                await self._released.wait()
+            self.held += size
+        try:
+            yield
+        finally:
+            self.held -= size
+            self._released.set()
 
 
 def most_tokens(limits: Limits, info: EngineInfo) -> int:

@@ -3,21 +3,21 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
+from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.protocol import RankReport
 from vlmtap.errors import CaptureError, NotFiniteError
 from vlmtap.taps.parser import Slice, Tap, parse_tap
 from vlmtap.types.catalog import LOGPROB
 from vlmtap.types.distance import RowErrors, row_errors
+from vlmtap.types.engine_info import EngineInfo
 from vlmtap.types.messages import build_prompt
 from vlmtap.types.record import Record
 from vlmtap.types.request import Image, Prompt, Request
 from vlmtap.types.settings import EditSettings, PromptSettings, SamplingSettings
-
-if TYPE_CHECKING:
-    from vlmtap.actors.engine.engine import Engine
 
 SHORT_TOKENS = 37
 """No graph is of this length, so such a step is padded."""
@@ -28,6 +28,24 @@ _WAY_OUT = "set --engine-arg enforce_eager=true"
 # docs/verify.md gives the reasons.
 _FLOAT32_LIMITS = RowErrors(median=3.5e-4, worst=1e-2)
 _ROUNDED_LIMITS = RowErrors(median=0.15, worst=0.9)
+
+
+class CheckableEngine(Protocol):
+    """What the checks at start-up need from an engine."""
+
+    plan: EnginePlan
+    info: EngineInfo
+
+    @property
+    def has_output_head(self) -> bool: ...
+
+    async def token_ids(self, text: str) -> list[int]: ...
+
+    async def run_isolated(
+        self, requests: Sequence[Request], token: int, *, uncompiled: bool
+    ) -> list[Record]: ...
+
+    async def reports(self) -> list[RankReport]: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +64,7 @@ class Difference:
 class SelfTest:
     """Its requests want each point and chain that the engine was started with, and fill each edit slot."""
 
-    def __init__(self, engine: "Engine", text: list[int]) -> None:
+    def __init__(self, engine: CheckableEngine, text: list[int]) -> None:
         self._engine, info = engine, engine.info
         taps = info.catalog.bind(info.checked_taps)
         self._points = list({bound.point.name: bound.tap.point for bound in taps}.values())
@@ -61,7 +79,7 @@ class SelfTest:
         self._limits = _ROUNDED_LIMITS if rounds else _FLOAT32_LIMITS
 
     @classmethod
-    async def of(cls, engine: "Engine") -> "SelfTest":
+    async def of(cls, engine: CheckableEngine) -> "SelfTest":
         return cls(engine, await engine.token_ids(_TEXT))
 
     def text(self, tokens: int, new_tokens: int = 0, start: int = 0) -> Request:
@@ -141,7 +159,7 @@ def _comparable(tap: Tap) -> str:
     return replace(tap, selections=(Slice(-3, None),), queries=()).unnamed
 
 
-async def check_first_request(engine: "Engine") -> None:
+async def check_first_request(engine: CheckableEngine) -> None:
     """A model that cannot run fails here, once. So does a compiled graph that gives other rows."""
     self_test = await SelfTest.of(engine)
     request = self_test.text(SHORT_TOKENS, new_tokens=3)

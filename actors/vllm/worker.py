@@ -32,8 +32,8 @@ from vlmtap.actors.worker.buffers import CaptureBuffers
 from vlmtap.actors.worker.device import PEAK_BYTES, noting_syncs, use_full_float32
 from vlmtap.actors.worker.editor import Editor, EditSlots
 from vlmtap.actors.worker.last_block import LastBlockPruner
+from vlmtap.actors.worker.outputs import OutputSender
 from vlmtap.actors.worker.recorder import Recorder
-from vlmtap.actors.worker.sender import OutputSender
 from vlmtap.actors.worker.tracker import BatchSegment, ColumnShard
 
 if current_platform.device_type == "cpu":

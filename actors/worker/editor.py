@@ -10,8 +10,7 @@ import torch
 from vlmtap.actors.families.table import Terms
 from vlmtap.actors.protocol import CaptureFailure, CapturePlan, Space, space_of
 from vlmtap.actors.worker.device import rows_at_once, upload
-from vlmtap.actors.worker.tracker import BatchSegment
-from vlmtap.actors.worker.watch import RowCounter
+from vlmtap.actors.worker.tracker import BatchSegment, RowCounter
 
 _FACTORS = 3
 """A recipe is a change's vector, then its scale, add and ablate."""

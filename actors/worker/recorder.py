@@ -17,8 +17,7 @@ from vlmtap.actors.worker.editor import Editor
 from vlmtap.actors.worker.operations import Operations
 from vlmtap.actors.worker.outputs import OutputPacker
 from vlmtap.actors.worker.slice_batch import SliceBatch, SliceChunk
-from vlmtap.actors.worker.tracker import BatchSegment, CaptureTracker, ColumnShard, SliceKind
-from vlmtap.actors.worker.watch import RowCounter
+from vlmtap.actors.worker.tracker import BatchSegment, CaptureTracker, ColumnShard, RowCounter, SliceKind
 from vlmtap.taps.parser import Op
 
 _SCORING = (Op("logits"),)

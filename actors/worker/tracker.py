@@ -1,4 +1,4 @@
-"""A rank's account of which rows of each flat batch belong to which request."""
+"""Tracks which rows of each flat batch belong to which request, and which are still to be captured."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -147,3 +147,23 @@ class CaptureTracker:
         return SliceKind(
             members, space_of(points[0]), *split_at_pool(ops), indexed, scores, keys, joins, collective
         )
+
+
+@dataclass
+class RowCounter:
+    """One point during one batch. A tower may show its rows over several calls."""
+
+    expected: int
+    per_token: bool
+    seen: int = 0
+    calls: int = 0
+
+    def saw(self, rows: int) -> None:
+        self.seen += rows
+        self.calls += 1
+
+    def miscount(self, point: str) -> str | None:
+        padded = self.per_token and self.calls == 1 and self.seen > self.expected
+        if self.seen == self.expected or padded:
+            return None
+        return f"{point} showed {self.seen} rows for a batch of {self.expected}"

@@ -10,9 +10,8 @@ import safetensors.torch
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from vlmtap.deployments.ingress.json_size import check_json_size
 from vlmtap.deployments.threads import in_thread
-from vlmtap.errors import BadRequestError
+from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.types import wire
 from vlmtap.types.settings import SettingsT, validate
 
@@ -21,6 +20,14 @@ JSON_FIELDS = ("messages", "prompt_token_ids", "tensors")
 REPEATED_FIELDS = ("taps", "edits", "stop")
 
 _FORM_CHUNK_BYTES = 1 << 16
+
+_MOST_ITEMS = 50_000
+"""Strings, lists and objects. The longest conversation that a request may hold has half as many."""
+_MOST_VALUES = 2_000_000
+"""Those and numbers, which cost far less."""
+_MOST_DIGITS = 100
+
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def parse_json(kind: type[SettingsT], body: bytes) -> SettingsT:
@@ -102,3 +109,17 @@ def _load_json(text: bytes, what: str) -> Any:
         return pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
         raise BadRequestError(f"{what} is not valid JSON: {error}") from None
+
+
+def check_json_size(text: bytes, what: str) -> None:
+    # Without its escapes, every other quote opens a string.
+    pieces = text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * _MOST_ITEMS + 2)
+    structure = b"".join(pieces[::2])
+    if len(pieces) // 2 + structure.count(b"[") + structure.count(b"{") > _MOST_ITEMS:
+        raise TooLargeError(
+            f"{what} has more than {_MOST_ITEMS:,} strings, lists and objects; split the request"
+        )
+    if structure.count(b",") >= _MOST_VALUES:
+        raise TooLargeError(f"{what} has more than {_MOST_VALUES:,} values; split the request")
+    if b"0" * (_MOST_DIGITS + 1) in structure.translate(_DIGITS_AS_ZEROS):
+        raise TooLargeError(f"{what} has a number of more than {_MOST_DIGITS} digits; shorten it")

@@ -12,7 +12,7 @@ from vlmtap.store import ShardTarget, WriteSession
 from vlmtap.store.format.index import INDEX
 from vlmtap.store.format.scratch import ScratchDatabase, open_scratch
 from vlmtap.store.format.shards import REPLACEMENTS
-from vlmtap.store.write.additions import read_additions
+from vlmtap.store.read.added_rows import read_additions
 from vlmtap.store.write.id_tables import load_rows
 from vlmtap.store.write.replacing import replace_labels, replace_rows
 from vlmtap.store.write.writer import remove_rows

@@ -12,7 +12,7 @@ from vlmtap.corpus.readers.arrow import convert_table
 from vlmtap.corpus.rows.layout import CorpusLayout, Origin
 from vlmtap.deployments.replica import engines_on_node
 from vlmtap.jobs.digests import Loader
-from vlmtap.jobs.outcome import BatchOutcome
+from vlmtap.jobs.feeder import BatchOutcome
 from vlmtap.jobs.pipeline import JobCounts
 from vlmtap.jobs.stage.outputs import OutputColumns
 from vlmtap.jobs.stage.supervisor import StartedEngine, StartEngine, Supervisor

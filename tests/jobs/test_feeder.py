@@ -20,8 +20,7 @@ from vlmtap.deployments import shard_writing
 from vlmtap.deployments.batch import Activity, EngineCrashError, ShardBatch
 from vlmtap.deployments.shard_writing import write_shard
 from vlmtap.jobs import feeder
-from vlmtap.jobs.feeder import STOP, Feeder
-from vlmtap.jobs.outcome import BatchOutcome
+from vlmtap.jobs.feeder import STOP, BatchOutcome, Feeder
 from vlmtap.jobs.pipeline import JobCounts
 from vlmtap.jobs.progress import Progress
 from vlmtap.jobs.summary import progress_bar
@@ -122,7 +121,7 @@ def test_progress_counts_rows_under_way_once_and_names_the_commonest_wait():
 
 
 def test_a_feeder_loads_neither_torch_nor_transformers():
-    modules = "vlmtap.jobs.feeder, vlmtap.jobs.rows, vlmtap.jobs.grouping, vlmtap.deployments.status"
+    modules = "vlmtap.jobs.feeder, vlmtap.jobs.rows, vlmtap.deployments.status"
     check = f"import sys, {modules}; assert not {{'torch', 'transformers'}} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", check], check=True)
 

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.store.stores import write_mixed
 from vlmtap.store.format import lease
 
 
@@ -17,3 +18,8 @@ def folder(tmp_path):
 def quick_lease(monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.02)
     monkeypatch.setattr(lease, "LAPSE_SECONDS", 0.1)
+
+
+@pytest.fixture(scope="package")
+def mixed(tmp_path_factory):
+    return write_mixed(tmp_path_factory.mktemp("mixed"))

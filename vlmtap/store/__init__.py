@@ -1,4 +1,4 @@
-"""Features on S3 or in a folder, as plain Parquet. docs/store.md describes the format."""
+"""Features on S3 or in a folder, as plain Parquet. docs/reference/store.md describes the format."""
 
 from vlmtap.store.backends.base import Location, StoredFile
 from vlmtap.store.backends.urls import open_location

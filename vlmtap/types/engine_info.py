@@ -1,8 +1,9 @@
-"""The messages between an engine replica and those who call it by Serve handle."""
+"""What an engine reports about itself, and the limits that it applies to a request."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vlmtap.errors import TooLargeError
 from vlmtap.taps.parser import DEFAULT_TAP
 from vlmtap.types.catalog import Catalog
 from vlmtap.types.embedding import EMBEDDING
@@ -54,3 +55,20 @@ class ImageView:
     """The tile that shows the whole picture, when there are several."""
     fit: Literal["stretch", "crop", "pad"]
     """That tile covers the picture, its centre square, or the square around it."""
+
+
+def check_token_limit(prompt_tokens: int, image_tokens: int, max_new_tokens: int, most: int) -> None:
+    """`image_tokens` are among the prompt's. An engine samples one token even if none is asked for."""
+    new_tokens = max(max_new_tokens, 1)
+    if prompt_tokens + new_tokens <= most:
+        return
+    fix = "shorten the request"
+    if 2 * image_tokens > prompt_tokens:
+        fix = (
+            f"images fill {image_tokens} of them, so have the processor scale them down "
+            "(for Qwen-VL, --processor-arg max_pixels=1000000)"
+        )
+    raise TooLargeError(
+        f"{prompt_tokens} prompt tokens and {new_tokens} new ones are past the limit of "
+        f"{most} tokens; {fix}, or raise the limit (engine argument max_model_len)"
+    )

@@ -17,7 +17,7 @@ from transformers import (
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from vlmtap.actors.checkpoints.convert import chat_templates
-from vlmtap.actors.checkpoints.convert.decoder import decoder_config, shared_settings
+from vlmtap.actors.checkpoints.convert.configs import decoder_config, shared_settings
 from vlmtap.actors.checkpoints.convert.internlm2 import llama_tensors, load_internlm2_tokenizer
 from vlmtap.actors.checkpoints.source import ModelSource
 from vlmtap.actors.checkpoints.vocabulary import fit_vocabulary, load_tokenizer, with_tokens

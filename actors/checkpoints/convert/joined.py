@@ -10,8 +10,7 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from vlmtap.actors.checkpoints.convert import chat_templates
-from vlmtap.actors.checkpoints.convert.configs import llava_config, save_llava
-from vlmtap.actors.checkpoints.convert.decoder import shared_settings
+from vlmtap.actors.checkpoints.convert.configs import llava_config, save_llava, shared_settings
 from vlmtap.actors.checkpoints.convert.original_llava import VICUNA_TEMPLATE
 from vlmtap.actors.checkpoints.convert.projector import ProjectorFile, two_layers
 from vlmtap.actors.checkpoints.convert.tower import pixel_settings, tower_config, tower_tensor

@@ -8,8 +8,12 @@ from typing import Any
 import torch
 
 from vlmtap.actors.checkpoints.convert import chat_templates
-from vlmtap.actors.checkpoints.convert.configs import llava_config, save_llava
-from vlmtap.actors.checkpoints.convert.decoder import decoder_config, shared_settings
+from vlmtap.actors.checkpoints.convert.configs import (
+    decoder_config,
+    llava_config,
+    save_llava,
+    shared_settings,
+)
 from vlmtap.actors.checkpoints.convert.projector import ProjectorFile, layer_name, two_layers
 from vlmtap.actors.checkpoints.convert.tower import pixel_settings, tower_config, tower_tensor
 from vlmtap.actors.checkpoints.source import ModelSource

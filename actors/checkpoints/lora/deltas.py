@@ -123,6 +123,7 @@ class LoraDeltas:
 
     def _misfit(self, cause: str) -> UsageError:
         return UsageError(
-            f"adapter {self._adapter.source.name!r} does not fit this {type(self._meta_model.model).__name__}: "
+            f"adapter {self._adapter.source.name!r} does not fit this "
+            f"{type(self._meta_model.model).__name__}: "
             f"{cause}; check that --model is its base, or {MERGE_IT_YOURSELF}"
         )

@@ -1,4 +1,4 @@
-# This has not run on Kubernetes. docs/operations.md says what it needs.
+# This has not run on Kubernetes. docs/how-to/deploy.md says what it needs.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -11,7 +11,7 @@ from transformers import Qwen2Tokenizer
 
 from tests.actors.checkpoints import adapters, builders, cases
 from tests.jobs.mock_engine import png
-from vlmtap.actors.checkpoints import digests, resolve_checkpoint, weight_files
+from vlmtap.actors.checkpoints import fingerprint, resolve_checkpoint, weight_files
 from vlmtap.actors.planning.engine_args import check_engine_args, numeric_engine_args
 from vlmtap.errors import UsageError
 from vlmtap.jobs.job import Job
@@ -276,12 +276,12 @@ def test_a_source_that_changes_under_a_conversion_leaves_no_weights(joined, mode
 
 
 def test_a_digest_is_remembered_until_the_file_is_written(model, monkeypatch):
-    monkeypatch.setattr(digests, "_REMEMBERED_BYTES", 0)
-    monkeypatch.setattr(digests, "_CLOCK_TICK_NS", -1)
+    monkeypatch.setattr(fingerprint, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(fingerprint, "_CLOCK_TICK_NS", -1)
     checkpoint = resolve_checkpoint(ModelSettings(model=str(model)))
     with monkeypatch.context() as another_process:
-        another_process.setattr(digests, "_known", {})
-        another_process.setattr(digests, "_read", pytest.fail)
+        another_process.setattr(fingerprint, "_known", {})
+        another_process.setattr(fingerprint, "_read", pytest.fail)
         checkpoint.check_unchanged()
     weights = model / "model.safetensors"
     changed_at = weights.stat().st_ctime_ns
@@ -293,8 +293,8 @@ def test_a_digest_is_remembered_until_the_file_is_written(model, monkeypatch):
 
 
 def test_a_file_that_was_just_written_is_not_remembered(model, cache, monkeypatch):
-    monkeypatch.setattr(digests, "_REMEMBERED_BYTES", 0)
-    monkeypatch.setattr(digests, "_CLOCK_TICK_NS", 10**18)
+    monkeypatch.setattr(fingerprint, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(fingerprint, "_CLOCK_TICK_NS", 10**18)
     resolve_checkpoint(ModelSettings(model=str(model)))
     assert not cache.exists()
 

@@ -4,11 +4,10 @@ import threading
 import torch
 
 from tests.actors.worker.step_outputs import tensors
-from vlmtap.actors.engine.budget import ByteBudget
-from vlmtap.actors.engine.receiver import OutputReceiver
+from vlmtap.actors.engine.limits import ByteBudget
+from vlmtap.actors.engine.outputs import OutputReceiver
 from vlmtap.actors.protocol import CaptureFailure, RowRange, StepOutput
-from vlmtap.actors.worker.outputs import OutputPacker
-from vlmtap.actors.worker.sender import OutputSender
+from vlmtap.actors.worker.outputs import OutputPacker, OutputSender
 
 
 def test_large_bfloat16_values_cross_unchanged_and_strangers_are_ignored():

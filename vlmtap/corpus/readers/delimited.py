@@ -4,25 +4,28 @@ pyarrow reads each chunk that has one regular row a line. `csv` reads the others
 with a row.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from vlmtap.corpus.columns.blobs import is_inline, parse_list_cell
 from vlmtap.corpus.file_types import is_reference
 from vlmtap.corpus.readers.csv_cells import split_rows
 from vlmtap.corpus.readers.csv_header import CODE_FENCE, Header, looks_like_comment, read_header
-from vlmtap.corpus.readers.shared_images import with_shared_images
 from vlmtap.corpus.readers.text import WHOLE_FILE, FileSpan, TextChunk, lines_of, read_chunks
-from vlmtap.corpus.schema import Entry, ParsedLines
+from vlmtap.corpus.schema import DamagedFileError, Entry, ParsedLines
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.skipped import Skipped
 
 _COMMENT, _REPEATED_HEADER = "comment", "repeated header"
 _SPACES = r"\s\x0b\x1c-\x1f\x{85}\pZ"  # What `str.strip` removes.
+
+_LONGEST_INDEX = 64
 
 
 def read_delimited(
@@ -138,3 +141,39 @@ def _is_regular(chunk: TextChunk, delimiter: str) -> bool:
     text = pa.array([chunk.utf8], pa.large_binary()).view(pa.large_string())
     pattern = rf"^(?:{first}({mark}{other})*\n)*$"
     return delimiter != " " and pc.match_substring_regex(text, pattern)[0].as_py()
+
+
+def with_shared_images(read: Callable[[], Iterator[Entry]]) -> Iterator[Entry]:
+    """Only a file that has such a row is read again, and only the images that are shared are held."""
+
+    @cache
+    def shared() -> dict[str, str]:
+        wanted, images = set(), {}
+        with suppress(DamagedFileError):  # The pass that yields rows reports it.
+            for entry in read():
+                wanted.add(_pointer(entry))
+        with suppress(DamagedFileError):
+            for entry in read():
+                index, image = _whole(entry.values.get("index")), entry.values.get("image")
+                if index and index in wanted and image and _is_held(image):
+                    images[index] = image
+        return images
+
+    for entry in read():
+        if (index := _pointer(entry)) and index in shared():
+            entry.values["image"] = shared()[index]
+        yield entry
+
+
+def _pointer(entry: Entry) -> str | None:
+    cell = entry.values.get("image") if "index" in entry.values else None
+    return _whole(cell) if cell and len(cell) <= _LONGEST_INDEX and not is_reference(cell) else None
+
+
+def _whole(index: str | None) -> str | None:
+    return index and index.removesuffix(".0")  # as pandas writes a number in a column that has a gap
+
+
+def _is_held(cell: str) -> bool:
+    images = parse_list_cell(cell)
+    return is_inline(str(images[0]) if isinstance(images, list) else cell)

@@ -4,12 +4,12 @@ import math
 import random
 import time
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 from botocore import exceptions
 
 from vlmtap.errors import StoreError
-from vlmtap.io.s3.access import LAPSE_SECONDS, Access, is_refusal
 from vlmtap.io.s3.connection import connect, reload_credentials
 from vlmtap.io.s3.errors import (
     ConflictError,
@@ -19,6 +19,37 @@ from vlmtap.io.s3.errors import (
     UploadGoneError,
 )
 from vlmtap.io.s3.identity import split_bucket
+
+LAPSE_SECONDS = 30.0
+
+# The answer to a HEAD has no body, so its code is its bare status.
+_REFUSED_CODES = {"400", "ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
+_UNAVAILABLE = (
+    exceptions.NoCredentialsError,
+    exceptions.PartialCredentialsError,
+    exceptions.CredentialRetrievalError,
+    exceptions.TokenRetrievalError,
+    exceptions.SSOError,
+)
+
+
+@dataclass
+class Access:
+    """What one process has seen of one bucket."""
+
+    readable: str | None = None
+    """The key last read. While it can still be read, a refused read is about its own object."""
+    refused_since: float | None = None
+    """Shared by all calls, so that credentials that stay wrong are waited for once, not for each row."""
+
+
+def is_refusal(error: Exception) -> bool:
+    if isinstance(error, exceptions.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return status in (401, 403) or error.response.get("Error", {}).get("Code") in _REFUSED_CODES
+    # botocore has no class for credentials that it renewed and found still expired.
+    return isinstance(error, _UNAVAILABLE) or (isinstance(error, RuntimeError) and "expired" in str(error))
+
 
 _NETWORK_ERRORS = (
     exceptions.ConnectionError,

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from vlmtap.store.backends.urls import open_location
 from vlmtap.store.format.index import Index
+from vlmtap.store.format.manifest import Manifest, read_manifest
 from vlmtap.store.format.scratch import open_scratch, read_each
 from vlmtap.store.format.shards import read_row_groups
 from vlmtap.store.read.shard_set import ShardSet
 
+ADDED = "_added/"
 _IDS = pa.schema({"id": pa.string(), "shard": pa.string()})
 _TOKENS = pa.schema([*_IDS, ("prompt", pa.int64()), ("output", pa.int64())])
 
@@ -120,3 +123,9 @@ def _token_checksums(rows: ShardSet) -> Iterator[pa.Table]:
 def _checksums(lists: pa.ListArray) -> list[int]:
     values = lists.values.to_numpy()
     return [zlib.crc32(values[first:end]) for first, end in pairwise(lists.offsets.to_pylist())]
+
+
+def read_additions(url: str, manifest: Manifest) -> list[ShardSet]:
+    """Less any whose folder has been deleted, which is how taps are dropped."""
+    urls = (f"{url}/{ADDED}{name}" for name in manifest.added)
+    return [ShardSet(url, own) for url in urls if (own := read_manifest(open_location(url)))]

@@ -12,13 +12,12 @@ from vlmtap.errors import StoreError, UsageError
 from vlmtap.store.backends.urls import SHORT_RETRY_SECONDS, open_location
 from vlmtap.store.format.manifest import MANIFEST, Manifest, read_manifest
 from vlmtap.store.format.schema import PLAIN_FIELDS, add_taps, decode, tap_fields
-from vlmtap.store.read.added_rows import AddedShards
+from vlmtap.store.read.added_rows import AddedShards, read_additions
 from vlmtap.store.read.column_names import ColumnResolver
 from vlmtap.store.read.matrices import RowOrder, read_fields, read_matrix
 from vlmtap.store.read.row_cache import RowCache
 from vlmtap.store.read.scan import ColumnScan
 from vlmtap.store.read.shard_set import ShardSet
-from vlmtap.store.write.additions import read_additions
 from vlmtap.types.record import Column, Failure, Record
 
 if TYPE_CHECKING:

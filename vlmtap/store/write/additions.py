@@ -5,26 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vlmtap.errors import UsageError
-from vlmtap.store.backends.urls import open_location
 from vlmtap.store.format.failures import write_failures
 from vlmtap.store.format.index import StoreContents, find_contents
-from vlmtap.store.format.manifest import Manifest, read_manifest
-from vlmtap.store.read.added_rows import token_mismatches
+from vlmtap.store.format.manifest import Manifest
+from vlmtap.store.read.added_rows import ADDED, read_additions, token_mismatches
 from vlmtap.store.read.shard_set import ShardSet
 from vlmtap.store.write.session import WriteSession, refuse_differences
 from vlmtap.store.write.writer import remove_rows
 from vlmtap.types.record import Column, Failure
 
-ADDED = "_added/"
 _OF_THE_TAPS = ("taps", "heads")
 """The settings in which added taps may differ from their store."""
 _LONGEST_NAME = 100
-
-
-def read_additions(url: str, manifest: Manifest) -> list[ShardSet]:
-    """Less any whose folder has been deleted, which is how taps are dropped."""
-    urls = (f"{url}/{ADDED}{name}" for name in manifest.added)
-    return [ShardSet(url, own) for url in urls if (own := read_manifest(open_location(url)))]
 
 
 class AdditionSession(WriteSession):

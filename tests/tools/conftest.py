@@ -1,0 +1,3 @@
+from tests.store.conftest import mixed
+
+__all__ = ["mixed"]
