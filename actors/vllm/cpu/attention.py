@@ -157,8 +157,9 @@ class TorchAttention(AttentionImpl):
         """All are `[requests, heads, tokens, head size]`."""
         requests, heads, count, _ = queries.shape
         if count > 1:
-            options = {"is_causal": mask is None, "scale": self.scale, "enable_gqa": True}
-            return scaled_dot_product_attention(queries, keys, values, mask, **options)
+            return scaled_dot_product_attention(
+                queries, keys, values, mask, is_causal=mask is None, scale=self.scale, enable_gqa=True
+            )
         # The heads that share a KV head stand in for its queries, so that its keys are read once.
         shared = queries.reshape(requests, self.num_kv_heads, -1, self.head_size)
         result = scaled_dot_product_attention(shared, keys, values, mask, scale=self.scale)

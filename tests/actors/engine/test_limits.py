@@ -21,7 +21,7 @@ from vlmtap.types.settings import EngineSettings, SamplingSettings
 
 @pytest.fixture
 def new_engine(monkeypatch):
-    vllm = mock.Mock(naming_errors=nullcontext)
+    vllm = mock.Mock(naming_errors=nullcontext, max_tokens=INFO.max_tokens)
     nowhere = np.empty(0, np.int64)
     prompt_processor = SimpleNamespace(
         prepare=lambda request: PreparedPrompt(PromptLayout(request.prompt, (), nowhere, nowhere), ()),
@@ -57,7 +57,7 @@ def test_the_reply_limit_counts_the_bytes_of_every_tap(admits):
 
 
 def test_an_urgent_request_passes_the_rows_that_wait_for_room(new_engine, monkeypatch):
-    monkeypatch.setattr(engine.engine, "_BUDGET_BYTES", 1)
+    monkeypatch.setattr(engine.engine, "BUDGET_BYTES", 1)
     admitted = []
 
     async def admit(shared, name, urgent=False):
