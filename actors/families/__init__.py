@@ -1,4 +1,7 @@
-"""One file for each tower and each decoder. Other packages add theirs under an entry point."""
+"""The supported architectures: one file for each vision family and each kind of decoder.
+
+Other packages can add their own under the entry point group `vlmtap.families`.
+"""
 
 from importlib.metadata import entry_points
 from typing import Any
@@ -40,7 +43,10 @@ _DECODERS = (Llama, Qwen3Moe, Qwen35Decoder, Qwen35MoeDecoder, Gemma3Decoder, Ge
 
 
 def find_family(config: Any) -> Family:
-    """The family of a transformers config, with its decoder's table. Either may be the generic one."""
+    """Return the family of a transformers config, with its decoder table set.
+
+    An unknown architecture gets the base `Family`, and an unknown decoder the base `DecoderTable`.
+    """
     added = [entry.load() for entry in entry_points(group="vlmtap.families")]
     families = [kind for kind in (*added, *_FAMILIES) if issubclass(kind, Family)]
     tables = [kind for kind in (*added, *_DECODERS) if issubclass(kind, DecoderTable)]

@@ -1,4 +1,4 @@
-"""What vlmtap needs to know of a model. A family overrides only what differs."""
+"""The base classes that describe an architecture. A subclass overrides only what differs."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -23,15 +23,15 @@ FEATURES_INPUT = "vlmtap_features"
 
 @dataclass(frozen=True)
 class ImageInput:
-    """One image, ready for the engine."""
+    """One preprocessed image: its tensors, its text in the prompt and its patch layout."""
 
     inputs: dict[str, torch.Tensor]
-    """Its share of the arguments of the model's `embed_multimodal`."""
+    """This image's part of the keyword arguments of the model's `embed_multimodal`."""
     text: str
-    """What replaces its placeholder in the prompt."""
+    """The text that replaces the image's placeholder in the prompt."""
     layout: ImageLayout
     source: str | None = None
-    """Names all that its inputs were made from, which spares hashing them."""
+    """A string that identifies everything `inputs` was made from. If set, it is hashed in their place."""
 
     @property
     def nbytes(self) -> int:
@@ -39,7 +39,7 @@ class ImageInput:
 
     @cached_property
     def digest(self) -> str:
-        """Its name in the engine's caches."""
+        """The image's key in vLLM's encoder cache and prefix cache."""
         digest = hashlib.sha256(repr(self.source).encode())
         for name, tensor in self.inputs.items():
             digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
@@ -50,7 +50,7 @@ class ImageInput:
 
 @dataclass(frozen=True)
 class Paths:
-    """One module's path in vLLM's model, and its paths in transformers'."""
+    """One module's path in vLLM's model, and the paths that it may have in transformers' model."""
 
     engine: str
     transformers: tuple[str, ...]
@@ -61,15 +61,18 @@ class Paths:
 
 
 class Family:
-    """The generic path: the decoder's points, for any model that vLLM runs."""
+    """Describes an architecture. This base class offers the decoder's points for any model in vLLM."""
 
     architectures: ClassVar[tuple[str, ...]] = ()
     decoder = Paths("model", ("model",))
-    """The module that holds `layers` and `norm`. It names modules; the engine finds it by its shape."""
+    """The module that holds `layers` and `norm`.
+
+    These paths only name points. The engine finds the decoder by its structure.
+    """
     table: DecoderTable
-    """`find_family` sets it, by the text config."""
+    """The decoder's points. `find_family` chooses the table by the text config's `model_type`."""
     engine_args: ClassVar[dict[str, Any]] = {}
-    """vLLM's arguments, where its defaults would not give transformers' model."""
+    """Extra arguments for vLLM, where its defaults would give another model than transformers does."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -90,27 +93,30 @@ class Family:
 
     @property
     def two_way_blocks(self) -> Sequence[int]:
-        """The decoder's blocks in which an image's tokens also attend to its later ones."""
+        """The decoder blocks with bidirectional attention among the tokens of an image."""
         return ()
 
     def check(self, tensor_parallel: int) -> None:
-        """Raise a UsageError if this checkpoint cannot be run exactly on so many ranks."""
+        """Raise a UsageError if this checkpoint cannot run exactly on `tensor_parallel` ranks."""
 
     def vision_blocks_for(self, tapped: int) -> int:
         """How many tower blocks the engine builds when taps reach the first `tapped` of them."""
         return self.vision_blocks
 
     def loading(self, vision_blocks: int) -> AbstractContextManager[object]:
-        """A context around vLLM's loading of the model, with so many tower blocks."""
+        """Return a context manager that is active while vLLM loads the model with `vision_blocks` blocks."""
         return nullcontext()
 
     def engine_weight(self, name: str, weight: torch.Tensor) -> tuple[str, torch.Tensor]:
-        """A checkpoint's tensor as vLLM expects it, whichever release of transformers saved it."""
+        """Convert a checkpoint's tensor to the name and layout that vLLM expects.
+
+        Both can depend on the release of transformers that saved it.
+        """
         return name, weight
 
 
 class VisionFamily(Family):
-    """A tower, a projector and a decoder. The defaults are those of transformers' usual layout."""
+    """A model with a tower, a projector and a decoder. The defaults fit transformers' usual layout."""
 
     decoder = Paths("language_model.model", ("model.language_model", "language_model"))
     tower_blocks: Paths
@@ -122,12 +128,12 @@ class VisionFamily(Family):
         "mlp": "mlp",
     }
     stacked_inputs: ClassVar[tuple[str, ...]] = ()
-    """Inputs that gain a batch dimension. The others are concatenated along their first."""
+    """Inputs that are batched by stacking. The others are concatenated along dimension 0."""
     host_inputs: ClassVar[tuple[str, ...]] = ()
-    """Stacked inputs that stay off the GPU."""
+    """The stacked inputs that stay on the CPU."""
     takes_video: ClassVar[bool] = False
     default_framing: ClassVar[FrameSettings] = FrameSettings()
-    """What its authors sample from a video, for when neither the request nor the checkpoint says."""
+    """The authors' frame sampling for video, used if neither the request nor the checkpoint sets one."""
 
     @property
     def vision_blocks(self) -> int:
@@ -146,7 +152,7 @@ class VisionFamily(Family):
         return self.text_config.hidden_size
 
     def tower_sites(self) -> dict[str, Site]:
-        """The points before the decoder. Paths start at the model."""
+        """Return the points before the decoder, by name. Module paths are relative to the whole model."""
         sites, stack = {}, self.tower_blocks
         parts = {"": "", **{f".{part}": f".{module}" for part, module in self.block_parts.items()}}
         for index in range(self.vision_blocks):
@@ -161,39 +167,45 @@ class VisionFamily(Family):
         return sites | {"projector": projector, "image_embeds": Site(None, self.embeds_width)}
 
     def engine_weight(self, name: str, weight: torch.Tensor) -> tuple[str, torch.Tensor]:
-        """transformers 5 saves CLIP and SigLIP towers without their `vision_model` level."""
+        """Restore the `vision_model` level, which transformers 5 omits from CLIP and SigLIP towers."""
         level = "vision_tower.vision_model."
         if self.tower_blocks.engine.startswith(level) and level not in name:
             name = name.replace("vision_tower.", level, 1)
         return name, weight
 
     def filled_token(self, processor: Any) -> str:
-        """The token that each row of an image takes the place of."""
+        """Return the placeholder token whose positions the image's embeddings fill."""
         return processor.image_token
 
     def before_processor(self, picture: PIL.Image.Image) -> PIL.Image.Image:
-        """Preprocessing that the checkpoint's processor does not do."""
+        """Apply any preprocessing that the model needs and the checkpoint's processor does not do."""
         return picture
 
     def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
-        """Share out the processor's output for one request's images, given the text it made for each."""
+        """Split the processor's output for one request into one `ImageInput` for each image.
+
+        `texts` holds the text into which the processor expanded each image's placeholder.
+        """
         raise NotImplementedError
 
     def resize_frame(
         self, scaler: Any, frame: torch.Tensor, count: int, options: dict[str, Any]
     ) -> torch.Tensor:
-        """One `[1, 1, 3, height, width]` frame, as the video processor resizes it among `count` frames.
+        """Resize one `[1, 1, 3, height, width]` frame as the processor would in a video of `count` frames.
 
-        `options` are the processor's own settings, with the user's arguments applied.
+        `scaler` is the video processor, and `options` are its settings with the user's arguments applied.
         """
         return scaler.resize(frame, size=options["size"], resample=options["resample"])
 
     def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
-        """The processor's output for one video, as an image of one tile for each frame."""
+        """Split the processor's output for one video into one single-tile `ImageInput` for each frame."""
         raise NotImplementedError
 
     def video_offsets(self, batch: Any) -> np.ndarray | None:
-        """`[3, rows]` rotary positions from the video's start, or None for those of so many images."""
+        """Return the `[3, rows]` rotary positions of a video's tokens, relative to its start.
+
+        None means that the frames have the same positions as a sequence of images.
+        """
         return None
 
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
@@ -213,9 +225,12 @@ class VisionFamily(Family):
     def encode(
         self, embed: Callable[..., Sequence[torch.Tensor]], inputs: dict[str, Any]
     ) -> Sequence[torch.Tensor]:
-        """Each image's rows, from the model's `embed_multimodal`. The tower must see the images in order."""
+        """Run `embed`, the model's `embed_multimodal`, and return `[rows, width]` for each image.
+
+        The tower must see the images in the order given.
+        """
         return embed(**inputs)
 
     def project(self, model: torch.nn.Module, features: torch.Tensor) -> torch.Tensor:
-        """The decoder's rows for one image's features from before the projector."""
+        """Apply the projector to one image's tower features, giving the decoder's input rows."""
         return model.get_submodule(self.projector.engine)(features)

@@ -25,7 +25,7 @@ class Gemma3Decoder(Llama):
         return gelu(gate, approximate="tanh")
 
     def dtypes(self, gpu: bool) -> tuple[DType, ...]:
-        """Its residual stream passes float16's largest value."""
+        """Leave out float16, because the residual stream overflows it."""
         return "float32", "bfloat16"
 
     def block(self, index: int) -> dict[str, Site]:

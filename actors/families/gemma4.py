@@ -1,4 +1,4 @@
-"""Gemma 4: blocks that differ in their heads, MLPs and whose keys they read, and images of any shape."""
+"""Gemma 4: images of any shape, and blocks that differ in head size, MLP width and KV sharing."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ class Gemma4Decoder(Gemma3Decoder):
 
     @property
     def splits_into_stages(self) -> bool:
-        """vLLM hands a later stage neither the inputs of each block nor shared keys."""
+        """vLLM passes neither per-layer inputs nor shared keys on to a later pipeline stage."""
         return not (self.config.hidden_size_per_layer_input or self.config.num_kv_shared_layers)
 
     def key_shape(self, index: int) -> tuple[int, int]:
@@ -60,7 +60,7 @@ class Gemma4(VisionFamily):
     stacked_inputs = ("patches", "places")
     engine_args: ClassVar[dict[str, Any]] = {
         "limit_mm_per_prompt": {"video": 0, "audio": 0},
-        # vLLM sizes its memory by this setting, which transformers no longer makes.
+        # vLLM sizes its memory by this setting, which transformers' config lacks.
         "hf_overrides": {"vision_config": {"default_output_length": 280}},
     }
 
@@ -100,7 +100,10 @@ class Gemma4(VisionFamily):
     def encode(
         self, embed: Callable[..., Sequence[torch.Tensor]], inputs: dict[str, Any]
     ) -> Sequence[torch.Tensor]:
-        """One at a time: vLLM would sort a batch by size, and its rows would go to the wrong requests."""
+        """Encode one image at a time.
+
+        vLLM would sort a batch by size, and the tower's rows would then go to the wrong requests.
+        """
         pairs = zip(inputs["patches"], inputs["places"], strict=True)
         return [
             embed(pixel_values=patches[None], pixel_position_ids=places[None])[0] for patches, places in pairs

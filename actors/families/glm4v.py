@@ -27,5 +27,5 @@ class Glm4V(Qwen2VL):
         return self.config.vision_config.hidden_size
 
     def loading(self, vision_blocks: int) -> AbstractContextManager[object]:
-        self.text_config.attention_bias = True  # transformers always has one, whatever the config says.
+        self.text_config.attention_bias = True  # transformers always has this bias, whatever the config says.
         return super().loading(vision_blocks)

@@ -66,7 +66,7 @@ class Idefics3(VisionFamily):
         )
 
     def _tiling(self, processor: Any, image: Embeddings) -> tuple[int, int]:
-        """Rows and columns of tiles beside the thumbnail. An image that was not split has none."""
+        """Return the numbers of rows and columns of tiles, without the thumbnail. (0, 0) means no tiling."""
         side = self._token_side
         if isinstance(image, StoredEmbeddings):
             # Each tile has a marker before it, and each image ends with its thumbnail.

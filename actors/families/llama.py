@@ -19,7 +19,7 @@ class Llama(DecoderTable):
 
     @staticmethod
     def activate(gate: torch.Tensor) -> torch.Tensor:
-        return silu(gate)  # vLLM loads these decoders with no other.
+        return silu(gate)  # vLLM loads these decoders only with SiLU.
 
     def mlp_width(self, index: int) -> int:
         return self.config.intermediate_size
@@ -43,7 +43,8 @@ class Llama(DecoderTable):
             "mid": Site("post_attention_layernorm", width, list, reads_input=True, editable=True),
             "mlp": Site("mlp", width, paths=("mlp", "mlp.down_proj"), editable=True),
             **{norm: Site(norm, width, paths=(norm,), listed=False) for norm in self.norms},
-            # vLLM fuses the activation with the product, and under static FP8 with the rounding too.
+            # Recomputed from gate_up_proj, because vLLM fuses the activation with the product, and under
+            # static FP8 with the quantisation too.
             "mlp_act": gate_up(gated_up, engine_paths=("mlp.act_fn",)),
             "gate": gate_up(fused=0, paths=("mlp.gate_proj",), listed=False),
             "up": gate_up(fused=1, paths=("mlp.up_proj",), listed=False),

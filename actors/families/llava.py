@@ -26,7 +26,7 @@ class Llava(VisionFamily):
 
     @property
     def side(self) -> int:
-        """Patches along one side of a tile."""
+        """The number of patches along one side of a tile."""
         return self.config.vision_config.image_size // self.config.vision_config.patch_size
 
     @property
@@ -39,7 +39,7 @@ class Llava(VisionFamily):
 
     @property
     def dropped_rows(self) -> int:
-        """Leading rows of a tile that the projector does not get, class token or not."""
+        """How many leading rows of a tile are dropped before the projector, even if it has no class token."""
         return int(self.config.vision_feature_select_strategy == "default")
 
     @property
@@ -61,7 +61,7 @@ class Llava(VisionFamily):
         )
 
     def arrange(self, projected: np.ndarray) -> np.ndarray:
-        """The patches of the decoder's rows, given those of the projector's."""
+        """Map the `[rows, 3]` patch coordinates of the projector's output to those of the decoder's input."""
         return projected
 
     def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:

@@ -77,7 +77,7 @@ class LlavaOnevision(LlavaNext):
             raise UsageError(f"vLLM runs OneVision only with anyres_max_9, and this checkpoint has {ratio}")
 
     def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
-        """Each frame is pooled to half its side, and one newline follows the last."""
+        """Split a video into frames. Each is pooled to half its side, and one newline follows the last."""
         (frames,), side = batch["pixel_values_videos"], math.ceil(self.side / 2)
         self.check_tiles(frames)
         images = []
@@ -101,7 +101,10 @@ class LlavaOnevision(LlavaNext):
         return image_count == 1
 
     def shrink(self, canvas: torch.Tensor) -> torch.Tensor:
-        """The model interpolates a large canvas down; each row is then traced to its nearest patch."""
+        """Downsample a large `[3, height, width]` grid of patch coordinates as the model does its features.
+
+        The model interpolates, so each resulting row is assigned to its nearest patch.
+        """
         _, height, width = canvas.shape
         ratio = math.sqrt(height * width / (_ONEVISION_MAX_TILES * self.side**2))
         if ratio <= 1.1:

@@ -12,7 +12,7 @@ from vlmtap.errors import UsageError
 
 
 def routed(dense: dict[str, Site], experts: int) -> dict[str, Site]:
-    """A block's points if experts take the place of its MLP."""
+    """Return a block's points with its dense MLP replaced by a mixture of experts."""
     kept = {part: site for part, site in dense.items() if not str(site.module).startswith("mlp")}
     return kept | {
         "mlp": Site("mlp", dense["mlp"].width, paths=("mlp",), editable=True),
@@ -35,11 +35,15 @@ class Qwen3VLMoe(Qwen3VL):
     architectures: ClassVar[tuple[str, ...]] = ("Qwen3VLMoeForConditionalGeneration",)
 
     def loading(self, vision_blocks: int) -> AbstractContextManager[object]:
-        self.text_config.norm_topk_prob = True  # transformers always does, and no longer saves the setting.
+        # Transformers always normalises, and does not save the setting.
+        self.text_config.norm_topk_prob = True
         return super().loading(vision_blocks)
 
     def engine_weight(self, name: str, weight: torch.Tensor) -> tuple[str, torch.Tensor]:
-        """vLLM takes experts as the hub has them, `[inputs, outputs]`. transformers saves them transposed."""
+        """Transpose expert weights to `[experts, inputs, outputs]`, the layout of vLLM and the hub.
+
+        transformers saves them as `[experts, outputs, inputs]`.
+        """
         width, inner = self.text_config.hidden_size, self.text_config.moe_intermediate_size
         saved = {"experts.gate_up_proj": (2 * inner, width), "experts.down_proj": (width, inner)}
         shape = next((shape for ending, shape in saved.items() if name.endswith(ending)), None)

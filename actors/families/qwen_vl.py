@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: one grid of any size, whose patches the tower keeps out of order."""
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: one patch grid of any size, which the tower reorders."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -35,7 +35,7 @@ class Qwen2VL(VisionFamily):
         return self.config.vision_config.num_heads
 
     def token_places(self, height: int, width: int) -> np.ndarray:
-        """`[height, width]`: where the tower keeps each group of patches that becomes one token."""
+        """Return `[height, width]`: the tower's index for each group of patches that merges into a token."""
         return np.arange(height * width).reshape(height, width)
 
     def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:
@@ -51,7 +51,7 @@ class Qwen2VL(VisionFamily):
     def resize_frame(
         self, scaler: Any, frame: torch.Tensor, count: int, options: dict[str, Any]
     ) -> torch.Tensor:
-        """The size can depend on the number of frames. Resizing an empty batch of videos tells it."""
+        """Resize a frame to a size that can depend on `count`, found by resizing an empty batch of videos."""
         from transformers.image_utils import SizeDict
         from transformers.video_processing_utils import BaseVideoProcessor
 
@@ -68,11 +68,11 @@ class Qwen2VL(VisionFamily):
         )
 
     def video_size(self, options: dict[str, Any], count: int) -> dict[str, int]:
-        """The processor's least and most pixels for a video of `count` frames."""
+        """Return the processor's minimum and maximum number of pixels for a video of `count` frames."""
         return dict(options["size"])
 
     def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
-        """The tower attends within a pair of frames, as it does within an image."""
+        """Treat each pair of frames as an image, because the tower attends only within a pair."""
         pairs, height, width = batch["video_grid_thw"][0].tolist()
         grids = torch.tensor([[1, height, width]] * pairs)
         return self.split(
@@ -137,7 +137,7 @@ class Qwen3VL(Qwen2VL):
 
     @property
     def embeds_width(self) -> int:
-        """The deepstack features travel beside the main ones."""
+        """The width of the image embeddings, with the deepstack features concatenated to the main ones."""
         return super().embeds_width * (1 + self._deepstack_levels)
 
     @property
@@ -146,7 +146,7 @@ class Qwen3VL(Qwen2VL):
         return max(self._deepstack_levels, 1)
 
     def video_size(self, options: dict[str, Any], count: int) -> dict[str, int]:
-        """Its `size` is for all frames together. `min_pixels` and `max_pixels` are for each one."""
+        """Convert `min_pixels` and `max_pixels`, which apply to one frame, to a `size` for all frames."""
         least, most = options["size"]["shortest_edge"], options["size"]["longest_edge"]
         if options.get("min_pixels"):
             least = options["min_pixels"] * count
@@ -156,7 +156,7 @@ class Qwen3VL(Qwen2VL):
         return {"shortest_edge": min(least, most), "longest_edge": most}
 
     def video_offsets(self, batch: Any) -> None:
-        """Time is written into the prompt, before each pair of frames."""
+        """Qwen3-VL needs no offsets: it writes a timestamp into the prompt before each pair of frames."""
 
     @property
     def _deepstack_levels(self) -> int:

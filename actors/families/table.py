@@ -1,4 +1,7 @@
-"""The point table. The catalog, the hooks, the compiled buffers and early exit all follow from it."""
+"""`Site` and `DecoderTable`, which say where each point is in vLLM's model and how to read it.
+
+The catalog, the hooks, the buffers of a compiled engine and early exit are all derived from them.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +12,14 @@ import torch
 from vlmtap.types.settings import DType
 
 Terms = Sequence[torch.Tensor]
-"""Tensors whose sum is a point's rows."""
+"""Tensors of shape `[rows, width]` whose sum is a point's value."""
 
 
 def stream(output: Any) -> Terms:
-    """A vLLM block may leave its last addition to the next norm, and return both terms."""
+    """Return the terms of the residual stream from a block's output.
+
+    A vLLM block may return `(hidden, residual)` and leave their addition to the next norm.
+    """
     terms = output if isinstance(output, tuple) else (output,)
     return [term for term in terms if term is not None]
 
@@ -31,27 +37,33 @@ class Site:
     """Where one point is in vLLM's model, and how to read it."""
 
     module: str | None
-    """None for a point that no one module gives."""
+    """The path of the module to hook, or None if no single module gives the point."""
     width: int
     read: Callable[[Any], Terms] = first
-    """Gets the module's output, or its tensor arguments if `reads_input`."""
+    """Extracts the point from the module's output, or from its tensor arguments if `reads_input`."""
     reads_input: bool = False
     fused: int | None = None
-    """The point's place among the outputs of a fused projection."""
+    """The point's index among the outputs of a fused projection, such as 1 for k in `qkv_proj`."""
     units: int = 1
-    """Ranks share out its columns in so many units, such as heads. With one, every rank holds them all."""
+    """The number of units, such as heads, in which tensor parallelism splits the point's columns.
+
+    With 1, every rank holds all columns.
+    """
     paths: tuple[str, ...] = ()
     """The module paths by which a tap may also name it."""
     engine_paths: tuple[str, ...] = ()
-    """Paths that name it in vLLM's model, and another point in transformers'."""
+    """Paths that name this point in vLLM's model, but a different point in transformers' model."""
     listed: bool = True
-    """False for a point that is reached only through a path."""
+    """False if the point is not listed, and a tap can name it only by a module path."""
     editable: bool = False
-    """What `read` gives are the model's own tensors, and all that follows is computed from them."""
+    """Whether edits work here: `read` returns the model's own tensors, and all that follows uses them."""
     attends: bool = False
-    """`module` is vLLM's attention layer, and `read` gives its queries. The point has a column a unit."""
+    """Whether the point is attention weights, with one column for each unit.
+
+    `module` is then vLLM's attention layer, and `read` returns its queries.
+    """
     skips_hooks: bool = False
-    """The model calls the module's `forward`, not the module."""
+    """Whether the model calls `module.forward` directly, which bypasses forward hooks."""
 
     def under(self, parent: str) -> "Site":
         def joined(paths: tuple[str, ...]) -> tuple[str, ...]:
@@ -62,16 +74,16 @@ class Site:
 
 
 class DecoderTable:
-    """A decoder's points. This class serves the decoders that have no table of their own.
+    """Lists a decoder's points. This base class is used for decoders with no table of their own.
 
-    A subclass vouches that its blocks return the residual stream. The engine may then stop after any
-    block, spread the blocks over stages and compile them.
+    A subclass guarantees that its blocks return the residual stream. The engine may then stop after any
+    block, spread the blocks over pipeline stages and compile them.
     """
 
     model_types: ClassVar[tuple[str, ...]] = ()
-    """Those of the text configs that it describes."""
+    """The `model_type` values of the text configs that this table describes."""
     rowwise_mlp: ClassVar[bool] = False
-    """The module of the point `mlp` takes one tensor, and treats each of its rows alone."""
+    """Whether the MLP module takes one tensor and computes each of its rows independently."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -94,19 +106,22 @@ class DecoderTable:
         return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
     def dtypes(self, gpu: bool) -> tuple[DType, ...]:
-        """Those that vLLM has kernels for."""
+        """Return the dtypes in which vLLM can run this decoder."""
         return "float32", "bfloat16", "float16"
 
     def key_shape(self, index: int) -> tuple[int, int]:
-        """One block's KV heads, and their size."""
+        """Return the number of KV heads in block `index`, and the size of a head."""
         return self.kv_heads, self.head_size
 
     def block(self, index: int) -> dict[str, Site]:
-        """The points inside one block, by the last part of their name. Paths start at the block."""
+        """Return the points inside a block, keyed by suffix, such as `mlp`. Paths are relative to it."""
         return {}
 
     def sites(self) -> dict[str, Site]:
-        """Paths start at the decoder, whose blocks are called `layers` and whose final norm `norm`."""
+        """Return all of the decoder's points, by name.
+
+        Paths are relative to the decoder, whose blocks are called `layers` and whose final norm is `norm`.
+        """
         width = self.config.hidden_size
         sites = {"embed": Site("layers.0", width, _hidden_input, reads_input=True, editable=True)}
         for index in range(self.config.num_hidden_layers):

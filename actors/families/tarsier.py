@@ -14,7 +14,7 @@ from vlmtap.io.images import MAX_PIXELS
 
 
 def stretch(image: PIL.Image.Image, side: int) -> PIL.Image.Image:
-    """Two resamplings, as in the published model: out to a square, then to the tower's size."""
+    """Resize twice, as the published model does: up to a square, then to the tower's size."""
     longest, limit = max(image.size), math.isqrt(MAX_PIXELS)
     if longest > limit:
         raise BadRequestError(

@@ -1,1 +1,1 @@
-"""From a request to token ids, pixels and their layout."""
+"""Preprocessing: turns a request into token ids, pixel tensors and their layout."""

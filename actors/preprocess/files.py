@@ -1,4 +1,4 @@
-"""From references and files to pixels."""
+"""Fetches a request's image and video files, and decodes images."""
 
 import numpy as np
 import PIL.Image
@@ -25,7 +25,7 @@ def fetch_media(image: Image) -> np.ndarray | bytes | Embeddings | Video:
 
 
 def to_picture(image: np.ndarray | bytes, white_level: int | None = None) -> PIL.Image.Image:
-    """A PIL image, since a processor may mistake the rows of a thin array for its channels."""
+    """Return a PIL image. Given a thin array, a processor may mistake its rows for channels."""
     if isinstance(image, bytes):
         with failing_at("decode"):
             return decode_picture(image, white_level)

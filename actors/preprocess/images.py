@@ -48,7 +48,10 @@ class ImagePreprocessor:
         return self._make_once(tuple(map(_name, images)), images)
 
     def leave_scaling_to_the_device(self) -> None:
-        """Only if that gives the processor's very bits, on pictures that it must pad, crop and tile."""
+        """Keep pixels as uint8 and normalise them on the device, if the result is bit-identical.
+
+        The comparison uses random pictures that the processor has to pad, crop and tile.
+        """
         scaler = self._processor.image_processor
         settings: list[Any] = [
             self._arguments.get(name, getattr(scaler, name, None))
@@ -63,7 +66,7 @@ class ImagePreprocessor:
             pictures = [self._family.before_processor(to_picture(image)) for image in images]
             try:
                 pairs = zip(self._process(pictures, {}), self._process(pictures, _UNSCALED), strict=True)
-            except BadRequestError:  # It would refuse a request's pictures too, and say why then.
+            except BadRequestError:  # A request's pictures would be refused too, with the reason.
                 return
             if not all(self._same_bits(whole, raw, scaling) for whole, raw in pairs):
                 return
@@ -85,7 +88,8 @@ class ImagePreprocessor:
         if self._pads_to_squares(len(pictures)):
             check_padding(pictures)
         more = {} if self._scaling is None else {SCALING_INPUT: self._scaling}
-        # Within one engine, only an image's company can change its pixels: OneVision tiles only a lone one.
+        # Within one engine, an image's pixels can also depend on whether the request has other images:
+        # OneVision tiles only a single image.
         return [
             replace(image, inputs=image.inputs | more, source=f"{name} {len(images) > 1} {self._arguments}")
             for name, image in zip(names, self._process(pictures, _UNSCALED if more else {}), strict=True)
@@ -107,7 +111,7 @@ class ImagePreprocessor:
             ) from error
         if not overrides:
             batch["pixel_values"] = batch["pixel_values"].to(self._dtype)
-        elif batch["pixel_values"].is_floating_point():  # Stacking tiles of several images widens them.
+        elif batch["pixel_values"].is_floating_point():  # Stacking several images' tiles makes them float.
             batch["pixel_values"] = batch["pixel_values"].to(torch.uint8)
         texts = [entry["replacement"] for entry in batch["text_replacement_offsets"][0]]
         return self._family.split(self._processor, batch, texts)
@@ -116,7 +120,7 @@ class ImagePreprocessor:
         scaler = self._processor.image_processor
         if not hasattr(scaler, "pad_to_square"):
             return False
-        if hasattr(scaler, "image_grid_pinpoints"):  # OneVision tiles a lone image, and pads several.
+        if hasattr(scaler, "image_grid_pinpoints"):  # OneVision tiles a single image, and pads several.
             return count > 1
         return bool(self._arguments.get("do_pad", scaler.do_pad))
 

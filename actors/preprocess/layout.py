@@ -1,4 +1,4 @@
-"""Where a request's tokens and image rows are."""
+"""`PromptLayout`: a prompt's token ids, and the positions of its images and its answer."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,16 +14,16 @@ class PromptLayout:
     token_ids: list[int]
     images: tuple[ImageLayout, ...]
     image_positions: np.ndarray
-    """The tokens that image embeddings fill, image after image."""
+    """The positions of the tokens that image embeddings fill, for all images in order."""
     answer_positions: np.ndarray
     two_way: list[Span] = field(default_factory=list)
     frame_times: list[float] = field(default_factory=list)
-    """If there are any, `images` are the tiles of one video."""
+    """The time of each video frame. If it is not empty, `images` holds the frames of one video."""
     rotary: np.ndarray | None = None
-    """`[3, tokens]` positions, where the model's own for these images are not the right ones."""
+    """`[3, tokens]` rotary positions, if they differ from those that the model computes for images."""
 
     def patches(self, space: Space) -> np.ndarray:
-        """`[rows, 4]` image, tile, patch row and patch column."""
+        """Return `[rows, 4]`: the image, tile, patch row and patch column of each row in `space`."""
         if space == "tokens":
             return self._token_patches
         numbered = [
@@ -33,7 +33,7 @@ class PromptLayout:
         return np.concatenate([np.empty((0, 4)), *numbered]).astype(np.int32)
 
     def in_engine(self, space: Space, positions: np.ndarray) -> np.ndarray:
-        """Where the engine keeps these rows."""
+        """Map positions in `space` to row indices in the engine's tensor, whose order may differ."""
         if space == "tokens":
             return positions
         rows, start = [np.empty(0, np.int64)], 0

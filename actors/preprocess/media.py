@@ -1,4 +1,4 @@
-"""A request's images or its video, as the engine's inputs and as the text that stands for them."""
+"""`Media`, which holds a request's preprocessed images or video, and the preprocessing of video."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,20 +21,23 @@ from vlmtap.types.settings import ModelSettings
 class Media:
     inputs: list[ImageInput] = field(default_factory=list)
     fills: list[str] = field(default_factory=list)
-    """What replaces each placeholder in the prompt."""
+    """The text that replaces each placeholder in the prompt."""
     placeholder: str | None = None
     filled: tuple[str, ...] = ()
-    """The tokens that the inputs' rows take the place of."""
+    """The placeholder tokens whose positions the embeddings fill."""
     frame_times: list[float] = field(default_factory=list)
     """Empty unless the inputs are the frames of a video."""
     offsets: np.ndarray | None = None
-    """The video's rotary positions, if they are not those of so many images."""
+    """A video's `[3, rows]` rotary positions, if they differ from those of a sequence of images."""
 
 
 def video_media(
     video: Video, family: Family, processor: Any, settings: ModelSettings, dtype: torch.dtype, tokens: int
 ) -> Media:
-    """Each frame is an input of its own, so that the engine's budgets and caches hold for any length."""
+    """Decode and preprocess a video.
+
+    Each frame becomes a separate input, so that the engine's budgets and caches work at any length.
+    """
     sampler = getattr(processor, "video_processor", None)
     if sampler is None or not (isinstance(family, VisionFamily) and family.takes_video):
         raise BadRequestError(
@@ -83,7 +86,10 @@ def _frame_model(
             return family.resize_frame(scaler, frame, count, options)[0, 0].permute(1, 2, 0).numpy()
 
     def most_frames(frame: np.ndarray) -> int:
-        """Tried on a pair, since processing all frames of a video that is too long takes gigabytes."""
+        """Return how many such frames fit in `tokens`.
+
+        It measures a pair of frames, because processing all of an overlong video takes gigabytes.
+        """
         pair = _process(listed_clip(np.stack([frame, frame]), None), processor, arguments)
         tiles = family.split_video(processor, pair)
         return tokens // tiles[0].layout.count("image_embeds") * 2 // len(tiles)
@@ -92,7 +98,7 @@ def _frame_model(
 
 
 def _process(clip: Clip, processor: Any, arguments: dict[str, Any]) -> Any:
-    """The rest of the processor's work, on frames that are sampled and resized already."""
+    """Run the processor on frames that are already sampled and resized."""
     with _naming_the_processor():
         return processor(
             text=[processor.video_token],

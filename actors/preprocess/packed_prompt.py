@@ -1,4 +1,4 @@
-"""A prepared request in the form in which it reaches the replica."""
+"""Preprocesses a request and packs the result, for sending from a preparer to the replica."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from vlmtap.types.request import Embeddings, Request, Video
 class PackedImage:
     inputs: dict[str, np.ndarray | torch.Tensor]
     places: dict[str, np.ndarray]
-    """Of the inputs that are on the request's pixel buffer."""
+    """Where the remaining inputs are in the request's shared pixel buffer."""
     digest: str
 
 
@@ -29,15 +29,18 @@ class PackedPrompt:
     images: tuple[PackedImage, ...]
     nbytes: int
     pictures: tuple[np.ndarray | Embeddings, ...] = ()
-    """For a model with no family file, whose images vLLM's processor takes."""
+    """Decoded images for vLLM's own processor. Only a model with no family file uses them."""
     hashes: InputHashes | None = None
-    """Only for a job's row, which is a request that has a digest."""
+    """Set only for a job's rows, which are the requests that have a digest."""
 
 
 def prepare_and_pack(
     prompt_processor: PromptProcessor, request: Request, address: pixel_buffer.BufferAddress | None
 ) -> PackedPrompt:
-    """With no pixel buffer, the pixels travel with the rest."""
+    """Preprocess a request, and write its large tensors to the shared pixel buffer at `address`.
+
+    Without an address, the tensors stay in the result.
+    """
     files = tuple(map(fetch_media, request.images))
     prompt = prompt_processor.prepare(replace(request, images=files))
 
@@ -62,7 +65,7 @@ def prepare_and_pack(
     )
     images = tuple(
         PackedImage(
-            # Unlike a tensor, an array is pickled as it is.
+            # NumPy arrays are pickled without conversion, unlike tensors.
             {
                 name: tensor if tensor.dtype == torch.bfloat16 else tensor.numpy()
                 for name, tensor in image.inputs.items()

@@ -1,4 +1,4 @@
-"""The processes beside a replica that fetch, decode, process, tokenise and hash, each one row at a time."""
+"""The pool of preparer processes that fetch, decode, tokenise and hash a replica's requests."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ from vlmtap.types.request import Image, ImageFile, Request, Video
 
 _PATIENCE_S = 900
 _DEATHS_TO_BLAME = 2
-"""One may be the kernel's choice when memory ran out."""
+"""How often a preparer must die on a row before the row fails. One death may be the OOM killer."""
 _MOST_PREPARERS = 32
 _ONE_THREAD = {
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
@@ -32,11 +32,15 @@ _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-"""The replica has loaded the same files, and said all this already."""
+"""Silences the preparers: the replica has loaded the same files and logged the same messages."""
 
 
 def preparer_count(plan: EnginePlan, engines_on_node: int) -> int:
-    """Beside a GPU, the cores that the replica and its ranks leave. A model on a CPU needs most of them."""
+    """Return the number of preparers for one engine.
+
+    Beside a GPU, they get the cores that the replica and its ranks leave. A model on a CPU needs most of the
+    cores itself.
+    """
     if plan.settings.preparers is not None:
         return plan.settings.preparers
     cores = usable_cores() // engines_on_node
@@ -62,7 +66,10 @@ class _Preparer:
 
 
 class PreparerPool:
-    """It has as many preparers as there have been calls at once. Callers bound that."""
+    """Runs requests in preparer processes, one at a time in each.
+
+    It starts a process whenever none is idle, so callers must limit how many calls run at once.
+    """
 
     def __init__(self, plan: EnginePlan) -> None:
         self._plan = plan
@@ -71,7 +78,7 @@ class PreparerPool:
         self._start_parent()
 
     async def prepare(self, request: Request, address: BufferAddress | None) -> PackedPrompt:
-        # Prompts on one image queue for the preparer that has its pixels.
+        # Prompts on the same image queue for the preparer that has cached its pixels.
         likeness = tuple(map(_likeness, request.images)) or object()
         if likeness not in self._busy:
             self._busy[likeness] = self._idle.pop() if self._idle else _Preparer()
@@ -105,7 +112,7 @@ class PreparerPool:
             except (
                 TimeoutError,
                 asyncio.CancelledError,
-            ) as error:  # Its reply would pass for the next one's.
+            ) as error:  # A late reply would be taken for the next request's.
                 with suppress(ProcessLookupError):
                     os.kill(one.pid, signal.SIGKILL)
                 one.disconnect()
@@ -161,17 +168,17 @@ class PreparerPool:
 
     def _end_parent(self) -> None:
         self._control.close()
-        if self._parent.returncode is None:  # Until it is waited for, its number is still its own.
+        if self._parent.returncode is None:  # Its pid cannot be reused until it is waited for.
             os.killpg(self._parent.pid, signal.SIGKILL)
             self._parent.wait()
 
 
 def _likeness(image: Image) -> Hashable:
-    """Equal for equal images, and seldom for others. It takes no longer for a large one."""
+    """Return a constant-time key that is equal for equal images, and seldom for different ones."""
     if isinstance(image, Video):
         return tuple(map(_likeness, image.files[:1]))
     if isinstance(image, ImageFile):
-        # Each row downloads for itself, so rows on one remote image would wait for each other in vain.
+        # Each row downloads its own copy, so rows on one remote image gain nothing by queueing.
         return (
             object()
             if b"://" in image.blob["location"]

@@ -1,4 +1,4 @@
-"""The preparers' program. It loads the processor once, then forks a preparer for each socket it is sent."""
+"""The preparers' main program. It loads the processor once, then forks for each socket it receives."""
 
 import gc
 import os
@@ -42,7 +42,7 @@ def _fork_preparers() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     prompt_processor = PromptProcessor(pickle.load(sys.stdin.buffer), for_engine=True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    gc.freeze()  # A collection in a child would copy every page that it shares with this process.
+    gc.freeze()  # Garbage collection in a child would copy every page that it shares with this process.
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         if os.fork() == 0:
             control.close()

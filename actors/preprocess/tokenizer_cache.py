@@ -1,4 +1,8 @@
-"""An image's hundreds of placeholders take as long to tokenise as the image to scale, and seldom change."""
+"""A tokenizer wrapper that caches recent results.
+
+An image's hundreds of placeholders take as long to tokenise as the image takes to resize, and they seldom
+change.
+"""
 
 import copy
 import threading
@@ -18,7 +22,10 @@ class CachingTokenizer:
         )(self._encode)
 
     def __call__(self, text: str | list[str], **options: Any) -> Any:
-        """The lists and tensors in the result are shared."""
+        """Tokenise `text`.
+
+        The result's lists and tensors are shared with the cache, so do not change them.
+        """
         return copy.copy(self._encode_once(text, **options)[0])
 
     def __getattr__(self, name: str) -> Any:

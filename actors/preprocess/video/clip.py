@@ -1,4 +1,4 @@
-"""From a video to the frames that the model sees. Each is scaled down as soon as it is decoded."""
+"""Reads the frames that the model sees from a video, scaling each down as soon as it is decoded."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -22,12 +22,12 @@ class VideoModelInfo:
     """What reading a video needs to know of the model."""
 
     sampler: Any
-    """Its video processor."""
+    """The model's video processor."""
     default_framing: FrameSettings
     scale: Callable[[np.ndarray, int], np.ndarray]
-    """Resizes one frame as the processor would in a video of so many frames."""
+    """Resizes one frame as the processor would, given the number of frames in the video."""
     most_frames: Callable[[np.ndarray], int]
-    """How many frames like this scaled one its context has room for."""
+    """Given a scaled frame, returns how many like it fit in the model's context."""
     white_level: int | None = None
 
 
@@ -41,7 +41,7 @@ class Clip:
 
 
 def read_clip(video: Video, model: VideoModelInfo) -> Clip:
-    """`video` is fetched."""
+    """Sample, decode and scale the frames of a video whose files have been fetched."""
     validate(ClipBounds, {"start": video.start, "end": video.end})
     if isinstance(video.source, tuple):
         return _read_list(video, model)

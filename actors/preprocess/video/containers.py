@@ -1,6 +1,7 @@
-"""Whether a video file ends before its container says that it does.
+"""Detects a truncated video file, which ends before its container says that it does.
 
-FFmpeg reads such a file up to the cut and reports no error, so its first part would pass for all of it.
+FFmpeg reads such a file up to the cut and reports no error, so its first part would be taken for the whole
+video.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 
 
 def is_cut_short(file: bytes, container: str) -> bool:
-    """`container` is FFmpeg's name for the file's format."""
+    """Return whether the file is truncated. `container` is FFmpeg's name for its format."""
     check = _CHECKS.get(container.partition(",")[0])
     return check is not None and check(file)
 
@@ -58,13 +59,13 @@ def _avi(file: bytes) -> bool:
 
 
 def _mpeg_ts(file: bytes) -> bool:
-    """It declares no length, but its packets have one size, and each starts with the same byte."""
+    """MPEG-TS declares no length, but its packets have one size and start with the same byte."""
     layouts = ((188, 188), (192, 188), (204, 204))
     return not any(set(file[-last::-size][:3]) == {0x47} for size, last in layouts)
 
 
 def _mpeg_ps(file: bytes) -> bool:
-    """It declares no length either, but each packet does, and the last one must be whole."""
+    """MPEG-PS declares no total length, but each packet has one, and the last must be complete."""
     at = 0
     while (start := file.find(b"\0\0\1", at)) >= 0:
         if int.from_bytes(file[start + 3 : start + 4]) < 0xBB:  # A pack's header, or the end mark.

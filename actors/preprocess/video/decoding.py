@@ -24,7 +24,7 @@ _CUT_SHORT = "the video is cut short; copy or download it again"
 
 class VideoFile:
     def __init__(self, file: bytes, max_pixels: int | None = None) -> None:
-        """Reads the packets, which tell when each frame is shown, and decodes nothing."""
+        """Read the packets to learn when each frame is shown. Nothing is decoded yet."""
         self._file, self._max_pixels = file, min(max_pixels or MAX_PIXELS, MAX_PIXELS)
         with self._opened() as (container, stream):
             if is_cut_short(file, container.format.name):
@@ -35,7 +35,7 @@ class VideoFile:
             self._index(container, stream)
 
     def frames(self, numbers: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        """The number and the pixels of each of these frames, once and in order."""
+        """Yield the number and the pixels of each given frame, once and in order."""
         chosen = set(numbers)
         with self._opened() as (container, stream):
             # These declare no length, so a cut between two packets shows only as a damaged last frame.
@@ -65,7 +65,7 @@ class VideoFile:
             if packet.is_corrupt:
                 raise BadRequestError("the video is damaged or cut short")
             if packet.size:
-                stamps += [packet.pts] * (not packet.is_discard)  # An edit list hides those.
+                stamps += [packet.pts] * (not packet.is_discard)  # An edit list hides discarded ones.
                 keys += [packet.pts] * packet.is_keyframe
                 decoded_at += [packet.dts] * (packet.dts is not None)
                 durations[packet.pts] = packet.duration
@@ -92,7 +92,7 @@ class VideoFile:
             self._keys = sorted(keys)
 
     def _seek_each(self, container: Any, stream: Any, wanted: list[int]) -> Iterator[Any]:
-        """Goes on from one wanted frame to the next, unless a key frame lies between them."""
+        """Yield the frames with these timestamps, seeking only if a key frame lies before the next one."""
         frames: Iterator[Any] = iter(())
         keys, reached = self._keys, None
         for stamp in wanted:
@@ -113,7 +113,7 @@ class VideoFile:
 
     def _decode(self, container: Any, stream: Any) -> Iterator[Any]:
         for frame in container.decode(stream):
-            if frame.is_corrupt:  # A decoder paints over damage, and later frames inherit that.
+            if frame.is_corrupt:  # A decoder conceals damage, and later frames inherit the errors.
                 raise BadRequestError(f"the video is damaged at {frame.time or 0:.1f} s")
             self._check_pixels(frame.width, frame.height)
             yield frame
@@ -129,7 +129,10 @@ class VideoFile:
 
 
 def _lacks_indexed_frames(container: Any, stream: Any, file_size: int) -> bool:
-    """An MP4's index lists all its frames, whether or not the box that holds them declares a size."""
+    """Return whether an MP4's index points past the end of the file.
+
+    The index lists all frames, even if the box that holds them declares no size.
+    """
     if not (container.format.name.startswith("mov") and len(entries := stream.index_entries)):
         return False
     last = entries[len(entries) - 1]

@@ -22,7 +22,7 @@ class Timeline:
     """When each frame is first shown, in seconds after the first frame."""
     last_duration: float
     rate: float
-    """The frames a second that the file declares."""
+    """The frame rate that the file declares."""
 
     @property
     def is_constant(self) -> bool:
@@ -32,13 +32,17 @@ class Timeline:
 @dataclass(frozen=True)
 class FrameChoice:
     frames: list[int]
-    """Their numbers in the file. One that is shown for long may be chosen several times."""
+    """The chosen frames' numbers in the file. A frame that is shown for long may appear several times."""
     metadata: VideoMetadata
-    """What the processor is told. Its times start at the clip's start."""
+    """The metadata for the processor, with times relative to the clip's start."""
 
 
 def choose_frames(timeline: Timeline, video: Video, sampler: Any, default: FrameSettings) -> FrameChoice:
-    """A sampler assumes a constant rate, so it chooses among equal steps, each with the frame then shown."""
+    """Choose the frames of a video with the processor's sampler.
+
+    A sampler assumes a constant frame rate. For a variable rate, it chooses among equal time steps, and each
+    step is mapped to the frame that is shown at that time.
+    """
     rate, steps, constant = timeline.rate, len(timeline.times), timeline.is_constant
     if not constant:
         duration = timeline.times[-1] + timeline.last_duration
