@@ -169,7 +169,7 @@ def _fill(record: Record, tap_group: TapGroup, values: torch.Tensor) -> None:
     if values.numel() and not all(map(math.isfinite, values.aminmax())):
         tap = next(tap for tap in tap_group.taps if not values[members[tap.point.name]].isfinite().all())
         raise NotFiniteError(f"the rows of {tap.column.tap} are not finite")
-    if tap_group.bound.tap.l2:
+    if tap_group.bound.normalises:
         # The squares of large values overflow in float32, and the row would come out as zeros.
         values = torch.nn.functional.normalize(values.double(), dim=-1)
     features = _apart(values.to(getattr(torch, column.dtype)), column.one_row)

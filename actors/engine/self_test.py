@@ -68,7 +68,11 @@ class SelfTest:
         self._engine, info = engine, engine.info
         taps = info.catalog.bind(info.checked_taps)
         self._points = list({bound.point.name: bound.tap.point for bound in taps}.values())
-        self._chains = {bound.kind: _comparable(bound.tap) for bound in taps if bound.tap.ops}
+        self._chains = {
+            bound.kind: _comparable(bound.tap)
+            for bound in taps
+            if bound.tap.plus_ops and not bound.normalises
+        }
         slots = info.catalog.edit_capacity.slots if info.catalog.edit_capacity else {}
         self._edit_settings = EditSettings(
             edits=tuple(f"{point}:1..+scale[0.5]" for point in slots for _ in range(slots[point]))
@@ -151,7 +155,7 @@ def example_picture(seed: int) -> np.ndarray:
 def _least_length(text: str) -> float:
     """A score or a latent can be next to 0, where rounding alone moves it by its own size."""
     tap = parse_tap(text)
-    return float(bool(tap.ops) or tap.point == LOGPROB)
+    return float(bool(tap.plus_ops) or tap.point == LOGPROB)
 
 
 def _comparable(tap: Tap) -> str:

@@ -72,7 +72,7 @@ def _add_tower(catalog: Catalog, family: VisionFamily) -> None:
     stacks = ["vision", *family.tower_blocks.spellings]
     catalog.block_counts.update(dict.fromkeys(stacks, family.vision_blocks))
     for name, site in family.tower_sites().items():
-        catalog.points[name] = Point(name, site.width, False, site.listed, site.editable)
+        catalog.points[name] = Point(name, site.width, per_token=False, editable=site.editable)
         catalog.aliases.update(dict.fromkeys(site.paths, name))
 
 

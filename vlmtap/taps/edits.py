@@ -20,6 +20,7 @@ _EDIT = re.compile(
     r"\[\s*(?:(?P<tensor>[A-Za-z]\w*)\s*(?:,|(?=\])))?(?P<factor>[^\]]*)\]",
     re.ASCII,
 )
+_ATTENTION_WEIGHTS = re.compile(r"layer\.[-0-9.*,]+\.attention\b")
 _FORMS = "write it as POINT[:TOKENS] and one of +add[T], +add[T,S], +ablate[T], +set[T] and +scale[S]"
 
 
@@ -67,6 +68,11 @@ class Edit:
 
 
 def parse_edit(text: str) -> Edit:
+    if _ATTENTION_WEIGHTS.match(text.strip()):
+        raise BadRequestError(
+            f"edit {text!r}: attention weights cannot be edited, since vLLM's kernel never stores them; "
+            "edit the attention's output instead, which is layer.N.attn"
+        )
     wrong = BadRequestError(f"edit {text!r}: {_FORMS}")
     if not (match := _EDIT.fullmatch(text.strip())):
         raise wrong
@@ -78,7 +84,7 @@ def parse_edit(text: str) -> Edit:
         raise BadRequestError(f"edit {text!r}: {str(error).partition(': ')[2]}") from None
     except ValueError:
         raise wrong from None
-    if place.pool or (change == "scale") != (tensor is None) or bool(number) != takes_number:
+    if place.ops or (change == "scale") != (tensor is None) or bool(number) != takes_number:
         raise wrong
     if not abs(factor) <= float(np.finfo(np.float32).max):
         raise BadRequestError(f"edit {text!r}: its factor must be finite in float32")

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, cast
 
 from vlmtap.errors import BadRequestError
 
@@ -31,7 +30,6 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _PLAIN_OPS = ("l2", "mean", "max", "sum", "norm", "logits", "softmax", "logsoftmax")
 
 POOLS = ("mean", "max", "sum")
-Pool = Literal["mean", "max"]
 
 
 @dataclass(frozen=True)
@@ -85,17 +83,22 @@ class Tap:
 
     point: str
     selections: tuple[Selection, ...] = ()
-    pool: Pool | None = None
-    l2: bool = False
-    """It has `+l2` and no other operation. Such a tap keeps the model's dtype."""
     name: str | None = None
     ops: tuple[Op, ...] = ()
+    """Every operation in order, starting with the POOL field if there is one."""
     queries: tuple[Selection, ...] = ()
     """For `attention`, the tokens that attend."""
+    has_pool_field: bool = False
+    """The first operation was written `:mean`, not `+mean`. Stores record a tap as it was written."""
+
+    @property
+    def plus_ops(self) -> tuple[Op, ...]:
+        """The operations that were written with a `+`."""
+        return self.ops[1:] if self.has_pool_field else self.ops
 
     @property
     def one_row(self) -> bool:
-        pools = self.pool is not None or any(op.name in POOLS for op in self.ops)
+        pools = any(op.name in POOLS for op in self.ops)
         return pools or "last" in self.selections or "last_step" in self.selections
 
     @property
@@ -115,8 +118,9 @@ class Tap:
     @property
     def unnamed(self) -> str:
         point = f"{self.point}[{'/'.join(map(str, self.queries))}]" if self.queries else self.point
-        fields = (point, "/".join(map(str, self.selections)), self.pool)
-        return ":".join(filter(None, fields)) + "+l2" * self.l2 + "".join(map(str, self.ops))
+        pool = self.ops[0].name if self.has_pool_field else None
+        fields = (point, "/".join(map(str, self.selections)), pool)
+        return ":".join(filter(None, fields)) + "".join(map(str, self.plus_ops))
 
     def __str__(self) -> str:
         return f"{self.name}={self.unnamed}" if self.name else self.unnamed
@@ -146,16 +150,13 @@ def parse_tap(text: str) -> Tap:
     selections = _parse_selections(fields[0], point, refuse) if fields else ()
     queries = () if match["queries"] is None else _parse_selections(match["queries"], point, refuse)
 
-    ops, rest = [], match["ops"] or ""
+    ops, rest = [Op(pool)] if pool else [], match["ops"] or ""
     while found := _OP.match(rest):
         ops.append(_parse_op(found[1], found[2], refuse))
         rest = rest[found.end() :]
     if rest:
         raise refuse(f"cannot read {rest!r}; operations come last, each as +OP or +OP[...]")
-    l2 = ops == [Op("l2")]
-    return Tap(
-        point, selections, cast(Pool | None, pool), l2, match["name"], () if l2 else tuple(ops), queries
-    )
+    return Tap(point, selections, match["name"], tuple(ops), queries, has_pool_field=pool is not None)
 
 
 _Refuse = Callable[[str], BadRequestError]

@@ -59,6 +59,11 @@ class BoundTap:
     """Before each of those, and after the last."""
     recipe: EmbeddingRecipe | None = None
     """For an embedding, whose `tap` is the one that its authors define."""
+    normalises: bool = False
+    """The tap's only `+OP` is `+l2`, which is then left out of `ops`.
+
+    The rows leave the ranks in the model's dtype, and the replica normalises them in float64.
+    """
 
     @property
     def reads_head(self) -> bool:
@@ -68,7 +73,7 @@ class BoundTap:
     def kind(self) -> str:
         """The same for taps that differ only in their block."""
         tap = replace(self.tap, point=re.sub(r"[0-9]+", "", self.point.name))
-        return f"{self.point.width} {self.point.units} {tap.unnamed}"
+        return f"{self.point.width} {self.point.units} {self.column.dtype} {tap.unnamed}"
 
 
 @dataclass(frozen=True)
@@ -160,9 +165,11 @@ class Catalog:
             except BadRequestError as error:
                 raise BadRequestError(f"edit '{edit}': {str(error).partition(': ')[2]}") from None
             if not places[0].point.editable or places[0].recipe:
+                names = (point.name for point in whole.points.values() if point.editable and point.listed)
+                editable = ", ".join(dict.fromkeys(re.sub(r"\.\d+", ".N", name) for name in names))
                 raise BadRequestError(
-                    f"edit '{edit}': {edit.place.point} cannot be edited; edit embed, final, the tower, the "
-                    "projector or, in a decoder with a table, layer.N and its attn, mid and mlp"
+                    f"edit '{edit}': {edit.place.point} cannot be edited; in {self.model} you can edit "
+                    f"{editable or 'no point that this engine was started with'}"
                 )
             # The last token sampled is never fed back.
             if max_new_tokens > 1 and places[0].point.per_token and edit.needs_the_end:
@@ -214,9 +221,12 @@ class Catalog:
 
     def _bind(self, tap: Tap) -> BoundTap:
         if self.embedding and tap.point in EMBEDDING_POINTS:
-            bound = self._bind(self.embedding.expand(tap))
+            bound = self._bind_point(self.embedding.expand(tap), normalises=False)
             column = replace(bound.column, name=tap.column_name, tap=tap.unnamed)
             return replace(bound, column=column, recipe=self.embedding)
+        return self._bind_point(tap, normalises=tap.plus_ops == (Op("l2"),))
+
+    def _bind_point(self, tap: Tap, normalises: bool) -> BoundTap:
         point = self._find(tap)
         if point.is_attention:
             tap = replace(_all_by_default(tap), queries=tap.queries or ("last",))
@@ -236,25 +246,27 @@ class Catalog:
         if point.name == LOGPROB and "image" in tap.selections:
             raise BadRequestError(f"tap '{tap}': the tokens that an image fills have no probability")
         ops, shapes = self._chain(tap, point)
-        computed = tap.one_row or tap.ops or point.is_attention or point.name == LOGPROB
+        if normalises:
+            ops, shapes = ops[:-1], shapes[:-1]
+        computed = tap.one_row or ops or point.is_attention or point.name == LOGPROB
         dtype: DType = "float32" if computed else self.dtype
         column = Column(tap.column_name, tap.unnamed, shapes[-1].width, dtype, tap.one_row, point.per_token)
-        return BoundTap(tap, point, column, ops, shapes)
+        return BoundTap(tap, point, column, ops, shapes, normalises=normalises)
 
     def _chain(self, tap: Tap, point: Point) -> tuple[tuple[Op, ...], tuple[Shape, ...]]:
-        shape = Shape(point.width, "other", one_row=not tap.pool and replace(tap, ops=()).one_row)
+        # A POOL field is allowed on a single row, as in final:last:mean, where +mean is refused.
+        one_row = not tap.has_pool_field and replace(tap, ops=()).one_row
+        shape = Shape(point.width, "other", one_row)
         if point.width == self.op_sizes.width and not _OTHER_SPACES.fullmatch(point.name):
             shape = replace(shape, columns="normed" if point.name == "final" else "stream")
         ops, shapes = [], [shape]
         try:
-            for op in (Op(tap.pool), *tap.ops) if tap.pool else tap.ops:
+            for op in tap.ops:
                 op, shape = shape_after(op, shape, self.op_sizes)
                 ops.append(op)
                 shapes.append(shape)
             for name in tap.heads:
                 check_head_point(name, self.op_sizes.heads[name], point.name, self.points, self.aliases)
-            if tap.l2:
-                shape_after(Op("l2"), shape, self.op_sizes)
         except BadRequestError as error:
             raise BadRequestError(f"tap '{tap}': {error}") from None
         return tuple(ops), tuple(shapes)
@@ -276,6 +288,10 @@ class Catalog:
         for pattern, reason in self.refusals.items():
             if re.fullmatch(pattern, name):
                 raise BadRequestError(f"tap '{tap}': {reason}")
+        if path := next((path for path, point in self.aliases.items() if point == name), None):
+            raise BadRequestError(
+                f"tap '{tap}': {self.model} has no such point by that name; write its module path, {path}"
+            )
         listed = [point.name for point in self.points.values() if point.listed]
         close = difflib.get_close_matches(name, [*listed, *self.aliases], n=1)
         hint = f"did you mean {close[0]}? " if close else ""

@@ -4,13 +4,13 @@ import hashlib
 import json
 import math
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from vlmtap.errors import BadRequestError
-from vlmtap.taps.parser import Op, Tap, parse_tap
+from vlmtap.taps.parser import Tap, parse_tap
 from vlmtap.types.request import ImageSlot, Message, Prompt, Request
 from vlmtap.types.settings import DEFAULT_PROMPT
 
@@ -97,7 +97,7 @@ class EmbeddingRecipe:
         if own.one_row and tap.selections:
             raise BadRequestError(f"tap '{tap}': this model's embedding is one vector; select no tokens")
         selections = (*own.selections, *tap.selections)
-        return replace(own, selections=selections, pool=None, l2=False, ops=_steps(own) + _steps(tap))
+        return replace(own, selections=selections, ops=own.ops + tap.ops, has_pool_field=False)
 
     def role(self, request: Request) -> Role | None:
         """None if the request does not tap the embedding."""
@@ -170,11 +170,6 @@ def as_query(tap: str) -> str:
     parsed = parse_tap(tap)
     kept = ("last",) * ("last" in parsed.selections) or ("all",) * bool(parsed.selections)
     return str(replace(parsed, point=f"{EMBEDDING}.query", selections=kept))
-
-
-def _steps(tap: Tap) -> tuple[Op, ...]:
-    names: Iterable[str] = filter(None, (tap.pool, "l2" * tap.l2))
-    return (*map(Op, names), *tap.ops)
 
 
 def _with_full_stop(text: str) -> str:

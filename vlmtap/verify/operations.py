@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from vlmtap.taps.heads import Head
-from vlmtap.taps.parser import Op, Tap
+from vlmtap.taps.parser import Op
+from vlmtap.types.catalog import BoundTap
 from vlmtap.verify.hooks import locate
 
 _KEEP_COLUMNS = ("l2", "softmax", "logsoftmax")
@@ -33,12 +34,13 @@ class ReferenceOps:
     tokenizer: Any
     heads: Mapping[str, Head]
 
-    def apply(self, tap: Tap, selected: torch.Tensor) -> tuple[torch.Tensor | None, TopColumns | None]:
+    def apply(self, bound: BoundTap, selected: torch.Tensor) -> tuple[torch.Tensor | None, TopColumns | None]:
         """The feature, and what a top-k picked."""
+        tap = bound.tap
         if tap.one_row and not len(selected):
             return None, None
         rows, picked = selected.float(), None
-        for op in (*([Op(tap.pool)] if tap.pool else []), *[Op("l2")] * tap.l2, *tap.ops):
+        for op in tap.ops:
             if op.name == "top":
                 columns = rows.argsort(dim=-1, descending=True, stable=True)[:, : int(op.args[0])]
                 picked = picked or TopColumns(rows, torch.arange(rows.shape[1]).expand_as(rows))
@@ -56,7 +58,7 @@ class ReferenceOps:
                 picked = picked if op.name in _KEEP_COLUMNS else None
         if tap.one_row:
             return rows[0], picked and TopColumns(picked.among[0], picked.columns[0])
-        return (rows if tap.ops else rows.to(selected.dtype)), picked
+        return (rows if tap.ops and not bound.normalises else rows.to(selected.dtype)), picked
 
     def logits(self, rows: torch.Tensor) -> torch.Tensor:
         """What the model makes of these rows if they come out of its final norm, scaling and cap included."""

@@ -125,7 +125,7 @@ class Reference:
                 queries = select(rows, bound.tap.queries, seed)
                 values, kept = values[queries].float().mean(0), kept if queries else []
             selected = engine_rows(engine, bound.tap, values[kept]) if engine else values[kept]
-            features[name], picked = self._chains.apply(bound.tap, selected)
+            features[name], picked = self._chains.apply(bound, selected)
             if picked is not None:
                 indices[name] = picked.columns.int()
                 claimed = engine.indices.get(name) if engine else None

@@ -20,7 +20,7 @@ def head_input(tap: Tap) -> str | None:
     An autoencoder's latent jumps at its threshold, so the least rounding in those rows can change it by
     its whole size. The rows and the chain are therefore judged apart.
     """
-    return replace(tap, pool=None, ops=()).unnamed if tap.heads else None
+    return replace(tap, ops=(), has_pool_field=False).unnamed if tap.heads else None
 
 
 def engine_rows(engine: Record, tap: Tap, own: torch.Tensor) -> torch.Tensor:

@@ -199,7 +199,7 @@ def test_a_step_holds_a_bounded_share_of_its_rows_on_the_device(chain, monkeypat
     rows, step_outputs = np.arange(1024).tobytes(), []
     if chain in CHAINS:
         tap = parse_tap(f"final:{chain}")
-        spec = CaptureSpec(points, rows, (Op(tap.pool),) if tap.pool else tap.ops)
+        spec = CaptureSpec(points, rows, tap.ops)
     else:
         spec = {
             "logprob": CaptureSpec(points, rows, targets=bytes(8 * 1024)),
