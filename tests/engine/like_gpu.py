@@ -3,7 +3,8 @@
 Streams, graph pools, NCCL and fused kernels cannot be imitated.
 """
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -87,7 +88,7 @@ def running():
 
     with ExitStack() as patches:
         for owner, name, value in [
-            (cudagraph_utils, "graph_capture", lambda *args, **kwargs: ExitStack()),
+            (cudagraph_utils, "graph_capture", lambda *_: nullcontext(SimpleNamespace(stream=None))),
             (encoder, "read_image_metadata", read_tickets),
             (CaptureWorker, "capture_stats", more_stats),
         ]:
