@@ -28,7 +28,11 @@ OVERRIDDEN = {
         "Worker.load_model",
         "request_memory",
     ),
-    "vllm.v1.worker.gpu.model_runner": ("GPUModelRunner._init_kv_zero_meta", "GPUModelRunner.prepare_inputs"),
+    "vllm.v1.worker.gpu.model_runner": (
+        "GPUModelRunner._dummy_sampler_run",
+        "GPUModelRunner._init_kv_zero_meta",
+        "GPUModelRunner.prepare_inputs",
+    ),
     "vllm.v1.kv_cache_interface": ("KVCacheConfig.needs_kv_cache_zeroing",),
     "vllm.distributed.utils": ("get_pp_indices",),
     "vllm.model_executor.layers.linear": (

@@ -77,6 +77,7 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
         VLLM_NO_USAGE_STATS="1", VLLM_COMPUTE_NANS_IN_LOGITS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"
     )
     os.environ[models.ENGINE_VARIABLE] = "1"
+    os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"  # Such graphs would replay without running the hooks.
     if not spans_nodes:
         os.environ[OWNER_VARIABLE] = str(os.getpid())
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
@@ -133,6 +134,7 @@ def _required(plan: EnginePlan, family: Family) -> dict[str, Any]:
         "enforce_eager": plan.load_scope.compiled_points is None,
         # A tapped rank cannot fuse these two, and would wait for ever in another collective than the rest.
         "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+        "enable_extensible_kv_cache": False,  # It would grow into the memory that capture needs.
         "worker_cls": "vlmtap.actors.vllm.worker.CaptureWorker",
         "scheduling_policy": "priority",
         "scheduler_cls": "vlmtap.actors.vllm.scheduler.CaptureScheduler",

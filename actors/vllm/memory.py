@@ -29,7 +29,7 @@ def budgeting_free_memory() -> Iterator[None]:
     """Has vLLM take its share of what is free. It refuses to start unless that share of the whole card is."""
     from vllm.v1.worker import gpu_worker
 
-    def share_of_free(snapshot: Any, cache_config: Any, *_: object) -> int:
+    def share_of_free(snapshot: Any, cache_config: Any, *_: object, **__: object) -> int:
         return int(snapshot.free_memory * cache_config.resolved_gpu_memory_utilization)
 
     with replaced(gpu_worker, "request_memory", share_of_free):
