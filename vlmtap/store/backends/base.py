@@ -1,4 +1,4 @@
-"""What a store needs from the place that holds it."""
+"""`Location` and `Upload`: the file operations that a store needs from a folder or from S3."""
 
 import copy
 import io
@@ -18,11 +18,11 @@ class StoredFile(NamedTuple):
     """Relative to the location, with `/` between folders."""
     size: int
     version: str = ""
-    """Changes when the file is replaced. A copy of the file may have another."""
+    """An ETag, or a size and modification time. It changes when the file is replaced, or copied."""
 
 
 class Upload(ABC):
-    """A file that appears whole, on `publish`, or not at all. pyarrow can write to it."""
+    """A write-only file that appears atomically on `publish`, or not at all. pyarrow can write to it."""
 
     closed = False
     size = 0
@@ -37,16 +37,16 @@ class Upload(ABC):
         return view.nbytes
 
     def discard(self) -> None:
-        """Drop whatever is not published. This never raises: `Location.clean` gets what it misses."""
+        """Drop the data unless it is published. This never raises; `Location.clean` removes any leftovers."""
         if not self._discarded:
             self._discarded = True
             self._drop()
 
     @abstractmethod
     def publish(self, *, replace: bool, guard: Callable[[], None]) -> bool:
-        """Give the file its name. False if the name is taken and `replace` is not set.
+        """Make the file visible under its name. Return False if the name is taken and `replace` is not set.
 
-        `guard` runs last, and may raise. A `Location.clean` after it makes publishing fail.
+        `guard` is called just before, and may raise. If `Location.clean` runs after it, publishing fails.
         """
 
     @abstractmethod
@@ -57,21 +57,24 @@ class Upload(ABC):
 
 
 class Location(ABC):
-    """A folder or an S3 prefix. A missing file is a FileNotFoundError, any other fault a StoreError."""
+    """A folder or an S3 prefix.
+
+    A missing file raises FileNotFoundError, and any other failure raises StoreError.
+    """
 
     url: str
     tail_bytes = 64 << 10
-    """How much of a file's end `open` fetches in its first request, where requests are costly."""
+    """How many bytes of a file's end `open` prefetches on S3, to get a Parquet footer in one request."""
     _pinned: Mapping[str, str] = {}
 
     def pinned(self, versions: Mapping[str, str]) -> Self:
-        """A copy whose `open` refuses each of these files once it no longer has the given version."""
+        """Return a copy whose `open` raises StoreError if one of these files has a different version."""
         location = copy.copy(self)
         location._pinned = versions
         return location
 
     def open(self, name: str) -> pa.NativeFile | io.RawIOBase:
-        """A seekable file that fetches only what is read."""
+        """Open a seekable file that fetches only the bytes that are read."""
         file, version = self._open(name)
         if self._pinned.get(name, version) != version:
             file.close()
@@ -86,7 +89,7 @@ class Location(ABC):
         """Every file, at any depth, whose name starts with `prefix`."""
 
     def list_digests(self, prefix: str) -> Iterator[StoredFile]:
-        """As `list`, but faster where many names go on from `prefix` with a digest in hex."""
+        """Like `list`, but faster if many names consist of `prefix` and a hex digest, as shards' do."""
         return self.list(prefix)
 
     @abstractmethod
@@ -101,7 +104,7 @@ class Location(ABC):
 
     @abstractmethod
     def put(self, name: str, data: bytes, *, replace: bool) -> bool:
-        """Write a small file at once. False if the name is taken and `replace` is not set."""
+        """Write a small file atomically. Return False if the name is taken and `replace` is not set."""
 
     @abstractmethod
     def upload(self, name: str) -> Upload: ...
@@ -112,7 +115,7 @@ class Location(ABC):
 
     @abstractmethod
     def clean(self, prefixes: tuple[str, ...]) -> None:
-        """End every unpublished upload whose name starts with one of `prefixes`."""
+        """Abort every unpublished upload whose name starts with one of `prefixes`."""
 
     @abstractmethod
     def try_write(self) -> None:

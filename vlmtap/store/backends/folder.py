@@ -28,7 +28,7 @@ def explain_os_errors(action: str, path: Path, *, missing_passes: bool = False) 
 
 
 def _version(status: os.stat_result) -> str:
-    """Leaves out the inode, which may differ between the machines that mount a folder."""
+    """Return a file's version. It omits the inode, which may differ between machines that mount it."""
     return f"{status.st_size} {status.st_mtime_ns}"
 
 

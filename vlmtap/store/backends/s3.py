@@ -19,7 +19,10 @@ from vlmtap.store.backends.s3_upload import S3Upload
 _PAGE_KEYS = 1000
 
 _lists_uploads: dict[str, bool] = {}
-"""By store. MinIO lists no uploads under a prefix, so there each leaves a marker for `clean` to find."""
+"""For each store's URL, whether its server can list open multipart uploads by prefix.
+
+MinIO cannot, so there each upload leaves a marker object for `clean` to find.
+"""
 
 
 class S3Prefix(Location):
@@ -105,7 +108,7 @@ class S3Prefix(Location):
 
     def try_write(self) -> None:
         name = f".vlmtap-{uuid.uuid4().hex}"
-        next(self._uploads(), None)  # a permission of its own, which a job would otherwise wait for
+        next(self._uploads(), None)  # This needs its own permission; find out now, before a job waits for it.
         try:
             self._upload_probe(name)
             if self.put(name, b"probe", replace=False) or self._upload_probe(name):

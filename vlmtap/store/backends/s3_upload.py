@@ -1,4 +1,4 @@
-"""A multipart upload whose parts go up side by side."""
+"""An S3 multipart upload that sends its parts in parallel."""
 
 import logging
 from collections import deque
@@ -14,18 +14,21 @@ from vlmtap.store.backends.base import Upload
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 8
-"""An upload holds these and the part being filled. Past that, `write` waits."""
+"""An upload buffers this many parts, plus the one being filled. After that, `write` blocks."""
 
 logger = logging.getLogger(__name__)
 
 
 def _part_bytes(earlier_parts: int) -> int:
-    """Some servers need equal parts, so they grow only near the limit of 10,000."""
+    """Return the next part's size. Some servers need equal parts, so it grows only near S3's 10,000."""
     return PART_BYTES << max(earlier_parts - 9000, 0) // 125
 
 
 class S3Upload(Upload):
-    """Multipart even when small: a later job can abort that, but could not stop a plain put."""
+    """A file's upload to S3. Even a small one is multipart, because a later job can abort that.
+
+    It could not stop a plain PUT.
+    """
 
     def __init__(self, client: S3Client, key: str) -> None:
         self._client = client
@@ -39,7 +42,7 @@ class S3Upload(Upload):
         self._marker: str | None = None
 
     def mark(self, key: str) -> None:
-        """Keep an empty object there for as long as the upload is open."""
+        """Keep an empty marker object at `key` for as long as the upload is open."""
         self._client.call("put_object", Key=key, Body=b"")
         self._marker = key
 

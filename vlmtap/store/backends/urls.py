@@ -1,4 +1,4 @@
-"""From what the user typed to a location."""
+"""Parses a store's path or URL, and opens its `Location`."""
 
 import os
 import re
@@ -11,9 +11,9 @@ from vlmtap.store.backends.base import Location
 from vlmtap.store.backends.folder import Folder
 
 LONG_RETRY_SECONDS = 120.0
-"""For work under way, which should outlast a pause of the server."""
+"""For work in progress, which should survive a short outage of the server."""
 SHORT_RETRY_SECONDS = 2.0
-"""For a first contact, where no answer more likely means a wrong address."""
+"""For the first request, where no answer more likely means a wrong address."""
 
 _OTHER_SERVICES = {
     **dict.fromkeys(("gs", "gcs"), "Google Cloud Storage"),
@@ -23,7 +23,7 @@ _OTHER_SERVICES = {
 
 
 def absolute_url(url: str | os.PathLike[str]) -> str:
-    """A store's address as an absolute path or `s3://bucket/prefix`, which means the same in any process."""
+    """Normalise an address to an absolute path or `s3://bucket/prefix`, so that any process can use it."""
     text = os.fspath(url)
     if not text:
         raise UsageError("the store's address is empty; name a folder or s3://bucket/prefix")
@@ -42,7 +42,7 @@ def absolute_url(url: str | os.PathLike[str]) -> str:
             f"a store cannot be on {_OTHER_SERVICES[scheme]} ({scheme}://); "
             "give a folder or s3://bucket/prefix, and copy the finished store to or from there"
         )
-    # The rest is not repeated, since it may hold a password or a signature.
+    # The message omits the rest of the URL, which may hold a password or a signature.
     raise UsageError(f"a store's address cannot start with {found[0]}; give a folder or s3://bucket/prefix")
 
 

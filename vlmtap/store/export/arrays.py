@@ -1,4 +1,4 @@
-"""Streaming one column into a `.npy` or safetensors file, with its ids in a Parquet file beside it."""
+"""Streams one column into a `.npy` or safetensors file, with its ids in a Parquet file beside it."""
 
 import io
 import json
@@ -27,13 +27,13 @@ _LABELS_PER_GROUP = 1 << 16
 class Export:
     rows: int
     requests: int
-    """How many ids have a row."""
+    """The number of ids that have at least one row."""
     dtype: DType
     ids_path: Path
 
 
 def export_column(store_url: str, scan: ColumnScan, path: Path) -> Export:
-    """The format follows from `path`'s suffix. Nothing is overwritten, and `path` appears whole."""
+    """Export a column in the format of `path`'s suffix. The file appears whole, and overwrites nothing."""
     ids_path = path.with_name(f"{path.name}.ids.parquet")
     if path.suffix not in _HEADERS:
         raise UsageError(f"cannot tell the format of {path}; end its name with {' or '.join(_HEADERS)}")
@@ -96,7 +96,7 @@ def _widen_bfloat16(bits: np.ndarray) -> np.ndarray:
 
 
 def _npy_header(column: Column, dtype: DType, rows: int) -> bytes:
-    """NumPy pads a header so that its length stays the same as the first axis grows."""
+    """Return a `.npy` header. NumPy pads it so that its length does not depend on `rows`."""
     header = io.BytesIO()
     about = {"descr": CARRIERS[dtype].str, "fortran_order": False, "shape": (rows, column.width)}
     np.lib.format.write_array_header_1_0(header, about)
@@ -104,7 +104,10 @@ def _npy_header(column: Column, dtype: DType, rows: int) -> bytes:
 
 
 def _safetensors_header(column: Column, dtype: DType, rows: int) -> bytes:
-    """Of one length for any `rows`. The safetensors library can write only what is in memory."""
+    """Return a safetensors header whose length does not depend on `rows`.
+
+    It is written here because the safetensors library can save only tensors that are in memory.
+    """
 
     def describe(count: int) -> bytes:
         size = count * column.width * CARRIERS[dtype].itemsize

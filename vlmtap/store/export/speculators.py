@@ -1,4 +1,4 @@
-"""A store as the folder that vllm-project/speculators trains draft models from."""
+"""Exports a store in the layout from which vllm-project/speculators trains draft models."""
 
 import json
 import re
@@ -33,7 +33,7 @@ _SCHEMA = pa.schema(
 
 
 def pick_blocks(store: Store, names: Sequence[str] | None) -> dict[int, Column]:
-    """The columns to export by the number of their block, in rising order. The last is the model's last."""
+    """Return the columns to export by block number, in ascending order up to the model's last block."""
     columns = [column for column in store.columns.values() if _LAYER.fullmatch(column.tap)]
     if names is not None:
         columns = ColumnResolver(store.url, store.columns).several(names)
@@ -64,9 +64,9 @@ def pick_blocks(store: Store, names: Sequence[str] | None) -> dict[int, Column]:
 
 
 def export_speculators(store: Store, layers: Sequence[Column], path: Path) -> int:
-    """Returns the number of rows written. A row that has no token to learn from is left out.
+    """Export `layers` to the folder `path`, and return the number of rows written.
 
-    Nothing is overwritten, and `path` appears whole.
+    A row with no token to learn from is left out. The folder appears whole, and overwrites nothing.
     """
     check_destination(store.url, path)
     answers = answer_column(store)
@@ -87,7 +87,10 @@ def export_speculators(store: Store, layers: Sequence[Column], path: Path) -> in
 
 
 def answer_column(store: Store) -> Column | None:
-    """Its positions are the only trace that a store has of where the supplied answers are."""
+    """Return a per-token column that selects `answer`, if there is one.
+
+    Its positions are the store's only record of where the supplied answers are.
+    """
     for column in store.columns.values():
         if parse_tap(column.tap).selections == ("answer",) and not column.one_row:
             return column
@@ -119,7 +122,7 @@ def _write(store: Store, layers: Sequence[Column], answers: str | None, folder: 
 
 
 def _tokens(record: Record, layer: str, answers: str | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Those that went through the model, and which of them are the assistant's."""
+    """Return the token ids that went through the model, and a mask of the assistant's tokens."""
     tokens = torch.tensor(record.token_ids(layer))
     mask = torch.arange(len(tokens)) >= len(record.prompt_token_ids)
     if answers is not None:
@@ -128,7 +131,7 @@ def _tokens(record: Record, layer: str, answers: str | None) -> tuple[torch.Tens
 
 
 def _describe_dataset(folder: Path) -> None:
-    """What `datasets.load_from_disk` needs beside the Arrow file."""
+    """Write the JSON files that `datasets.load_from_disk` needs beside the Arrow file."""
     state = {
         "_data_files": [{"filename": _DATA}],
         "_fingerprint": uuid.uuid4().hex[:16],

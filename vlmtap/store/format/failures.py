@@ -1,4 +1,8 @@
-"""`_errors/`: the rows that could not be stored."""
+"""Reads and writes `_errors/`, which lists the rows that could not be stored.
+
+A running job adds files there. When it ends, it reconciles them: it merges them into one file, without the
+ids that were stored after all, and names that file after the index's fingerprint.
+"""
 
 import io
 import tempfile
@@ -22,7 +26,7 @@ _SCHEMA = pa.schema({"id": pa.string(), "stage": pa.string(), "cause": pa.string
 
 
 def _new_name(target: ShardTarget, suffix: str) -> str:
-    """Names sort from old to new: by lease first, since the machines' clocks may differ."""
+    """Return a name that sorts after older ones. The lease number comes first, as clocks may differ."""
     return f"{ERRORS}{target.token.partition('-')[0]}-{time.time_ns():020d}-{suffix}.parquet"
 
 
@@ -32,7 +36,7 @@ def write_failures(target: ShardTarget, failures: Sequence[Failure]) -> None:
 
 
 def mark_unreconciled(target: ShardTarget) -> None:
-    """A reconciled store has one file of failures, so a second, empty one shows that a job is not done."""
+    """Mark a job as unfinished by adding an empty file. A reconciled store has exactly one file here."""
     _write(target, ())
 
 
@@ -53,7 +57,7 @@ def is_reconciled(files: Sequence[StoredFile], index: Index) -> bool:
 
 
 def read_failures(location: Location, index: Index) -> Iterator[pa.Table]:
-    """Each failed id that is not in `index`, once, with its newest cause."""
+    """Yield each failed id that is not in `index` once, with its newest cause."""
     return _merge(location, list_parquet(location, ERRORS), index)
 
 
@@ -82,7 +86,7 @@ def _merge(location: Location, files: Sequence[StoredFile], index: Index) -> Ite
 
 
 def reconcile_failures(target: ShardTarget, index: Index) -> int:
-    """Leave one file, which may be empty, in `_errors/`, and return its number of rows."""
+    """Merge the files in `_errors/` into one, which may be empty, and return its number of rows."""
     location = target.location
     files = list_parquet(location, ERRORS)
     if is_reconciled(files, index):

@@ -1,4 +1,7 @@
-"""What a shard's footer says beside its schema. A shard without these notes is taken on trust."""
+"""The metadata in a shard's Parquet footer: setting checksums, row digests and row group counts.
+
+A shard without this metadata is accepted unchecked.
+"""
 
 import base64
 import functools
@@ -17,7 +20,7 @@ _DIGESTS = b"vlmtap.digests"
 _GROUPS = b"vlmtap.groups"
 
 GroupCounts = list[tuple[int, int]]
-"""For each row group, a `[rows, width]` tap's number of rows and their `group_checksum`."""
+"""For each row group, a `[rows, width]` tap's number of token rows and its `group_checksum`."""
 
 
 def footer_metadata(
@@ -33,23 +36,24 @@ def footer_groups(shard: pq.ParquetFile, column: str) -> GroupCounts | None:
 
 
 def row_digests(shard: pq.ParquetFile) -> dict[str, str]:
-    """By id, the digest of the corpus's row that a job stored."""
+    """Return the `RowDigest` text of each row that has one, by id."""
     return _unpack(_packed(shard, _DIGESTS))
 
 
 def footer_ids(shard: pq.ParquetFile) -> pa.Array | None:
-    """The ids in the order of the rows, if every row has a digest, as a job's do."""
+    """Return the ids in row order from the footer, or None unless every row has a digest there."""
     ids = _keys(_packed(shard, _DIGESTS))
     return ids if len(ids) == shard.metadata.num_rows else None
 
 
-@functools.lru_cache(maxsize=8)  # look-ups come back to a shard, and its note may have 100,000 ids
+# Look-ups often return to the same shard, and its footer may have 100,000 ids.
+@functools.lru_cache(maxsize=8)
 def _keys(packed: bytes | None) -> pa.Array:
     return pa.array(list(_unpack(packed)), pa.string())
 
 
 def other_setting(shard: pq.ParquetFile, manifest: Manifest) -> str | None:
-    """The name of a setting that had another value in the store that the shard was written for."""
+    """Return the name of a setting whose value in the shard's footer differs from the manifest's."""
     written, own = _unpack(_packed(shard, _SETTINGS)), _setting_checksums(manifest)
     return next((name for name in own if written.get(name, own[name]) != own[name]), None)
 
@@ -62,7 +66,7 @@ def _setting_checksums(manifest: Manifest) -> dict[str, int]:
 
 
 def _pack(note: dict[str, Any]) -> bytes:
-    """zlib brings a checksum, which a footer lacks."""
+    """Encode a value for the footer. zlib adds a checksum, which Parquet footers lack."""
     return base64.b64encode(zlib.compress(json.dumps(note).encode()))
 
 

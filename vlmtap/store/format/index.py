@@ -1,4 +1,4 @@
-"""Which shard holds which id: one Parquet file, sorted by id."""
+"""The index, which maps each id to its shard. It is one Parquet file, sorted by id."""
 
 import hashlib
 import io
@@ -25,7 +25,7 @@ INDEX = "_index/ids.parquet"
 _SCHEMA = pa.schema({"id": pa.string(), "shard": pa.string(), "shard_bytes": pa.int64()})
 
 Duplicates = dict[str, set[str]]
-"""By shard, the ids whose row does not count, because another shard has one that does."""
+"""For each shard, the ids to skip because their valid row is in another shard."""
 
 _Range = tuple[str, str] | None
 """A row group's first and last id."""
@@ -36,7 +36,7 @@ _SHARDS_NAMED = 10
 
 
 class DamagedIndexError(StoreError):
-    """The shards hold all that the index did, so whoever catches this builds another."""
+    """The index is unreadable. Callers rebuild it, since the shards hold all of its information."""
 
 
 @contextmanager
@@ -48,12 +48,15 @@ def _noticing_damage() -> Iterator[None]:
 
 
 def _range(first: str, last: str) -> _Range:
-    """Parquet keeps no minimum or maximum of very long ids."""
+    """Return a row group's id range, or None for very long ids, of which Parquet keeps no statistics."""
     return (first, last) if max(len(first), len(last)) <= _LONGEST_BOUND else None
 
 
 def _checksum(ranges: list[_Range]) -> bytes:
-    """A look-up skips row groups on the footer's word alone, and no page's checksum covers that."""
+    """Hash the row groups' id ranges.
+
+    Look-ups trust them to skip groups, and no page checksum covers them.
+    """
     return hashlib.blake2b(json.dumps(ranges).encode(), digest_size=8).hexdigest().encode()
 
 
@@ -65,7 +68,7 @@ def fingerprint(shards: Sequence[StoredFile]) -> str:
 
 
 class Index:
-    """Any method that meets damage raises DamagedIndexError."""
+    """An open index file. Any method that finds damage raises DamagedIndexError."""
 
     @_noticing_damage()
     def __init__(self, file: pa.NativeFile | io.RawIOBase) -> None:
@@ -75,7 +78,7 @@ class Index:
             raise pa.ArrowInvalid("it has other columns")
         self._lock = threading.Lock()
         self.fingerprint = (self._parquet.schema_arrow.metadata or {}).get(b"shards", b"").decode()
-        """Of the shards that it was built from."""
+        """The `fingerprint` of the shards from which the index was built."""
         metadata = self._parquet.metadata
         ranges = (metadata.row_group(n).column(0).statistics for n in range(metadata.num_row_groups))
         self._ranges = [_range(r.min, r.max) if r is not None and r.has_min_max else None for r in ranges]
@@ -108,13 +111,13 @@ class Index:
 
 @dataclass(frozen=True)
 class StoreContents:
-    """What a store holds at one moment."""
+    """A snapshot of a store: its shards, their index, and any duplicate or lost rows."""
 
     shards: Sequence[StoredFile]
     index: Index
     duplicates: Duplicates
     lost: dict[str, int]
-    """By shard, how many ids the earlier index had there that are now in no shard."""
+    """For each shard, how many ids the earlier index listed there that are now in no shard."""
 
     def describe_loss(self, url: str) -> str:
         names = sorted(self.lost)
@@ -123,7 +126,7 @@ class StoreContents:
 
 
 def read_index(location: Location, *, check_pages: bool = False) -> Index | None:
-    """The index that the last finished job left. One that is seen to be damaged is as good as none."""
+    """Open the index that the last finished job wrote. Return None if it is missing or damaged."""
     try:
         index = Index(location.open(INDEX))
         if check_pages:
@@ -134,9 +137,11 @@ def read_index(location: Location, *, check_pages: bool = False) -> Index | None
 
 
 def find_contents(location: Location, manifest: Manifest, old: Index | None) -> StoreContents:
-    """With `old` if it matches the shards; else with a temporary index, which reads only changed shards.
+    """List the store's shards, and pair them with an index that matches.
 
-    Of two rows with one id, the one in `old` counts, else the one whose shard's name sorts first.
+    That is `old` if it is up to date. Otherwise a temporary index is built, for which only the changed shards
+    are read. Of two rows with one id, the one in `old` is kept, or else the one whose shard's name sorts
+    first.
     """
     shards = list_parquet(location, SHARDS)
     if old is not None:
@@ -189,12 +194,12 @@ def _build(
             ") ORDER BY id, is_fresh, shard"
         )
         duplicates = _write(file.name, fingerprint(shards), ordered)
-        index = Index(pa.OSFile(file.name))  # the open file outlives its name
+        index = Index(pa.OSFile(file.name))  # the open file stays readable once deleted
     return StoreContents(shards, index, duplicates, lost)
 
 
 def _write(path: str, shards_fingerprint: str, ordered: Iterator[pa.Table]) -> Duplicates:
-    """Write each id's first row, and return the others."""
+    """Write an index of each id's first row, and return the other rows as duplicates."""
     duplicates: Duplicates = defaultdict(set)
     ranges: list[_Range] = []
     schema = _SCHEMA.with_metadata({"shards": shards_fingerprint})

@@ -1,7 +1,7 @@
-"""One job writes to a store at a time.
+"""The lease, a lock that lets only one job at a time write to a store.
 
-Leases are numbered files, and the highest one counts. Taking over means creating the next number,
-which only one contender can do, and which no late write of an earlier holder can undo.
+Leases are numbered files, and the highest number is the valid one. A job takes over by creating the next
+number. Only one contender can do that, and no late write of an earlier holder can undo it.
 """
 
 import json
@@ -64,13 +64,13 @@ def lease_lost(url: str) -> StoreError:
 
 
 class Lease:
-    """Taken on construction, and renewed by a thread until `release`."""
+    """A held lease. The constructor acquires it, and a thread renews it until `release`."""
 
     token: str
 
     def __init__(self, location: Location) -> None:
         self._location = location
-        # The thread's loop is its retry, so that `release` never waits long for it.
+        # The thread's loop already retries. Short retries here keep `release` from waiting long.
         self._with_short_retries = open_location(location.url, SHORT_RETRY_SECONDS)
         self._lock = threading.Lock()
         self._stop = threading.Event()
@@ -100,7 +100,7 @@ class Lease:
             logger.warning("the lease was not released, and will lapse: %s", error)
 
     def _wait_for_turn(self) -> str | None:
-        """The token of the last holder, once it has released the lease or stopped renewing it."""
+        """Wait until the last holder releases the lease or stops renewing it, and return its token."""
         first = claim = _latest_claim(self._location)
         if first is None or first.released:
             return first.token if first else None
@@ -118,7 +118,7 @@ class Lease:
     def _take_after(self, previous: str | None) -> None:
         number = int(previous.partition("-")[0]) + 1 if previous else 1
         token = f"{number:010d}-{uuid.uuid4().hex}"
-        # Reading back decides, since a retried put can find its own first attempt in the way.
+        # Read the lease back to see who won: a retried put can fail on its own first attempt.
         self._write(self._location, token, replace=False)
         winner = _latest_claim(self._location)
         if winner is None or winner.token != token:

@@ -1,7 +1,8 @@
-"""Where the images of stored rows were last seen, if that is not where they were extracted from.
+"""`_index/moves.parquet`, which records images that have moved since their rows were stored.
 
-A job hashes an image whose place or modification time differs from the shard's note. This file spares the
-next job that work, without a rewrite of the shard. An entry counts only while its row has that content.
+A resumed job hashes an image again if its location or modification time differs from the digest in the
+shard's footer. This file saves the next job that work without rewriting the shard. An entry is valid only
+while its row has the same content hash.
 """
 
 import logging
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_moves(scratch: ScratchDatabase, target: ShardTarget) -> None:
-    """Make the table `moves`. A damaged file is as good as none."""
+    """Load the file into the table `moves`. The table is empty if the file is missing or damaged."""
     scratch.load("moves", _SCHEMA, ())
     if target.location.exists(MOVES):
         try:
@@ -34,7 +35,7 @@ def load_moves(scratch: ScratchDatabase, target: ShardTarget) -> None:
 
 
 def with_moves(rows: str) -> str:
-    """A query for the `id` and `digest` of the table `rows`, with the versions that `moves` has for them."""
+    """Return SQL for the `id` and `digest` of the table `rows`, with versions updated from `moves`."""
     moved = " || ".join(name if name == "versions" else _digest_part(name) for name in RowDigest._fields)
     return (
         f"SELECT id, if({_digest_part('content')} = content, {moved}, digest) AS digest "

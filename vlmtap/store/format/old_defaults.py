@@ -1,4 +1,4 @@
-"""Why a store of an earlier release cannot be continued, where a default that changes the numbers differs."""
+"""Messages for a store that cannot be resumed because a default that affects its numbers changed."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ _NEW_OUTPUT = "use another output"
 
 
 def explain_old_default(name: str, old: Any, new: Any) -> str | None:
-    """The reason and the remedy, if this difference in a setting comes from such a default."""
+    """Return the reason and the remedy if a changed default explains this difference, or else None."""
     match name, old, new:
         case "conversation_version", _, int():
             return (

@@ -16,7 +16,7 @@ from zlib_ng import zlib_ng
 
 ROW_COUNT_MISMATCH = "a tap does not hold one row for each position"
 
-_SPANS_A_READ = 1024  # Linux takes no more
+_SPANS_A_READ = 1024  # Linux's limit on the buffers of one preadv
 _HEADER_BYTES = 256
 """A page's header is shorter, unless it holds statistics."""
 # The numbers of Thrift's compact types, and of the fields of Parquet's PageHeader and its data headers.
@@ -31,11 +31,11 @@ class _Page(NamedTuple):
     checksum: int | None
     values: int
     level_bytes: int
-    """Before the values; they say which are null."""
+    """The size of the definition levels, which precede the values and mark the nulls."""
 
 
 def is_plain(chunk: pq.ColumnChunkMetaData) -> bool:
-    """As vlmtap writes it. Another tool may have compressed it since."""
+    """Whether a column chunk is uncompressed, as vlmtap writes it. Another tool may have rewritten it."""
     bare = chunk.compression == "UNCOMPRESSED" and not (chunk.has_dictionary_page or chunk.is_stats_set)
     return bare and set(chunk.encodings) == {"PLAIN", "RLE"}
 
@@ -43,9 +43,12 @@ def is_plain(chunk: pq.ColumnChunkMetaData) -> bool:
 def read_pages(
     file: pa.NativeFile | io.RawIOBase, chunk: pq.ColumnChunkMetaData, lengths: list[int]
 ) -> Iterator[tuple[int, memoryview]]:
-    """For each page of a plain chunk, the number of its values and their bytes, which have `lengths`."""
+    """Yield the number of values in each page of a plain chunk, and their concatenated bytes.
+
+    `lengths` has the expected size in bytes of every value in the chunk.
+    """
     start, size, done = chunk.data_page_offset, chunk.total_compressed_size, 0
-    if not isinstance(file, pa.OSFile):  # each read would be a request
+    if not isinstance(file, pa.OSFile):  # Fetch the chunk at once, since each read would be a request.
         file.seek(start)
         file, start = pa.BufferReader(file.read(size)), 0
     end = start + size
@@ -59,7 +62,10 @@ def read_pages(
 
 
 def _values(file: pa.NativeFile, start: int, page: _Page, lengths: list[int]) -> memoryview:
-    """Each follows its length in four bytes. Those are read into another buffer, which joins the values."""
+    """Read and verify a page's values as one contiguous buffer.
+
+    In the file, each value follows its 4-byte length. A scatter read sends those to another buffer.
+    """
     values, prefixes = memoryview(pa.allocate_buffer(sum(lengths))), memoryview(bytearray(4 * len(lengths)))
     spans = [memoryview(bytearray(page.level_bytes))]
     for number, (first, end) in enumerate(pairwise(accumulate(lengths, initial=0))):
@@ -101,7 +107,7 @@ def _page(data: bytes) -> _Page:
 
 
 def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
-    """A Thrift struct of integers and structs, by field number, and where it ends."""
+    """Parse a Thrift struct of integers and structs. Return its fields by number, and its end offset."""
     fields: dict[int, Any] = {}
     number = 0
     while data[at]:

@@ -1,4 +1,4 @@
-"""Listing and opening a store's Parquet files, so that damage is seen and named."""
+"""Lists and opens a store's Parquet files, and reports damage with the name of the file."""
 
 import io
 from bisect import bisect_right
@@ -17,7 +17,10 @@ DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
 class CheckedFile(pq.ParquetFile):
-    """Verifies each page that has a checksum. Headers and the footer have none, so rows are counted too."""
+    """A Parquet file that verifies page checksums.
+
+    Page headers and the footer have no checksum, so it also checks the row counts.
+    """
 
     def __init__(self, source: pa.NativeFile | io.RawIOBase) -> None:
         # Read-ahead would merge the small reads of one column into a read of the whole file.
@@ -32,7 +35,7 @@ class CheckedFile(pq.ParquetFile):
         return bisect_right(list(accumulate(self.counts)), row)
 
     def chunk(self, group: int, column: str) -> pq.ColumnChunkMetaData:
-        """Of a column that is not nested."""
+        """Return the metadata of a column chunk. The column must not be nested."""
         return self.metadata.row_group(group).column(self.reader.column_name_idx(column))
 
     def read_group(self, group: int, columns: Sequence[str] | None = None) -> pa.Table:
@@ -55,7 +58,7 @@ def open_parquet(location: Location, name: str) -> Iterator[CheckedFile]:
     try:
         with location.open(name) as file:
             parquet = CheckedFile(file)
-            # A store's files are alike, so the next one's footer then comes with its first request.
+            # A store's footers have similar sizes, so prefetch enough to get the next in one request.
             location.tail_bytes = max(location.tail_bytes, parquet.metadata.serialized_size * 5 // 4)
             yield parquet
     except FileNotFoundError:

@@ -1,6 +1,6 @@
-"""What a shard's footer remembers of each row, so that a resumed job can tell whether the row has changed.
+"""The digest that a shard's footer keeps of each row, from which a resumed job detects changes.
 
-Stores keep these digests, so how a part is made must never change. New parts go at the end.
+Stores keep these digests, so how a part is computed must never change. New parts go at the end.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ UNKNOWN = "0" * _PART_LENGTH
 
 
 class RowDigest(NamedTuple):
-    """Short hashes, in hex. Version 0.1 wrote the first three parts, or no digest at all."""
+    """Short hex hashes of a row's inputs. Older stores have only the first three parts, or no digest."""
 
     text: str = UNKNOWN
     """The prompt, messages and answer, the number of images, and a clip's bounds."""
@@ -27,7 +27,7 @@ class RowDigest(NamedTuple):
     labels: str = UNKNOWN
     """The corpus's own columns."""
     versions: str = UNKNOWN
-    """Where each image is, and its modification time or ETag. While this holds, so does `content`."""
+    """Each image's location, and its modification time or ETag. If it matches, `content` does too."""
     content: str = UNKNOWN
     """The images' bytes."""
     pixels: str = UNKNOWN
@@ -64,7 +64,7 @@ def hash_of(value: object) -> str:
 
 
 def hash_of_labels(meta: Mapping[str, Any] | None) -> str:
-    """The same for a row of the corpus and for that row in a shard, and for a URL that is signed again."""
+    """Hash a row's labels, equally for the corpus and the shard, and ignoring signatures in URLs."""
     given = {name: value for name, value in (meta or {}).items() if value is not None}
     text = json.dumps(given, sort_keys=True, default=str)
     return _hash_text(redact(text) if "://" in text else text)

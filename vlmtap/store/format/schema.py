@@ -1,4 +1,4 @@
-"""A shard's schema, and its rows as records."""
+"""The Arrow schema of a shard, and the decoding of its rows into records."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -22,7 +22,7 @@ FRAME_TIMES = pa.field("frame_times", pa.list_(pa.float64()))
 
 
 def plain_fields(manifest: Manifest) -> dict[str, pa.DataType]:
-    """Those that a record has under the same name."""
+    """Return the fields that map directly to a `Record` attribute of the same name."""
     return PLAIN_FIELDS | ({FRAME_TIMES.name: FRAME_TIMES.type} if VIDEO in manifest.settings else {})
 
 
@@ -37,7 +37,7 @@ def shard_schema(manifest: Manifest) -> pa.Schema:
 
 
 def tap_fields(column: Column) -> list[pa.Field]:
-    """The tap's own field, then its companions."""
+    """Return a tap's fields: its values, then the positions, patches and indices that it has."""
     about = {"tap": column.tap, "dtype": column.dtype, "width": str(column.width)}
     indices = pa.list_(pa.int32(), column.width)
     if column.one_row:
@@ -55,7 +55,7 @@ def tap_fields(column: Column) -> list[pa.Field]:
 
 
 def decode(table: pa.Table, manifest: Manifest) -> Iterator[Record]:
-    """Records that own their memory."""
+    """Yield a record for each row. Its tensors are copies, so they do not keep the table alive."""
     for row in range(len(table)):
         record = Record(
             **{name: table[name][row].as_py() for name in plain_fields(manifest)},
@@ -78,7 +78,10 @@ def add_taps(record: Record, table: pa.Table, row: int, columns: Sequence[Column
 
 
 def decode_tap(table: pa.Table, row: int, column: Column) -> "dict[str, torch.Tensor]":
-    """By the name of the record's attribute. Empty where a `[width]` tap selected nothing."""
+    """Decode one tap of one row into tensors, keyed by `Record` attribute, such as `features`.
+
+    The result is empty if a `[width]` tap selected nothing.
+    """
     import torch
 
     def tensor(values: pa.Array) -> torch.Tensor:

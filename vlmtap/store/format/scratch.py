@@ -1,4 +1,4 @@
-"""Room to sort and join more ids than fit in memory."""
+"""A temporary DuckDB database, for sorting and joining more ids than fit in memory."""
 
 import tempfile
 from collections import deque
@@ -14,7 +14,7 @@ import pyarrow as pa
 from vlmtap.errors import StoreError
 
 _LIMITS = {"memory_limit": "192MB", "threads": 1}
-"""A million rows fill this much, so more rows take no more memory. Each thread would need as much again."""
+"""About a million rows fill this memory, and more spill to disk. Each thread would need as much."""
 _READERS = 16
 BATCH_ROWS = 1 << 16
 
@@ -23,13 +23,13 @@ Result = TypeVar("Result")
 
 
 class ScratchDatabase:
-    """A DuckDB database that spills to a temporary folder. It sees only the rows that it is handed."""
+    """A DuckDB database that spills to a temporary folder. It sees only the rows loaded into it."""
 
     def __init__(self, database: Any) -> None:
         self._database = database
 
     def load(self, table: str, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
-        """Make a table of these pieces, in place of any other of that name."""
+        """Create or replace `table` with the rows of `pieces`."""
         with explaining_temporary_files():
             self._database.execute(f"DROP TABLE IF EXISTS {table}")
             self._database.from_arrow(schema.empty_table()).create(table)
@@ -45,14 +45,14 @@ class ScratchDatabase:
             self._insert(table, pending)
 
     def create(self, table: str, sql: str) -> None:
-        """Make a table of a query's result, in place of any other of that name."""
+        """Create or replace `table` with a query's result."""
         with explaining_temporary_files():
             self._database.execute(f"CREATE OR REPLACE TABLE {table} AS {sql}")
 
     def query(
         self, sql: str, batch_rows: int = BATCH_ROWS, parameters: Sequence[object] = ()
     ) -> Iterator[pa.Table]:
-        """The result in pieces. Read it to its end before running another query."""
+        """Yield the result in batches. Read it to the end before running another query."""
         with explaining_temporary_files():
             for batch in self._database.sql(sql, params=parameters or None).to_arrow_reader(batch_rows):
                 if len(batch):
@@ -102,9 +102,9 @@ def explaining_temporary_files() -> Iterator[None]:
 
 
 def read_each(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Read many files at once, holding only a window of the results.
+    """Map `read` over `items` in threads, in order, holding only a few results at a time.
 
-    The first is read alone, and tells its location how long the others' footers are.
+    The first item is read alone, so that its location learns how much of a footer to prefetch.
     """
     remaining = iter(items)
     yield from map(read, islice(remaining, 1))

@@ -20,7 +20,7 @@ from vlmtap.store.format.token_row_group import CARRIERS, ROW_COUNT_MISMATCH
 
 SHARDS = "part-"
 REPLACEMENTS = "_redo/part-"
-"""Shards of rows that are about to replace stored ones. Readers do not look at them."""
+"""The prefix of shards whose rows are about to replace stored ones. Readers ignore them."""
 
 
 def shard_name(ids: Iterable[str], prefix: str = SHARDS) -> str:
@@ -30,7 +30,7 @@ def shard_name(ids: Iterable[str], prefix: str = SHARDS) -> str:
 
 @contextmanager
 def open_shard(location: Location, manifest: Manifest, name: str) -> Iterator[CheckedFile]:
-    """Refuses a file that was not written for a store with this manifest."""
+    """Open a shard. Raise StoreError if it was not written for a store with this manifest."""
     with open_parquet(location, name) as shard:
         if difference := _difference(shard, manifest):
             raise StoreError(
@@ -56,14 +56,17 @@ def _difference(shard: CheckedFile, manifest: Manifest) -> str | None:
 
 
 def _plain_type(field: pa.Field) -> str:
-    """Leaves out what a trip through Parquet may change: a list's item name, and the types in `meta`."""
+    """Describe a type, without what Parquet may change: a list's item name and the types in `meta`."""
     if pa.types.is_struct(field.type):
         return f"struct{field.type.names}"
     return str(field.type).replace("element: ", "").replace("item: ", "")
 
 
 def checked_rows(table: pa.Table, manifest: Manifest) -> pa.Table:
-    """The type of a `[rows, width]` tap does not show its width, but the length of each value does."""
+    """Return `table`, after checking that each `[rows, width]` value has one row for each position.
+
+    Such a tap is stored as binary, so its type does not show its width.
+    """
     names = set(table.column_names)
     for column in manifest.columns:
         if {column.name, positions := f"_positions_{column.name}"} <= names:
@@ -75,7 +78,7 @@ def checked_rows(table: pa.Table, manifest: Manifest) -> pa.Table:
 
 
 def shard_ids(shard: CheckedFile) -> pa.Array:
-    """Fetches no features, and from a job's shard only the footer."""
+    """Return a shard's ids without fetching features. For a job's shard, the footer is enough."""
     if (ids := footer_ids(shard)) is not None:
         return ids
     chunks = [chunk for table in shard.groups(["id"]) for chunk in table["id"].chunks]
@@ -100,9 +103,9 @@ def read_row_groups(
     columns: Sequence[str] | None = None,
     only: Container[str] | None = None,
 ) -> Iterator[pa.Table]:
-    """A shard's rows, less the ids in `skip`, one row group at a time. `columns` must include `id`.
+    """Yield a shard's row groups, without the ids in `skip`. `columns` must include `id`.
 
-    With `only`, a group that has none of those ids is not read.
+    If `only` is given, a group that has none of those ids is not read.
     """
     with open_shard(location, manifest, name) as shard:
         for group in range(shard.num_row_groups):

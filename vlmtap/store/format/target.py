@@ -1,4 +1,4 @@
-"""A job's right to write, in a form that travels to its replicas."""
+"""`ShardTarget`: a store's URL, manifest and lease token, which a job sends to its replicas."""
 
 import io
 import shutil
@@ -18,7 +18,7 @@ class ShardTarget:
     token: str
     manifest: Manifest
     prefix: str = SHARDS
-    """How the names of new shards begin."""
+    """The prefix of new shards' names."""
 
     @property
     def location(self) -> Location:
@@ -30,7 +30,10 @@ class ShardTarget:
             raise lease_lost(self.url)
 
     def publish(self, upload: Upload, *, replace: bool = False) -> bool:
-        """Publish under the lease. A new holder ends all uploads, so none slips in after the check."""
+        """Publish an upload if the job still holds the lease.
+
+        A new holder aborts all open uploads, so none can complete after a takeover that follows the check.
+        """
         return upload.publish(replace=replace, guard=self.check)
 
     def copy_in(self, name: str, source: IO[bytes] | io.RawIOBase, *, replace: bool = False) -> None:

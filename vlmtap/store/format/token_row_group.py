@@ -1,4 +1,4 @@
-"""One row group of a `[rows, width]` tap, as token rows."""
+"""Reads one Parquet row group of a `[rows, width]` tap as NumPy arrays with a row for each token."""
 
 import json
 import zlib
@@ -13,12 +13,12 @@ from vlmtap.store.format.parquet import CheckedFile
 from vlmtap.types.record import Column
 
 Rows = dict[str, np.ndarray]
-"""Arrays of one length: `features` and `ids`, and for a `[rows, width]` tap `positions` and `is_image`.
+"""Arrays of equal length, by name: `features` of shape `[rows, width]`, and `ids`.
 
-A top-k tap also has `indices`.
+A per-token tap also has `positions` and `is_image`, and a top-k tap has `indices`.
 """
 
-# NumPy has no bfloat16, so those values travel as their bits.
+# The NumPy dtype that holds each stored dtype. NumPy has no bfloat16, so int16 holds its bits.
 CARRIERS: dict[str, np.dtype] = {
     "float32": np.dtype("<f4"),
     "float16": np.dtype("<f2"),
@@ -29,7 +29,10 @@ _BATCH_BYTES = 1 << 20
 
 
 class TokenRowGroup:
-    """The rows of all ids but `skip`. Their labels are read at once, and their features on iteration."""
+    """The token rows of a row group, without the ids in `skip`.
+
+    Ids and positions are read on construction, and features on iteration.
+    """
 
     def __init__(self, file: CheckedFile, group: int, column: Column, skip: Collection[str]) -> None:
         self._file, self._group, self._column = file, group, column
@@ -42,7 +45,7 @@ class TokenRowGroup:
         self.checksum = group_checksum(self._ids.tolist(), self._counts)
 
     def __iter__(self) -> Iterator[Rows]:
-        """A page at a time, which is still in the CPU's cache when its reader copies it."""
+        """Yield one page at a time, so that it is still in the CPU's cache when the caller copies it."""
         if not self.rows:
             return
         labels, width, carrier = self._labels(), self._column.width, CARRIERS[self._column.dtype]
@@ -78,7 +81,7 @@ class TokenRowGroup:
         return self._decoded_by_pyarrow(lengths)
 
     def _decoded_by_pyarrow(self, lengths: list[int]) -> Iterator[tuple[int, memoryview]]:
-        """For a shard that another tool has rewritten, with compression for example."""
+        """Decode pages with pyarrow, for a shard that another tool has rewritten or compressed."""
         per_batch, done = max(_BATCH_BYTES * len(lengths) // sum(lengths), 1), 0
         for batch in self._file.iter_batches(
             per_batch, [self._group], [self._column.name], use_threads=False
@@ -94,5 +97,5 @@ class TokenRowGroup:
 
 
 def group_checksum(ids: list[str], counts: np.ndarray) -> int:
-    """Of which ids a row group holds, and how many rows each has. Footers keep it."""
+    """Return a checksum of a row group's ids and their numbers of token rows. Footers store it."""
     return zlib.crc32(json.dumps(ids).encode() + counts.astype("<i8").tobytes())

@@ -1,4 +1,4 @@
-"""The rows of added taps that belong to a row of the store, which are the only ones that readers give."""
+"""Reads taps that were added with `--add-taps`, leaving out rows that match no row of the store."""
 
 import zlib
 from collections import defaultdict
@@ -38,7 +38,7 @@ class AddedShards(ShardSet):
 
     @cached_property
     def _unmatched(self) -> dict[str, str]:
-        """The shard of each id to leave out."""
+        """The added ids to leave out, each with its shard."""
         unmatched = self.ask_index(lambda own: self._store.ask_index(lambda store: _absent(own, store)))
         if not self.is_indexed:  # a job removes such rows before it writes the index
             unmatched |= {row.id: row.shard for row in token_mismatches(self._every_row, self._store)}
@@ -93,7 +93,10 @@ def _absent(added: Index, store: Index) -> dict[str, str]:
 
 
 def token_mismatches(added: ShardSet, store: ShardSet) -> list[TokenMismatch]:
-    """An added row with no output tokens matches any output, since its taps needed nothing generated."""
+    """Find the added rows whose token ids differ from the store's.
+
+    An added row with no output tokens matches any output, since its taps needed no generation.
+    """
     with open_scratch() as scratch:
         scratch.load("added", _TOKENS, _token_checksums(added))
         scratch.load("stored", _TOKENS, _token_checksums(store))
@@ -106,7 +109,7 @@ def token_mismatches(added: ShardSet, store: ShardSet) -> list[TokenMismatch]:
 
 
 def _token_checksums(rows: ShardSet) -> Iterator[pa.Table]:
-    """The checksum of no tokens is 0."""
+    """Yield checksums of each row's prompt and output token ids. An empty list has the checksum 0."""
     location, shards = rows.listed, rows.shards
     fields = ["id", "prompt_token_ids", "output_token_ids"]
 
@@ -126,6 +129,6 @@ def _checksums(lists: pa.ListArray) -> list[int]:
 
 
 def read_additions(url: str, manifest: Manifest) -> list[ShardSet]:
-    """Less any whose folder has been deleted, which is how taps are dropped."""
+    """Return the shards of each set of added taps. A user drops a set by deleting its folder."""
     urls = (f"{url}/{ADDED}{name}" for name in manifest.added)
     return [ShardSet(url, own) for url in urls if (own := read_manifest(open_location(url)))]

@@ -1,4 +1,4 @@
-"""From what a user calls a tap to its columns."""
+"""Resolves the names that a user gives, such as a column's or a tap's, to a store's columns."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,13 +11,13 @@ _BLOCK = re.compile(r"\.(-?\d+)\b")
 
 
 def block_of(column: Column) -> int | None:
-    """The number in a point such as `layer.8.mlp`."""
+    """Return the block number of a column's point, such as 8 for `layer.8.mlp`, or None."""
     found = _BLOCK.search(re.split(r"[:+\[]", column.tap)[0])
     return int(found[1]) if found else None
 
 
 def by_block(columns: Iterable[Column]) -> list[Column]:
-    """Blocks that count from the end come last."""
+    """Sort columns by block number, with negative numbers last."""
     return sorted(columns, key=lambda column: ((block := block_of(column) or 0) < 0, block))
 
 
@@ -27,7 +27,10 @@ class ColumnResolver:
     columns: Mapping[str, Column]
 
     def one(self, name: str | None, one_row: bool | None = None) -> Column:
-        """The named column, or else the only one. `one_row` says which shape it must have."""
+        """Return the named column, or the only one if `name` is None.
+
+        `one_row` requires a shape: True for `[width]`, and False for `[rows, width]`.
+        """
         shape = {None: "", True: "[width] ", False: "[rows, width] "}[one_row]
         fitting = [column.name for column in self.columns.values() if one_row in (None, column.one_row)]
         if not fitting:
@@ -41,7 +44,10 @@ class ColumnResolver:
         return self.columns[name]
 
     def several(self, names: str | Iterable[str], one_row: bool | None = None) -> list[Column]:
-        """A name is a column's, or that of a tap on a range of blocks: `h` for `h=layer.*`, or the tap."""
+        """Return the columns for these names.
+
+        A name is a column's, or stands for a range of blocks: either `h` for `h=layer.*`, or the tap's text.
+        """
         return [
             self.one(found, one_row)
             for name in ([names] if isinstance(names, str) else names)

@@ -1,4 +1,4 @@
-"""What `Store.dataset` returns."""
+"""`RowDataset`, the map-style torch Dataset that `Store.dataset` returns."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +16,10 @@ from vlmtap.types.record import Column
 
 
 class RowDataset(Dataset[dict[str, Any]]):
-    """One item for each id. `[width]` taps are held in memory, and the others read as they are asked for."""
+    """A map-style torch Dataset with one item for each id. `Store.dataset` creates it.
+
+    `[width]` taps are held in memory, and `[rows, width]` taps are read on demand.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,7 @@ class RowDataset(Dataset[dict[str, Any]]):
         labels: pa.Table,
         order: RowOrder,
     ) -> None:
-        """`taps` has the columns of each key of an item. `labels` has `id`, and a row for each of `order`."""
+        """`taps` maps each key of an item to its columns. `labels` has `id`, and follows `order`."""
         self._vectors: dict[str, torch.Tensor] = {}
         self._tokens: dict[str, list[tuple[Column, RowCache]]] = {}
         present = np.ones(len(order.ids), bool)

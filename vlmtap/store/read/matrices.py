@@ -1,4 +1,4 @@
-"""Whole columns in memory, with their rows in a chosen order."""
+"""Reads whole columns into memory, with their rows in a given order."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from vlmtap.types.record import Column
 
 @dataclass(frozen=True)
 class RowOrder:
-    """The ids whose rows are wanted. One may come twice."""
+    """The ids to read, in order. An id may occur more than once."""
 
     ids: list[str]
     chosen: bool
-    """By the user, who may have labels in this order; so no row may be left out."""
+    """Whether the user gave the ids. They may have labels in this order, so no row may be dropped."""
 
     @classmethod
     def of(cls, shards: ShardSet, ids: Iterable[str] | None) -> "RowOrder":
@@ -37,7 +37,7 @@ class RowOrder:
         return cls(list(map(str, listed)), chosen=True)
 
     def keeping(self, present: np.ndarray, name: str) -> list[str]:
-        """The ids that have a value of the tap `name`."""
+        """Return the ids for which `present` is true. If the user chose the ids, all must be present."""
         if self.chosen and not present.all():
             raise UsageError(
                 f"{name} has no value for {(~present).sum():,} of these ids, such as "
@@ -49,7 +49,10 @@ class RowOrder:
 def read_matrix(
     owners: Mapping[str, ShardSet], columns: Sequence[Column], order: RowOrder, indices: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`[ids, columns, width]`, and which ids have a value in every column. `owners` is by column."""
+    """Return `[ids, columns, width]` values, and a mask of the ids that have a value in every column.
+
+    `owners` maps each column's name to the shards that hold it.
+    """
     _check_stack(columns, indices)
     fields = [f"_indices_{column.name}" if indices else column.name for column in columns]
     places = {row_id: place for place, row_id in enumerate(order.ids)}
@@ -85,7 +88,7 @@ def _check_stack(columns: Sequence[Column], indices: bool) -> None:
 
 
 def read_fields(shards: ShardSet, fields: Sequence[str], order: RowOrder) -> pa.Table:
-    """With nulls for an id that these shards lack."""
+    """Read `fields` in the given order, with nulls for an id that these shards lack."""
     schema = shard_schema(shards.manifest).empty_table().select(["id", *fields]).schema
     groups = shards.map_groups(
         lambda group: group.cast(schema), fields, set(order.ids) if order.chosen else None

@@ -20,13 +20,13 @@ _JOINED_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class _Added:
-    """The added fields of one of the store's shards."""
+    """Where to find the added taps for the rows of one of the store's shards."""
 
     location: Location
     manifest: Manifest
     fields: pa.Schema
     shards: Mapping[str, Collection[str]]
-    """The added shards that hold them, and the ids in each that do not count."""
+    """The added shards that hold those rows, each with the ids to skip in it."""
 
     def cache(self) -> RowCache:
         shard_by_id = {
@@ -35,7 +35,7 @@ class _Added:
             for row_id in read_shard_ids(self.location.url, name).to_pylist()
             if row_id not in skip
         }
-        # A tap's checks need its companions.
+        # Checking a tap needs its positions, so all of its fields are read.
         own = [tap_fields(column) for column in self.manifest.columns]
         names = [field.name for tap in own if any(f.name in self.fields.names for f in tap) for field in tap]
         return RowCache(self.location, self.manifest, shard_by_id, names)
@@ -87,7 +87,7 @@ def to_ray(rows: ShardSet, additions: Sequence[ShardSet], columns: Sequence[str]
 
 
 def _pinned(rows: ShardSet, names: Iterable[str]) -> Location:
-    """Holds only the versions of `names`, since each task gets a copy."""
+    """Return the location pinned to only these shards' versions, since each Ray task gets a copy."""
     return rows.listed.pinned({name: rows.versions[name] for name in names})
 
 
@@ -100,7 +100,7 @@ def _overlaps(rows: ShardSet, addition: ShardSet) -> defaultdict[str, dict[str, 
 
 
 def _joined(groups: Iterator[pa.Table], cache: RowCache, fields: pa.Schema) -> Iterator[pa.Table]:
-    """With nulls for a row that lacks the added taps."""
+    """Append the added fields to each row, with nulls if the row lacks them."""
     nulls = pa.Table.from_pylist([{}], fields)
     for group in groups:
         found: list[pa.Table] = []

@@ -1,4 +1,4 @@
-"""Many rows by id, where neighbours tend to be asked for together."""
+"""A cache for reading many rows by id, when neighbouring rows tend to be read together."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _CACHED_IDS = 1 << 20
 
 
 class RowCache:
-    """Keeps the row groups that were read last."""
+    """Reads rows by id, and keeps the most recently used row groups in memory."""
 
     def __init__(
         self,

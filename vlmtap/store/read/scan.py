@@ -1,4 +1,4 @@
-"""One tap's column as plain arrays, a piece at a time."""
+"""Streams one column of a store as NumPy arrays."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ from vlmtap.types.record import Column
 
 @dataclass(frozen=True)
 class ColumnScan:
-    """Yields each id's rows once, shard by shard. A request whose tap selected nothing has none."""
+    """An iterable over a column's rows, shard by shard. It skips ids whose tap selected nothing."""
 
     location: Location
     manifest: Manifest
     column: Column
     shards: Mapping[str, Collection[str]]
-    """Each shard's name, and the ids in it that do not count."""
+    """Each shard's name, with the ids to skip in it."""
 
     def __iter__(self) -> Iterator[Rows]:
         for shard in self.shards:

@@ -1,4 +1,4 @@
-"""The shards of one manifest, as a reader finds them."""
+"""`ShardSet`: a reader's view of the shards of a store, or of one set of added taps."""
 
 import logging
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
@@ -27,10 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 class ShardSet:
-    """Each id counts once. The shards are listed once, when first needed.
+    """The shards of one manifest, with each id counted once. They are listed once, when first needed.
 
     Reading a shard that a job has replaced since then raises StoreError, because its rows may have changed.
-    So does finding that rows which the index lists are in no shard, unless `partial` is set.
+    Rows that the index lists but no shard holds also raise it, unless `partial` is set.
     """
 
     def __init__(self, url: str, manifest: Manifest, partial: bool = False) -> None:
@@ -68,7 +68,7 @@ class ShardSet:
 
     @property
     def shards(self) -> dict[str, Collection[str]]:
-        """Each shard's name, and the ids in it that do not count."""
+        """Each shard's name, with the ids to skip in it."""
         return {shard.name: self.contents.duplicates.get(shard.name, ()) for shard in self.contents.shards}
 
     @property
@@ -85,7 +85,10 @@ class ShardSet:
         return is_being_written(self._location) and not self.is_finished()
 
     def ask_index(self, question: Callable[[Index], Answer]) -> Answer:
-        """The index is read only as far as it is needed, so any question may be the first to meet damage."""
+        """Call `question` with the index, and rebuild the index if it turns out to be damaged.
+
+        The index is read lazily, so any call may be the first to find the damage.
+        """
         try:
             return question(self.contents.index)
         except DamagedIndexError:
@@ -111,7 +114,7 @@ class ShardSet:
         return self.ask_index(read)
 
     def row(self, row_id: str) -> pa.Table | None:
-        """The row as it is stored now."""
+        """Return the row with this id as it is stored now, or None."""
         # The stored index usually answers, and then the shards need not even be listed.
         with suppress(DamagedIndexError):
             name = None if self._stored_index is None else self._stored_index.find(row_id)
@@ -133,7 +136,10 @@ class ShardSet:
     def map_groups(
         self, use: Callable[[pa.Table], Answer], fields: Sequence[str], only: Container[str] | None
     ) -> list[Answer]:
-        """Calls `use` from several threads, with `id` and `fields` of all rows or of those in `only`."""
+        """Call `use` on each row group from several threads, and return the results.
+
+        The tables have `id` and `fields`. With `only`, groups that have none of those ids are skipped.
+        """
         location, shards = self.listed, self.shards
 
         def read(name: str) -> list[Answer]:

@@ -1,4 +1,4 @@
-"""Reading a store: what `vlmtap.open` returns."""
+"""`Store`, the reader that `vlmtap.open` returns."""
 
 import logging
 import os
@@ -33,7 +33,14 @@ logger = logging.getLogger(__name__)
 
 
 class Store:
-    """Records by id. The shards are listed once, when first needed; open it again to see later ones."""
+    """Reads the features that a job has stored. Get one from `vlmtap.open`.
+
+    `store[id]` returns one `Record`, and iterating yields every record. `len(store)` and `id in store` work
+    too. For training, use `matrix`, `table`, `dataset` or `shuffled`.
+
+    The shards are listed once, when they are first needed. Open the store again to see rows that a job has
+    written since then.
+    """
 
     def __init__(
         self, url: str, manifest: Manifest, additions: Sequence[ShardSet] = (), partial: bool = False
@@ -56,7 +63,7 @@ class Store:
         return len(self._rows)
 
     def ids(self) -> list[str]:
-        """Every stored id, sorted."""
+        """Return every stored id, sorted."""
         return self._rows.ids()
 
     def __contains__(self, row_id: object) -> bool:
@@ -73,7 +80,7 @@ class Store:
         return record
 
     def __iter__(self) -> Iterator[Record]:
-        """Every record, shard by shard, holding one row group at a time, and some of any added taps'."""
+        """Yield every record, shard by shard. Only a few row groups are in memory at a time."""
         self._warn_if_incomplete(self.columns.values())
         caches = [RowCache(one.listed, one.manifest, one.shard_by_id()) for one in self._additions]
         for table in self._rows.groups():
@@ -95,10 +102,23 @@ class Store:
     def matrix(
         self, column: Names | None = None, ids: Iterable[str] | None = None, *, indices: bool = False
     ) -> "tuple[list[str], torch.Tensor]":
-        """A `[width]` tap's ids and `[ids, width]` values, or for a top-k tap their `indices`.
+        """Load a `[width]` tap, such as a pooled one, into one tensor.
 
-        A range of blocks, or a list of columns, gives `[ids, columns, width]`. The rows follow `ids`.
-        By default they are sorted by id, less any where the tap selected nothing.
+        ```python
+        ids, features = store.matrix("pooled")
+        ```
+
+        Args:
+            column: A column's name, a list of names, or the name of a range of blocks, such as `h` for
+                the tap `h=layer.*:last`. It can be left out if the store has only one `[width]` column.
+            ids: The rows to read, in this order. Each must have a value. By default all rows are read,
+                sorted by id, except those with no value. For example, a text-only row has no `image`
+                tokens.
+            indices: For a top-k tap, return the int32 indices in place of the values.
+
+        Returns:
+            The ids, and a float32 tensor of shape `[ids, width]`. For a list or a range of blocks, the
+                shape is `[ids, columns, width]`.
         """
         import torch
 
@@ -111,9 +131,14 @@ class Store:
         return kept, torch.from_numpy(values if present.all() else values[present])
 
     def table(self, columns: Names | None = None, ids: Iterable[str] | None = None) -> pa.Table:
-        """`id`, the corpus's own columns, and `columns`: by default every `[width]` tap.
+        """Load the ids, the corpus's own columns and `[width]` taps into an Arrow table.
 
-        The rows follow `ids`, or are sorted by id. A corpus column whose name is taken is `meta.NAME`.
+        A corpus column that has the name of a tap or a built-in field is called `meta.NAME`.
+
+        Args:
+            columns: The taps to include, and any of `prompt_token_ids`, `output_token_ids` and
+                `output_text`. The default is every `[width]` tap.
+            ids: The rows to read, in this order. The default is all rows, sorted by id.
         """
         if columns is None:
             columns = [name for name, column in self.columns.items() if column.one_row]
@@ -134,9 +159,16 @@ class Store:
     def dataset(
         self, columns: Names | None = None, meta: Names = (), ids: Iterable[str] | None = None
     ) -> "RowDataset":
-        """A map-style torch Dataset of dicts: `id`, a tensor for each of `columns`, and the labels in `meta`.
+        """Return a map-style torch Dataset with one item for each id.
 
-        The items follow `ids`. By default they are sorted by id, less any where a `[width]` tap is null.
+        An item is a dict with `id`, a tensor for each name in `columns`, and the labels in `meta`. `[width]`
+        taps are loaded into memory, and `[rows, width]` taps are read on demand.
+
+        Args:
+            columns: The taps to include. It can be left out if the store has only one column.
+            meta: The corpus's own columns to include, such as `"label"`.
+            ids: The items, in this order. The default is all rows, sorted by id, except those in which
+                a `[width]` tap has no value.
         """
         from vlmtap.store.read.dataset import RowDataset
 
@@ -163,10 +195,19 @@ class Store:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> "ShuffledTokens":
-        """A torch IterableDataset of a `[rows, width]` tap's rows, in shuffled batches.
+        """Return a torch IterableDataset of a `[rows, width]` tap's token rows, in shuffled batches.
 
-        A batch is a dict of `features`, `ids`, `positions` and `is_image`; give a DataLoader
-        `batch_size=None`. Each worker has a buffer of its own. The rank defaults to torch.distributed's.
+        A batch is a dict with `features` of shape `[batch_size, width]`, and `ids`, `positions` and
+        `is_image` of shape `[batch_size]`. The last batches may be smaller. The rows are already batched, so
+        give a DataLoader `batch_size=None`. Call `set_epoch` on the result for a new order.
+
+        Args:
+            column: The tap's column. It can be left out if the store has only one of that shape.
+            batch_size: The number of token rows in a batch.
+            seed: The seed of the order. Give every rank the same one.
+            buffer_bytes: The size of the shuffle buffer. Each DataLoader worker has its own.
+            rank: This process's rank in distributed training. The default is torch.distributed's.
+            world_size: The number of ranks. Give it together with `rank`, or give neither.
         """
         from vlmtap.store.read.shuffle.dataset import ShuffledTokens, find_rank
 
@@ -180,7 +221,10 @@ class Store:
         return ShuffledTokens(scan, batch_size, seed, buffer_bytes, rank, world_size)
 
     def errors(self) -> list[Failure]:
-        """The rows that failed and are not stored, or lack added taps, each with its newest cause, by id."""
+        """Return the rows that failed, sorted by id, each with its newest cause.
+
+        These are the rows that are not stored, and those for which adding a tap failed.
+        """
         failures = [Failure(**row) for row in self._rows.failures()]
         for one in self._additions:
             adding = f"while adding {one.manifest.columns[0].name}"
@@ -190,14 +234,18 @@ class Store:
         return sorted(failures, key=lambda failure: failure.id)
 
     def to_ray(self, columns: Sequence[str] | None = None) -> "ray.data.Dataset":
-        """The Parquet rows as a Ray Dataset. With `columns`, only `id` and those are fetched."""
+        """Return the store's Parquet rows as a Ray Dataset.
+
+        Args:
+            columns: The Parquet columns to fetch beside `id`. The default is all of them.
+        """
         from vlmtap.store.read.ray_dataset import to_ray
 
         self._warn_if_incomplete(x for x in self.columns.values() if columns is None or x.name in columns)
         return to_ray(self._rows, self._additions, columns)
 
     def summary(self) -> dict[str, Any]:
-        """What `vlmtap inspect` shows, as plain JSON values."""
+        """Return the counts, columns and settings that `vlmtap inspect` shows, as JSON values."""
         if not self._rows.partial:  # A store that has lost rows is the one that most needs inspecting.
             return Store(self.url, self._rows.manifest, self._additions, partial=True).summary()
         return self._rows.summary() | {
@@ -219,7 +267,10 @@ class Store:
 
 
 def _extend(record: Record, row: pa.Table | None, manifest: Manifest) -> None:
-    """Until its job ends, an added row may yet be one that was made from other tokens."""
+    """Add the taps of an added row to `record`, if both were computed from the same tokens.
+
+    A job that adds taps removes mismatched rows only when it ends.
+    """
     if row is None or row["prompt_token_ids"][0].as_py() != record.prompt_token_ids:
         return
     if row["output_token_ids"][0].as_py() in ([], record.output_token_ids):
@@ -227,10 +278,10 @@ def _extend(record: Record, row: pa.Table | None, manifest: Manifest) -> None:
 
 
 def require_complete(store: Store, columns: Iterable[Column]) -> None:
-    """Refuses to export columns that may lack rows, since the exported file would not show it."""
+    """Raise UsageError if these columns may lack rows, which an exported file would not show."""
     partial = "or give --partial to export the rows that it has"
     len(store)  # This raises if a shard is missing, which is a likelier cause than those below.
-    # The service adds a row at a time, and has no end to reach.
+    # The service adds one row at a time, so its stores are never finished.
     if store.settings.get("written_by") != "service" and not store._rows.is_finished():
         raise UsageError(
             f"the job that writes {store.url} is still running, or stopped early; "
@@ -250,16 +301,24 @@ def count_failed(store: Store) -> int:
 
 
 def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> ColumnScan:
-    """The named column, or else the only one. `one_row` says which shape it must have."""
+    """Return a scan of the named column, or of the only one. `one_row` requires a shape."""
     column = store._picker.one(name, one_row)
     store._warn_if_incomplete([column])
     return store._owners[column.name].scan(column)
 
 
 def open_store(url: str | os.PathLike[str], *, partial: bool = False) -> Store:
-    """Open the output of a job, finished or not, in a folder or at `s3://bucket/prefix`.
+    """Open a store for reading. Its job need not have finished.
 
-    If a shard has gone missing, reading raises a StoreError. With `partial`, it gives the rows that are left.
+    ```python
+    store = vlmtap.open("features/")
+    ids, features = store.matrix()
+    ```
+
+    Args:
+        url: The job's output: a folder or `s3://bucket/prefix`.
+        partial: If a shard has gone missing, read the rows that are left. By default, reading then
+            raises a `StoreError`.
     """
     location = open_location(url, SHORT_RETRY_SECONDS)
     try:

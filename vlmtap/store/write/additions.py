@@ -1,4 +1,4 @@
-"""Taps that were added to a store later. Each set of them is a store of its own, in a folder of the first."""
+"""Writes taps that are added to a store later. Each set is a store of its own under `_added/`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ _LONGEST_NAME = 100
 
 
 class AdditionSession(WriteSession):
-    """Writes added taps. `store` is the store's own session, which keeps its rows from changing meanwhile."""
+    """A write session for added taps.
+
+    `store` is the main store's session, whose lease keeps its rows from changing meanwhile.
+    """
 
     def __init__(self, store: WriteSession, manifest: Manifest) -> None:
         self.store, target = store, store.target
@@ -35,7 +38,10 @@ class AdditionSession(WriteSession):
         super().check()
 
     def _vet(self, contents: StoreContents) -> StoreContents:
-        """Positions mean nothing beside other tokens. A store without digests has no other check."""
+        """Remove and report added rows whose tokens differ from the stored row's.
+
+        Their positions would refer to other tokens. For a store without digests, this is the only check.
+        """
         target, store = self.target, self.store.target
         strays: dict[str, set[str]] = defaultdict(set)
         added, stored = (ShardSet(one.url, one.manifest, partial=True) for one in (target, store))
@@ -65,7 +71,7 @@ def _check_settings(url: str, store: Manifest, added: Manifest) -> None:
 
 
 def _check_columns(url: str, store: Manifest, columns: Sequence[Column]) -> None:
-    """The very columns of an earlier addition resume it."""
+    """Refuse column names that are taken. Exactly the columns of an earlier addition resume it."""
     names = {column.name.lower() for column in columns}
     earlier = [addition.manifest.columns for addition in read_additions(url, store)]
     for taken in (store.columns, *(own for own in earlier if set(own) != set(columns))):

@@ -1,4 +1,4 @@
-"""The ids of a store's shards as tables in a scratch database, where they can be joined with others."""
+"""Loads the ids of a store's shards into a scratch database, for joins."""
 
 from collections.abc import Iterable
 
@@ -22,7 +22,7 @@ def load_rows(
     shards: Iterable[str],
     with_digests: bool = False,
 ) -> None:
-    """Make a table of `id`, `shard` and perhaps `digest`. An unfinished store may have an id twice."""
+    """Create `table` with `id`, `shard` and optionally `digest`. An unfinished store may repeat an id."""
     location, manifest = target.location, target.manifest
     schema = _DIGESTS if with_digests else _IDS
 
@@ -39,7 +39,7 @@ def load_rows(
 
 
 def _digests(shard: CheckedFile, has_labels: bool) -> dict[str, str]:
-    """Version 0.1 noted no hash of the labels, so its shards' labels are read and hashed."""
+    """Return a shard's row digests. Older ones lack a hash of the labels, which is then computed here."""
     digests = row_digests(shard)
     has_all = len(digests) == shard.metadata.num_rows
     shortest = RowDigest.parse(min(digests.values(), key=len) if has_all else "")

@@ -1,6 +1,7 @@
-"""Changing rows that are stored. A shard is replaced whole, by one with the same name and the same ids.
+"""Replaces stored rows or their labels.
 
-Every reader, a plain Parquet reader too, thus sees each id exactly once, whenever the job is killed.
+A shard is replaced atomically by one with the same name and the same ids. Every reader, including a plain
+Parquet reader, therefore sees each id exactly once, even if the job is killed.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -16,8 +17,9 @@ from vlmtap.store.write.writer import rewrite_shard
 
 
 def replace_rows(target: ShardTarget, name: str, replacements: Mapping[str, Collection[str]]) -> None:
-    """`replacements` names shards in `_redo/`, each with the ids whose rows it replaces in the
-    shard `name`.
+    """Replace rows of the shard `name`.
+
+    `replacements` maps each shard in `_redo/` to the ids whose new rows it holds.
     """
     location, manifest = target.location, target.manifest
     replaced = {row_id for ids in replacements.values() for row_id in ids}
@@ -35,7 +37,7 @@ def replace_rows(target: ShardTarget, name: str, replacements: Mapping[str, Coll
 
 
 def replace_labels(target: ShardTarget, name: str, labels: Mapping[str, Mapping[str, Any]]) -> None:
-    """Give the rows with these ids another `meta`. Their features are copied as they are."""
+    """Replace the `meta` of the rows with these ids. Their features are copied unchanged."""
     digests = _digests(target, name)
     for row_id in labels.keys() & digests.keys():
         digests[row_id] = str(

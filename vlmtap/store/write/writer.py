@@ -1,4 +1,4 @@
-"""Streaming records into a shard."""
+"""Streams records into a shard, and rewrites existing shards."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -18,11 +18,11 @@ from vlmtap.types.record import Record
 
 ROW_GROUP_BYTES = 16 << 20
 ROW_GROUP_ROWS = 1024
-"""A look-up decodes a whole row group."""
+"""Row groups are kept small, because looking up one id decodes a whole group."""
 
 
 class _ShardFile:
-    """Parquet on its way into the store."""
+    """A Parquet writer over an upload, which also collects the footer's metadata."""
 
     def __init__(self, target: ShardTarget, name: str) -> None:
         self._target = target
@@ -54,7 +54,7 @@ class _ShardFile:
             groups.append((int(counts.sum()), group_checksum(ids, counts)))
 
     def publish(self, digests: Mapping[str, str], *, replace: bool = False) -> int:
-        """The size of the file, or 0 if its name was taken."""
+        """Finish and publish the file. Return its size, or 0 if its name was taken."""
         self._parquet.add_key_value_metadata(footer_metadata(self._target.manifest, digests, self._groups))
         self._parquet.close()
         return self.size if self._target.publish(self._upload, replace=replace) else 0
@@ -64,7 +64,7 @@ class _ShardFile:
 
 
 class ShardWriter:
-    """The shard of one batch of ids. Its methods block; call them from one thread at a time."""
+    """Writes the shard of one batch of ids. Its methods block; call them from one thread at a time."""
 
     def __init__(self, target: ShardTarget, ids: Sequence[str]) -> None:
         self.name = shard_name(ids, target.prefix)
@@ -85,7 +85,7 @@ class ShardWriter:
         return self._target.location.exists(self.name)
 
     def stored_ids(self) -> set[str]:
-        """Those in the shard that is already there. The rest of the batch needs a writer of its own."""
+        """Return the ids in an existing shard of this name. The batch's other ids need a new writer."""
         return set(read_shard_ids(self._target.url, self.name).to_pylist()) if self.exists() else set()
 
     def write(self, record: Record, digest: str | None = None) -> None:
@@ -156,7 +156,7 @@ def remove_rows(target: ShardTarget, name: str, ids: Collection[str]) -> None:
 def rewrite_shard(
     target: ShardTarget, name: str, groups: Iterable[pa.Table], digests: Mapping[str, str]
 ) -> None:
-    """Replace a shard, in one step, by one of these row groups."""
+    """Atomically replace a shard with one that consists of `groups`."""
     schema = shard_schema(target.manifest)
     kept: dict[str, str] = {}
     with closing(_ShardFile(target, name)) as copy:

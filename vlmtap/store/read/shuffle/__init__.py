@@ -1,1 +1,4 @@
-"""Token rows in random order: stretches of shards are permuted, dealt out, and mixed in a buffer."""
+"""Reads token rows in random order.
+
+Ranges of row groups are permuted, divided among ranks and workers, and mixed in a shuffle buffer.
+"""

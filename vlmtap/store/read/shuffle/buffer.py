@@ -1,4 +1,4 @@
-"""A shuffle buffer: each batch is drawn at random from it, and the next rows read take the freed places."""
+"""A shuffle buffer. Each batch is drawn from it at random, and new rows fill the freed slots."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,10 @@ _STEP_BYTES = 256 << 10
 def shuffled_batches(
     pieces: Iterator[Rows], total: int, sizes: Iterator[int], capacity: int, rng: np.random.Generator
 ) -> Iterator[Rows]:
-    """The `total` rows of `pieces` in batches of `sizes`, which add up to it and are at most `capacity`."""
+    """Shuffle the `total` rows of `pieces` into batches, with a buffer of `capacity` rows.
+
+    `sizes` gives the batch sizes, which add up to `total` and are each at most `capacity`.
+    """
     if not total:
         return
     capacity = min(capacity, total)
@@ -21,7 +24,7 @@ def shuffled_batches(
     unread, emptied = total - capacity, np.empty(0, np.int64)
     deck = emptied
     while unread:
-        # Dealing from a deck takes a third of the time that a new draw for each batch does.
+        # Slicing one permutation takes a third of the time of a new sample for each batch.
         if len(deck) < (size := next(sizes)):
             deck = rng.permutation(capacity)
         places, deck = deck[:size], deck[size:]
@@ -44,7 +47,7 @@ class _Buffer:
                 self._held[name][span] = array
 
     def draw(self, places: np.ndarray, refills: int) -> Rows:
-        """The rows at `places`. The first `refills` of those places get new rows."""
+        """Return the rows in the slots `places`, and refill the first `refills` of those slots."""
         batch = _empty_like(self._held, len(places))
         for span, rows in self._read(refills):
             for name, held in self._held.items():
@@ -54,7 +57,7 @@ class _Buffer:
         return batch
 
     def _read(self, count: int) -> Iterator[tuple[slice, Rows]]:
-        """The next `count` rows in pieces, each with its span among them."""
+        """Yield the next `count` rows in pieces, each with its slice of `range(count)`."""
         done = 0
         while done < count:
             piece = self._piece if len(self._piece["ids"]) else next(self._pieces)

@@ -1,4 +1,4 @@
-"""What `Store.shuffled` returns."""
+"""`ShuffledTokens`, the torch IterableDataset that `Store.shuffled` returns."""
 
 import os
 from collections.abc import Iterator
@@ -20,22 +20,25 @@ from vlmtap.store.read.shuffle.row_group_ranges import find_row_group_ranges, re
 _STRETCHES_IN_BUFFER = 32
 _MOST_AHEAD_BYTES = 12 << 20
 _LABEL_BYTES = 32
-"""A buffered row's id pointer, position and mask, and the indices that shuffle it."""
+"""The bytes that a buffered row needs beside its features: id, position, mask and shuffle indices."""
 
 
 class TokenBatch(TypedDict):
     features: torch.Tensor
-    """`[rows, width]`, in the model's dtype."""
+    """`[rows, width]` features, in the model's dtype."""
     ids: np.ndarray
-    """The `str` id of each row's request."""
+    """`[rows]`: the id, a `str`, of the request that each row comes from."""
     positions: torch.Tensor
     is_image: torch.Tensor
     indices: NotRequired[torch.Tensor]
-    """For a top-k tap, the column of each value."""
+    """`[rows, k]`: the index of each value. Only a top-k tap has this key."""
 
 
 class ShuffledTokens(IterableDataset[TokenBatch]):
-    """Batches that hold every row once an epoch, over all ranks and DataLoader workers together."""
+    """A torch IterableDataset of shuffled token rows. `Store.shuffled` creates it.
+
+    In each epoch, every row appears exactly once across all ranks and DataLoader workers.
+    """
 
     def __init__(
         self,
@@ -70,12 +73,12 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. Call it with the same number on every rank."""
+        """Set the epoch, which selects the order of the next pass. Give every rank the same number."""
         _check_whole("epoch", epoch, 0)
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
-        """Batches in an epoch, which is the same on every rank."""
+        """Return the number of batches in an epoch, which is the same on every rank."""
         return self._share.batches
 
     def __iter__(self) -> Iterator[TokenBatch]:

@@ -1,4 +1,4 @@
-"""Which of an epoch's rows go to which rank and DataLoader worker. The rows lie in one line."""
+"""Divides an epoch's sequence of rows among ranks and DataLoader workers."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from itertools import pairwise
 
 @dataclass(frozen=True)
 class RankPartition:
-    """One rank's part of the line. Every rank has as many batches, so that none waits for another."""
+    """One rank's contiguous part of the rows. All ranks get as many batches, so that none waits."""
 
     total_rows: int
     batch_size: int
@@ -19,7 +19,7 @@ class RankPartition:
         return -(-self.total_rows // (self.world_size * self.batch_size))
 
     def of_worker(self, worker: int, workers: int) -> tuple[range, Iterator[int]]:
-        """The worker's part of the line, and the sizes of its batches."""
+        """Return a DataLoader worker's range of rows, and the sizes of its batches."""
         first, end = (self.batches * n // workers for n in (worker, worker + 1))
         sizes = (stop - start for start, stop in pairwise(map(self._edge, range(first, end + 1))))
         return range(self._edge(first), self._edge(end)), sizes
@@ -33,7 +33,7 @@ class RankPartition:
 
 
 def overlaps(lengths: Iterable[int], wanted: range) -> Iterator[tuple[int, slice]]:
-    """Of pieces laid end to end, the index of each that `wanted` touches, and the rows of it that it does."""
+    """For consecutive pieces of these lengths, yield the index and slice of each that `wanted` overlaps."""
     start = 0
     for index, length in enumerate(lengths):
         first, end = max(wanted.start - start, 0), min(wanted.stop - start, length)

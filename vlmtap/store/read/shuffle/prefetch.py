@@ -1,4 +1,4 @@
-"""Reading in a thread of its own, beside the shuffling and the training."""
+"""Prefetches rows in a background thread, while the caller shuffles and trains."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -8,7 +8,10 @@ from vlmtap.store.format.token_row_group import Rows
 
 
 def read_ahead(pieces: Iterator[Rows], most_bytes: int) -> Iterator[Rows]:
-    """Holds about `most_bytes`. Pieces pass between the threads in bundles, since each handover is slow."""
+    """Yield `pieces`, reading about `most_bytes` ahead.
+
+    They pass between the threads in lists, because each handover is slow.
+    """
 
     def bundle() -> list[Rows]:
         taken, size = [], 0

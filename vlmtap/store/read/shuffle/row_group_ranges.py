@@ -1,4 +1,4 @@
-"""The unit that an epoch permutes: consecutive row groups of one shard."""
+"""Ranges of consecutive row groups in a shard, which are the units that an epoch permutes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +21,10 @@ class RowGroupRange:
 
 
 def find_row_group_ranges(scan: ColumnScan, most_rows: int) -> list[RowGroupRange]:
-    """Count every shard's rows, fetching no features. Only a lone row group may exceed `most_rows`."""
+    """Split the shards into ranges of at most `most_rows` token rows, without fetching features.
+
+    Only a range of a single row group may be larger.
+    """
     group_ranges: list[RowGroupRange] = []
     counted = read_each(partial(_count_groups, scan), scan.shards)
     for shard, groups in zip(scan.shards, counted, strict=True):
