@@ -1,4 +1,8 @@
-"""Corpora: recognise a path or a table of rows, and turn it into rows of one schema."""
+"""Reads a job's input: detects the format of a path or a table, and converts its rows to one schema.
+
+`detect/` finds the files, `readers/` parses them, `columns/` decides what each column means, and `rows/`
+converts the result to `schema.ROW_SCHEMA`.
+"""
 
 from vlmtap.corpus.corpus import Corpus
 from vlmtap.corpus.detect.find import CorpusSource, find_corpus

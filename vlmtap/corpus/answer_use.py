@@ -17,11 +17,11 @@ _SELECTIONS_PAST_THE_QUESTION = {"last", "last_step", "prompt", "text", "generat
 @dataclass(frozen=True)
 class AnswerUse:
     selected: bool = False
-    """A tap or an edit selects the answer's tokens."""
+    """Whether a tap or an edit selects the answer's tokens."""
     affected: str | None = None
     """A tap or an edit that does not select them, but would change if an answer were appended."""
     default_tap: bool = False
-    """The job names no tap."""
+    """Whether the job names no tap, and so uses the default one."""
 
     @classmethod
     def of(cls, taps: Sequence[str], edits: Sequence[str]) -> Self:
@@ -49,5 +49,5 @@ def _tapped_tokens(tap: Tap) -> set[str]:
     if tap.point.endswith(".attention"):
         return set(map(str, (*tap.selections, *(tap.queries or ["last"]))))
     names = set(map(str, tap.selections or ["last"]))
-    # A pool over all tokens mixes the answer in. Without a pool, each token keeps its own row.
+    # A pool over all tokens would include the answer. Without a pool, each token keeps its own row.
     return {"prompt"} if names == {"all"} and tap.one_row else names

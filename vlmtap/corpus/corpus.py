@@ -1,4 +1,4 @@
-"""A corpus, recognised but not yet read."""
+"""`Corpus` and its subclasses: an input whose format and columns are known, ready to be read."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -25,16 +25,17 @@ _ENOUGH_PARTS = 64
 class Corpus(ABC):
     layout: CorpusLayout
     head: pa.Table
-    """Its first few rows."""
+    """The first few rows, already converted."""
 
     @property
     def meta_type(self) -> pa.StructType | None:
-        """The corpus's own columns."""
+        """The struct type of the corpus's own columns, such as labels, or None if it has none."""
         return self.layout.meta_type
 
     def dataset(self) -> "Dataset":
-        """Rows for `rows_to_requests`. No image is read that the format lets a row refer to."""
-        # Ray merges a task's output up to 128 MB, which is most of a million lazy rows.
+        """Return the rows as a Ray Dataset. Where the format allows, images are references, not data."""
+        # Ray merges a task's output into blocks of up to 128 MB, which is nearly a million rows of
+        # references.
         return self._read(ids_only=False).repartition(target_num_rows_per_block=BLOCK_ROWS)
 
     def ids(self) -> "Dataset":
@@ -42,9 +43,10 @@ class Corpus(ABC):
         return self._read(ids_only=True)
 
     def skipped(self, rows: int | None) -> Skipped:
-        """What the input holds besides the `rows` that were read from `ids()` or `dataset()`.
+        """Count the rows and files that were skipped while `ids()` or `dataset()` was read.
 
-        `rows` is None if reading stopped at a limit. Then only what was met on the way is counted.
+        `rows` is the number of rows read. It is None if reading stopped at a limit, and then only what was
+        skipped up to that point is counted.
         """
         if rows is None or not self.layout.skips_undownloaded:
             return Skipped()
@@ -62,12 +64,12 @@ class Corpus(ABC):
 class FileCorpus(Corpus):
     parts: Sequence[CorpusPart]
     ignored: tuple[str, ...] = ()
-    """Manifests and archives that lie among loose images."""
+    """Manifests and archives that were found among loose images, and are not read."""
     passed_over: Skipped = field(default_factory=Skipped)
     """The files that belong to no part."""
 
     def tables(self, ids_only: bool = False, skipped: Skipped | None = None) -> Iterator[pa.Table]:
-        """The rows, read in this process. What the parts skip is added to `skipped`."""
+        """Read the rows in this process, without Ray. What is skipped is counted in `skipped`."""
         for part in self.parts:
             yield from part.tables(self.layout, ids_only, skipped or Skipped())
 

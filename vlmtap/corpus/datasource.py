@@ -1,4 +1,4 @@
-"""A corpus's parts as Ray Data read tasks."""
+"""Reads a corpus's parts in Ray Data tasks."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +18,13 @@ _MAX_TASKS = 2048
 
 
 class SkippedCounts:
-    """Collects what the read tasks skip, so that counting it takes no pass of its own."""
+    """An actor that collects what the read tasks skip, so that counting needs no extra pass."""
 
     def __init__(self) -> None:
         self._by_task: dict[int, Skipped] = {}
 
     def report(self, task: int, skipped: Skipped) -> None:
-        """A task that runs again replaces its counts."""
+        """Record a task's counts. A retried task replaces its earlier ones."""
         self._by_task[task] = skipped
 
     def total(self) -> Skipped:
@@ -32,7 +32,7 @@ class SkippedCounts:
 
 
 def start_counts() -> Any:
-    """A `SkippedCounts` actor. It lives on the driver's node, so that losing another does not end it."""
+    """Start a `SkippedCounts` actor on the driver's node, so that it survives the loss of a worker."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return ray.remote(SkippedCounts).options(num_cpus=0, scheduling_strategy=here).remote()
 

@@ -1,4 +1,4 @@
-"""Telling from a file's name what it holds, and opening the files that hold many rows."""
+"""Detects a file's type from its name, and opens manifests, archives and tables."""
 
 from typing import IO, Any
 
@@ -26,7 +26,7 @@ _SUFFIXES = {
 _LFS_START = b"version https://git-lfs"
 
 LOOSE = ("images", "videos")
-"""The kinds of which each file is a row."""
+"""The kinds of corpus in which each file is one row."""
 
 
 def kind_of(name: str) -> str | None:
@@ -47,13 +47,13 @@ def is_reference(value: object) -> bool:
 
 
 def without_caption_number(path: str) -> str:
-    """Flickr's caption files write `a.jpg#0` for the first caption of `a.jpg`."""
+    """Drop the caption number from a path such as Flickr's `a.jpg#0`."""
     file, _, number = path.rpartition("#")
     return file if number.isdecimal() and is_image(file) else path
 
 
 def open_corpus_file(location: str) -> IO[bytes]:
-    """A manifest, archive or table."""
+    """Open a manifest, an archive or a table. A Git LFS pointer raises DamagedFileError."""
     file: Any = open_file(location)
     if file.peek(len(_LFS_START)).startswith(_LFS_START):
         file.close()

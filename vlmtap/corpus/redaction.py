@@ -34,7 +34,7 @@ def redacted_array(array: pa.Array) -> pa.Array:
 
 
 def may_contain(array: pa.Array, text: str) -> bool:
-    """False if no string in the array contains the text. One search of its buffers rules out most blocks."""
+    """Return False if no string in the array contains `text`, by one fast search of the raw buffers."""
     buffers = array.buffers()
     if array.type in (pa.string(), pa.large_string()):
         buffers = buffers[2:]  # the first two hold the nulls and the offsets

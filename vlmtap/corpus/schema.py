@@ -1,4 +1,4 @@
-"""What readers yield, and the one schema that every corpus is brought into."""
+"""The types that readers yield, and `ROW_SCHEMA`, to which every corpus is converted."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,29 +13,29 @@ BLOCK_BYTES = 32 << 20
 
 
 class Blob(TypedDict, total=False):
-    """An image or its embeddings: `data` itself, or where to fetch it."""
+    """An image or its embeddings: either the `data` itself, or the `location` to fetch it from."""
 
     embeddings: str
     """For embeddings, the stage at which they enter the model."""
     data: bytes
     dtype: str
     shape: list[int]
-    """With `dtype`, makes `data` a bare array instead of a file."""
+    """If set with `dtype`, `data` is a raw array and not the content of a file."""
     grid: list[int]
     prompt_token_ids: list[int]
     image_index: int
-    """For embeddings from a store, the prompt that they were part of, and their place among its images."""
+    """For embeddings from a store, the image's index in the prompt `prompt_token_ids`."""
     location: bytes
-    """Bytes, because a file's name need not be valid Unicode."""
+    """A path or a URL. It is bytes, because a file's name need not be valid Unicode."""
     offset: int
     size: int
-    """With `offset`, the range of an archive's member."""
+    """With `offset`, the byte range of an archive's member."""
     file_size: int
-    """The length of what a fetch would give, if the listing says."""
+    """The size of the fetched file, if the listing gives it."""
     version: str
     """The modification time or ETag of the file at `location`, if the listing says."""
     zip_crc: int
-    """Present if `offset` is that of a zip member's header."""
+    """A zip member's CRC-32. If it is set, `offset` points at the member's header."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class BlobValue:
 
 
 class Entry(NamedTuple):
-    """One row, as its file spells it."""
+    """One row as a reader yields it, with the file's own column names and values."""
 
     number: int
-    """Its line, or its place among the file's rows, from 1."""
+    """The line number, or the row's number in its file, counted from 1."""
     values: dict[str, Any]
     error: str | None = None
 
@@ -97,9 +97,9 @@ ROW_SCHEMA = pa.schema(
         "error": pa.string(),
     }
 )
-"""A corpus with columns of its own has them in one more column, `meta`."""
+"""The schema of converted rows. A corpus with columns of its own has one more column, `meta`."""
 
 
 def unicode_text(text: str) -> str:
-    """Text that Arrow accepts: lone surrogates, from odd file names or JSON escapes, are spelled out."""
+    """Escape lone surrogates, which Arrow rejects. They come from odd file names or JSON escapes."""
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""How a corpus is read, where a guess will not do."""
+"""`CorpusSettings`: the options that override what is guessed about a corpus."""
 
 import io
 from typing import Any, Literal, Self
@@ -21,7 +21,7 @@ _RIVALS = (
 
 
 class CorpusSettings(Settings):
-    """Which column plays which part. Each is guessed unless named, and `none` switches the guess off."""
+    """The roles of a corpus's columns. Each is guessed unless named, and `none` switches the guess off."""
 
     id_column: str | None = Field(None, description="the column that names each row")
     image_column: tuple[str, ...] = Field((), description="a column of image paths, URLs, bytes or pixels")
@@ -55,7 +55,7 @@ class CorpusSettings(Settings):
 
     @property
     def answer_use(self) -> AnswerUse:
-        """What the job's taps and edits do with an answer. It follows from them, so it has no flag."""
+        """How the job's taps and edits use an answer. It is derived from them, so it has no flag."""
         return self._answer_use
 
     def with_answer_use(self, use: AnswerUse) -> Self:

@@ -12,9 +12,9 @@ _MOST_NAMED = 8
 @dataclass(frozen=True)
 class Skipped:
     rows: Counter[str] = field(default_factory=Counter)
-    """By what they are, such as "comment"."""
+    """The number of skipped rows by reason, such as "comment"."""
     files: Counter[str] = field(default_factory=Counter)
-    """By extension, such as ".txt", or "" for none."""
+    """The number of skipped files by extension, such as ".txt", or "" for none."""
 
     def __add__(self, other: "Skipped") -> "Skipped":
         return Skipped(self.rows + other.rows, self.files + other.files)

@@ -1,4 +1,4 @@
-"""Text with a row's columns in braces. A field is only ever a column's name: nothing is evaluated."""
+"""Templates with column names in braces, such as `{question}`. Nothing in them is evaluated."""
 
 import json
 import math
@@ -15,11 +15,12 @@ _PADDING = re.compile(r"0(\d\d?)d?")
 class _Field:
     column: str
     width: int
-    """Zeros are put in front up to this length."""
+    """The length to which the value is padded with leading zeros."""
 
     def text(self, values: Mapping[str, Any]) -> str:
         value = values.get(self.column)
-        if self.width and isinstance(value, float) and value.is_integer():  # pandas' 7.0, beside a gap
+        # Pandas writes 7 as 7.0 in a column that has a gap.
+        if self.width and isinstance(value, float) and value.is_integer():
             value = int(value)
         text = _as_text(value)
         return text and text.zfill(self.width)
@@ -51,7 +52,10 @@ class Template:
         return [name for name in self.columns if not _as_text(values.get(name))]
 
     def fill(self, values: Mapping[str, Any]) -> str:
-        """A line whose fields are all empty is left out, such as that of a choice which the row lacks."""
+        """Fill in a row's values.
+
+        A line whose fields are all empty, such as a missing choice, is left out.
+        """
         kept = []
         for line in self.lines:
             texts = {piece: piece.text(values) for piece in line if isinstance(piece, _Field)}

@@ -1,4 +1,4 @@
-"""From a cell of an image or embeddings column to blobs. Nothing is fetched here."""
+"""Converts a cell of an image or embeddings column to `Blob`s, without fetching anything."""
 
 import ast
 import base64
@@ -19,14 +19,14 @@ _BASE64_STARTS = ("/9j/", "_9j_", "iVBORw0KGgo", "R0lGOD", "UklGR")
 
 
 def is_inline(text: str) -> bool:
-    """Whether text holds an image, rather than naming one."""
+    """Whether the text is an image in base64 or a data URL, rather than a path."""
     return text.startswith("data:") or (
         text.startswith(_BASE64_STARTS) and len(text) > 40 and "." not in text
     )
 
 
 def as_list(value: Any) -> Any:
-    """The list in a cell that holds it as JSON or Python text, as a CSV file does. Else the value itself."""
+    """Parse a list that is written as JSON or Python text, as in a CSV file. Return other values as is."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -35,7 +35,7 @@ def as_list(value: Any) -> Any:
 
 
 def parse_list_cell(value: Any) -> Any:
-    """A cell with several images as a list. Other text that starts with a bracket is a file's name."""
+    """Parse a cell that lists several images. Other text that starts with a bracket is a file name."""
     return as_list(value) if isinstance(value, str) and value.startswith(("['", '["')) else value
 
 

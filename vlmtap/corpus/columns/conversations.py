@@ -1,4 +1,8 @@
-"""A row's text in the spellings of training sets: images in tags, parts as {type, value}, video and audio."""
+"""Parses and checks conversations in the formats of common training sets.
+
+It handles images in `<img>` tags and parts written as `{type, value}`, and it refuses video, audio and
+placeholders that the job cannot fill.
+"""
 
 import json
 import re
@@ -41,7 +45,7 @@ def unread(kind: str, where: str) -> ValueError:
 
 
 def hold_only_videos(conversations: Iterable[Any]) -> bool:
-    """Whether video files are written into them, and no images."""
+    """Whether the conversations refer to video files and to no images."""
     texts = (one if isinstance(one, str) else json.dumps(one, default=repr) for one in conversations)
     return {found[1] or found[2] for text in texts for found in _WRITTEN_PART.finditer(text)} == {"video"}
 
@@ -57,7 +61,7 @@ def ends_in_answer(value: Any) -> bool:
 
 
 def history_turns(value: Any) -> list[Any] | None:
-    """Earlier turns, given as [question, answer] pairs or as a conversation. None if they are neither."""
+    """Convert [question, answer] pairs or a conversation to turns. Return None for anything else."""
     items = as_list(value or [])
     if is_conversation(items):
         return list(items)
@@ -71,7 +75,7 @@ def history_turns(value: Any) -> list[Any] | None:
 
 
 def lift_image_tags(text: str, paths: list[Any]) -> str:
-    """Put `<image>` for each of Qwen-VL's `<img>path</img>`, and add the path to `paths`."""
+    """Replace each of Qwen-VL's `<img>path</img>` with `<image>`, and append the path to `paths`."""
 
     def lift(tag: re.Match[str]) -> str:
         if not is_reference(tag[1]):
@@ -83,7 +87,7 @@ def lift_image_tags(text: str, paths: list[Any]) -> str:
 
 
 def read_conversation(value: Any, of_video: bool = False) -> tuple[list[Turn], list[Any]]:
-    """The turns, and the images that are written into them. With `of_video`, the videos."""
+    """Return a conversation's turns and the images that it refers to, or its videos if `of_video`."""
     value = as_list(value)
     tagged: list[Any] = []
 
@@ -126,7 +130,10 @@ def check_grounding_marks(texts: Iterable[str], has_objects: bool) -> None:
 
 
 def check_marks(texts: Iterable[str], image_count: int | None, has_clip: bool) -> None:
-    """Refuse a question about something that the request would lack. None images is text alone, by choice."""
+    """Refuse text that refers to an image, a video or audio that the request would lack.
+
+    `image_count` is None if the user chose to run on text alone.
+    """
     for text in texts:
         if "<" not in text:
             continue

@@ -1,4 +1,4 @@
-"""Guessing which column is the id, the image and the text, from names and a sample of values."""
+"""Guesses which columns hold the id, the image and the text, from their names and first values."""
 
 import re
 from collections.abc import Sequence
@@ -34,7 +34,8 @@ _EMBEDDINGS = {"imageembeds", "imageembedsall", "imageembeddings", "embeddings"}
 
 _KNOWN = _IMAGE_FILE.union(_EMBEDDINGS, *_ID, _IMAGE, *_PROMPT, _MESSAGES, {"answer"})
 
-# These also name labels, such as the search that found a picture, so their values must agree.
+# These names are also used for labels, such as the search that found a picture, so such a column is a prompt
+# only if its values look like questions.
 _MAYBE_PROMPT = {"problem", "query", "input", "questiontext", "userprompt", "prompts", "instructions"}
 _SYSTEM = {"system", "systemprompt", "systemmessage"}
 _NUMBERED_IMAGE = re.compile(r"(image|img)\d*")
@@ -44,7 +45,10 @@ _CLIP_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".fla
 
 
 def known_names(settings: CorpusSettings) -> set[str]:
-    """The plain names that show a cell or a key to be a column's name. `#2` names a column by its place."""
+    """Return the normalised names by which a header cell or a JSON key is recognised as a column.
+
+    Names such as `#2`, which give a column's position, are left out.
+    """
     named = (*settings.named_columns, *settings.template_columns)
     return _KNOWN | {plain_name(name) for name in named if name[:1] not in "#"}
 
@@ -73,7 +77,8 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompt_settings:
     by_path = bool(columns.media) and all(
         value_kinds.is_path(value) for name in cells for value in sample[name]
     )
-    # An answer doubles as a label, and a path says which image a row was, unless it is the id.
+    # Decide which columns to keep in the store. An answer is also a label, and a path says which image a row
+    # had, unless it is already the id.
     keep_path = by_path and bool(id_column or columns.texts or settings.number_rows or len(cells) > 1)
     used = {id_column, columns.prompt, columns.messages, columns.system, columns.history}
     used |= set([] if keep_path else cells)
@@ -87,7 +92,7 @@ def choose_columns(sample: FirstRows, settings: CorpusSettings, prompt_settings:
 def unseen_names(
     sample: FirstRows, settings: CorpusSettings, columns: Columns, prompt_settings: PromptSettings
 ) -> frozenset[str]:
-    """Names that would have changed the requests, had the sample held such a column."""
+    """Return the column names that would have changed the requests if the sample had contained them."""
     text_is_settled = settings.prompt_template or "prompt" in prompt_settings.model_fields_set
     guessed = [
         (_IMAGE, settings.image_column or settings.image_template or settings.video_column),
@@ -106,7 +111,7 @@ class _Guess:
         self._sample, self._settings, self._prompt_settings = sample, settings, prompt_settings
         self._has_prompt = "prompt" in prompt_settings.model_fields_set
         self.free = {name: values for name, values in sample.items() if name not in settings.named_columns}
-        """The columns that play no part yet."""
+        """The columns that have no role yet."""
 
     def named(self, names: set[str]) -> list[str]:
         return [name for name in self.free if plain_name(name) in names]
@@ -137,7 +142,8 @@ class _Guess:
             video = None if self._settings.image_column else self.choose("video", *self._video_candidates())
             return Columns(images=(video,), are_videos=True) if video else Columns()
         if len(images) == 1 and _are_videos(value_kinds.first_items({"": self._sample[images[0]]})[""]):
-            return Columns(images=images, are_videos=True)  # as under `path` or `url`
+            # Such as video paths in a column called `path` or `url`.
+            return Columns(images=images, are_videos=True)
         for name in images:
             if self._sample[name] and all(type(value) is int for value in self._sample[name]):
                 raise UsageError(f"the image column {name!r} holds numbers; {_template_advice(name)}")
@@ -207,7 +213,7 @@ class _Guess:
         return replace(columns, start=start, end=end)
 
     def check_prompt_leaves_something(self, has_text: bool) -> None:
-        """In a corpus without an image column, --prompt would make every row the same request."""
+        """Refuse --prompt for a corpus without images, where it would make every row the same request."""
         if self._has_prompt and not has_text:
             for role, names in (("messages", _MESSAGES), ("prompt", set.union(*_PROMPT))):
                 for name in self.named(names)[:1]:
@@ -225,7 +231,10 @@ class _Guess:
         )
 
     def check_no_more_images(self, chosen: str) -> None:
-        """`image_2` is part of the question, even if the first rows leave it empty. `mask` is not."""
+        """Refuse an unused image column such as `image_2`, which probably belongs to the question.
+
+        That holds even if the first rows leave it empty. A column such as `mask` is not refused.
+        """
         more = [
             name
             for name, values in value_kinds.first_items(self.free).items()

@@ -1,4 +1,4 @@
-"""Makes a row's id from its id column, or from its image and text. Stores resume by these ids."""
+"""Makes a row's id from its id column, or from its image and text. Resuming depends on these ids."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from vlmtap.corpus.redaction import may_contain, redacted_text
 
 _DIGEST_BYTES = 10
 _UNESCAPED = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
-"""The characters that JSON writes as they are."""
+"""The characters that JSON does not escape."""
 _to_json = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
@@ -32,7 +32,7 @@ def cell_id(value: Any) -> str | None:
 
 
 def image_id(value: Any) -> str:
-    """The path of each image in a cell, or a digest of an image that the cell holds itself."""
+    """Return the image part of an id: each image's path, or a digest if the cell holds its data."""
     match value:
         case (str() as path) | {"path": str() as path} if path and not is_inline(path):
             return redacted_text(path.strip().replace("\\", "/"))
@@ -53,14 +53,14 @@ def image_id(value: Any) -> str:
 
 
 def text_suffix(texts: Sequence[Any]) -> str:
-    """What follows the image in an id: a digest of the row's texts, or nothing if it has none."""
+    """Return the text part of an id: `#` and a digest of the row's texts, or "" if it has none."""
     if not any(texts):
         return ""
     return f"#{_digest(redacted_text(_to_json(list(texts))).encode())}"
 
 
 def text_suffixes(columns: Sequence[pa.Array]) -> pa.Array:
-    """`text_suffix` of each row of these string columns. It is right only where no cell is empty or null."""
+    """Compute `text_suffix` for whole string columns. It is valid only for rows with no empty cell."""
     written = pc.binary_join_element_wise(*map(_json_strings, columns), ", ")
     distinct = pc.binary_join_element_wise("[", written, "]", "").dictionary_encode()
     texts = distinct.dictionary

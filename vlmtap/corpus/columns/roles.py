@@ -1,4 +1,4 @@
-"""Which column plays which part, and a row's values for those parts."""
+"""`Columns`: the role of each column of a corpus, such as id, image or prompt."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,10 @@ from vlmtap.corpus.columns.blobs import parse_list_cell
 from vlmtap.corpus.templates import Template
 
 KEY = "__key__"
-"""The column in which folders and archives give a row's name."""
+"""The column in which the readers of folders and archives put a row's name."""
 
 FirstRows = Mapping[str, Sequence[Any]]
-"""Some values of each column, none of them null."""
+"""A sample of each column's non-null values, by column name."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Columns:
     id: str | None = None
     images: tuple[str, ...] = ()
     are_videos: bool = False
-    """Each row's `images` are one video, or its frames."""
+    """Whether each row's `images` are one video, or its frames."""
     embeddings: str | None = None
     prompt: str | None = None
     messages: str | None = None
@@ -31,21 +31,21 @@ class Columns:
     start: str | None = None
     end: str | None = None
     label: str | None = None
-    """The field of `meta` that takes a conversation's closing assistant turn in place of the model."""
+    """If set, a conversation's last assistant turn goes to this field of `meta`, not to the model."""
     refuses_closing_answer: bool = False
-    """A conversation that ends in an assistant turn fails, since the user has not said what that turn is."""
+    """Whether a conversation that ends in an assistant turn fails, as that turn may be a label."""
     needs_text: bool = False
-    """A row with an empty prompt fails, since the user gave no prompt to fall back on."""
+    """Whether a row with an empty prompt fails, because the user gave no prompt to fall back on."""
     has_credentials: bool = False
-    """The first rows' images or texts hold URLs with passwords or signatures."""
+    """Whether the first rows' images or texts hold URLs with passwords or signatures."""
     image_template: Template | None = None
     prompt_template: Template | None = None
     clips: tuple[str, ...] = ()
-    """Those of audio, or of video beside images, which are not read."""
+    """The columns of audio, or of video beside images. They are not read."""
     own: tuple[str, ...] = ()
-    """Those carried into the store."""
+    """The columns that are copied into the store's `meta`."""
     by_path: bool = False
-    """The images or embeddings are given as paths or URLs."""
+    """Whether the images or embeddings are given as paths or URLs."""
 
     @cached_property
     def media(self) -> list[str]:
@@ -55,18 +55,18 @@ class Columns:
 
     @cached_property
     def texts(self) -> list[str]:
-        """The columns besides the images that shape a request. Ids depend on their order."""
+        """The columns besides the images that go into a request. Ids depend on their order."""
         fields = self.prompt_template.columns if self.prompt_template else []
         others = (self.prompt, self.messages, self.answer, self.system, self.history, self.start, self.end)
         return [name for name in (*fields, *others) if name]
 
     @cached_property
     def read(self) -> list[str]:
-        """Those that go into a request."""
+        """All columns that go into a request, including the id."""
         return [name for name in dict.fromkeys((self.id, *self.media, *self.texts)) if name]
 
     def media_value(self, values: Mapping[str, Any]) -> Any:
-        """What one cell would hold if it held all of the row's images."""
+        """Return all of a row's images as one value, as if a single cell held them."""
         if self.image_template:
             return None if self.image_template.empty_columns(values) else self.image_template.fill(values)
         cells = [parse_list_cell(values[name]) for name in self.media if values.get(name) is not None]
@@ -75,7 +75,7 @@ class Columns:
 
 @lru_cache(4096)
 def plain_name(name: str) -> str:
-    """Names are compared in lower case without punctuation."""
+    """Normalise a column name for comparison: lower case, without punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 

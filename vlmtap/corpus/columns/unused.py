@@ -1,4 +1,4 @@
-"""Finds columns that may belong to the model's input but play no part, so that the job can stop and ask."""
+"""Finds unused columns that may belong to the model's input, so that the job can stop and ask."""
 
 import re
 from typing import Any
@@ -26,7 +26,8 @@ def is_filled(value: Any) -> bool:
 def prompt_parts(names: list[str]) -> list[str]:
     """The columns whose names suggest that they continue the question, such as its choices."""
     found = [name for name in names if _PART_OF_PROMPT.fullmatch(plain_name(name))]
-    # Single letters are choices only from A on. Otherwise they are more likely a height or a class.
+    # Single letters count as choices only if there is an A. Otherwise they are more likely a height or a
+    # class.
     has_letters = "a" in map(plain_name, found)
     return [name for name in found if has_letters or len(plain_name(name)) > 1]
 
@@ -57,7 +58,7 @@ def check_unused_columns(sample: FirstRows, columns: Columns, settings: CorpusSe
 
 
 def names_to_watch(sample: FirstRows, columns: Columns, settings: CorpusSettings) -> set[str]:
-    """The columns that would have stopped the job, had a row of the sample filled them."""
+    """Return the columns that would have stopped the job if a row of the sample had filled them."""
     names = set()
     if columns.prompt and not settings.prompt_column:
         names |= {*_USUAL_PARTS, *prompt_parts(list(sample))} - {"history"}
@@ -70,7 +71,7 @@ def names_to_watch(sample: FirstRows, columns: Columns, settings: CorpusSettings
 
 
 def _open_bounds(columns: Columns, settings: CorpusSettings) -> tuple[bool, bool]:
-    """Whether the user has yet to say where a clip starts, and where it ends."""
+    """Return whether the start column and the end column of video clips are still undecided."""
     given = settings.start_column, settings.end_column
     is_open = columns.are_videos and NO_COLUMN not in given
     return is_open and given[0] is None, is_open and given[1] is None

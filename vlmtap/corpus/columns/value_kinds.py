@@ -1,4 +1,4 @@
-"""What a column's values look like: a question, a keyword, a path or an image."""
+"""Heuristics that tell whether a value looks like a question, a keyword, a path or an image."""
 
 import re
 from typing import Any
@@ -17,11 +17,11 @@ _VIDEO_START = re.compile(rb"....ftyp(iso|mp4|qt|avc|M4V)|RIFF....AVI |\x1a\x45\
 
 
 def holding_images(sample: FirstRows) -> list[str]:
-    """The columns that hold images, rather than name them."""
+    """Return the columns that hold image data, rather than paths."""
     return [
         name
         for name, values in first_items(sample).items()
-        # An archive's reader says by the column's name which of the two it found.
+        # An archive's reader calls the column `video` if its blobs are videos.
         if any(
             holds_image(value) and not (name == "video" and isinstance(value, BlobValue)) for value in values
         )
@@ -35,7 +35,7 @@ def is_question(text: str) -> bool:
 
 
 def ends_in_question(text: str) -> bool:
-    """An article has a question somewhere, but does not end in one."""
+    """Whether the text ends in a question. An article may contain one, but seldom ends in one."""
     return is_question(text.rstrip()[-1:])
 
 

@@ -1,4 +1,4 @@
-"""What was decided about a corpus, in words. A job shows every guess that it makes."""
+"""Describes what was detected and guessed about a corpus, for the report at the start of a job."""
 
 from vlmtap.corpus.columns.roles import KEY, Columns, quoted
 from vlmtap.corpus.columns.unused import prompt_parts
@@ -7,7 +7,7 @@ from vlmtap.corpus.rows.meta import EXTRA
 
 
 def column_parts(corpus: Corpus) -> dict[str, str]:
-    """Where each part of a request comes from, and the columns that play none."""
+    """Describe where each part of a request comes from, and which columns are unused."""
     columns, settings = corpus.layout.columns, corpus.layout.settings
     in_files = columns.id == KEY and columns.images in (("image",), ("video",))
     parts = {
@@ -31,7 +31,7 @@ def column_parts(corpus: Corpus) -> dict[str, str]:
 
 
 def guesses(corpus: Corpus) -> list[str]:
-    """What the user should check, each with the flag that changes it."""
+    """Return the guesses that the user should check, each with the flag that changes it."""
     columns, settings = corpus.layout.columns, corpus.layout.settings
     notes = []
     if columns.prompt and (choices := prompt_parts(_passed_over(columns))):
@@ -49,7 +49,7 @@ def guesses(corpus: Corpus) -> list[str]:
 
 
 def has_numbered_rows(corpus: Corpus) -> bool:
-    """Whether a row without an id column is known by its place, rather than by its content."""
+    """Whether rows without an id column get ids from their numbers, rather than from their content."""
     return corpus.layout.settings.number_rows or (
         corpus.layout.numbers_rows and isinstance(corpus, FileCorpus)
     )

@@ -1,4 +1,4 @@
-"""Recognise a corpus from a sample of it, so that a mistake shows before any model loads."""
+"""`find_corpus`, which detects a corpus from a sample, so that mistakes show before a model loads."""
 
 import os
 from collections.abc import Iterable
@@ -44,7 +44,7 @@ _CAPTION_SETTINGS = ("prompt_column", "prompt_template", "answer_column", "encod
 def find_corpus(
     source: CorpusSource, settings: CorpusSettings, prompt_settings: PromptSettings | None = None
 ) -> Corpus:
-    """Recognise a corpus. Only a Ray Dataset needs Ray to be running."""
+    """Detect a corpus's format and columns. Ray must be running only if `source` is a Ray Dataset."""
     prompt_settings = prompt_settings or PromptSettings()
     if settings.image_root is not None:
         settings = settings.model_copy(update={"image_root": locations.absolute(settings.image_root)})
@@ -62,7 +62,7 @@ def _find_files(path: str, settings: CorpusSettings, prompt_settings: PromptSett
     if not path:
         raise UsageError("the corpus's path is empty")
     found = locate(path)
-    # Captions and sidecars can give these flags their columns, but a zip has no columns of its own.
+    # Caption and sidecar files can supply a prompt column, but a zip has no columns of its own.
     names_text = (settings.prompt_column or settings.prompt_template) and found.parts[0].kind != "zip"
     has_own_question = "prompt" in prompt_settings.model_fields_set or names_text
     if not has_own_question and (manifest := manifest_to_read_instead(path, found)):
@@ -107,7 +107,7 @@ def _find_folder(
             raise UsageError(
                 f"--{name.replace('_', '-')} applies to a manifest, but {path} is plain {parts[0].kind}"
             )
-    # No values, so that a caption is never guessed to be anything.
+    # The caption column gets no sample values, so that no role is ever guessed for it.
     names: FirstRows = {KEY: [], "video" if parts[0].kind == "videos" else "image": [b""]} | (
         {CAPTION: []} if captioned else {}
     )
@@ -129,7 +129,7 @@ def _find_dataset(source: "Dataset", settings: CorpusSettings, prompt_settings: 
     )
     layout = _layout_without_files(sample, settings, prompt_settings)
     columns = layout.columns
-    # With include_paths, Ray's read_images and read_binary_files name each row well.
+    # With include_paths, Ray's read_images and read_binary_files add a `path` that makes a good id.
     if "path" in columns.own and not (columns.id or settings.id_column or columns.by_path or columns.texts):
         layout = _choose_layout(
             sample, layout.settings.model_copy(update={"id_column": "path"}), prompt_settings
@@ -140,7 +140,10 @@ def _find_dataset(source: "Dataset", settings: CorpusSettings, prompt_settings: 
 def _layout_without_files(
     sample: CorpusSample, settings: CorpusSettings, prompt_settings: PromptSettings
 ) -> CorpusLayout:
-    """Missing files are no reason to refuse: they may exist only on the cluster's other nodes."""
+    """Choose the layout of a Dataset or of rows in memory.
+
+    Missing image files are not refused here, because they may exist only on the cluster's other nodes.
+    """
     settings = settings.model_copy(update={"image_root": settings.image_root or os.getcwd()})
     layout = _choose_layout(sample, settings, prompt_settings)
     held = _with_held_images(layout, sample, prompt_settings)
@@ -150,7 +153,7 @@ def _layout_without_files(
 def _with_held_images(
     layout: CorpusLayout, sample: CorpusSample, prompt_settings: PromptSettings
 ) -> CorpusLayout | None:
-    """The same, with the one column of image bytes in place of a guessed column of paths."""
+    """Return a layout that uses the only column of image bytes, in place of a guessed column of paths."""
     settings, held = layout.settings, holding_images(sample.values)
     if len(held) != 1 or not layout.columns.images or not layout.columns.by_path or settings.image_column:
         return None

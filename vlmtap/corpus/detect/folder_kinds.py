@@ -1,4 +1,4 @@
-"""Which kind of corpus a folder is, going by its first files."""
+"""Detects which kind of corpus a folder holds, from its first files."""
 
 import posixpath
 import re
@@ -27,7 +27,10 @@ _BOOKKEEPING = "_stats.json"
 
 
 def corpus_kind(name: str) -> str | None:
-    """`_errors/` and `_metadata.json` describe a corpus, but `_DSC0001.jpg` is a photo."""
+    """Return a file's kind, or None if it only describes a corpus, as `_metadata.json` does.
+
+    Images and videos may start with an underscore too, as `_DSC0001.jpg` does.
+    """
     kind = kind_of(name)
     return kind if kind in LOOSE or not re.search("(^|/)_", name) else None
 
@@ -41,7 +44,7 @@ def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
 
 
 def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
-    """The kind, and the files that may be another corpus, such as a manifest among loose images."""
+    """Return the folder's kind, and files that may be another corpus, such as a manifest among images."""
     names = list(islice(_telling_names(folder), _PEEK))
     found = _without_companions(
         [(kind, name) for name in names if (kind := corpus_kind(name))], len(names) == _PEEK
@@ -51,7 +54,7 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
         refuse_saved_dataset(source, names)
     if not found:
         raise UsageError(f"{source} holds no {EXPECTED}")
-    # A store may lie among its photos.
+    # Ignore a store's shards, since a store may lie in the folder of its photos.
     containers = [
         (kind, name)
         for kind, name in found
@@ -70,7 +73,7 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
         ]
     stem = next((_stem(name) for kind, name in found if kind == "videos"), None)
     if stem and not (containers or counts["csv"]) and {f"{stem}.json", f"{stem}.info.json"} & set(names):
-        return "videos", []  # Each has a file of its own beside it.
+        return "videos", []  # Each video has a JSON sidecar.
     # A manifest beside videos is the corpus, since it may hold a question for each.
     for tier in (("images", *_CONTAINERS), ("json", "csv"), ("videos",)):
         kinds = [kind for kind in tier if counts[kind]]
@@ -87,7 +90,10 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
 
 
 def _telling_names(folder: FolderPart) -> Iterator[str]:
-    """Only the first video: any number of them must not hide the images or the manifest that come after."""
+    """Yield the names that indicate the folder's kind.
+
+    Only the first video is included, so that many videos cannot hide images or a manifest after them.
+    """
     videos = 0
     for name in folder.names():
         videos += (kind := corpus_kind(name)) == "videos"
@@ -96,7 +102,7 @@ def _telling_names(folder: FolderPart) -> Iterator[str]:
 
 
 def _without_companions(found: list[tuple[str, str]], cut_off: bool) -> list[tuple[str, str]]:
-    """img2dataset writes a Parquet file of metadata beside each tar, or each folder of images."""
+    """Drop the Parquet file of metadata that img2dataset writes beside each tar or folder of images."""
     shards = {name.removesuffix(".tar") for kind, name in found if kind == "tar"}
     shards |= {posixpath.dirname(name) for kind, name in found if kind == "images"}
     kept = [
@@ -104,12 +110,15 @@ def _without_companions(found: list[tuple[str, str]], cut_off: bool) -> list[tup
         for kind, name in found
         if kind != "parquet" or name.removesuffix(".parquet") not in shards
     ]
-    # The last name's own shard may be the first that was not looked at.
+    # If the listing was cut off, the last Parquet file's tar may be just past the end.
     return kept[:-1] if cut_off and kept[-1][0] == "parquet" else kept
 
 
 def _holds_other_images(kind: str, location: str, images: list[str]) -> bool:
-    """A few pictures beside such a file illustrate a README. Beside their backup, they are the corpus."""
+    """Whether an archive or a Parquet file holds other images than the few loose ones beside it.
+
+    If so, the loose ones may only illustrate a README. If it is their backup, they are the corpus.
+    """
     with suppress(UsageError):
         if kind == "parquet":
             sample = sample_tables(location, [(sample_parquet(location), Origin("", ""))])

@@ -1,4 +1,4 @@
-"""Whether the files that a manifest names exist, and where."""
+"""Checks whether the files that a manifest names exist, and looks for them in the usual places."""
 
 import posixpath
 import re
@@ -14,7 +14,7 @@ _PROBES = 16
 
 
 def missing_file(layout: CorpusLayout, sample: CorpusSample, origins: Sequence[Origin]) -> str | None:
-    """An example, if none of the paths that are tried exists."""
+    """Try some of the sample's paths. If none exists, return one of them as an example."""
     roots = list(dict.fromkeys(map(layout.root, origins)))
     paths = _probes(layout, sample)
     if not paths or any(_holds_any(root, paths) for root in roots):
@@ -23,7 +23,7 @@ def missing_file(layout: CorpusLayout, sample: CorpusSample, origins: Sequence[O
 
 
 def coco_root(layout: CorpusLayout, sample: CorpusSample, origin: Origin) -> str | None:
-    """COCO keeps the images of `annotations/captions_val2017.json` in `val2017/`."""
+    """Find COCO's image folder, such as `val2017/` for `annotations/captions_val2017.json`."""
     split = re.search(r"_([a-z]+\d{4})\.json$", origin.name)
     if not split or layout.settings.image_root:
         return None
@@ -33,7 +33,7 @@ def coco_root(layout: CorpusLayout, sample: CorpusSample, origin: Origin) -> str
 
 
 def archives_with_images(layout: CorpusLayout, sample: CorpusSample, origin: Origin) -> tuple[str, ...]:
-    """The zip archives that lie where a manifest's images should be, if they hold those images."""
+    """Return the zip archives in a manifest's image folder, if they hold its images."""
     root = layout.root(origin)
     if locations.is_folder(root):
         found = [f"{root}/{name}" for name, _ in locations.children(root)]

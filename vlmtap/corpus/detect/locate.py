@@ -1,4 +1,4 @@
-"""From a path or a glob to the parts of a corpus."""
+"""Expands a path or a glob into the parts of a corpus."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -26,7 +26,7 @@ class CorpusFiles:
     parts: list[CorpusPart]
     root: str = ""
     others: tuple[str, ...] = ()
-    """Manifests and archives below `root` that the parts were preferred to."""
+    """Manifests and archives below `root` that are not read, because `parts` were preferred."""
     skipped: Skipped = field(default_factory=Skipped)
     """The files that belong to no part."""
 
@@ -48,7 +48,7 @@ def locate(source: str) -> CorpusFiles:
         return CorpusFiles(_split(replace(folder, kind=kind)), folder.root, tuple(others))
     found = CorpusFiles([], folder.root, tuple(others))
     names = sorted(folder.names())
-    is_store = MANIFEST in names  # Its index and its list of errors are not passed over.
+    is_store = MANIFEST in names  # A store's index and list of errors are not reported as skipped.
     for name in names:
         if corpus_kind(name) == kind:
             found.parts.append(FilePart(kind, Origin(name, f"{folder.root}/{name}")))
@@ -88,7 +88,7 @@ def _as_folder(source: str, location: str) -> FolderPart:
 
 
 def _first_wildcard(location: str) -> re.Match[str] | None:
-    """Braces in the name of a folder that exists are part of that name."""
+    """Find the first glob or brace pattern. Braces in the name of an existing folder are literal."""
     for found in re.finditer(f"{_GLOB}|{_BRACES}", location):
         folder = location[: found.end()] + location[found.end() :].partition("/")[0]
         if not (found[0].startswith("{") and locations.is_folder(folder)):
@@ -97,7 +97,7 @@ def _first_wildcard(location: str) -> re.Match[str] | None:
 
 
 def _split(folder: FolderPart) -> list[CorpusPart]:
-    """A part for each subfolder, so that they are listed in parallel."""
+    """Split a folder into a part for each subfolder, so that they are listed in parallel."""
     subfolders, images = [], 0
     for name, _ in locations.children(folder.root) if folder.recursive else ():
         images += kind_of(name) == folder.kind

@@ -1,4 +1,4 @@
-"""Finding a manifest of questions beside a corpus's images, so that those questions do not go unasked."""
+"""Finds a manifest of questions beside a corpus's images, so that it is not ignored by mistake."""
 
 import re
 from contextlib import suppress
@@ -24,7 +24,10 @@ _ADVICE = "or give --prompt to ask every image the same"
 
 
 def manifest_to_read_instead(path: str, found: CorpusFiles) -> str | None:
-    """The one manifest that has questions for the images in a folder's zips. Any other is refused."""
+    """Return the manifest to read in place of a folder of zips, if exactly one has questions for them.
+
+    Any other manifest of questions beside the images raises a UsageError.
+    """
     first = found.parts[0]
     manifests = [name for name in found.others if kind_of(name) in ("json", "csv")][:_MANIFESTS_TRIED]
     asking = [name for name in manifests if _has_questions(f"{found.root}/{name}")]
@@ -44,7 +47,7 @@ def manifest_to_read_instead(path: str, found: CorpusFiles) -> str | None:
 
 
 def _has_questions(location: str) -> bool:
-    with suppress(UsageError):  # A file that cannot be read is counted as passed over.
+    with suppress(UsageError):  # A file that cannot be read is reported as skipped.
         if _is_huge_object(location):
             return False
         part = FilePart(str(kind_of(location)), Origin("", location))
@@ -58,7 +61,7 @@ def _has_questions(location: str) -> bool:
 
 
 def _is_huge_object(location: str) -> bool:
-    """A single JSON object, such as COCO's annotations, would have to be parsed whole."""
+    """Whether the file is one large JSON object, as COCO's annotations are, which must be parsed whole."""
     info = locations.stat(location) if location.lower().endswith(".json") else None
     return bool(info and info.size > _HUGE_BYTES and locations.read_range(location, 0, 1) == b"{")
 

@@ -1,1 +1,1 @@
-"""One reader for each file format. A reader yields rows as its file spells them."""
+"""One reader for each file format. A reader yields rows with the file's own columns and values."""

@@ -1,4 +1,4 @@
-"""Corpora that are Arrow already: Parquet files, a vlmtap store, and a user's Dataset."""
+"""Reads and converts Arrow data: Parquet files, a vlmtap store, or a user's Dataset."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -52,7 +52,7 @@ def read_parquet(origin: Origin, layout: CorpusLayout, ids_only: bool) -> Iterat
 def convert_table(
     table: pa.Table, layout: CorpusLayout, origin: Origin, ids_only: bool, first: int = 1
 ) -> pa.Table:
-    """Rows in the one schema, or their ids. `first` is the number of the table's first row."""
+    """Convert a table to the row schema, or to ids only. `first` is the number of its first row."""
     numbers = range(first, first + len(table))
     if ids_only:
         rows = _convert(table, numbers, layout, origin, ids_only, None)
@@ -73,7 +73,7 @@ def convert_text(
     kinds = {field.name: field.type for field in layout.meta_type or ()}
     stored_as = {name: kinds.get(name) for name in filled if name in kinds or name not in layout.columns.read}
     if any(table[name].type != kind for name, kind in stored_as.items()):
-        return layout.rows(_entries(table, filled, numbers), origin)  # It knows what to do with misfits.
+        return layout.rows(_entries(table, filled, numbers), origin)  # It handles mismatched types.
     own = layout.meta_type and meta.from_table(table.select(filled), layout.meta_type)
     return _convert(table, numbers, layout, origin, ids_only, own)
 
@@ -102,7 +102,7 @@ def _convert(
     ids_only: bool,
     own: pa.Array | None,
 ) -> pa.Table:
-    """Converts the plain rows a column at a time, and the others one by one."""
+    """Convert plain rows with vectorised kernels, and the others one by one."""
     names = layout.id_columns(origin) if ids_only else [*layout.columns.read, *layout.watched]
 
     def one_by_one(some: pa.Table, their_numbers: RowNumbers, their_meta: pa.Array | None) -> pa.Table:
@@ -142,7 +142,10 @@ def _is_matrix(kind: Any) -> bool:
 
 
 def _matrix(cell: Any) -> Any:
-    """Millions of floats need not become Python objects, unless the rows are ragged or have gaps."""
+    """Convert a list of lists of floats to a NumPy array, to avoid millions of Python objects.
+
+    A cell that is ragged or has nulls stays a list.
+    """
     if cell.is_valid and len(widths := cell.values.value_lengths().unique()) == 1:
         flat = cell.values.flatten()
         if widths[0].is_valid and not flat.null_count:

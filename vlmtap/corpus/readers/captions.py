@@ -1,4 +1,4 @@
-"""Captions that lie beside images, as `a.txt` beside `a.jpg`. img2dataset's `files` format has them."""
+"""Reads caption files beside images, such as `a.txt` beside `a.jpg` in img2dataset's `files` format."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from vlmtap.errors import UsageError
 from vlmtap.io import locations
 
 CAPTION = "txt"
-"""The column's name, as in a tar."""
+"""The name of the caption column, the same as for a tar's `.txt` members."""
 
 _MAX_BYTES = 1 << 20
 _AT_ONCE = 1024
@@ -24,7 +24,7 @@ def has_caption(image: Entry) -> bool:
 
 
 def with_captions(images: Iterator[Entry], encoding: str | None, needed: bool) -> Iterator[Entry]:
-    """A caption that cannot be read fails its row only if it is `needed` for the request."""
+    """Add each image's caption. An unreadable one fails its row only if it is `needed` for the request."""
     add = partial(_add_caption, encoding=encoding, needed=needed)
     with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
         while some := list(islice(images, _AT_ONCE)):

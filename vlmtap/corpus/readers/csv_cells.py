@@ -1,4 +1,4 @@
-"""Splitting lines into cells with `csv`, so that a stray quote spoils only its own line."""
+"""Splits CSV lines into cells with the `csv` module, so that a stray quote spoils only its own line."""
 
 import csv
 from collections import deque
@@ -13,13 +13,13 @@ from vlmtap.io.locations import is_url
 _MAX_CELL = 64 << 20  # A cell may hold an image in base64.
 
 CsvRow = tuple[int, list[str] | None]
-"""A row's first line number, and its cells unless it has a quote that is never closed."""
+"""A row's first line number and its cells. The cells are None if a quote is never closed."""
 
 
 def split_rows(
     lines: Iterable[str], number: int, delimiter: str, more: Iterator[TextChunk]
 ) -> Iterator[CsvRow]:
-    """The rows that are not blank. If the lines end inside a quoted cell, reading goes on in `more`."""
+    """Yield the rows that are not blank. If `lines` end inside a quoted cell, continue with `more`."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
     waiting, taken = deque(lines), list[str]()
 
@@ -79,7 +79,8 @@ def _swallows_rows(lines: list[str], width: int, delimiter: str) -> bool:
     if len(lines) == 1:
         return False
     first, *others = ([cell.strip() for cell in line.split(delimiter)] for line in lines if line.strip())
-    if any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in first):  # Its writer does quote.
+    # This file's writer uses quoting.
+    if any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in first):
         return False
     full = [cells for cells in others if len(cells) >= width]
     if any(_follows(*pair) for cells in full for pair in zip(first, cells, strict=False)):
@@ -90,7 +91,7 @@ def _swallows_rows(lines: list[str], width: int, delimiter: str) -> bool:
 
 
 def _follows(above: str, below: str) -> bool:
-    """Whether two cells look like neighbours in a column of images, or of row numbers."""
+    """Whether two cells look like consecutive values in a column of images or of row numbers."""
     if above.isdecimal() and below.isdecimal():
         return len(above) < 19 > len(below) and int(below) == int(above) + 1
     if '"' in above + below:

@@ -1,4 +1,4 @@
-"""Finding a table's delimiter and its header row, which may lie under a title or be missing."""
+"""Finds a CSV file's delimiter and its header row, which may follow a title or be missing."""
 
 import re
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _FILE_NAME = re.compile(r"\S+\.(?!(path|url|uri|src|name|file|id)$)[a-z0-9]{2,4}
 class Header:
     delimiter: str
     cells: list[str]
-    """All empty if the file has no header."""
+    """The header's cells, which are all empty if the file has no header."""
     last_line: int
     """The rows start after this line."""
     titles: int
@@ -31,7 +31,7 @@ class Header:
 
     @property
     def names(self) -> list[str]:
-        """Lower-case names, none twice. A column without a name is `#N`."""
+        """The unique, lower-case column names. A column without a name is called `#N`."""
         names: list[str] = []
         for place, cell in enumerate(self.cells, 1):
             name = cell.lstrip("# ").strip().lower()
@@ -40,7 +40,10 @@ class Header:
 
     @property
     def allows_comments(self) -> bool:
-        """A line that starts with `#` is a comment only if the first column cannot be a prompt."""
+        """Whether lines that start with `#` are comments.
+
+        They are not if the first column may be a prompt.
+        """
         if not self.cells or re.search(r"(\b|_)(id|uid|uuid|key)$", self.names[0]):
             return True
         column = [cells[0] for cells in self.first_rows if cells[0]]
@@ -74,7 +77,10 @@ def _find(head: list[str], delimiter: str, known: set[str]) -> Header:
 
 
 def _header_row(rows: list[tuple[int, list[str]]], known: set[str]) -> tuple[int, list[str]]:
-    """Of the rows above the first that has an image, the one with the most known names, then the widest."""
+    """Return the header's line number and cells.
+
+    Among the rows above the first one with an image, it has the most known names, and then the most cells.
+    """
     candidates = []
     for number, cells in rows:
         if not any(map(holds_media, cells)):
@@ -95,7 +101,7 @@ def _header_row(rows: list[tuple[int, list[str]]], known: set[str]) -> tuple[int
 
 
 def _fit(header: Header, known: set[str]) -> tuple[int, bool, int, int]:
-    """How well a delimiter fits: known names in the header, then paths in cells, then even rows."""
+    """Score a delimiter: by known names in the header, then paths in cells, then rows of equal length."""
     rows, width, names = header.first_rows, len(header.cells), _count_known(header.cells, known)
     even = sum(len(cells) == width for cells in rows) if width > 1 or names else len(rows) // 2
     return names, any(holds_media(cell) for cells in rows for cell in cells), even, width

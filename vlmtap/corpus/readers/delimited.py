@@ -1,7 +1,7 @@
-"""CSV, TSV and plain lists of paths or URLs. Every cell stays text.
+"""Reads CSV, TSV and plain lists of paths or URLs. Every cell stays text.
 
-pyarrow reads each chunk that has one regular row a line. `csv` reads the others, and says what is wrong
-with a row.
+pyarrow parses each chunk in which every line is one regular row. The `csv` module parses the other chunks, so
+that a bad row gets its own error.
 """
 
 from collections.abc import Callable, Iterator
@@ -110,7 +110,7 @@ def _entries(chunk: TextChunk, header: Header, more: Iterator[TextChunk]) -> Ite
 
 
 def _parse_regular(chunk: TextChunk, header: Header) -> pa.Table | None:
-    """The chunk as a table, if that is sure to equal what `_entries` gives."""
+    """Parse a chunk with pyarrow. Return None unless the result is sure to equal that of `_entries`."""
     if not header.cells or not _is_regular(chunk, header.delimiter):
         return None
     names = header.names
@@ -144,7 +144,10 @@ def _is_regular(chunk: TextChunk, delimiter: str) -> bool:
 
 
 def with_shared_images(read: Callable[[], Iterator[Entry]]) -> Iterator[Entry]:
-    """Only a file that has such a row is read again, and only the images that are shared are held."""
+    """Yield the rows, replacing a reference to another row's `index` with that row's image.
+
+    The file is read again only if it has such a reference, and only the shared images are kept in memory.
+    """
 
     @cache
     def shared() -> dict[str, str]:

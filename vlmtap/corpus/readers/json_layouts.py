@@ -1,4 +1,4 @@
-"""The rows of a JSON file that is a single object, such as a COCO file or a pandas DataFrame."""
+"""Finds the rows in a JSON file that is a single object, such as a COCO file or a pandas DataFrame."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -49,7 +49,10 @@ def _holds_objects(value: Any) -> bool:
 
 
 def _is_row(document: dict[str, Any]) -> bool:
-    """A row has its own image or conversation. A wrapper's `url` may only be its data set's home page."""
+    """Whether the object is itself a row, with its own image or conversation.
+
+    A `url` does not count, since that of a wrapper object may be the data set's home page.
+    """
     for key, value in document.items():
         first = first_item(value)
         is_media = isinstance(first, str) and holds_media(first)
@@ -59,7 +62,10 @@ def _is_row(document: dict[str, Any]) -> bool:
 
 
 def _has_question_lists(document: dict[str, Any]) -> bool:
-    """Whether each column is a list. Without questions, that could be one row with several images."""
+    """Whether the object maps columns to lists of equal length.
+
+    One must hold questions, or it could be a single row with several images.
+    """
     return (
         all(isinstance(value, list) for value in document.values())
         and len({len(value) for value in document.values()}) == 1
@@ -68,7 +74,7 @@ def _has_question_lists(document: dict[str, Any]) -> bool:
 
 
 def _from_nested(document: dict[str, dict[str, Any]], known: set[str]) -> Iterator[dict[str, Any]]:
-    """Objects in an object are rows by id, or columns by index as in pandas' `to_json()`."""
+    """Yield the rows of nested objects: rows by id, or columns by index as in pandas' `to_json()`."""
     index = next(iter(document.values())).keys()
     are_columns = (
         all(column.keys() == index for column in document.values())

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files of any length. pyarrow reads lines that are flat, and `json` the rest."""
+"""Reads JSON Lines and JSON files of any length. pyarrow parses flat lines, and `json` the rest."""
 
 import json
 import re
@@ -43,7 +43,7 @@ def read_json(
 
 
 def has_row_per_line(location: str, settings: CorpusSettings) -> bool:
-    """An array or an indented object is often saved as `.jsonl` too."""
+    """Whether the file is JSON Lines. An array or an indented object is often saved as `.jsonl` too."""
     name = location.lower().removesuffix(".gz")
     chunk = next(read_chunks(location, settings.encoding, whole_lines=False), None)
     head = chunk.text.lstrip() if chunk else ""

@@ -1,4 +1,4 @@
-"""Rows that the caller holds: a list, a pandas DataFrame, an Arrow table or a Hugging Face dataset."""
+"""Reads rows from memory: a list, a pandas DataFrame, an Arrow table or a Hugging Face dataset."""
 
 import json
 import math
@@ -22,7 +22,7 @@ from vlmtap.corpus.schema import BLOCK_BYTES, BLOCK_ROWS, Entry, unicode_text
 from vlmtap.errors import UsageError
 from vlmtap.io.images import to_file
 
-_ROWS_AT_ONCE = 256  # each may hold its images
+_ROWS_AT_ONCE = 256  # small, since each row may hold image data
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class MemoryRows:
 
 
 def memory_rows(source: Any, numbered: bool) -> MemoryRows:
-    """Like a Dataset's, the rows are known by their content, unless they are `numbered`."""
+    """Wrap rows in memory. Default ids come from their content, or from their numbers if `numbered`."""
     origin = Origin("row" if numbered else "", "")
     if isinstance(source, pa.Table):
         return _hold_tables(lambda size: map(pa.table, source.to_batches(size)), origin)
@@ -57,7 +57,7 @@ def memory_rows(source: Any, numbered: bool) -> MemoryRows:
 
 
 def _is_instance(value: object, package: str, *classes: str) -> bool:
-    """Without importing a package that the caller does not use."""
+    """Like `isinstance`, but without importing a package that the caller does not use."""
     module = sys.modules.get(package)
     return any(isinstance(value, getattr(module, name, ())) for name in classes)
 
@@ -102,7 +102,7 @@ def _as_row(row: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON would hold it, but for pictures and for arrays of pixels or embeddings."""
+    """Convert a value to JSON types, except for PIL images and arrays of pixels or embeddings."""
     if _is_instance(value, "torch", "Tensor"):
         value = (value.float() if value.is_floating_point() else value).numpy(force=True)
     match value:
@@ -122,7 +122,7 @@ def _plain(value: Any) -> Any:
 
 
 def _column(entries: list[Entry], name: str) -> pa.Array:
-    """In Arrow's own type, if it has one for all these values. Objects and mixed columns become JSON text."""
+    """Return a column in the type that Arrow infers. Objects and mixed values become JSON text."""
     values = [_storable(entry.values.get(name)) for entry in entries]
     try:
         column = pa.array(values)

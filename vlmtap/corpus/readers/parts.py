@@ -1,4 +1,4 @@
-"""The pieces that a corpus is read in. Each yields Arrow tables, and none needs Ray."""
+"""The parts into which a corpus is split for reading. Each yields Arrow tables, without Ray."""
 
 import os
 import re
@@ -36,7 +36,7 @@ from vlmtap.io import locations
 
 @dataclass(frozen=True)
 class FolderPart:
-    """The images in one subfolder of a corpus. They are listed where they are read, not on the driver."""
+    """The files in one subfolder of a corpus. The task that reads them lists them, not the driver."""
 
     root: str
     prefix: str = ""
@@ -44,9 +44,9 @@ class FolderPart:
     pattern: str = ""
     """A regular expression for the paths, relative to `root`, that belong to the corpus."""
     named: frozenset[str] = frozenset()
-    """Paths that belong to it besides."""
+    """Further paths that belong to the corpus, whether or not they match `pattern`."""
     kind: str = "images"
-    """Or videos."""
+    """Either "images" or "videos"."""
 
     def names(self) -> Iterator[str]:
         return (name for name, _ in self._listing())
@@ -79,7 +79,7 @@ class FolderPart:
 
 @dataclass(frozen=True)
 class FilePart:
-    """One archive, Parquet file or image; or a manifest, or a span of one."""
+    """One file of a corpus: an archive, a Parquet file, an image, or a manifest or a span of one."""
 
     kind: str
     origin: Origin
@@ -88,12 +88,12 @@ class FilePart:
     """The zip archives that hold a manifest's images."""
 
     def first_entries(self, settings: CorpusSettings) -> Iterator[Entry]:
-        """The entries for a sample. A tar is read only near its top."""
+        """Yield entries for a sample of the corpus. Of a tar, only the start is read."""
         for item in self._read(settings, Skipped(), sample=True):
             yield from item.entries() if isinstance(item, ParsedLines) else [item]
 
     def split(self, settings: CorpusSettings, run: Map) -> list["FilePart"]:
-        """Parts that can be read in parallel, and give the same rows."""
+        """Split a large manifest into parts that can be read in parallel, and give the same rows."""
         if self.kind not in ("json", "csv", "txt"):
             return [self]
         try:
@@ -111,7 +111,7 @@ class FilePart:
                 tables = _convert(items, layout, self.origin, ids_only)
             with open_zipped_files(() if ids_only else self.archives) as zipped:
                 yield from map(zipped.refer_to, tables) if self.archives and not ids_only else tables
-        except DamagedFileError as error:  # What the damage hides is reported as one failed row.
+        except DamagedFileError as error:  # The unreadable rest is reported as one failed row.
             table = layout.failed_row(self.origin.name, str(error))
             yield table.select(["id"]) if ids_only else table
 
@@ -138,7 +138,7 @@ def captioned_for(layout: CorpusLayout, images: Iterator[Any]) -> Iterator[Any]:
 
 
 def weight(value: Any) -> int:
-    """Roughly the bytes that a value, or an entry's values, hold."""
+    """Estimate the size in bytes of a value, or of an entry's values."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, dict):
@@ -172,14 +172,17 @@ def _convert(
 
 
 def _hides_integers(table: pa.Table, layout: CorpusLayout) -> bool:
-    """pyarrow reads 1 as 1.0 in a column that also has fractions, which matters unless it stays a float."""
+    """Whether pyarrow may have read 1 as 1.0, as it does in a column that also has fractions.
+
+    That matters unless the column is only stored, and as floats.
+    """
     floats = {field.name for field in layout.meta_type or () if field.type == pa.float64()}
     floats -= set(layout.columns.read)
     return any(field.type == pa.float64() and field.name not in floats for field in table.schema)
 
 
 def _blocks(items: Iterable[Entry | ParsedLines]) -> Iterator[list[Entry] | ParsedLines]:
-    """Gathers single entries into lists. Those before any damage come out before it is raised."""
+    """Group single entries into lists. On a damaged file, yield the earlier entries and then raise."""
     block: list[Entry] = []
     size, damage = 0, None
     try:

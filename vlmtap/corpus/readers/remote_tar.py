@@ -1,8 +1,8 @@
-"""Reading a remote tar's headers and sidecars without its images, which are fetched later, by range.
+"""Reads a remote tar's headers and sidecars without its images, which are fetched later by range.
 
-Each header says where the next one is, so one reader waits for a request at every image. Threads therefore
-prefetch from several places at once. They only fill a cache: `tarfile` still follows the headers from the
-start, so a thread that takes an image's bytes for a header does no harm.
+Each header says where the next one is, so a single reader would wait for a request at every image. Threads
+therefore prefetch from several offsets at once. They only fill a cache: `tarfile` still follows the headers
+from the start, so a thread that mistakes an image's bytes for a header does no harm.
 """
 
 import io
@@ -23,11 +23,11 @@ _MOST_AHEAD = 1 << 20
 _GAP = 2 * tarfile.BLOCKSIZE
 
 _Reads = dict[tuple[int, int], bytes]
-"""By offset and size."""
+"""Prefetched bytes, by offset and size."""
 
 
 class _SkippingFile(io.RawIOBase):
-    """After a skip, it reads ahead as far as reading went on after the last few skips."""
+    """A remote file that, after a seek, reads ahead by as much as was read after the last few seeks."""
 
     def __init__(self, location: str, known: _Reads, keep: bool) -> None:
         self._location, self._known, self._keep = location, known, keep
@@ -71,7 +71,7 @@ class _SkippingFile(io.RawIOBase):
 def open_without_images(
     location: str, length: int, is_read: Callable[[tarfile.TarInfo], bool]
 ) -> io.RawIOBase:
-    """The tar, prefetched up to `length` for its headers and for the members that will be read."""
+    """Open a tar, after prefetching the headers and `is_read` members of its first `length` bytes."""
     known: _Reads = {}
     stretch = max(_SHORTEST_STRETCH, length // _THREADS // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE)
 

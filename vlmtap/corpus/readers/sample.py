@@ -1,4 +1,4 @@
-"""The first rows of a corpus, from which its columns are chosen."""
+"""Samples the first rows of a corpus, from which its columns are chosen."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -30,13 +30,13 @@ class CorpusSample:
     values: FirstRows
     rows: Sequence[dict[str, Any]]
     type_of: Callable[[str], pa.DataType]
-    """A column's type in `meta`."""
+    """Returns the type that a column has in `meta`."""
     head: Callable[[CorpusLayout], pa.Table]
-    """The very first rows, as a layout reads them."""
+    """Converts the very first rows with a given layout."""
     open_ended: bool = False
-    """Later rows may have values that fit none of these types."""
+    """Whether later rows may have values that fit none of the sampled types."""
     store: pa.Schema | None = None
-    """If the corpus is a vlmtap store."""
+    """The schema of the shards, if the corpus is a vlmtap store."""
     downloaded: str | None = None
     """The column of images, if img2dataset wrote the corpus."""
 
@@ -114,7 +114,7 @@ def _first_tables(parts: Sequence[FilePart]) -> list[tuple[pa.Table, Origin]]:
 def _first_entries(
     parts: Sequence[FilePart], settings: CorpusSettings, most: int
 ) -> tuple[list[PlacedEntry], bool]:
-    """The first entries, and whether they are all that there are."""
+    """Return the first entries, and whether they are the whole corpus."""
     entries: list[PlacedEntry] = []
     size, damage = 0, None
     for count, part in enumerate(parts, 1):

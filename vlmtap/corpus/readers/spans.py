@@ -1,4 +1,4 @@
-"""Cutting one large manifest into spans that separate tasks can read, with the same line numbers."""
+"""Splits a large manifest into byte ranges that separate tasks can read, keeping its line numbers."""
 
 import csv
 import io
@@ -20,11 +20,11 @@ _WINDOW_BYTES = 32 << 10
 _ROWS_CHECKED = 4
 
 Map = Callable[[Callable[[FileSpan], int | None], list[FileSpan]], Iterable[int | None]]
-"""`map`, or the same in parallel."""
+"""The built-in `map`, or a parallel equivalent."""
 
 
 def find_spans(location: str, is_json: bool, settings: CorpusSettings, run: Map = map) -> list[FileSpan]:
-    """A file that is small, compressed, not UTF-8 or a JSON array is one span."""
+    """Split a manifest into spans. A file that is small, compressed, not UTF-8 or a JSON array has one."""
     info = locations.stat(location)
     if not info or info.size <= 2 * SPAN_BYTES or location.lower().endswith(".gz"):
         return [WHOLE_FILE]

@@ -1,4 +1,4 @@
-"""A vlmtap store as a corpus: one of its `[rows, width]` taps goes back in as image embeddings."""
+"""Reads a vlmtap store as a corpus, with one of its `[rows, width]` taps as image embeddings."""
 
 from dataclasses import replace
 from itertools import groupby
@@ -25,13 +25,13 @@ def is_store(schema: pa.Schema) -> bool:
 
 
 def needed_columns(schema: pa.Schema, embeddings: str | None) -> list[str]:
-    """Every column but the other taps, which may be most of the file."""
+    """Return every column except the other taps, which may be most of the file."""
     wanted = (embeddings, f"_patches_{embeddings}", "prompt_token_ids")
     return [field.name for field in schema if field.name in wanted or not _is_output(field)]
 
 
 def as_corpus(table: pa.Table) -> pa.Table:
-    """A store's rows with the fields of `meta` as columns again. Any other table stays as it is."""
+    """Unpack a store's `meta` into top-level columns. Return any other table unchanged."""
     if not is_store(table.schema) or "meta" not in table.column_names:
         return table
     own = table.select(["meta"]).flatten()
@@ -58,7 +58,7 @@ def choose_store_columns(
                 f"name a [rows, width] column with --embeddings-column (it has {names})"
             )
         name = candidates[0]
-    # A stored answer replied to a prompt that the store does not keep.
+    # Do not append a stored answer: it belongs to a prompt that the store does not keep.
     settings = settings.with_answer_use(replace(settings.answer_use, selected=False))
     columns = choose_columns(sample, settings.model_copy(update={"embeddings_column": name}), prompt_settings)
     outputs = {field.name for field in schema if _is_output(field)}

@@ -1,4 +1,4 @@
-"""WebDataset tars. An image is referred to by its offset, unless the tar is compressed."""
+"""Reads WebDataset tars. An image is referred to by its offset, unless the tar is compressed."""
 
 import lzma
 import os
@@ -26,7 +26,7 @@ _MOST_PADDING = 1 << 20
 def read_tar(
     location: str, settings: CorpusSettings, skipped: Skipped, sample: bool = False
 ) -> Iterator[Entry]:
-    """One entry for each sample. With `sample`, only for those that start near the top."""
+    """Yield an entry for each WebDataset sample. With `sample`, read only the start of the tar."""
     samples = TarSamples(settings, skipped)
     with _open(location, sample, samples.is_sidecar) as file:
         try:
@@ -63,10 +63,10 @@ def _open(location: str, sample: bool, is_read: Callable[[tarfile.TarInfo], bool
 
 
 def _members(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    """Every member, also of tars that were joined with `cat`.
+    """Yield every member, even of tars that were joined with `cat`.
 
-    `tarfile` stops in silence at a zero block or a damaged header, and with `ignore_zeros` it skips both in
-    silence, so this looks at what follows each stop.
+    `tarfile` stops silently at a zero block or a damaged header, and with `ignore_zeros` it silently skips
+    both. This function therefore inspects what follows each stop.
     """
     stream: Any = tar.fileobj
     while True:

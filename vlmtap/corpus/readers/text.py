@@ -1,4 +1,4 @@
-"""Reading a text file in chunks. Text is UTF-8, unless a byte-order mark or `--encoding` says otherwise."""
+"""Reads a text file in chunks. It is UTF-8, unless a byte-order mark or `--encoding` says otherwise."""
 
 import codecs
 import gzip
@@ -49,7 +49,7 @@ def encoding_of(start: bytes, given: str | None) -> str:
 def read_chunks(
     location: str, encoding: str | None, span: FileSpan = WHOLE_FILE, whole_lines: bool = True
 ) -> Iterator[TextChunk]:
-    """The text of a file, which may be gzipped."""
+    """Yield a file's text in chunks. The file may be gzipped."""
     with open_corpus_file(location) as file:
         stream: Any = gzip.GzipFile(fileobj=file) if location.lower().endswith(".gz") else file
         line = span.first_line

@@ -1,4 +1,4 @@
-"""Grouping a tar's members into samples: `a.jpg` and its sidecars `a.txt` and `a.json` are the row `a`."""
+"""Groups a tar's members into samples: `a.jpg` and its sidecars `a.txt` and `a.json` are the row `a`."""
 
 import json
 from collections import Counter, defaultdict
@@ -31,7 +31,7 @@ _Members = list[_Member]
 
 
 class TarSamples:
-    """A sample's members may lie apart, so the samples are known only at the archive's end."""
+    """Collects a tar's members. Those of a sample may lie apart, so all are added before any is yielded."""
 
     def __init__(self, settings: CorpusSettings, skipped: Skipped) -> None:
         self._encoding, self._skipped = settings.encoding, skipped
@@ -61,7 +61,7 @@ class TarSamples:
             self._skipped.add_file(member.name)
 
     def entries(self, locate: Callable[[TarInfo], Blob], whole: bool) -> Iterator[Entry]:
-        """`whole` says that every member of the archive was added."""
+        """Yield an entry for each sample. `whole` says whether every member of the archive was added."""
         if not self._chosen and not self._prefers_video:
             self._drop_spare_videos()
         self._part_dotted_names()
@@ -90,7 +90,7 @@ class TarSamples:
             self._skipped.add_file(member.name)
 
     def _drop_spare_videos(self) -> None:
-        """Among images, a video counts only as the one file of a sample that has sidecars."""
+        """In a tar that has images, keep a video only if its sample has sidecars and no other media."""
         if any(is_image(member.name) for media in self._media.values() for member in media):
             for key, media in list(self._media.items()):
                 if others := [member for member in media if not is_video(member.name)]:
@@ -100,7 +100,10 @@ class TarSamples:
                     self._pass_over(self._media.pop(key))
 
     def _part_dotted_names(self) -> None:
-        """WebDataset ends a key at its first dot, but `1.5.jpg` and `1.5.txt` are the sample `1.5`."""
+        """Regroup names with dots, so that `1.5.jpg` and `1.5.txt` are the sample `1.5`.
+
+        By WebDataset's own rule, a key ends at the first dot.
+        """
         parted: dict[str, _Members] = defaultdict(list)
         for key, media in self._media.items():
             middles, sidecar_middles = (

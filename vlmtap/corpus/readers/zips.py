@@ -1,4 +1,4 @@
-"""Zip archives, as a corpus of images or as the place where a manifest's images lie."""
+"""Reads zip archives, either as a corpus of images or as the location of a manifest's images."""
 
 import lzma
 import os
@@ -40,7 +40,7 @@ class _Member(NamedTuple):
             return name
 
     def blob(self) -> Blob:
-        """Refers to the member by its offset, unless only `zipfile` can unpack it."""
+        """Return a reference to the member by offset, or its data if only `zipfile` can unpack it."""
         info = self.info
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (
             zipfile.ZIP_STORED,
@@ -73,7 +73,7 @@ def read_zip(location: str, skipped: Skipped) -> Iterator[Entry]:
 
 
 def manifest_heads(location: str) -> Iterator[tuple[str, bytes]]:
-    """The name and the first bytes of each manifest in an archive, but for the sidecars of single images."""
+    """Yield the name and first bytes of each manifest in an archive, except the sidecars of images."""
     with _open_members(location) as members:
         stems = {posixpath.splitext(member.name)[0] for member in members if is_image(member.name)}
         for member in members:
@@ -96,7 +96,7 @@ class ZippedFiles:
         return posixpath.normpath(location) in self._members
 
     def refer_to(self, rows: pa.Table) -> pa.Table:
-        """The same rows, with each path that lies in an archive replaced by its member."""
+        """Return the rows with each path that lies in an archive replaced by a reference to its member."""
         cells, errors = rows["images"].to_pylist(), rows["error"].to_pylist()
         for row, blobs in enumerate(cells):
             try:

@@ -1,4 +1,4 @@
-"""Reads one row's images and text, as its request will have them."""
+"""`RowReader`, which extracts and checks one row's images and text."""
 
 import json
 import math
@@ -34,7 +34,7 @@ class RowReader:
     default_prompt: str
 
     def content(self, values: dict[str, Any], root: str) -> dict[str, Any]:
-        """The row's fields in the row schema, and its `label`. Raises a ValueError if the row must fail."""
+        """Return the row's `ROW_SCHEMA` fields and its `label`. Raise ValueError if the row must fail."""
         columns = self.columns
         images = self._blobs(values, root)
         history, written_before = self._history(values)
@@ -74,7 +74,7 @@ class RowReader:
         }
 
     def _question(self, values: dict[str, Any]) -> tuple[str | None, list[Turn] | None, list[Any]]:
-        """The row's prompt or its turns, and the images that are written into them."""
+        """Return the row's prompt or its turns, and the images that they refer to."""
         if conversation := values.get(self.columns.messages or ""):
             turns, written = read_conversation(conversation, self.columns.are_videos)
             return None, turns or None, written
@@ -91,7 +91,7 @@ class RowReader:
         return prompt and lift_image_tags(prompt, paths), None, paths
 
     def _history(self, values: dict[str, Any]) -> tuple[list[Turn], list[Any]]:
-        """The turns before the question, and the images that are written into them."""
+        """Return the turns before the question, and the images that they refer to."""
         if self.columns.history is None:
             return [], []
         if (turns := history_turns(values.get(self.columns.history))) is None:
@@ -125,7 +125,8 @@ class RowReader:
         asked = [part for role, parts in turns if role == "user" for part in parts if part]
         text_alone = self.settings.image_column == (NO_COLUMN,)
         if clips and not text_alone:
-            # Beside an image, `video` says which video it is a frame of. A list is more of the question.
+            # Beside an image, a single `video` only names the frame's source. A list of videos is part of the
+            # question.
             listed = [name for name in clips if asked and isinstance(values[name], list)]
             if not image_count or (listed and not self.settings.image_column):
                 raise unread("video or audio", f"in the column {(listed or clips)[0]!r}")
@@ -147,7 +148,10 @@ class RowReader:
 
 
 def _check_one_video(files: list[Blob], needed: bool) -> None:
-    """Where the column was named, the corpus may have images too, without which a row must not run."""
+    """Refuse a row with several videos, or with none if one is `needed`.
+
+    It is needed if the user named the video column: a row of images would otherwise run without them.
+    """
     if needed and not files:
         raise ValueError("the row has no video")
     if len(files) > 1 and any(is_video(os.fsdecode(file.get("location", b""))) for file in files):

@@ -1,4 +1,4 @@
-"""From a blob's bytes to embeddings. Nothing is unpickled."""
+"""Loads image embeddings from a blob's bytes, without unpickling anything."""
 
 import io
 from typing import Any
@@ -13,7 +13,7 @@ from vlmtap.types.request import Embeddings, StoredEmbeddings
 
 
 def load_embeddings(blob: Blob, data: bytes) -> list[Embeddings]:
-    """One item for `[rows, width]`, and one for each image of `[images, rows, width]`."""
+    """Return one `Embeddings` for `[rows, width]`, or one for each image of `[images, rows, width]`."""
     try:
         values = _tensor(blob, data)
     except (ValueError, TypeError, EOFError, RuntimeError, safetensors.SafetensorError) as error:

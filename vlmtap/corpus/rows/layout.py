@@ -1,4 +1,4 @@
-"""From entries, as their file spells them, to rows in the one schema."""
+"""`CorpusLayout`, which converts a reader's entries to rows of `ROW_SCHEMA`."""
 
 import posixpath
 from collections.abc import Sequence
@@ -24,27 +24,27 @@ class Origin:
     """The file that entries come from."""
 
     name: str
-    """Its path relative to the corpus; empty for a Dataset, whose rows have no fixed place."""
+    """The path relative to the corpus. It is empty for a Dataset, whose rows have no fixed order."""
     location: str
 
 
 @dataclass(frozen=True)
 class CorpusLayout:
-    """Everything that was decided about a corpus from its sample."""
+    """How to convert a corpus's entries to rows. It is decided once, from a sample."""
 
     columns: Columns
     meta_type: pa.StructType | None
     settings: CorpusSettings
     unseen: frozenset[str] = frozenset()
-    """A row with one of these columns fails, because the sample gave no warning of it."""
+    """Input columns that the sample lacked. A later row that fills one fails, rather than ignoring it."""
     misfits: Literal["none", "kept", "refused"] = "none"
-    """What becomes of a row past the sample whose values do not fit `meta_type`."""
+    """What happens to later values that do not fit `meta_type`: kept in `_extra`, or their row fails."""
     default_prompt: str = DEFAULT_PROMPT
-    """For a row that has a system message, but no other text."""
+    """The prompt for a row that has a system message, but no other text."""
     captioned: bool = False
-    """Loose images have captions in files beside them."""
+    """Whether loose images have caption files beside them."""
     skips_undownloaded: bool = False
-    """img2dataset keeps a row for each URL, with its `status`, and an image only if the download worked."""
+    """Whether to skip rows whose `status` shows that img2dataset failed to download the image."""
 
     def __post_init__(self) -> None:
         fields = list(self.meta_type or ())
@@ -52,7 +52,10 @@ class CorpusLayout:
             object.__setattr__(self, "meta_type", pa.struct([*fields, (label, pa.string())]))
 
     def continuing(self, stored: pa.StructType | None) -> "CorpusLayout":
-        """For a store that was begun without captions, or while the corpus was short enough to sample."""
+        """Adapt the layout to the `meta` type of the store that is being resumed.
+
+        The store may have been started without captions, or when the corpus was short enough to sample whole.
+        """
         if self.captioned and stored is None and not self.columns.texts:
             return replace(self, columns=replace(self.columns, own=()), meta_type=None, captioned=False)
         sampled = [field for field in self.meta_type or () if field.name != meta.EXTRA]
@@ -61,7 +64,7 @@ class CorpusLayout:
         return self
 
     def reading(self) -> dict[str, Any]:
-        """The choices that decide what an id's request is, and so must match when a job resumes."""
+        """Return the settings that decide each id's request, and so must match when a job resumes."""
         named = {
             "id_column",
             "number_rows",
@@ -86,7 +89,7 @@ class CorpusLayout:
         return pa.table({"id": pa.array([self._id(entry, origin) for entry in entries], pa.string())})
 
     def rows(self, entries: Sequence[Entry], origin: Origin, own: pa.Array | None = None) -> pa.Table:
-        """`own` is the meta column, where the format has it in Arrow already."""
+        """Convert entries to rows. `own` is the `meta` column, if the reader already has it in Arrow."""
         root = self.root(origin)
         rows = [self._row(entry, origin, root) for entry in entries]
         table = pa.Table.from_pylist(rows, ROW_SCHEMA)
@@ -122,7 +125,7 @@ class CorpusLayout:
 
     @property
     def numbers_rows(self) -> bool:
-        """Whether a row without an id is known by its place, if it has a fixed one."""
+        """Whether a row without an id gets one from its number, provided that the rows have a fixed order."""
         return self.settings.number_rows or (bool(self.columns.media) and not self.columns.by_path)
 
     def is_numbered(self, origin: Origin) -> bool:
@@ -138,7 +141,7 @@ class CorpusLayout:
         return unicode_text(f"{origin.name}:{entry.number}") if origin.name else "(no id)"
 
     def _id_from_content(self, values: dict[str, Any]) -> str:
-        """The image's path, and a digest of the row's text: unlike a row number, it survives an edit."""
+        """Join the image's path and a digest of the text. Unlike a row number, this survives reordering."""
         texts = [values.get(name) for name in self.columns.texts]
         return image_id(self.columns.media_value(values)) + text_suffix(texts)
 

@@ -1,4 +1,4 @@
-"""A corpus's own columns, as one Arrow struct whose type is fixed before the job starts."""
+"""Builds `meta`, the Arrow struct of a corpus's own columns. Its type is fixed before the job starts."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ import pyarrow as pa
 from vlmtap.corpus.schema import unicode_text
 
 EXTRA = "_extra"
-"""JSON of the values that do not fit the type. Only a corpus too long to sample whole has this field."""
+"""The field for values that do not fit the type, as JSON. Only a partly sampled corpus has it."""
 
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
@@ -64,7 +64,7 @@ def from_values(rows: Iterable[Mapping[str, Any]], meta_type: pa.StructType, use
 def fit(
     values: Mapping[str, Any], kinds: Mapping[str, pa.DataType], used: set[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The values that fit these types, converted, and the others."""
+    """Split a row into the values that fit `kinds`, converted, and those that do not."""
     row, extra = {}, {}
     for name, value in values.items():
         if name in kinds:
@@ -94,7 +94,7 @@ def wider_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """A type whose values survive the trip through Python objects into Parquet."""
+    """Return the nearest type whose values survive conversion to Python objects and then to Parquet."""
     if isinstance(kind, pa.BaseExtensionType):
         return plain_type(kind.storage_type)
     if pa.types.is_dictionary(kind):

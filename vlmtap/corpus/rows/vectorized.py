@@ -19,7 +19,7 @@ from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
 from vlmtap.io.locations import resolve
 
 RowNumbers = Sequence[int] | np.ndarray
-"""Each row's line, or its place in its file."""
+"""Each row's line number, or its number among its file's rows."""
 
 # A file's or a folder's name that starts with no dot, bracket, space or control code.
 _NAME = r"[^/\\:.\[\p{Z}\p{Cc}][^/\\:]*"
@@ -29,7 +29,10 @@ _PLAIN_PATH = rf"^(/?({_NAME}/)*{_NAME}\.[[:alnum:]]+|https?://[!-\[\]-~]+)$"
 def plain_rows(
     table: pa.Table, numbers: RowNumbers, layout: CorpusLayout, origin: Origin, ids_only: bool
 ) -> tuple[pa.Table, np.ndarray] | None:
-    """Every row converted as if it were plain, and a mask of those that are. None if none can be."""
+    """Convert every row as if it were plain, and return the result with a mask of those that are.
+
+    Return None if the columns rule out plain rows.
+    """
     columns = layout.columns
     if not (_has_only_plain_parts(columns) or (ids_only and (columns.id or layout.is_numbered(origin)))):
         return None
