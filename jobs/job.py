@@ -24,7 +24,7 @@ from vlmtap.store.format.manifest import VIDEO, read_manifest
 from vlmtap.taps.parser import DEFAULT_TAP, parse_tap
 from vlmtap.types.embedding import embedding_points
 from vlmtap.types.engine_info import EngineInfo
-from vlmtap.types.identity import always_recorded, compare
+from vlmtap.types.identity import compare
 from vlmtap.types.record import Column
 from vlmtap.types.settings import (
     EditSettings,
@@ -52,6 +52,7 @@ _KINDS = (
 SETTING_NAMES = tuple(name for kind in _KINDS for name in kind.model_fields)
 
 _RECORDED_PACKAGES = ("vlmtap", "vllm", "transformers", "torch", "pillow")
+_MODEL_CHANGING_ARGS = ("quantization", "quantization_config", "kv_cache_dtype", "disable_sliding_window")
 _ROWS_THAT_REPAY_COMPILING = 5000
 
 
@@ -194,7 +195,7 @@ class Job:
         assert self.engine is not None
         # A job cannot give engine arguments, so only those that alter the model itself set a service apart.
         running_args = service.identity.get("engine_args", {})
-        args = {name: value for name, value in running_args.items() if not always_recorded(name, value)}
+        args = {name: value for name, value in running_args.items() if not _changes_the_model(name, value)}
         unverified = service.identity.get("unverified", False)
         engine = self.engine.model_copy(update={"engine_args": args, "unverified": unverified})
         job = replace(self, engine=engine, taps=(DEFAULT_TAP,), edit_settings=EditSettings())
@@ -262,6 +263,11 @@ def _engine_settings(values: dict[str, Any], service: str | None) -> EngineSetti
             if "model" not in values:
                 raise UsageError(f"{name} can be checked against the service only together with --model")
     return take_settings(EngineSettings, values) if "model" in values else None
+
+
+def _changes_the_model(name: str, value: object) -> bool:
+    """Whether an engine with this argument runs another model than the checkpoint as it was published."""
+    return name in _MODEL_CHANGING_ARGS or (name, value) == ("load_format", "dummy")
 
 
 def _versions() -> dict[str, str]:

@@ -73,12 +73,12 @@ def test_a_head_that_changed_in_its_place_is_refused(start):
         start(**added)
 
 
-def test_a_store_of_the_first_release_resumes_unedited_only(start, files):
+def test_a_store_that_records_no_edits_resumes_unedited_only(start, files):
     start(["final"], edits=[])
     path = files / "store/_vlmtap.json"
     content = json.loads(path.read_text())
     assert content["settings"].keys().isdisjoint(MADE)
-    del content["model_files"], content["branch"], content["added"]
+    del content["branch"], content["added"]
     path.write_text(json.dumps(content))
     with pytest.raises(UsageError, match="edits was absent"):
         start(["final"])

@@ -91,10 +91,9 @@ def stored(tmp_path):
     return read_manifest(open_location(tmp_path / "store"))
 
 
-def as_released(tmp_path, **settings):
+def as_released(tmp_path):
     path = tmp_path / "store/_vlmtap.json"
     content = json.loads(path.read_text())
-    content["settings"] |= settings
     keys = ("format_version", "settings", "columns", "meta_schema", "versions")
     path.write_text(json.dumps({key: content[key] for key in keys}))
 
@@ -204,18 +203,28 @@ def test_a_search_and_a_job_on_a_service_name_the_file(start, job, model, tmp_pa
         plan_query_engine(stored(tmp_path), {}, QUERY)
 
 
-def test_a_released_store_resumes_by_its_digest_and_then_lists_its_files(start, model, tmp_path):
-    settings = {"model": str(model), "engine_args": {"generation_config": "vllm"}}
-    start(**settings)
-    as_released(tmp_path, engine_args={})
-    start(**settings)
-    change(model / "tokenizer.json")
-    with pytest.raises(UsageError, match=r"tokenizer\.json has changed"):
-        start(**settings)
-    as_released(tmp_path, engine_args={})
-    change(model / "config.json")
-    with pytest.raises(UsageError, match=r"config\.json or a weight file in .* has changed"):
-        start(**settings)
+def test_a_store_that_lists_no_files_is_refused_for_a_folder(start, model, tmp_path):
+    start(model=str(model))
+    as_released(tmp_path)
+    with pytest.raises(UsageError, match="does not list its model's files"):
+        start(model=str(model))
+
+
+def test_a_store_that_lists_no_files_resumes_for_a_hub_model(start, publish, tmp_path):
+    publish("model", OLD)
+    architecture = start(model="org/model").info.catalog.architecture
+    as_released(tmp_path)
+    start(model="org/model")
+    assert stored(tmp_path).architecture == architecture
+
+
+def test_the_listed_files_count_and_not_their_summaries(start, joined, tmp_path):
+    start(**joined)
+    path = tmp_path / "store/_vlmtap.json"
+    content = json.loads(path.read_text())
+    content["settings"] |= {"revision": OLD, "vision_tower": NEW}
+    path.write_text(json.dumps(content))
+    assert start(**joined).source.identity["revision"] != stored(tmp_path).settings["revision"]
 
 
 def test_a_folder_s_revision_is_part_of_the_format(tmp_path):

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -31,7 +31,7 @@ class Manifest:
     versions: dict[str, Any] = field(default_factory=dict)
     """Of the first job's libraries. A resumed job may bring others."""
     model_files: ModelFiles | None = None
-    """None in a store that version 0.1 made."""
+    """The digests of a local model's files. None in the earliest stores, which did not list them."""
     branch: str | None = None
     """The revision that the first job asked for, which may have moved since."""
     added: tuple[str, ...] = ()
@@ -78,15 +78,6 @@ class Manifest:
         if files or any(name == "model" for name, _, _ in settings):
             return []  # Another model explains any of them.
         return [text for setting in settings if (text := explain_old_default(*setting))]
-
-    def completed_by(self, job: "Manifest") -> "Manifest":
-        """A store that records no model files or architecture takes those of the job that resumes it."""
-        completed = self
-        if self.model_files is None and job.model_files is not None:
-            completed = replace(self, settings=job.settings, model_files=job.model_files, branch=job.branch)
-        if self.architecture is None and job.architecture is not None:
-            completed = replace(completed, architecture=job.architecture)
-        return completed
 
     def _compare(self, stored: "Manifest") -> tuple[list[str], list[tuple[str, Any, Any]]]:
         return compare(stored._comparable(), stored.model_files, self._comparable(), self.model_files)

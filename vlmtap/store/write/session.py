@@ -71,8 +71,11 @@ class WriteSession:
             self._location.clean(_UPLOADED)
             stored = self._matching_manifest()
             if stored is not None:
-                self._manifest = stored.completed_by(self._manifest)  # it fixes the order of the columns
-            if self._manifest is not stored:
+                # The stored manifest fixes the order of the columns. An older one lacks the architecture,
+                # which the export for speculators needs.
+                architecture = stored.architecture or self._manifest.architecture
+                self._manifest = replace(stored, architecture=architecture)
+            if self._manifest != stored:
                 self.target.copy_in(
                     MANIFEST, io.BytesIO(self._manifest.to_json()), replace=stored is not None
                 )
