@@ -14,12 +14,13 @@ from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import VlmtapError
 from vlmtap.io.fetch import fetch
 from vlmtap.io.images import array_to_image
-from vlmtap.types.messages import build_prompt, for_video
 from vlmtap.types.record import Failure
-from vlmtap.types.request import Image, ImageFile, Prompt, Request, Video
+from vlmtap.types.request import Image, ImageFile, Request, Video
+from vlmtap.types.request_builder import make_request
 from vlmtap.types.settings import EditSettings, FrameSettings, PromptSettings, SamplingSettings
 
 _UNEDITED = EditSettings()
+_DEFAULT_FRAMES = FrameSettings()
 _FETCH_THREADS = 32
 
 _TEXT_COLUMNS = ("prompt", "messages", "answer")
@@ -54,13 +55,24 @@ def rows_to_requests(
                     data, stage = fetch(blob), "decode"
                     images += _unpacked(blob, data)
                     stage = "read"
-            if is_video := bool(frame_settings and images):
-                images = [_video(images, row, frame_settings or FrameSettings())]
-            prompt = _prompt(row, prompt_settings, len(images), is_video)
+            if frame_settings and images:
+                images = [_video(images, row)]
+            return make_request(
+                row["id"],
+                images,
+                _with_prompt(prompt_settings, row["prompt"]),
+                frame_settings or _DEFAULT_FRAMES,
+                turns=row["messages"] and json.loads(row["messages"]),
+                answer=row["answer"],
+                start=row["start"],
+                end=row["end"],
+                taps=taps,
+                sampling=sampling,
+                meta=row.get("meta") or {},
+                edit_settings=edit_settings,
+            )
         except (VlmtapError, ValueError, TypeError) as error:
             return Failure(row["id"], stage, unicode_text(str(error)))
-        meta = row.get("meta") or {}
-        return Request(row["id"], prompt, tuple(images), taps, sampling, meta, edit_settings=edit_settings)
 
     def waits(fields: dict[str, Any]) -> bool:
         return fields["data"] is None and not (refer and _is_plain_file(fields))
@@ -90,22 +102,15 @@ def _unpacked(blob: Any, data: bytes) -> list[Image]:
     return [data]
 
 
-def _video(files: list[Image], row: dict[str, Any], frame_settings: FrameSettings) -> Video:
+def _video(files: list[Image], row: dict[str, Any]) -> Video:
     first = row["images"][0]
     name = os.fsdecode(first["location"] or b"").lower()
     is_frame = first["dtype"] is not None or (is_image(name) and not name.endswith(".gif"))
-    source = tuple(files) if is_frame or len(files) > 1 else files[0]
-    return Video(source, frame_settings.fps, frame_settings.frames, row["start"], row["end"])
+    return Video(tuple(files) if is_frame or len(files) > 1 else files[0])
 
 
-def _prompt(row: dict[str, Any], prompt_settings: PromptSettings, image_count: int, is_video: bool) -> Prompt:
-    if row["prompt"] is not None:
-        prompt_settings = prompt_settings.model_copy(update={"prompt": row["prompt"]})
-    if is_video:
-        prompt_settings = for_video(prompt_settings)
-    return build_prompt(
-        prompt_settings, image_count, row["answer"], row["messages"] and json.loads(row["messages"])
-    )
+def _with_prompt(settings: PromptSettings, prompt: str | None) -> PromptSettings:
+    return settings if prompt is None else settings.model_copy(update={"prompt": prompt})
 
 
 def group_by_image(rows: pa.Table) -> pa.Table:

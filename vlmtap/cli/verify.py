@@ -13,8 +13,8 @@ from vlmtap.cli.output import print_table
 from vlmtap.corpus.file_types import is_video
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.io.images import decode_image
-from vlmtap.types.messages import build_prompt, for_video
-from vlmtap.types.request import Image, Request, Video
+from vlmtap.types.request import Image, Video
+from vlmtap.types.request_builder import make_request
 from vlmtap.types.settings import (
     FrameSettings,
     ModelSettings,
@@ -37,14 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     sampling = take_settings(SamplingSettings, vars(args))
     prompt_settings = take_settings(PromptSettings, vars(args))
-    frame_settings = take_settings(FrameSettings, vars(args)).model_dump()
+    frame_settings = take_settings(FrameSettings, vars(args))
     white_level = take_settings(ModelSettings, vars(args)).white_level
     if len(args.images) == 1 and is_video(args.images[0].name) and args.images[0].is_file():
-        images: tuple[Image, ...] = (Video(args.images[0].read_bytes(), **frame_settings),)
-        prompt_settings = for_video(prompt_settings)
+        images: tuple[Image, ...] = (Video(args.images[0].read_bytes()),)
     else:
         images = tuple(_read_image(path, white_level) for path in args.images)
-    request = Request("verify", build_prompt(prompt_settings, len(images)), images, sampling=sampling)
+    request = make_request("verify", images, prompt_settings, frame_settings, sampling=sampling)
     plan = plan_to_check(args)
 
     import transformers

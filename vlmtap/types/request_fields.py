@@ -1,4 +1,4 @@
-"""What a caller asks of one row, over HTTP or in Python, and the request that it means."""
+"""The fields of one request, as a caller gives them over HTTP or in Python."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +8,9 @@ from pydantic import Field, model_validator
 
 from vlmtap.errors import BadRequestError
 from vlmtap.types.engine_info import EngineInfo
-from vlmtap.types.messages import build_prompt, for_video, parse_turns
+from vlmtap.types.messages import parse_turns
 from vlmtap.types.request import Request, Video
+from vlmtap.types.request_builder import make_request
 from vlmtap.types.settings import (
     ClipBounds,
     EditSettings,
@@ -22,7 +23,7 @@ from vlmtap.types.settings import (
 DEFAULT_ID = "request"
 """Fixed, because the id seeds sampling: the same question gets the same answer."""
 
-# One error is reported, and a million of them take gigabytes to describe.
+# Stop at a list's first wrong entry, because describing a million of them takes gigabytes.
 FAIL_FAST = Field(fail_fast=True)
 TokenList = Annotated[list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]], FAIL_FAST]
 TapText = Annotated[str, Field(max_length=2000)]
@@ -47,12 +48,13 @@ class RequestFields(PromptSettings, SamplingSettings, FrameSettings, ClipBounds)
     tensors: dict[str, Any] = Field({})
 
     def to_request(self, info: EngineInfo, more_images: Sequence[Any] = ()) -> tuple[Request, list[Any]]:
-        """The request less its images, and those as they were given, in the order of the prompt."""
+        """Returns the request without images, and the images as they were given, in the prompt's order.
+
+        The caller loads the images, because the service may not open the paths that `load` may.
+        """
         turns, images = None, [*self.images, *more_images]
-        prompt_settings: PromptSettings = self
         if has_video := self.video is not None:
             images.append(Video(self.video))
-            prompt_settings = for_video(self)
         if self.messages is not None:
             turns, written = parse_turns(self._conversation(), has_video)
             places = sum(image is None for image in written)
@@ -63,22 +65,30 @@ class RequestFields(PromptSettings, SamplingSettings, FrameSettings, ClipBounds)
                 )
             given = iter(images)
             images = [next(given) if image is None else image for image in written]
-        if any(isinstance(image, Video) for image in images):
-            if len(images) > 1:
-                raise BadRequestError("a request holds either images or one video; send the others apart")
-            images = [replace(images[0], fps=self.fps, frames=self.frames, start=self.start, end=self.end)]
-        elif self.start is not None or self.end is not None:
+        has_bounds = self.start is not None or self.end is not None
+        if has_bounds and not any(isinstance(image, Video) for image in images):
             raise BadRequestError(
                 "start and end bound a clip of a video, and the request has none; drop them"
             )
-        prompt = self.prompt_token_ids or build_prompt(prompt_settings, len(images), turns=turns)
         taps = info.default_taps if self.taps is None else self.taps
         edits = info.default_edit_settings.edits if self.edits is None else self.edits
         edit_settings = EditSettings(
             edits=edits, tensors=info.default_edit_settings.tensors | self._tensors()
         ).loaded()
-        sampling = take_settings(SamplingSettings, dict(self))
-        return Request(self.id or DEFAULT_ID, prompt, (), taps, sampling, edit_settings=edit_settings), images
+        request = make_request(
+            self.id or DEFAULT_ID,
+            images,
+            prompt_settings=self,
+            frame_settings=self,
+            turns=turns,
+            token_ids=self.prompt_token_ids,
+            start=self.start,
+            end=self.end,
+            taps=taps,
+            sampling=take_settings(SamplingSettings, dict(self)),
+            edit_settings=edit_settings,
+        )
+        return replace(request, images=()), list(request.images)
 
     def _tensors(self) -> dict[str, Any]:
         return self.tensors
