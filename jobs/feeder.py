@@ -18,6 +18,7 @@ from vlmtap.deployments.cluster_state import ClusterState
 from vlmtap.deployments.ray_errors import REPLICA_LOST, replica_loss_cause
 from vlmtap.deployments.shard_writing import unstored
 from vlmtap.errors import UnavailableError, VlmtapError
+from vlmtap.jobs.crashes import CRASHES_TO_BLAME, bisect_crashes
 from vlmtap.jobs.digests import Loader
 from vlmtap.store import ShardTarget, write_failures
 from vlmtap.types.record import Failure
@@ -31,8 +32,6 @@ _SCHEMA = pa.schema(
 
 SHARD_INPUT_BYTES = 256 << 20
 """A batch whose image files are larger than this is cut into several shards."""
-CRASHES_TO_BLAME = 2
-"""One crash may be a preempted node. A second on the same rows points at them."""
 STOP = "stop"
 """The note that holds the error with which the job must end."""
 
@@ -170,17 +169,14 @@ class Feeder:
                     "free some memory, or lower --batch-size, then run the same command to resume"
                 )
             left = unstored(self._target, requests)
-            return BatchResult(len(requests) - len(left)) + self._isolate(left)
+            results = [BatchResult(len(requests) - len(left))]
 
-    def _isolate(self, requests: tuple[Request, ...]) -> BatchResult:
-        try:
-            return self._send(requests, CRASHES_TO_BLAME if len(requests) == 1 else 1)
-        except EngineCrashError as error:
-            if len(requests) == 1:
-                cause = f"the engine died each time it ran this row: {error}"
-                return BatchResult(failures=(Failure(requests[0].id, "engine", cause),))
-        middle = len(requests) // 2
-        return self._isolate(requests[:middle]) + self._isolate(requests[middle:])
+            def send(part: tuple[Request, ...], most_crashes: int) -> None:
+                results.append(self._send(part, most_crashes))
+
+            for request, cause in bisect_crashes(left, send):
+                results.append(BatchResult(failures=(Failure(request.id, "engine", cause),)))
+            return sum(results, BatchResult())
 
     def _send(self, requests: tuple[Request, ...], crashes_allowed: int) -> BatchResult:
         if not requests:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol, TypeVar
 
 from vlmtap.corpus.schema import unicode_text
+from vlmtap.deployments.batch import EngineCrashError
 from vlmtap.deployments.shard_writing import AdmittingEngine
 from vlmtap.errors import RequestError, UnavailableError, VlmtapError
-from vlmtap.jobs.feeder import CRASHES_TO_BLAME
+from vlmtap.jobs.crashes import bisect_crashes
 from vlmtap.types.record import Failure, Record
 from vlmtap.types.request import Request
 
@@ -57,23 +58,24 @@ class Supervisor:
             # Among other batches, a crash says nothing about whose row caused it.
             async with self._turn:
                 await self._drain()
-                await self._isolate(_unfinished(requests, results), results)
+                await asyncio.to_thread(self._bisect, requests, results)
         return results
 
-    async def _isolate(self, requests: Mapping[int, Request], results: Results) -> None:
-        for _ in range(CRASHES_TO_BLAME if len(requests) == 1 else 1):
-            if (
-                not requests
-                or (crash := await self._attempt(await self._living(), requests, results)) is None
-            ):
-                return
-        left = list(_unfinished(requests, results).items())
-        if len(requests) == 1:
-            cause = f"the engine died each time it ran this row: {crash}"
-            results.update((key, Failure(request.id, "engine", cause)) for key, request in left)
-            return
-        for half in (left[: len(left) // 2], left[len(left) // 2 :]):
-            await self._isolate(dict(half), results)
+    def _bisect(self, requests: Mapping[int, Request], results: Results) -> None:
+        """Finishes a batch that was in a crash. It blocks, so it runs outside the event loop."""
+
+        async def run(keys: tuple[int, ...], most_crashes: int) -> None:
+            for _ in range(most_crashes):
+                crash = await self._attempt(
+                    await self._living(), {key: requests[key] for key in keys}, results
+                )
+                if crash is None:
+                    return
+            raise EngineCrashError(crash)
+
+        left = tuple(key for key in requests if key not in results)
+        for key, cause in bisect_crashes(left, lambda *args: self._wait(run(*args)), results.__contains__):
+            results[key] = Failure(requests[key].id, "engine", cause)
 
     async def _attempt(
         self, engine: StartedEngine, requests: Mapping[int, Request], results: Results
@@ -119,7 +121,3 @@ class Supervisor:
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.shutdown()
-
-
-def _unfinished(requests: Mapping[int, Request], results: Results) -> dict[int, Request]:
-    return {key: request for key, request in requests.items() if key not in results}
