@@ -1,22 +1,21 @@
 """One engine that several threads share. It is restarted if it dies, and the row that kills it is found."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.deployments.batch import EngineCrashError
 from vlmtap.deployments.shard_writing import AdmittingEngine
 from vlmtap.errors import RequestError, UnavailableError, VlmtapError
 from vlmtap.jobs.crashes import bisect_crashes
+from vlmtap.local.loop import LoopThread
 from vlmtap.types.record import Failure, Record
 from vlmtap.types.request import Request
 
 _RESTARTS_IN_VAIN = 16
 """Halving a batch down to one deadly row takes about ten, with no row finished between them."""
 
-_Result = TypeVar("_Result")
 Results = dict[int, Record | Failure]
 
 
@@ -34,19 +33,19 @@ class Supervisor:
         self._restarts = 0
         self._turn = asyncio.Lock()
         self._under_way: set[asyncio.Task[str | None]] = set()
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="vlmtap", daemon=True).start()
-        self._wait(self._living())
+        self._thread = LoopThread(self._shut_down)
+        try:
+            self._thread.run(self._living())
+        except BaseException:
+            self.close()
+            raise
 
     def run(self, requests: Mapping[int, Request]) -> Results:
-        """A result under each request's key, since ids may repeat."""
-        return self._wait(self._run(requests))
+        """Returns a result under each request's key. The keys are numbers, because ids may repeat."""
+        return self._thread.run(self._run(requests))
 
     def close(self) -> None:
-        self._wait(self._shut_down())
-
-    def _wait(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        self._thread.close()
 
     async def _run(self, requests: Mapping[int, Request]) -> Results:
         results: Results = {}
@@ -74,7 +73,9 @@ class Supervisor:
             raise EngineCrashError(crash)
 
         left = tuple(key for key in requests if key not in results)
-        for key, cause in bisect_crashes(left, lambda *args: self._wait(run(*args)), results.__contains__):
+        for key, cause in bisect_crashes(
+            left, lambda *args: self._thread.run(run(*args)), results.__contains__
+        ):
             results[key] = Failure(requests[key].id, "engine", cause)
 
     async def _attempt(
@@ -105,7 +106,7 @@ class Supervisor:
                 self._engine.check_health()
             except UnavailableError as error:
                 await self._drain()
-                await self._shut_down()
+                self._shut_down()
                 self._restarts += 1
                 if self._restarts > _RESTARTS_IN_VAIN:
                     raise VlmtapError(f"stopped because the engine dies on every row: {error}") from None
@@ -117,7 +118,7 @@ class Supervisor:
         if self._under_way:
             await asyncio.wait(self._under_way)
 
-    async def _shut_down(self) -> None:
+    def _shut_down(self) -> None:
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.shutdown()
