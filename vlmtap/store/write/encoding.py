@@ -1,4 +1,4 @@
-"""Records to Arrow. Each is checked as it comes, and the arrays are made once for a whole row group."""
+"""Encodes records as Arrow. Each is checked on arrival, and the arrays are built once for a row group."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -51,7 +51,7 @@ class PendingRows:
         plain = pa.concat_arrays([row.plain for row in self._rows])
         arrays = dict(zip(self._plain_type.names, plain.flatten(), strict=True))
         for number, field in enumerate(self._tap_fields):
-            arrays[field.name] = _array(field.type, [row.taps[number] for row in self._rows])
+            arrays[field.name] = tap_array(field.type, [row.taps[number] for row in self._rows])
         return pa.table(arrays, self._schema)
 
     def _plain(self, record: Record) -> pa.StructArray:
@@ -107,18 +107,25 @@ def _checked(tensor: "torch.Tensor | None", name: str, shape: tuple[int, ...], d
     return (tensor.view(torch.int16) if dtype == "bfloat16" else tensor).numpy()
 
 
-def _array(kind: pa.DataType, cells: Sequence[Any]) -> pa.Array | pa.ChunkedArray:
+def tap_array(kind: pa.DataType, cells: Sequence[Any]) -> pa.Array | pa.ChunkedArray:
+    """Builds one of a tap's Arrow columns from a NumPy array for each record. None becomes null.
+
+    A cell is `[width]` for a fixed-size list, and `[rows]` or `[rows, width]` for a list or for bytes.
+    """
     if pa.types.is_large_binary(kind):
         return pa.chunked_array(map(_blob, cells), kind)
+    missing = pa.array([cell is None for cell in cells], pa.bool_())
     if pa.types.is_fixed_size_list(kind):
         blank = np.zeros(kind.list_size, kind.value_type.to_pandas_dtype())
-        values = np.concatenate([blank if cell is None else cell for cell in cells])
-        return pa.FixedSizeListArray.from_arrays(values, type=kind, mask=pa.array([x is None for x in cells]))
-    values = np.concatenate(cells)
-    offsets = np.cumsum([0, *map(len, cells)], dtype=np.int32)
+        values = np.concatenate([blank if cell is None else cell for cell in cells], dtype=blank.dtype)
+        return pa.FixedSizeListArray.from_arrays(values, type=kind, mask=missing)
+    if not (present := [cell for cell in cells if cell is not None]):
+        return pa.nulls(len(cells), kind)
+    values = np.concatenate(present)
+    offsets = np.cumsum([0, *(0 if cell is None else len(cell) for cell in cells)], dtype=np.int32)
     if values.ndim == 2:
         values = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-    return pa.ListArray.from_arrays(offsets, values)
+    return pa.ListArray.from_arrays(offsets, values, mask=missing).cast(kind)
 
 
 def _blob(values: np.ndarray) -> pa.Array:
