@@ -1,4 +1,4 @@
-"""A prompt's tokens under the options that vLLM's embeddings request has."""
+"""Tokenises a prompt with the options of vLLM's embeddings request, such as truncation."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-import jinja2
-
 from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.preprocess.chat_template import needs_special_tokens, render_chat, tokenizer_of
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.deployments.threads import in_thread
 from vlmtap.errors import BadRequestError
@@ -18,7 +17,7 @@ from vlmtap.types.request import Message, Request
 
 @dataclass(frozen=True)
 class TokenizerOptions:
-    """None leaves a choice as it is on every other route."""
+    """The options of one request. None selects the behaviour of every other route."""
 
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -40,7 +39,7 @@ class Retokenizer:
         self._templating = asyncio.Lock()
 
     async def token_ids(self, request: Request, options: TokenizerOptions) -> list[int] | None:
-        """None if the options leave the request as it is."""
+        """Returns the prompt's new token ids, or None if the options change nothing."""
         token_ids = None
         if request.video or embedding_points(request.taps):
             raise BadRequestError(
@@ -67,38 +66,23 @@ class Retokenizer:
         return layout.token_ids[start : start + most]
 
     def _templated(self, turns: tuple[Message, ...], options: TokenizerOptions) -> list[int]:
-        """With one placeholder for each image."""
+        """Returns the token ids of the chat, with one placeholder for each image."""
         processor = self._processor
-        tokenizer = getattr(processor, "tokenizer", processor)
         opens_answer = options.add_generation_prompt
         if opens_answer is None:
             opens_answer = turns[-1].role != "assistant" and not options.continue_final_message
-        try:
-            text = processor.apply_chat_template(
-                [_as_message(turn, text_only=processor is tokenizer) for turn in turns],
-                tokenize=False,
-                add_generation_prompt=opens_answer,
-                continue_final_message=options.continue_final_message,
-            )
-        except (jinja2.TemplateError, ValueError) as error:
-            raise BadRequestError(f"the model's chat template refuses these messages: {error}") from error
+        text = render_chat(
+            processor,
+            turns,
+            add_generation_prompt=opens_answer,
+            continue_final_message=options.continue_final_message,
+        )
         add_start = options.add_special_tokens
         if add_start is None:
-            starts_itself = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-            add_start = processor is not tokenizer and not starts_itself
-        return tokenizer(text, add_special_tokens=add_start)["input_ids"]
+            add_start = needs_special_tokens(processor, text)
+        return tokenizer_of(processor)(text, add_special_tokens=add_start)["input_ids"]
 
     @cached_property
     def _processor(self) -> Any:
         """Loaded when it is first needed, and not shared with the engine's threads."""
         return self._plan.load_processor(self._plan.load_family())
-
-
-def _as_message(turn: Message, text_only: bool) -> dict[str, Any]:
-    if text_only:
-        return {"role": turn.role, "content": "".join(part for part in turn.content if isinstance(part, str))}
-    parts = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-        for part in turn.content
-    ]
-    return {"role": turn.role, "content": parts}

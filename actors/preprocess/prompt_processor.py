@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import jinja2
 import numpy as np
 import PIL.Image
 import torch
 
 from vlmtap.actors.families import ImageInput, VisionFamily
 from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.preprocess.chat_template import needs_special_tokens, render_chat, tokenizer_of
 from vlmtap.actors.preprocess.files import fetch_media, to_picture
 from vlmtap.actors.preprocess.images import ImagePreprocessor
 from vlmtap.actors.preprocess.layout import PromptLayout
@@ -37,7 +37,7 @@ class PromptProcessor:
         self._family = plan.load_family()
         self._processor = plan.load_processor(self._family)
         self._dtype: torch.dtype = getattr(torch, plan.info.catalog.dtype)
-        self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        self.tokenizer = tokenizer_of(self._processor)
         self._tokenize_chat = CachingTokenizer(self.tokenizer)
         self._special_ids = {
             *self.tokenizer.all_special_ids,
@@ -187,9 +187,7 @@ class PromptProcessor:
         if not turns or slots != count:
             raise BadRequestError(f"the {len(turns)} messages have places for {slots} images, not {count}")
         text = self._expand(self._render(turns, media, template_args), media)
-        starts_itself = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
-        # A plain tokenizer's chat template is the whole prompt; a processor's may leave the start token out.
-        add_start = self._processor is not self.tokenizer and not starts_itself
+        add_start = needs_special_tokens(self._processor, text)
         encoded = self._tokenize_chat(text, add_special_tokens=add_start, return_offsets_mapping=True)
         token_ids, offsets = list(encoded["input_ids"]), encoded["offset_mapping"]
         answers: set[int] = set()
@@ -224,20 +222,13 @@ class PromptProcessor:
         return spans
 
     def _render(self, turns: tuple[Message, ...], media: Media, template_args: dict[str, Any]) -> str:
-        if not (template := self._processor.chat_template):
-            raise BadRequestError("this model has no chat template; send a raw prompt")
-        messages = [{"role": turn.role, "content": self._content(turn, media)} for turn in turns]
+        template = str(self._processor.chat_template)
         options = {"add_generation_prompt": turns[-1].role != "assistant"}
-        options |= {name: value for name, value in template_args.items() if name in str(template)}
-        try:
-            return self._processor.apply_chat_template(
-                messages, tokenize=False, continue_final_message=isinstance(turns[-1], Prefill), **options
-            )
-        except (jinja2.TemplateError, ValueError) as error:
-            raise BadRequestError(f"the model's chat template refuses these messages: {error}") from error
-
-    def _content(self, turn: Message, media: Media) -> object:
-        if self._processor is self.tokenizer:
-            return "".join(map(str, turn.content))
-        slot = {"type": "video" if media.frame_times else "image"}
-        return [{"type": "text", "text": part} if isinstance(part, str) else slot for part in turn.content]
+        options |= {name: value for name, value in template_args.items() if name in template}
+        return render_chat(
+            self._processor,
+            turns,
+            "video" if media.frame_times else "image",
+            continue_final_message=isinstance(turns[-1], Prefill),
+            **options,
+        )
