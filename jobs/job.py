@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 from vlmtap.corpus import Corpus, CorpusSettings, CorpusSource, find_corpus
 from vlmtap.corpus.answer_use import AnswerUse
 from vlmtap.errors import UsageError
-from vlmtap.io.images import IMAGE_POLICY, VIDEO_POLICY
 from vlmtap.jobs.add_taps import see_only_the_prompt
 from vlmtap.jobs.resume.earlier_stores import ID_RULES, check_resumable
 from vlmtap.jobs.rows import rows_to_requests
 from vlmtap.jobs.settings import JobSettings
 from vlmtap.store import Manifest, open_location
 from vlmtap.store.backends.urls import absolute_url
-from vlmtap.store.format.manifest import VIDEO, read_manifest
+from vlmtap.store.format.manifest import read_manifest
+from vlmtap.store.write.new_manifest import build_manifest
 from vlmtap.taps.parser import DEFAULT_TAP, parse_tap
 from vlmtap.types.embedding import embedding_points
 from vlmtap.types.engine_info import EngineInfo
@@ -225,32 +225,25 @@ class Job:
         return tuple(bound.column for bound in info.catalog.bind(self.taps))
 
     def manifest(self, info: EngineInfo) -> Manifest:
-        columns = self.columns(info)
         new_tokens = self.sampling.max_new_tokens or self.ungenerated
         settings = {
-            **info.identity,
-            "taps": {column.name: column.tap for column in columns},
-            **info.catalog.recorded(self.taps, self.edit_settings.edits, self.edit_settings.tensors),
             **self.prompt_settings.model_dump(mode="json"),
             **self.sampling.model_dump(mode="json"),
             "max_new_tokens": new_tokens,
-            "image_policy": IMAGE_POLICY,
             "corpus": self.corpus.layout.reading(),
         }
-        if self.frame_settings:
-            settings[VIDEO] = self.frame_settings.model_dump() | VIDEO_POLICY
         if generation := info.generation.in_effect(new_tokens, self.sampling.temperature):
             settings["generation_config"] = generation
-        branch = self.engine.revision if self.engine else None
-        return Manifest(
-            settings,
-            columns,
-            self.corpus.meta_type,
-            _versions(),
-            info.model_files,
-            branch,
-            architecture=info.catalog.architecture,
+        manifest = build_manifest(
+            info,
+            self.taps,
+            self.columns(info),
+            self.edit_settings,
+            writer_settings=settings,
+            video_settings=self.frame_settings.model_dump() if self.frame_settings else None,
+            meta_type=self.corpus.meta_type,
         )
+        return replace(manifest, versions=_versions(), branch=self.engine.revision if self.engine else None)
 
 
 def _engine_settings(values: dict[str, Any], service: str | None) -> EngineSettings | None:

@@ -13,11 +13,11 @@ from weakref import WeakValueDictionary
 import pyarrow as pa
 
 from vlmtap.errors import BadRequestError, StoreError, UsageError
-from vlmtap.io.images import IMAGE_POLICY, VIDEO_POLICY
 from vlmtap.store import Manifest, ShardTarget, ShardWriter, WriteSession, open_location
 from vlmtap.store.backends.urls import SHORT_RETRY_SECONDS
-from vlmtap.store.format.manifest import VIDEO, read_manifest
+from vlmtap.store.format.manifest import read_manifest
 from vlmtap.store.format.shards import read_row
+from vlmtap.store.write.new_manifest import build_manifest
 from vlmtap.types import wire
 from vlmtap.types.engine_info import EngineInfo
 from vlmtap.types.generation import GenerationConfig
@@ -69,23 +69,15 @@ class NamedStores:
         return wire.Stored(record.id, target.url, f"{target.url}/{writer.name}", created)
 
     def _manifest(self, request: Request, record: Record) -> Manifest:
-        settings: dict[str, object] = {
-            **self._info.identity,
-            "taps": {name: column.tap for name, column in record.columns.items()},
-            **self._info.catalog.recorded(
-                request.taps, request.edit_settings.edits, request.edit_settings.tensors
-            ),
-            "image_policy": IMAGE_POLICY,
-            # A job's shards hold many ids each, so the two kinds of writer must not share a store.
-            "written_by": "service",
-        } | ({VIDEO: VIDEO_POLICY} if request.video else {})
-        meta_type = pa.struct({_DIGEST: pa.string()})
-        return Manifest(
-            settings,
+        return build_manifest(
+            self._info,
+            request.taps,
             tuple(record.columns.values()),
-            meta_type,
-            model_files=self._info.model_files,
-            architecture=self._info.catalog.architecture,
+            request.edit_settings,
+            # A job's shards hold many ids each, so the two kinds of writer must not share a store.
+            writer_settings={"written_by": "service"},
+            video_settings={} if request.video else None,
+            meta_type=pa.struct({_DIGEST: pa.string()}),
         )
 
 
