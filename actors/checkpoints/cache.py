@@ -1,4 +1,7 @@
-"""The cache of converted checkpoints. Its folders fill in two steps, each locked and atomic."""
+"""The cache of converted checkpoints.
+
+A folder is filled in two steps, first the metadata and then the weights. Each is locked and atomic.
+"""
 
 import hashlib
 import json
@@ -22,13 +25,13 @@ _INDEX = "model.safetensors.index.json"
 
 
 class Conversion(Protocol):
-    """A picklable recipe, so that each node of a cluster can fill its own cache."""
+    """Describes how to convert a checkpoint. It is picklable, so each node can fill its own cache."""
 
     def write_metadata(self, folder: Path) -> None:
         """Save the config, the generation config and the processor."""
 
     def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
-        """The weights for the config that `write_metadata` saved."""
+        """Yield the converted weights, for the config that `write_metadata` saved."""
 
 
 def cache_root() -> Path:
@@ -67,7 +70,7 @@ def write_weights(conversion: Conversion, folder: Path, check_sources: Callable[
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             weight_map |= dict.fromkeys(shard.tensors, path.name)
-        check_sources()  # The folder is named after what they held before.
+        check_sources()  # The folder's name is a hash of the sources as they were before converting.
         (staging / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
         # The index goes last: it marks the folder as complete.
         for name in [*set(weight_map.values()), _INDEX]:
@@ -84,7 +87,7 @@ def _has_weights(folder: Path) -> bool:
 
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
-    """Lock `folder`, and give an empty one beside it."""
+    """Lock `folder`, and yield an empty temporary folder beside it."""
     staging = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

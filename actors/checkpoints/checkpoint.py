@@ -1,4 +1,4 @@
-"""The checkpoint that an engine loads."""
+"""`Checkpoint`: the resolved model files that an engine loads."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,7 @@ from vlmtap.types.identity import ModelFiles
 
 @dataclass(frozen=True)
 class Embedder:
-    """The checkpoint's own embedding, if it defines one."""
+    """The embedding that a checkpoint's authors define, if there is one."""
 
     recipe: EmbeddingRecipe | None = None
     heads: dict[str, str] = field(default_factory=dict)
@@ -22,7 +22,7 @@ class Embedder:
     files: tuple[tuple[ModelSource, str], ...] = ()
     """Those heads' files, which each node downloads for itself."""
     refusal: str | None = None
-    """Why an embedding that it defines cannot be made."""
+    """Why vlmtap cannot compute the embedding that the checkpoint defines, if it cannot."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Checkpoint:
     path: str
     """A hub name or an absolute folder from which transformers and vLLM load."""
     revision: str | None
-    """To pass along with `path`."""
+    """The hub commit to load `path` at, or None for a folder."""
     identity: dict[str, Any]
-    """What a store compares before it resumes."""
+    """The values that identify the model. A store compares them before it resumes."""
     suppress_tokens: tuple[int, ...] = ()
     """Ids that a conversion added to the vocabulary, which the original model could not generate."""
     conversion: Conversion | None = None
     sources: dict[str, FileFingerprint] = field(default_factory=dict)
-    """The local files as planning found them, by the setting that names them. A hub's commit needs none."""
+    """Fingerprints of the local files at planning time, by setting. A hub commit needs none."""
     checks_weights: bool = True
     needs_head: bool = True
     """Whether an output head that cannot be loaded stops the engine, or only the requests that read it."""
@@ -48,12 +48,15 @@ class Checkpoint:
         return {setting: files.digests for setting, files in self.sources.items()}
 
     def check_unchanged(self) -> None:
-        """Raise UsageError, naming the file, unless this machine has the files that were planned with."""
+        """Raise UsageError, naming the file, if a local file has changed since planning."""
         for files in self.sources.values():
             files.check_unchanged()
 
     def materialise(self) -> str | None:
-        """Make `path` loadable on this machine. Returns why its output head is of no use, if it is not."""
+        """Download or convert what this machine needs to load `path`, and check the weights.
+
+        Return the reason why the output head is unusable, or None if it is fine.
+        """
         self.check_unchanged()
         for source, name in self.embedder.files:
             source.file(name)

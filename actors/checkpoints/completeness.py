@@ -1,7 +1,7 @@
-"""Holds a checkpoint's tensors against the model that its config describes.
+"""Checks a checkpoint's tensors against the model that its config describes.
 
-vLLM refuses most names that it does not know, but not a linear layer, an embedding or a head that got no
-weights: it runs on whatever that memory held. It also cuts a tensor that is too large.
+vLLM refuses most names that it does not know. But if a linear layer, an embedding or a head gets no weights,
+it runs on uninitialised memory. It also silently truncates a tensor that is too large.
 """
 
 import logging
@@ -39,9 +39,9 @@ def uses_default_loader(engine_args: dict[str, Any]) -> bool:
 
 
 def check_weights(source: ModelSource, needs_head: bool) -> str | None:
-    """Refuse a weight that is missing, misshapen or saved twice over, and name any that is not used.
+    """Refuse weights that are missing, misshapen or saved with two values, and warn of unused ones.
 
-    Returns why the output head must not be used, if it must not.
+    Return the reason why the output head is unusable, or None if it is fine.
     """
     if not (paths := _weight_files(source)):
         return None
@@ -90,7 +90,7 @@ def check_weights(source: ModelSource, needs_head: bool) -> str | None:
 
 
 def _weight_files(source: ModelSource) -> list[Path]:
-    """None for a layout that transformers does not describe, such as Mistral's."""
+    """Return the files to check. There are none for a layout that transformers lacks, such as Mistral's."""
     config = source.json("config.json")
     if model_class(config) is None or config.get("model_type") not in CONFIG_MAPPING:
         return []
@@ -112,7 +112,7 @@ def _weight_files(source: ModelSource) -> list[Path]:
 def _place(
     source: ModelSource, meta_model: MetaModel, paths: list[Path]
 ) -> tuple[dict[str, Places], set[str]]:
-    """Where each weight is, and those that transformers would build out of other tensors."""
+    """Return the location of each weight, and the weights that transformers builds from other tensors."""
     places: dict[str, Places] = defaultdict(list)
     rearranged: set[str] = set()
     unused = []
@@ -137,7 +137,7 @@ def _place(
 
 
 def _quantised_weights(meta_model: MetaModel, paths: list[Path]) -> set[str] | None:
-    """The weights that a quantised checkpoint has. None if its quantiser has split or fused modules."""
+    """Return the names of a quantised checkpoint's weights, or None if modules were split or fused."""
     present: set[str] = set()
     ignored = meta_model.model._keys_to_ignore_on_load_unexpected or ()
     for key in (_PACKED_WEIGHT.sub(".weight", key) for path in paths for key in read_shapes(path)):

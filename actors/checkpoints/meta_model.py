@@ -1,4 +1,4 @@
-"""transformers' model without its weights: what a checkpoint must hold, and what its tensors are called."""
+"""Builds transformers' model on the meta device, to learn the names and shapes of its weights."""
 
 import copy
 from typing import Any
@@ -25,20 +25,20 @@ def is_quantised(config: dict[str, Any]) -> bool:
 class MetaModel:
     def __init__(self, config: transformers.PreTrainedConfig) -> None:
         kind = model_class({"architectures": config.architectures})
-        with torch.device("meta"):  # Another dtype would be the whole process's default meanwhile.
+        with torch.device("meta"):  # Another dtype would become the whole process's default while this runs.
             self.model = kind._from_config(
                 copy.deepcopy(config), dtype=torch.get_default_dtype(), attn_implementation="eager"
             )
         self.tensors: dict[str, torch.Tensor] = self.model.state_dict()
         tied = self.model.all_tied_weights_keys
         self.twins: dict[str, str] = tied | {source: target for target, source in tied.items()}
-        """Each of two tied weights, by the other's name. A checkpoint needs only one."""
+        """Maps each of two tied weights to the other. A checkpoint needs only one of them."""
         transforms = get_model_conversion_mapping(self.model)
         self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
         self._converters = [one for one in transforms if isinstance(one, WeightConverter)]
 
     def name(self, key: str) -> str | None:
-        """Today's name of the tensor that any release saved as `key`, if it loads unchanged."""
+        """Return the model's name for the saved tensor `key`, or None unless it loads unchanged."""
         if self.rearranged_into(key):
             return None
         names = (self._rename(key, renamings, [])[0] for renamings in (self._renamings, []))

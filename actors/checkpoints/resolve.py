@@ -1,4 +1,4 @@
-"""From a user's model settings to a checkpoint that transformers and vLLM can load."""
+"""Resolves a user's model settings to a checkpoint that transformers and vLLM can load."""
 
 import hashlib
 import json
@@ -38,10 +38,11 @@ from vlmtap.types.settings import EngineSettings, ModelSettings
 
 
 def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None = None) -> Checkpoint:
-    """Pin the checkpoint and, if it needs converting, write all but its weights to the cache.
+    """Pin the checkpoint's revision and, if it needs converting, cache everything but its weights.
 
-    `recorded` is the identity of a store or a service, whose hub commits are kept. Its `branch` is the
-    revision that was asked for then: any other but the default one is a request for another model.
+    `recorded` is the identity of an existing store or service, whose hub commits are reused. Its `branch` is
+    the revision that was asked for then. Asking for any other revision but the default one means another
+    model.
     """
     recorded = recorded or {}
     model, adapter = _find_model(settings, recorded)
@@ -113,7 +114,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
 
 
 def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[ModelSource, Adapter | None]:
-    """`revision` is that of what `model` names, which may be the adapter."""
+    """Find the base model and any adapter. `revision` applies to `model`, which may name an adapter."""
     kept = recorded if settings.revision in (None, "main", recorded.get("branch")) else {}
     if settings.adapter not in (None, NO_ADAPTER):
         source = ModelSource.find(
@@ -156,7 +157,7 @@ def _needs_own_code(config: dict[str, Any]) -> bool:
 
 
 def _has_revised_conversation(conversion: Conversion | None) -> bool:
-    """Whether its format has had more than one version. The stores of other models resume under any."""
+    """Whether the model's chat template has had several versions, so that its stores must record one."""
     if isinstance(conversion, JoinedLlava):
         return not conversion.has_own_template()
     if isinstance(conversion, OriginalInternVL):

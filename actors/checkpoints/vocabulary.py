@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, and room for the tokens that a conversion adds."""
+"""Loads and checks a checkpoint's tokenizer, and extends it with the tokens that a conversion adds."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ IMAGE = "<image>"
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 _FEWEST_TOKENS = 16
-"""Without its files, transformers builds a tokenizer of a few placeholders, and does not complain."""
+"""If its files are missing, transformers silently builds a tokenizer of a few placeholders."""
 
 
 def check_vocabulary(name: str, revision: str | None, trust_remote_code: bool) -> None:
@@ -64,7 +64,7 @@ def load_tokenizer(source: ModelSource, decoder: PreTrainedConfig) -> Tokenizers
 
 
 def with_tokens(tokenizer: TokenizersBackend, **named: str) -> TokenizersBackend:
-    """A tokenizer with these special tokens, whose class loads its saved pipeline as it is."""
+    """Add special tokens, in a generic tokenizer class that loads its saved pipeline unchanged."""
     return _wrap(tokenizer.backend_tokenizer, tokenizer, named)
 
 

@@ -1,4 +1,4 @@
-"""Reads weights one file at a time, and never runs code from them."""
+"""Reads and converts weights one file at a time, without running code from them."""
 
 import pickle
 import zipfile
@@ -15,7 +15,7 @@ from vlmtap.errors import UsageError
 
 Tensors = dict[str, torch.Tensor]
 Rule = Callable[[str, torch.Tensor], Tensors]
-"""What one named tensor becomes: nothing, itself, or several."""
+"""Converts one named tensor into zero, one or several named tensors."""
 
 # Older versions of transformers saved these buffers, which follow from the config.
 BUFFERS = (".rotary_emb.inv_freq", ".position_ids")
@@ -46,7 +46,7 @@ def read_tensors(path: Path) -> Tensors:
 
 
 def read_shapes(path: Path) -> dict[str, list[int]]:
-    """Of safetensors, only the header is read."""
+    """Return each tensor's shape. Of a safetensors file, only the header is read."""
     if not _is_safetensors(path):
         return {name: list(tensor.shape) for name, tensor in read_tensors(path).items()}
     try:
@@ -86,7 +86,7 @@ def read_shards(source: ModelSource) -> Iterator[WeightShard]:
 
 
 def decoder_tensor(name: str, tensor: torch.Tensor, vocab_size: int) -> Tensors:
-    """A causal language model's tensor, under its name in a vision-language model."""
+    """Rename a language model's tensor for a vision-language model, and pad it to `vocab_size`."""
     name = f"language_model.{name}"
     if name in _VOCABULARY and len(tensor) < vocab_size:
         # The mean row's logit is the mean logit, so greedy decoding never picks an added token.

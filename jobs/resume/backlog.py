@@ -1,7 +1,7 @@
-"""Which rows of a corpus are not stored yet, and which have changed since they were.
+"""Finds the rows of a corpus that are not stored yet, and those that have changed since.
 
-The ids are joined in the scratch database that also builds a store's index. It has a memory limit and
-spills to disk, so a corpus of any size fits on the driver. Ray tasks compare the stored rows.
+The ids are joined in a scratch database, which has a memory limit and spills to disk, so the driver can
+handle a corpus of any size. Ray tasks compare the stored rows with the corpus.
 """
 
 import heapq
@@ -30,7 +30,7 @@ from vlmtap.store.write.additions import AdditionSession
 from vlmtap.store.write.id_tables import load_rows
 
 PENDING = "pending"
-"""The table of the ids that the job is to store."""
+"""The name of the table of ids that the job has to store."""
 
 _CHANGED_IDS_NAMED = 20
 _ROWS_PREPARED_AGAIN = 3
@@ -38,35 +38,38 @@ _MOVED = "moved"
 _VERDICTS = pa.schema(
     {"id": pa.string(), "verdict": pa.string(), "pickled": pa.large_binary(), "digest": pa.string()}
 )
-"""`pickled` has a relabelled row's `meta`, or a `StoredRow` that could be prepared again. A row whose
-images have moved has one more entry, with its present `digest`."""
+"""The results of comparing rows.
+
+`pickled` holds a relabelled row's `meta`, or a `StoredRow` for the input check. A row whose images have moved
+has one more entry, with its current `digest`.
+"""
 
 
 @dataclass(frozen=True)
 class Backlog:
     rows: int
-    """Rows of the corpus, within the limit."""
+    """The number of rows in the corpus, up to the limit."""
     in_store: int
-    """Distinct ids in the store, from this corpus or not."""
+    """The number of distinct ids in the store, whether or not they are in this corpus."""
     pending: RowSelection
     """The rows that are not stored."""
     changed: RowSelection
-    """The rows that are stored, but with another text or image than they have now."""
+    """The stored rows whose text or image has changed since."""
     first_changed: list[str]
     relabelled: int
-    """Rows that are stored with the same text and image, but with other labels."""
+    """The number of stored rows of which only the labels have changed."""
     unchecked: int
-    """Stored rows that cannot be compared, because the row or its image cannot be read now."""
+    """The number of stored rows that cannot be compared, because the row or its image is unreadable."""
     samples: list[StoredRow]
-    """A few stored rows that have not changed."""
+    """A few unchanged stored rows, for `check_prepared_inputs`."""
     outside: int = 0
-    """Rows of the corpus that the store to add taps to does not have."""
+    """When adding taps, the number of corpus rows that the store does not have."""
     absent: int = 0
-    """Rows of that store that lack the taps, and that the corpus does not have."""
+    """When adding taps, the number of stored rows that lack them and are not in the corpus."""
 
 
 def count_corpus_rows(corpus: Corpus, limit: int | None) -> int:
-    """Refuses an id that appears twice."""
+    """Count the corpus's rows, and refuse an id that appears twice."""
     with open_scratch() as scratch:
         return list_corpus(corpus, limit, scratch, keep_rows=False).count
 
@@ -76,8 +79,8 @@ def find_backlog(
 ) -> Backlog:
     """Compare the corpus's first `limit` rows with the store.
 
-    `new_labels` reads what this leaves in `scratch`. Where taps are added, only the store's unchanged
-    rows can be pending.
+    This leaves tables in `scratch` for `new_labels`. When taps are added, only the store's unchanged rows can
+    be pending.
     """
     listing = list_corpus(corpus, limit, scratch)
     store = session.store if isinstance(session, AdditionSession) else session
@@ -118,14 +121,17 @@ def find_backlog(
 
 
 def new_labels(scratch: ScratchDatabase) -> Iterator[tuple[str, dict[str, Any]]]:
-    """After `find_backlog`: each shard that has relabelled rows, and their new `meta` by id."""
+    """Yield each shard with relabelled rows, and their new `meta` by id. Call `find_backlog` first."""
     relabelled = f"FROM verdicts JOIN stored USING (id) WHERE verdict = '{RowStatus.RELABELLED}'"
     for shard, rows in scratch.grouped(relabelled, "shard"):
         yield shard, {row["id"]: pickle.loads(row["pickled"]) for row in rows}
 
 
 def _compare_stored_rows(scratch: ScratchDatabase, listing: CorpusListing, load: Loader) -> list[StoredRow]:
-    """Make the tables `common`, of the corpus's stored rows, and `statuses`, of those that differ."""
+    """Create the tables `common`, of rows in both corpus and store, and `verdicts`, of those that differ.
+
+    Return a few unchanged rows.
+    """
     rows = f"stored SEMI JOIN {LISTED} USING (id)"
     scratch.create("common", f"SELECT id, digest FROM {rows} QUALIFY row_number() OVER (PARTITION BY id) = 1")
     if scratch.count("moves"):
@@ -153,7 +159,7 @@ def _compare_stored_rows(scratch: ScratchDatabase, listing: CorpusListing, load:
 
 
 def _judge(block: pa.Table, load: Loader) -> pa.Table:
-    """The rows of the block that differ, and a few others that could be prepared again."""
+    """Compare a block with the store. Return the rows that differ, and a few that do not as samples."""
     digests = [RowDigest.parse(digest) for digest in block[DIGEST].to_pylist()]
     block = block.drop_columns(DIGEST)
     refuse_rescaled_images(block, digests, load)

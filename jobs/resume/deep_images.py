@@ -1,4 +1,4 @@
-"""Refuses to continue a store in which version 0.1 scaled an image of more than 8 bits wrongly.
+"""Refuses to resume a store in which an earlier release scaled an image of over 8 bits wrongly.
 
 A store's settings cannot show whether it has such a row, so its images are read.
 """
@@ -23,7 +23,10 @@ _JPEG = b"\xff\xd8"
 
 
 def refuse_rescaled_images(rows: pa.Table, stored: Sequence[RowDigest], load: Loader) -> None:
-    """`stored` has the digest of each of `rows`. Only version 0.1 left out the hash of the content."""
+    """Raise UsageError if one of `rows` was scaled wrongly. `stored` has each row's stored digest.
+
+    Only rows with no content hash can be affected, since the releases that scale correctly record one.
+    """
     old = rows.filter(pa.array([digest.content == UNKNOWN for digest in stored], pa.bool_()))
     may_be_deep = [any(map(_may_be_deep, blobs or ())) for blobs in old["images"].to_pylist()]
     suspects = old.filter(pa.array(may_be_deep, pa.bool_()))

@@ -1,4 +1,4 @@
-"""Refuses to resume a store whose rows were read from the corpus by other rules than this job's."""
+"""Refuses to resume a store whose rows were read from the corpus by different rules."""
 
 from vlmtap.corpus import Corpus
 from vlmtap.corpus.columns.roles import KEY
@@ -11,7 +11,7 @@ from vlmtap.store.format.parquet import list_parquet
 from vlmtap.store.format.shards import SHARDS
 
 ID_RULES = {"row_ids": "2"}
-"""Recorded among a store's versions. Without it, the store's ids may hold the credentials of URLs."""
+"""The version of the id rules, which a store records. Without it, ids may hold URLs' credentials."""
 
 
 def check_resumable(url: str, stored: Manifest, corpus: Corpus) -> None:
@@ -27,7 +27,10 @@ def check_resumable(url: str, stored: Manifest, corpus: Corpus) -> None:
 
 
 def _other_input(stored: dict[str, str], layout: CorpusLayout) -> str | None:
-    """Explains the differences that arise without a change to the command. The manifest reports the rest."""
+    """Explain a difference in how the corpus is read that arises even with an unchanged command.
+
+    Other differences are reported when the manifests are compared.
+    """
     current, settings = layout.reading(), layout.settings
     if (name := stored.get("answer_column")) and not (layout.columns.answer or settings.answer_column):
         return (

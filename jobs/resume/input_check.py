@@ -1,7 +1,7 @@
-"""Checks that a resumed job's engine prepares a stored row as the first job's did.
+"""Checks that a resumed job preprocesses a stored row exactly as the first job did.
 
-Equal settings do not ensure that. Another release of transformers, Pillow or vlmtap can tokenise, decode
-or resize differently.
+Equal settings do not ensure that. Another release of transformers, Pillow or vlmtap can tokenise, decode or
+resize differently.
 """
 
 import logging
@@ -29,7 +29,7 @@ class StoredRow:
     row: pa.Table
     digest: RowDigest
     worth: int
-    """Higher for a row that tests more of the preparation."""
+    """The row's rank as a sample. It is higher if the row exercises more of the preprocessing."""
     shard: str = ""
 
     @property
@@ -44,7 +44,10 @@ def check_prepared_inputs(
     prepare: Callable[[Request], PreparedInput],
     versions: Mapping[str, Any],
 ) -> None:
-    """Raise UsageError if a sample's token ids or pixels differ. `versions` are of this job's libraries."""
+    """Raise UsageError if a sample's token ids or pixels differ from the stored ones.
+
+    `versions` has this job's library versions, for the message.
+    """
     for sample in samples:
         requests, _ = load(sample.row)
         for request in requests:

@@ -1,7 +1,7 @@
-"""Puts a job's corrections into a store: new labels, and the successors of changed rows.
+"""Applies a job's corrections to a store: new labels, and replacements for changed rows.
 
-`--redo-changed` writes successors into `_redo/`, where no reader looks. They replace the old rows only once
-they are complete there, so a kill at any moment leaves either the old row or the new one.
+`--redo-changed` writes the replacements into `_redo/`, which readers ignore. They replace the old rows only
+once they are complete there, so a kill at any moment leaves either the old row or the new one.
 """
 
 from collections import defaultdict
@@ -25,7 +25,10 @@ def update_labels(session: WriteSession, labels_by_shard: Iterable[tuple[str, di
 
 
 def apply_replacements(session: WriteSession) -> list[str]:
-    """Move the rows of `_redo/` into the store. Names a tap of each addition, which those rows now lack."""
+    """Move the rows of `_redo/` into the store.
+
+    Return the name of one tap from each set of added taps, which the new rows lack.
+    """
     target, waiting = session.target, session.shards(REPLACEMENTS)
     if not waiting:
         return []
@@ -43,7 +46,10 @@ def apply_replacements(session: WriteSession) -> list[str]:
 
 
 def remove_added_taps(scratch: ScratchDatabase, table: str, store: ShardTarget) -> list[str]:
-    """A new row must not inherit the added taps of an older one. Names a tap of each addition."""
+    """Delete the added taps of the ids in `table`, so that a new row does not inherit an old row's.
+
+    Return the name of one tap from each set of added taps.
+    """
     additions = read_additions(store.url, store.manifest)
     for addition in additions:
         with WriteSession(addition.url, addition.manifest) as session:

@@ -1,4 +1,4 @@
-"""Whether a stored row is still the corpus's row of that id."""
+"""Compares stored rows with the corpus's current rows of the same ids, by their digests."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,20 +19,23 @@ FETCH_THREADS = 16
 class RowStatus(StrEnum):
     SAME = "same"
     UNCHECKED = "unchecked"
-    """The row or its image cannot be read now, so the stored row stands."""
+    """The row or its image cannot be read now, so the stored row is kept."""
     RELABELLED = "relabelled"
-    """Only the corpus's own columns differ, so the features hold."""
+    """Only the corpus's own columns differ, so the features are still valid."""
     CHANGED = "changed"
 
 
 class Comparison(NamedTuple):
     verdict: RowStatus
     moved: RowDigest | None = None
-    """The row's present digest, if its images have the stored content but another place or version."""
+    """The row's current digest, if its images are unchanged but have a new location or version."""
 
 
 def compare_rows(rows: pa.Table, stored: Sequence[RowDigest], load: Loader) -> list[Comparison]:
-    """A verdict for each row. An image is fetched only if its place, modification time or ETag differs."""
+    """Compare each row with its stored digest.
+
+    An image is fetched only if its location, modification time or ETag differs.
+    """
     readable = {number: row for number, row in enumerate(rows.to_pylist()) if row["error"] is None}
     current = dict(zip(readable, row_digests(list(readable.values())), strict=True))
     in_doubt = [number for number, now in current.items() if _needs_content(stored[number], now)]
@@ -86,7 +89,7 @@ def _verdict(was: RowDigest, now: RowDigest) -> RowStatus:
 
 
 def _verdict_without_content(was: RowDigest, now: RowDigest) -> RowStatus:
-    """For a row of version 0.1, which kept no hash of the images."""
+    """Compare a row of an older store, whose digest has no hash of the images."""
     relabelled = differ(was.labels, now.labels)
     if _agree(was.sizes, now.sizes):
         return RowStatus.RELABELLED if relabelled else RowStatus.SAME

@@ -1,1 +1,1 @@
-"""Reading bytes from files, object stores and URLs. Corpora and stores are both built on it."""
+"""Reads bytes from files, object stores and URLs, and decodes images, for corpora and stores."""

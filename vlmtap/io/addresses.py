@@ -17,7 +17,7 @@ _NAT64 = ip_network("64:ff9b::/96")
 
 
 def is_allowed_host(url: Url, hosts: Sequence[str]) -> bool:
-    """Whether the URL matches one of HOST[:PORT] or *.DOMAIN. Without a port, only the scheme's own does."""
+    """Whether the URL matches a HOST[:PORT] or *.DOMAIN pattern. No port means the scheme's default."""
     if url.scheme not in DEFAULT_PORTS:
         return False
     port = DEFAULT_PORTS[url.scheme] if url.port is None else url.port
@@ -50,7 +50,7 @@ def refusal(address: str, redirected_from_public: bool) -> str | None:
 
 
 def _parsed(address: str) -> IPv4Address | IPv6Address:
-    """An IPv4 address that is written as IPv6 counts as the IPv4 address."""
+    """Parse an address, and unwrap an IPv4 address that is written as IPv6."""
     parsed = ip_address(address)
     if isinstance(parsed, IPv4Address):
         return parsed

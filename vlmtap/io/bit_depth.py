@@ -1,4 +1,4 @@
-"""Images with more than 8 bits a sample: which value is white, and how they become 8 bits."""
+"""Converts images with more than 8 bits per sample to 8 bits, by finding which value is white."""
 
 import re
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ class BitDepth:
     white: int | None = None
     """The largest possible value, among the values as Pillow decodes them."""
     significant_bits: int | None = None
-    """A PNG's. Its values may or may not have been scaled up to 16 bits."""
+    """A PNG's sBIT depth. Its values may or may not have been scaled up to 16 bits."""
     inverted: bool = False
-    """Zero is white. Pillow undoes that only up to 8 bits."""
+    """Whether zero is white. Pillow corrects that only for images of up to 8 bits."""
     deep_colour: bool = False
-    """Pillow keeps only the upper 8 bits of these 16."""
+    """Whether the image has 16-bit colour, of which Pillow keeps only the upper 8 bits."""
 
 
 def is_deep_grey(image: Image.Image) -> bool:
@@ -33,7 +33,7 @@ def is_deep_grey(image: Image.Image) -> bool:
 
 
 def declared_depth(image: Image.Image, data: bytes = b"") -> BitDepth:
-    """From an image that is not loaded yet, and its file if that is at hand."""
+    """Read the depth from an image that is not loaded yet, and from its file's bytes if given."""
     decoder = str([tile.args for tile in getattr(image, "tile", ())[:1]])
     if not is_deep_grey(image):
         return BitDepth(deep_colour=bool(re.search(r";16[BLN]", decoder)))
@@ -50,7 +50,7 @@ def declared_depth(image: Image.Image, data: bytes = b"") -> BitDepth:
 
 
 def to_8_bits(image: Image.Image, depth: BitDepth, white_level: int | None) -> Image.Image:
-    """Scales deep grey, which Pillow's `convert` would clip to white."""
+    """Scale a greyscale image of more than 8 bits to 8 bits. Pillow's `convert` would clip it."""
     values = np.asarray(image)
     known = _declared_white(values, depth) or white_level
     white = known or (1 if image.mode == "F" else _FULL)

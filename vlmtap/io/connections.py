@@ -22,7 +22,7 @@ from vlmtap.io.addresses import DEFAULT_PORTS
 from vlmtap.io.credentials import redact
 
 on_socket: ContextVar[Callable[[Any], None]] = ContextVar("on_socket")
-"""Set for the length of a download. It is given each socket before the wait for a reply begins."""
+"""A callback, set during a download, that receives each socket before the wait for a reply."""
 
 
 class _ReportsSocket(HTTPConnection):
@@ -66,7 +66,7 @@ def resolve(host: str) -> tuple[str, ...]:
 
 @cached(TTLCache(1024, ttl=30), lock=threading.Lock())
 def resolve_behind_proxy(host: str) -> tuple[str, ...]:
-    """No address at all on a closed network, where only the proxy can look up public names."""
+    """Like `resolve`, but return no addresses on a closed network, where only the proxy resolves names."""
     try:
         return resolve(host)
     except socket.gaierror:
@@ -76,7 +76,10 @@ def resolve_behind_proxy(host: str) -> tuple[str, ...]:
 def send(
     url: Url, addresses: Sequence[str], proxy: str | None, headers: Mapping[str, str], timeout: float
 ) -> urllib3.BaseHTTPResponse:
-    """A GET whose body is left unread. The name is not looked up again, since the answer could differ."""
+    """Send a GET to one of `addresses`, and return the response with its body unread.
+
+    The host name is not looked up again, because the answer could differ from the one that was checked.
+    """
     options: dict[str, Any] = {
         "headers": {**headers, "Host": str(url.netloc)},
         "timeout": timeout,

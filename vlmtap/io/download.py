@@ -55,7 +55,7 @@ class _TransientError(Exception):
 
 
 def download(url: str, policy: DownloadPolicy | None = None) -> bytes:
-    """The file at the URL, or a `BadRequestError` whose message holds none of the URL's credentials."""
+    """Download a file. A failure raises `BadRequestError`, with no credentials in its message."""
     return Download(url, policy or DEFAULT_POLICY).read()
 
 

@@ -37,7 +37,7 @@ def fetch(blob: Mapping[str, Any]) -> bytes:
 
 
 def _read_zip_member(location: str, offset: int, size: int, crc: int, limit: int) -> bytes:
-    """Up to `limit` bytes of a member. `zipfile` would first read the whole directory, for each image."""
+    """Read up to `limit` bytes of a member. `zipfile` would read the whole directory for each image."""
     try:
         method, name_size, extra_size = _ZIP_HEADER.unpack(read_range(location, offset, _ZIP_HEADER.size))
         data = read_range(location, offset + _ZIP_HEADER.size + name_size + extra_size, min(size, limit))

@@ -10,7 +10,7 @@ PQ, HLG = 16, 18
 
 
 def is_hdr(data: bytes) -> bool:
-    """For AVIF, HEIC and PNG. A photo with a gain map is not HDR, since its primary picture is SDR."""
+    """Whether an AVIF, HEIC or PNG file is HDR. One with a gain map is not: its primary image is SDR."""
     if data[4:8] != b"ftyp":
         return transfer_function(data) in (PQ, HLG)
     return any(

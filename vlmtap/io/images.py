@@ -1,4 +1,4 @@
-"""The one image policy. Files, archives, URLs and HTTP bodies all become pixels here."""
+"""Decodes images to RGB pixels, by the same rules whether they come from files, URLs or requests."""
 
 import io
 import struct
@@ -30,7 +30,7 @@ IMAGE_POLICY: dict[str, Any] = {
 }
 
 VIDEO_POLICY: dict[str, Any] = {"frames_chosen": "by timestamp"}
-"""A store of videos records it, so that frames which were chosen in another way are never added to it."""
+"""Recorded in a store of videos, so that frames chosen by another rule are never added to it."""
 
 # Pillow also knows formats that hand the bytes to another program, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
@@ -48,9 +48,9 @@ _TURNS = {
 
 
 def decode_image(data: bytes, white_level: int | None = None) -> np.ndarray:
-    """An image file's upright `[height, width, 3]` uint8 RGB pixels, or `BadRequestError`.
+    """Decode a file to upright `[height, width, 3]` uint8 RGB pixels, or raise `BadRequestError`.
 
-    `white_level` is the value of white in deep grey whose file declares no depth.
+    `white_level` is the value of white in a greyscale image of over 8 bits that declares no depth.
     """
     with _opened(data) as image:
         _refuse_hdr(data)
@@ -61,12 +61,12 @@ def decode_picture(data: bytes, white_level: int | None = None) -> Image.Image:
     with _opened(data) as image:
         _refuse_hdr(data)
         picture = _upright_rgb(image, declared_depth(image, data), white_level).copy()
-    picture.info.clear()  # Or a processor could turn it once more.
+    picture.info.clear()  # Otherwise a processor could apply the EXIF rotation again.
     return picture
 
 
 def to_file(image: Image.Image) -> bytes:
-    """Lossless, with its mode, depth and orientation, so that it is treated as its own file would be."""
+    """Encode an image losslessly, with its mode, depth and orientation, so it decodes as its file would."""
     _refuse_hdr(_source_file(image))
     file, depth, tags = io.BytesIO(), declared_depth(image), image.getexif()
     if depth.white:
@@ -79,7 +79,7 @@ def to_file(image: Image.Image) -> bytes:
 
 
 def picture_to_image(image: Image.Image) -> np.ndarray | bytes:
-    """An open image as a request holds it: RGB pixels, or a file if the engine's white level may apply."""
+    """Convert a PIL image for a request: to RGB pixels, or to a file if `white_level` may apply."""
     if not is_deep_grey(image):
         _refuse_hdr(_source_file(image))
         return np.array(_upright_rgb(image, BitDepth(), None))
@@ -88,7 +88,7 @@ def picture_to_image(image: Image.Image) -> np.ndarray | bytes:
 
 
 def depth_changes_pixels(data: bytes) -> bool:
-    """Whether scaling a file from all of its 16 bits, with zero as black, gives another picture than ours."""
+    """Whether the declared depth changes the image, compared with scaling all 16 bits with 0 as black."""
     try:
         with _opened(data) as image:
             if is_hdr(data):
@@ -106,13 +106,13 @@ def depth_changes_pixels(data: bytes) -> bool:
 
 
 def _refuse_hdr(data: bytes) -> None:
-    """Pillow keeps only 8 of its bits, which are too few to tone-map."""
+    """Refuse an HDR image. Pillow keeps only 8 of its bits, which are too few to tone-map."""
     if is_hdr(data):
         raise BadRequestError("the image is HDR (PQ or HLG), and would look washed out; convert it to SDR")
 
 
 def _source_file(image: Image.Image) -> bytes:
-    """The file of an image that may be HDR. Once Pillow has loaded its pixels, it has none."""
+    """Return the file of an image that may be HDR, or b"" once Pillow has loaded it and dropped the file."""
     file = getattr(image, "fp", None)
     if image.format not in ("AVIF", "HEIF", "PNG") or file is None or getattr(file, "closed", False):
         return b""
@@ -147,7 +147,10 @@ def pixel_count(data: bytes) -> int:
 
 
 def check_thinness(images: Iterable[object]) -> None:
-    """The files and arrays of one request are processed together, so they share the limit on thinness."""
+    """Refuse a request whose long, thin images together exceed the limit on the aspect ratio.
+
+    A request's images are processed together, so their memory adds up.
+    """
     aspects = []
     for image in images:
         if isinstance(image, bytes):
@@ -163,7 +166,7 @@ def check_thinness(images: Iterable[object]) -> None:
 
 
 def check_padding(pictures: Iterable[Image.Image]) -> None:
-    """For a processor that pads each picture to a square before it scales it down."""
+    """Refuse pictures that would take too much memory in a processor that pads them to squares."""
     padding = sum(max(picture.size) ** 2 - picture.width * picture.height for picture in pictures)
     if padding > _MAX_PADDING:
         raise TooLargeError(
@@ -173,12 +176,12 @@ def check_padding(pictures: Iterable[Image.Image]) -> None:
 
 
 def array_to_image(pixels: np.ndarray) -> np.ndarray | bytes:
-    """An array as a request holds it. See `picture_to_image`."""
+    """Convert an array for a request, as `picture_to_image` does a PIL image."""
     return picture_to_image(array_to_picture(pixels))
 
 
 def array_to_picture(pixels: np.ndarray) -> Image.Image:
-    """From `[height, width]` or `[height, width, channels]` pixels."""
+    """Convert `[height, width]` or `[height, width, channels]` pixels to a PIL image."""
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[:, :, 0]
     grey = pixels.ndim == 2 and pixels.dtype in (np.uint8, np.uint16, np.bool_)

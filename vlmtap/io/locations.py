@@ -33,7 +33,7 @@ class FileInfo(NamedTuple):
 
 
 Listing = Iterator[tuple[str, FileInfo | None]]
-"""Relative names. Only remote files have their info, which their listing gives at no cost."""
+"""Pairs of a relative name and its info. Only remote files have info, which their listing includes."""
 
 
 class MissingFileError(UsageError):
@@ -50,7 +50,7 @@ def is_remote(location: str) -> bool:
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a relative path passes through something that only the operating system wants."""
+    """Whether a relative path has a hidden part, such as `.git` or `__MACOSX`."""
     return any((part[:1] == "." and part not in (".", "..")) or part in _CLUTTER for part in name.split("/"))
 
 
@@ -77,7 +77,7 @@ def resolve(root: str, reference: str) -> str:
 
 @contextmanager
 def short_retries() -> Iterator[None]:
-    """Reports an S3 outage within seconds. A running job waits for two minutes instead."""
+    """Within this context, report an S3 outage in seconds rather than retrying for two minutes."""
     token = _retry_seconds.set(3.0)
     try:
         yield
@@ -108,7 +108,7 @@ def is_folder(location: str) -> bool:
 
 
 def children(folder: str) -> Listing:
-    """What lies directly in a folder and is not hidden, in no set order. A subfolder ends with a slash."""
+    """List a folder's entries that are not hidden, in any order. A subfolder's name ends with a slash."""
     found = _remote_children(folder) if is_remote(folder) else _local_children(folder)
     return (child for child in found if not is_hidden(child[0]))
 
@@ -153,7 +153,7 @@ def read_range(location: str, offset: int, size: int) -> bytes:
 
 
 class _RemoteFile(io.RawIOBase):
-    """Explains a back end's errors, so that a parser does not report a broken connection as damage."""
+    """Wraps a remote file's errors, so that a parser does not mistake a lost connection for damage."""
 
     def __init__(self, location: str, file: Any) -> None:
         self._location, self._file = location, file
@@ -235,7 +235,7 @@ def _leads_back(link: str) -> bool:
 
 
 def _shown(location: str) -> str:
-    """A manifest's cell need not be a path at all, so it may be very long."""
+    """Shorten and redact a location for a message. A manifest's cell may be very long."""
     return redact(location if len(location) <= 300 else f"{location[:300]}...")
 
 

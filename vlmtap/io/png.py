@@ -1,4 +1,4 @@
-"""The chunks of a PNG file that Pillow does not read, or cannot."""
+"""Parses the PNG chunks that Pillow ignores or cannot handle."""
 
 import zlib
 from collections.abc import Iterator
@@ -20,10 +20,10 @@ def transfer_function(data: bytes) -> int | None:
 
 
 def without_large_text_chunks(data: bytes) -> bytes:
-    """A file less the colour profile and the notes that do not affect its pixels, if it is a PNG.
+    """Strip a PNG's colour profile and the text chunks that do not affect its pixels.
 
-    Pillow takes a PNG for damaged if one of these unpacks to over 1 MB. Its limit is a global, which
-    belongs to the program that imports vlmtap.
+    Pillow reports a PNG as damaged if one of these unpacks to over 1 MB. That limit is a global, which
+    belongs to the program that imports vlmtap. Other files are returned unchanged.
     """
     kept, position, room = [], 0, PngImagePlugin.MAX_TEXT_CHUNK
     for kind, body, start in _chunks(data):
@@ -53,5 +53,5 @@ def _unpacked_size(kind: bytes, note: bytes, most: int) -> int:
     packed = note[1:] if kind == b"zTXt" else note[2:].split(b"\0", 2)[-1]
     try:
         return len(zlib.decompressobj().decompress(packed, most))
-    except zlib.error:  # Pillow passes over such a note.
+    except zlib.error:  # Pillow ignores such a chunk.
         return 0

@@ -1,4 +1,4 @@
-"""The image policy for video: a decoded frame becomes the RGB pixels that a player would show."""
+"""Converts a decoded video frame to the RGB pixels that a player would show."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -24,21 +24,21 @@ _BT2020_TO_BT709 = np.array(
 
 @dataclass(frozen=True)
 class Display:
-    """The size at which all frames of a video are shown, before they are turned."""
+    """The size at which all frames of a video are shown, before any rotation."""
 
     width: int
     height: int
 
     @classmethod
     def of(cls, stream: Any) -> Self:
-        """Call it before decoding, which changes the stream's size to that of the latest frame."""
+        """Read a stream's size. Call this before decoding, which changes it to that of the latest frame."""
         if (codec := stream.codec_context) is None:
             raise BadRequestError("FFmpeg has no decoder for the video's codec; convert it to H.264")
         _check_dolby_vision(codec.coded_side_data.get("dovi_conf"))
         return cls(round(codec.width * (stream.sample_aspect_ratio or 1)), codec.height)
 
     def pixels(self, frame: Any) -> np.ndarray:
-        """`[height, width, 3]` uint8."""
+        """Return a frame's upright `[height, width, 3]` uint8 RGB pixels."""
         # With more threads PyAV would keep a pool of them, on which a later fork of this process hangs.
         options: dict[str, Any] = {"threads": 1}
         if (frame.width, frame.height) != (self.width, self.height):
@@ -50,7 +50,10 @@ class Display:
 
 
 def _check_dolby_vision(configuration: bytes | None) -> None:
-    """Most profiles add to an ordinary video. The others have a colour space that FFmpeg takes for YUV."""
+    """Refuse the Dolby Vision profiles whose colour space FFmpeg mistakes for YUV.
+
+    The other profiles only add data to an ordinary video.
+    """
     if configuration is None:
         return
     profile, compatible_with = configuration[2], configuration[7]
@@ -99,7 +102,10 @@ def _tone_mapped(codes: np.ndarray, transfer: int, primaries: int) -> np.ndarray
 
 @cache
 def _light_of_codes(transfer: int) -> np.ndarray:
-    """The curves of ITU-R BT.2100. For PQ, 1 is reference white; for HLG, it is the scene's peak."""
+    """Return a table from 16-bit codes to linear light, by the curves of ITU-R BT.2100.
+
+    For PQ, 1 is reference white. For HLG, it is the scene's peak.
+    """
     signal = np.linspace(0, 1, 2**16)
     if transfer == HLG:
         upper = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12

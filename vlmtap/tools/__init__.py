@@ -1,1 +1,1 @@
-"""What the `doctor` and `search` commands do."""
+"""The implementations of the `doctor` and `search` commands."""

@@ -4,7 +4,10 @@ import json
 from dataclasses import dataclass
 
 VERSION = 2
-"""Stores record it. Raise it, and the cache's format, when a template gives other text than before."""
+"""The templates' version, which stores record.
+
+Raise it, and `_FORMAT` in cache.py, when a template's output changes.
+"""
 
 # Turns each message's parts into one string, with a token and a line break for an image.
 _FLATTEN = """\
@@ -67,16 +70,16 @@ class ImageTokenFormat:
     image_token: str = "<image>"
     video_token: str | None = None
     lone_first: bool = False
-    """A turn's only image moves to its front, and the text loses the white space around it."""
+    """Whether a turn's only image moves to its front, and the text is stripped of white space."""
     adjacent: bool = False
-    """Images that follow each other have no line break between them."""
+    """Whether consecutive images have no line break between them."""
 
 
 LLAVA = ImageTokenFormat(lone_first=True)
 
 
 def with_images(template: str, placement: ImageTokenFormat) -> str:
-    """Let a text model's template take messages with images."""
+    """Wrap a text model's chat template, so that it accepts messages with images."""
     constants = _constants(
         IMAGE=placement.image_token,
         VIDEO=placement.video_token or placement.image_token,
@@ -87,7 +90,7 @@ def with_images(template: str, placement: ImageTokenFormat) -> str:
 
 
 def vicuna(system: str, placement: ImageTokenFormat, opening: str = "ASSISTANT:", end: str = "") -> str:
-    """`end` follows an answer. If it is empty, the tokenizer's end token does."""
+    """Return Vicuna's template. `end` follows an answer, and defaults to the tokenizer's end token."""
     return with_images(_constants(SYSTEM=system, OPENING=opening, END=end) + _SYSTEM + _VICUNA, placement)
 
 

@@ -21,7 +21,7 @@ _NOT_INHERITED = {"architectures", "transformers_version", "id2label", "label2id
 
 
 def decoder_config(model_type: str, settings: dict[str, Any]) -> PreTrainedConfig:
-    """Keep those of `settings` that a decoder of this type has, out of a config that mixes in others."""
+    """Build a decoder's config from those of `settings` that `model_type` has, ignoring the others."""
     kind = CONFIG_MAPPING[model_type]
     known = ({field.name for field in fields(kind)} | _OLD_SPELLINGS) - _NOT_INHERITED
     return kind(**{key: value for key, value in settings.items() if key in known})
@@ -64,7 +64,7 @@ def save_llava(
 
 
 def llava_config(tiles: list[list[int]] | None = None, **settings: Any) -> PreTrainedConfig:
-    """`tiles` lists the (height, width) grids of an any-resolution model."""
+    """Return a LLaVA config, or a LLaVA-NeXT one if `tiles` lists its (height, width) resolutions."""
     if tiles is None:
         return LlavaConfig(architectures=["LlavaForConditionalGeneration"], **settings)
     architectures = ["LlavaNextForConditionalGeneration"]

@@ -1,4 +1,4 @@
-"""InternLM2, the decoder of several InternVL sizes. It is a Llama under other names."""
+"""Converts InternLM2, the decoder of several InternVL sizes. It is a Llama with other tensor names."""
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
@@ -37,7 +37,7 @@ def llama_tensors(name: str, tensor: torch.Tensor, kv_heads: int, head_size: int
 
 
 def load_internlm2_tokenizer(source: ModelSource) -> TokenizersBackend:
-    """Built from the SentencePiece model, because the checkpoint's own tokenizer class is remote code."""
+    """Build the tokenizer from its SentencePiece model, since its own class is remote code."""
     path = source.file("tokenizer.model")
     if path is None:
         raise UsageError(f"{source.name!r} has no tokenizer.model; copy it from the base checkpoint")

@@ -1,4 +1,4 @@
-"""A vision tower, a projector file and a plain language model, joined into one LLaVA."""
+"""Joins a vision tower, a projector file and a plain language model into one LLaVA checkpoint."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

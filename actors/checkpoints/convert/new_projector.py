@@ -1,4 +1,4 @@
-"""A LLaVA in transformers' layout, with its projector replaced."""
+"""Replaces the projector of a LLaVA checkpoint that is in transformers' layout."""
 
 import shutil
 from collections.abc import Iterator

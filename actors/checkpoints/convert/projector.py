@@ -1,4 +1,4 @@
-"""A LLaVA projector: linear, or two layers around an activation."""
+"""Reads a LLaVA projector's weights: one linear layer, or two with an activation between them."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ _NAME = re.compile(
 
 
 def layer_name(name: str) -> str | None:
-    """`linear_1.weight` and the like, or None for a tensor that is no part of such a projector."""
+    """Return a projector tensor's standard name, such as `linear_1.weight`, or None for other tensors."""
     match = _NAME.fullmatch(name)
     if match is None:
         return None

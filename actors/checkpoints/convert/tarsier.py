@@ -1,4 +1,7 @@
-"""Tarsier keeps its weights. Its prompt format and part of its preprocessing exist only in its code."""
+"""Converts Tarsier, adding the prompt format and preprocessing that exist only in its authors' code.
+
+Its weights stay as they are.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""A CLIP or SigLIP vision tower, alone or as half of a contrastive model."""
+"""Reads a CLIP or SigLIP vision tower, either alone or as the vision half of a contrastive model."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""An embedding checkpoint that holds a model without its output head, or inside a class of its own."""
+"""Converts an embedding checkpoint that lacks its output head, or wraps the model in its own class."""
 
 import json
 import shutil
@@ -36,7 +36,7 @@ TOKEN_HEADS = {
     "ColQwen2_5": "custom_text_proj.",
     "ColIdefics3": "linear.",
 }
-"""By architecture, the linear layer that makes a vector of each token."""
+"""For each architecture, the prefix of the linear layer that projects each token to its vector."""
 
 _WHOLE_MODELS = {**MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 
@@ -100,7 +100,7 @@ class UnwrappedEmbedder:
 
 
 def _write_plain_processor(folder: Path, config: Any) -> None:
-    """A retrieval processor would write its own prompt around every text."""
+    """Save the model's ordinary processor, since a retrieval one wraps every text in its own prompt."""
     for path in folder.glob("*_config.json"):
         settings = json.loads(path.read_bytes())
         kept = settings.keys() - {"processor_class", "visual_prompt_prefix", "query_prefix"}

@@ -1,4 +1,4 @@
-"""What an embedding checkpoint's authors define, known by its files or else by its name."""
+"""Detects an embedding checkpoint by its files or its name, and returns its authors' recipe."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,7 @@ _QUERY_PADDING = 10
 def find_embedder(
     model: ModelSource, adapter: ModelSource | None, config: dict[str, Any], folder: str
 ) -> Embedder:
-    """`folder` is the checkpoint's, once it is converted."""
+    """Return the checkpoint's own embedding, if any. `folder` is its path after any conversion."""
     architectures, named = config.get("architectures") or [""], adapter or model
     name = Path(named.name).name.lower()
     if architectures[0] in TOKEN_HEADS:
@@ -63,7 +63,7 @@ def _qwen3_vl_embedding() -> EmbeddingRecipe:
 
 
 def _gme(config: dict[str, Any]) -> EmbeddingRecipe:
-    """Its code resizes twice, and calls the decoder without the image's grid, so the positions are flat."""
+    """Return GME's recipe. Its code resizes twice, and uses 1-D positions since it omits the image grid."""
     turns = "<|im_start|>system\n{instruction}<|im_end|>\n<|im_start|>user\n{images}{text}<|im_end|>\n"
     template = f"{turns}<|im_start|>assistant\n<|endoftext|>"
     wording = PromptTemplates(template, template, template, "You are a helpful assistant.")
@@ -92,7 +92,10 @@ def _e5_v() -> EmbeddingRecipe:
 
 
 def _vlm2vec(model_type: str) -> EmbeddingRecipe:
-    """With no start-of-image token in its prompts, its Qwen2-VL finds no image to give positions to."""
+    """Return VLM2Vec's recipe.
+
+    Its prompts have no start-of-image token, so its Qwen2-VL finds no image and uses 1-D positions.
+    """
     asking = "{images} Represent the given image"
     document = PromptTemplates("{text}", f"{asking}.", f"{asking} with the following question: {{text}}")
     query = replace(
@@ -109,7 +112,10 @@ def _vlm2vec(model_type: str) -> EmbeddingRecipe:
 
 
 def _late_interaction(model: ModelSource, architecture: str) -> EmbeddingRecipe:
-    """Images keep Qwen-VL's positions, as in colpali-engine. transformers 5's port of it drops them."""
+    """Return the recipe of a ColPali-style model, which has a vector for each token.
+
+    Images keep Qwen-VL's rotary positions, as in colpali-engine. The port in transformers 5 drops them.
+    """
     if architecture == "ColQwen2ForRetrieval":  # transformers' own; the others are colpali-engine's.
         saved = model.json("processor_config.json")
         padding = model.json("tokenizer_config.json").get("pad_token") or "<|endoftext|>"

@@ -1,4 +1,4 @@
-"""The sentence-transformers layout: `modules.json`, and the files that it points to."""
+"""Reads an embedding recipe from sentence-transformers' `modules.json` and the files that it lists."""
 
 import json
 from dataclasses import replace
@@ -18,7 +18,10 @@ _FOLLOWED = {"max_seq_length", "modality_config", "processing_kwargs", "module_o
 
 
 def read_sentence_transformers(source: ModelSource) -> Embedder | None:
-    """Raises a UsageError for a list whose result would not be sentence-transformers'."""
+    """Return the embedding that `modules.json` defines, or None if there is no such file.
+
+    Raise UsageError if vlmtap cannot reproduce sentence-transformers' result.
+    """
     if (path := source.file(MODULE_LIST)) is None:
         return None
     try:
@@ -91,7 +94,7 @@ def _prompts(source: ModelSource, pooling: dict[str, Any]) -> EmbeddingRecipe:
         raise UsageError(f"it sets {unfollowed[0]}, which vlmtap does not follow")
 
     def wording(*names: str) -> PromptTemplates:
-        """With no prompt for either role, it is meant for plain `encode`, which takes the default."""
+        """Use the first of these prompts. With no query or document prompt, use `encode`'s default."""
         has_roles = any(map(prompts.get, ("query", *_DOCUMENT_PROMPTS)))
         found = (
             prompts[name]

@@ -1,4 +1,4 @@
-"""A LoRA adapter as peft saves it."""
+"""Reads and checks a LoRA adapter in the format that peft saves."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from vlmtap.actors.checkpoints.weight_files import Tensors, read_tensors
 from vlmtap.errors import UsageError
 
 NO_ADAPTER = "none"
-"""As the adapter, it asks for a model alone, although its folder holds an adapter too."""
+"""The value of --adapter that loads a model without the adapter that is in its folder."""
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Some training scripts keep weights here, which only their own code loads.
 SIDE_FILES = ("non_lora_trainables.bin", "non_lora_state_dict.bin")
@@ -23,7 +23,7 @@ _KNOWN_SETTINGS = {
     *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size"),
     *("modules_to_tie", "target_modules_to_tie"),
 }
-# The others, such as PiSSA, also rewrite the base model's weights.
+# Other initialisations, such as PiSSA, also rewrite the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -34,7 +34,7 @@ class Adapter:
 
     @classmethod
     def read(cls, source: ModelSource) -> "Adapter":
-        """Refuses what cannot be merged exactly."""
+        """Read an adapter's config, and refuse one that cannot be merged exactly."""
         config = source.json(ADAPTER_CONFIG)
         if not config:
             raise UsageError(
@@ -63,7 +63,7 @@ class Adapter:
             raise UsageError(f"the adapter's {error}; or {fix}") from error
 
     def revision_of(self, model: str) -> str | None:
-        """The revision that the adapter was trained on, if `model` is its base and it says."""
+        """Return the revision that the adapter was trained on, if it records one and `model` is its base."""
         return self.config.get("revision") if model == self.config.get("base_model_name_or_path") else None
 
     def tensors(self) -> Tensors:

@@ -1,4 +1,4 @@
-"""What an adapter does to each weight of a model. peft's own layers do the arithmetic."""
+"""`LoraDeltas`, which applies an adapter to a model's weights, using peft's layers for the arithmetic."""
 
 import copy
 import re
@@ -21,16 +21,16 @@ _LAYER_SETTINGS = ("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out")
 
 
 class LoraDeltas:
-    """Every tensor of an adapter, filed under the weight that it changes. One with no place is refused."""
+    """An adapter's tensors, grouped by the weight that they change. One that fits none is refused."""
 
     def __init__(self, adapter: Adapter, meta_model: MetaModel) -> None:
         self._adapter, self._meta_model = adapter, meta_model
         self.replaced: Tensors = {}
-        """Whole weights: `modules_to_save`, trained biases and saved embeddings."""
+        """The weights that are replaced whole: `modules_to_save`, trained biases and saved embeddings."""
         self._factors: dict[str, Tensors] = defaultdict(dict)
         self._trained_as: dict[str, str] = {}
         self.shared: Tensors = {}
-        """What a weight becomes if it is tied to one that is replaced."""
+        """New values for weights that are tied to a replaced one."""
         for saved, tensor in adapter.tensors().items():
             key = saved.removeprefix("base_model.model.")
             factor = _FACTOR.fullmatch(key)
@@ -81,7 +81,10 @@ class LoraDeltas:
 
     @torch.no_grad()
     def apply(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """A merged weight stays in float32: 16 bits would round away much of a small update."""
+        """Return the weight `name` with the adapter applied.
+
+        A merged weight stays in float32, because 16 bits would round away much of a small update.
+        """
         tensor = self.replaced.get(name, tensor)
         if name not in self._adapted:
             return tensor
@@ -94,14 +97,15 @@ class LoraDeltas:
                 f"the model's {name} is {list(tensor.shape)}, and its config says {list(shape)}"
             )
         layer.get_parameter(part).copy_(tensor)
-        with torch.random.fork_rng(devices=[]):  # peft draws first values, in what may be the user's process.
+        # Peft initialises its layers randomly, which must not disturb the user's random state.
+        with torch.random.fork_rng(devices=[]):
             holder = self._wrap(module, layer)
         set_peft_model_state_dict(holder, self._factors[module])
         holder[_LAYER].merge()
         return layer.get_parameter(part).detach()
 
     def _wrap(self, module: str, layer: torch.nn.Module) -> Any:
-        """A model of this one layer, with peft's layer around it."""
+        """Return a module that holds only `layer`, wrapped in peft's LoRA layer."""
         config, trained_as = self._adapter.config, self._trained_as[module]
         settings = {key: config[key] for key in _LAYER_SETTINGS if key in config}
         for key, by_module in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")):
@@ -117,7 +121,7 @@ class LoraDeltas:
             raise self._misfit(f"peft cannot adapt {trained_as} ({cause})") from error
 
     def _is_own_copy(self, key: str) -> bool:
-        """peft copies `modules_to_save`, which unties them. Any other weight it overwrites in place."""
+        """Whether `key` is in `modules_to_save`, which peft copies and so unties. Others stay tied."""
         copied = ("modules_to_save", *(self._adapter.config.get("modules_to_save") or ()))
         return key.rpartition(".")[0].endswith(copied)
 

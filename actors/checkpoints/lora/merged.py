@@ -1,4 +1,4 @@
-"""A model in transformers' layout, with an adapter merged into it."""
+"""Merges a LoRA adapter into a model that is in transformers' layout."""
 
 import json
 import logging
@@ -70,7 +70,7 @@ class MergedAdapter:
         )
 
     def _plan(self) -> tuple[PreTrainedConfig, MetaModel, "LoraDeltas"]:
-        """The merged model's config, the model that the adapter was trained on, and what it does to it."""
+        """Return the merged model's config, the meta model that the adapter fits, and its deltas."""
         from vlmtap.actors.checkpoints.lora.deltas import LoraDeltas  # peft takes seconds to import
 
         config = self._base_config()
@@ -89,13 +89,13 @@ class MergedAdapter:
         return config, meta_model, changes
 
     def _write_processor(self, folder: Path) -> None:
-        """What was saved with the adapter is what it was trained with, so that comes before the base's."""
+        """Copy the processor's files, preferring those saved with the adapter, which it was trained with."""
         model, adapter = self.model, self.adapter.source
 
         def has(source: ModelSource, *names: str) -> bool:
             return any(map(source.has, names))
 
-        # A tokenizer that is saved alone brings the language model's template, which knows no images.
+        # A tokenizer that is saved alone has the language model's template, which cannot take images.
         whole = has(adapter, *PROCESSOR_FILES) or not has(model, *PROCESSOR_FILES)
         template = adapter if whole and has(adapter, *TEMPLATE_FILES) else model
         tokenizer = adapter if has(adapter, "tokenizer.json", "tokenizer.model", "vocab.json") else model
@@ -129,7 +129,7 @@ def _copy(source: ModelSource, name: str, folder: Path) -> None:
 def _untie(
     twins: dict[str, str], saved: Tensors, changes: "LoraDeltas"
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Both of two tied weights, which the adapter may change apart."""
+    """Yield both weights of each tied pair, since the adapter may change them differently."""
     for name, twin in twins.items():
         own, other = saved.get(name, saved.get(twin)), saved.get(twin, saved.get(name))
         assert own is not None and other is not None
@@ -138,7 +138,7 @@ def _untie(
 
 
 def _in_parts(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[WeightShard]:
-    """Merged weights are twice their size, so a shard is written as it fills."""
+    """Group tensors into shards of about 1 GiB, since merging in float32 doubles a weight's size."""
     part: Tensors = {}
     for name, tensor in tensors:
         part[name] = tensor

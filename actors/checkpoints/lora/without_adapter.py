@@ -1,6 +1,7 @@
-"""A model whose folder also holds an adapter, without that adapter.
+"""Copies a model without the adapter that is in its folder.
 
-In the original folder, vLLM would read the adapter's weights as the model's, and transformers would apply it.
+In the original folder, vLLM would read the adapter's weights as the model's, and transformers would apply the
+adapter.
 """
 
 import shutil

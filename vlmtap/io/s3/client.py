@@ -35,12 +35,12 @@ _UNAVAILABLE = (
 
 @dataclass
 class Access:
-    """What one process has seen of one bucket."""
+    """One process's record of its access to a bucket, to tell expired credentials from a denied object."""
 
     readable: str | None = None
-    """The key last read. While it can still be read, a refused read is about its own object."""
+    """The key that was read last. If it is still readable, a refusal concerns only the other object."""
     refused_since: float | None = None
-    """Shared by all calls, so that credentials that stay wrong are waited for once, not for each row."""
+    """When the refusals began. All calls share it, so bad credentials are waited for once, not per row."""
 
 
 def is_refusal(error: Exception) -> bool:
@@ -74,7 +74,7 @@ def write_condition(replace: bool) -> dict[str, str]:
 
 
 class S3Client:
-    """Retries by the clock rather than by count, as boto3 would, and covers a body that breaks off."""
+    """An S3 client that retries for a set time, not a set count, including when a body is cut off."""
 
     def __init__(self, bucket: str, retry_seconds: float) -> None:
         """`bucket` may start with `NAME@`."""
@@ -107,7 +107,7 @@ class S3Client:
             if isinstance(fault, RefusedError):
                 if credentials_work:
                     raise fault
-                # One more try even then, since the lapse may have ended just now.
+                # Try once more even then, since the credentials may have been renewed just now.
                 if credentials_work := is_read and self._can_read(access.readable):
                     access.refused_since = None
                     continue
@@ -163,7 +163,7 @@ def _cause(error: Exception) -> str:
 
 
 def _passing_fault(error: Exception, operation: str, where: str, profile: str | None) -> StoreError:
-    """The error to give if retries do not help. Raises at once where they cannot."""
+    """Return the error to raise if retries fail. Raise at once if retrying cannot help."""
     message = f"{where}: {_cause(error)}"
     if isinstance(error, _NETWORK_ERRORS):
         endpoint = f"the endpoint_url of the profile {profile}" if profile else "AWS_ENDPOINT_URL"

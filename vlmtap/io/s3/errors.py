@@ -20,4 +20,4 @@ class UploadGoneError(StoreError):
 
 
 class ConflictError(UnavailableError):
-    """Another write to the key was under way. S3 will not complete this upload, so it takes a new one."""
+    """Another write to the key was in progress. S3 will not complete this upload, so start a new one."""

@@ -95,7 +95,7 @@ class S3FileSystem(AbstractFileSystem):
             return False
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **kwargs: Any) -> bytes:
-        """Takes one request, unless a bound counts from the end."""
+        """Read a byte range in one request, or in two if a bound is negative."""
         start = start or 0
         if min(start, end or 0) < 0:
             start, end, _ = slice(start, end).indices(self.size(path))

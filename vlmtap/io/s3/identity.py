@@ -1,4 +1,4 @@
-"""Whom a bucket is reached as: the `NAME@` of `s3://NAME@bucket/prefix`.
+"""Parses the `NAME@` of `s3://NAME@bucket/prefix`, which selects the credentials for a bucket.
 
 It is part of the address so that it reaches every process that the address does. It holds no secret.
 """

@@ -1,1 +1,1 @@
-"""Checks an engine's fast path on the machine at hand, with inputs of its own."""
+"""`vlmtap doctor`, which checks an engine's fast path on this machine with generated inputs."""

@@ -1,4 +1,4 @@
-"""The kinds of step that an engine meets, each held against the same model run uncompiled."""
+"""Runs each kind of step, such as prefill and decode, and compares it with the uncompiled model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ class CheckResults:
 
 async def run_checks(engine: Engine) -> CheckResults:
     self_test = await SelfTest.of(engine)
-    first, *_ = await engine.reports()  # This also forgets the syncs of the engine's start.
+    first, *_ = await engine.reports()  # This also resets the count of syncs from the engine's start.
     checks = []
     for name, requests in _cases(engine, self_test, first):
         try:

@@ -1,4 +1,4 @@
-"""The findings, for the terminal and for a file that is safe to send."""
+"""Formats the doctor's results for the terminal, and as an anonymous JSON report."""
 
 import json
 import platform
@@ -44,7 +44,7 @@ def remarks(findings: CheckResults, gpu: bool) -> list[str]:
 
 
 def report_json(plan: EnginePlan, findings: CheckResults) -> str:
-    """Holds no features and nothing that names the user, the machine or the checkpoint."""
+    """Return a report with no features, and nothing that names the user, the machine or the checkpoint."""
     settings, config = plan.settings, plan.load_family().config
     found = msgspec.to_builtins(findings)
     for check in found["checks"]:

@@ -1,4 +1,4 @@
-"""A contact sheet: the query, then each hit's image with its cosine and id."""
+"""Draws a contact sheet of a search: the query, then each hit's image with its cosine and id."""
 
 import textwrap
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def draw_sheet(
     files: Sequence[Path | None],
     white_level: int | None = None,
 ) -> int:
-    """`query` is an image file or a text. Returns how many hits have no image among `files`."""
+    """Draw and save the sheet, and return how many hits have no image. `query` is a file or a text."""
     pictures = [_thumbnail(file, white_level) if file else None for file in files]
     if isinstance(query, Path):
         cells = [(_thumbnail(query, white_level), "query", query.name)]

@@ -1,4 +1,4 @@
-"""A query is comparable with a store only if the same model, set up the same way, embeds it."""
+"""Ensures that a query is embedded by the same model, with the same settings, as the store's rows."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,7 +29,7 @@ def difference(
 
 
 def head_difference(store_settings: dict[str, Any], tap: str, digests: Mapping[str, str]) -> str | None:
-    """How an engine with heads of these digests differs in one that the tap uses."""
+    """Describe how a head that the tap uses differs between the engine's `digests` and the store."""
     for name in parse_tap(tap).heads:
         if name not in digests:
             return f"no head {name!r} that can be held against the store's"
@@ -39,7 +39,7 @@ def head_difference(store_settings: dict[str, Any], tap: str, digests: Mapping[s
 
 
 def store_editing(store_settings: dict[str, Any], files: Mapping[str, Any]) -> EditSettings:
-    """The store's edits. It holds only their tensors' digests, so `files` must have those again."""
+    """Rebuild the store's edits. It keeps only digests of their tensors, so `files` must supply those."""
     edits = take_settings(EditSettings, {"edits": store_settings.get("edits", ())}).edits
     tensors = named_tensors(edits, files)
     for name, digest in store_settings.get("tensors", {}).items():
@@ -58,7 +58,7 @@ def engine_settings(store_settings: dict[str, Any], flags: dict[str, Any]) -> En
         if name in store_settings
     }
     if Path(values.get("model", "")).is_absolute():
-        values["revision"] = None  # a folder's is a digest of its files
+        values["revision"] = None  # A folder's revision is only a digest of its files.
     if "adapter" in store_settings:  # A flag says where it has moved.
         values["adapter"] = flags.get("adapter", store_settings["adapter"])
     if "projector" in store_settings and "projector" not in flags:

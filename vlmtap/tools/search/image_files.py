@@ -1,4 +1,4 @@
-"""Where the images of a store's rows are. A store keeps their paths, not their pixels."""
+"""Finds the image files of a store's rows. A store keeps their paths, not their pixels."""
 
 from collections.abc import Iterator
 from os.path import isfile
@@ -32,7 +32,7 @@ def _paths(row: dict[str, Any], columns: list[str], root: Path) -> Iterator[str]
         value = row[column][0] if isinstance(row[column], list) and row[column] else row[column]
         if isinstance(value, str) and is_image(value.strip()):
             yield resolve(str(root), value.strip())
-            break  # another such column, a mask for one, does not stand in for a missing image
+            break  # Do not fall back on another column, such as a mask.
     name = PurePath(row["id"])
     if not name.is_absolute() and ".." not in name.parts:
         yield str(root / name)

@@ -1,4 +1,4 @@
-"""The plan of an engine that runs for one query."""
+"""Plans a local engine that embeds one query."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""An exact search by cosine or by MaxSim, holding one row group at a time."""
+"""Exact nearest-neighbour search by cosine or MaxSim, with one row group in memory at a time."""
 
 import heapq
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ from vlmtap.store.read.scan import ColumnScan
 class Hit(NamedTuple):
     id: str
     cosine: float
-    """Or, of token vectors, their MaxSim."""
+    """The cosine similarity, or the MaxSim score for a per-token tap."""
 
 
 def nearest(scan: ColumnScan, query: np.ndarray, count: int, indices: np.ndarray | None = None) -> list[Hit]:
-    """The nearest first, and ties in order of id. A row that is zero or not finite has no cosine.
+    """Return the `count` nearest rows, with ties in order of id. Zero or non-finite rows are skipped.
 
-    A top-k tap's rows are sparse vectors, and `indices` are the query's columns.
+    `query` is `[width]`. For a top-k tap, rows are sparse vectors, and `indices` are the query's columns.
     """
     query = query.astype(np.float64)
     if indices is not None:
@@ -42,7 +42,10 @@ def nearest(scan: ColumnScan, query: np.ndarray, count: int, indices: np.ndarray
 
 
 def best_by_maxsim(scan: ColumnScan, query: np.ndarray, count: int) -> list[Hit]:
-    """For each of the query's rows its largest product with a row of the id, summed."""
+    """Return the `count` ids with the highest MaxSim for a `[rows, width]` query.
+
+    That is the sum, over the query's rows, of the largest dot product with any of the id's rows.
+    """
     return heapq.nsmallest(count, _maxsims(scan, query), key=lambda hit: (-hit.cosine, hit.id))
 
 

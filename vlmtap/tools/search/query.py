@@ -1,4 +1,4 @@
-"""From an image or a text to the request that the store's own job would have made of it."""
+"""Builds the request for a query image or text, as the store's own job would have built it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,9 +28,9 @@ def query_request(
     system: str | None = None,
     answer: str | None = None,
 ) -> Request:
-    """`settings` are the store's. A text takes the place of the store's prompt.
+    """Return the request for a query. `settings` are the store's, and `text` replaces its prompt.
 
-    `system` and `answer` stand for the cells that the store's rows had. An empty one is an empty cell.
+    `system` and `answer` stand for the columns that the store's rows had. An empty string is an empty cell.
     """
     tap = parse_tap(as_query(column.tap))
     selections = (*tap.selections, *tap.queries)
@@ -73,7 +73,7 @@ def _had_own_prompts(settings: dict[str, Any]) -> bool:
 def _check_own_parts(
     settings: dict[str, Any], column: Column, system: str | None, answer: str | None
 ) -> None:
-    """A query needs the parts that each of the store's rows brought, and may have no others."""
+    """Require a system message or an answer if the store's rows had one, and refuse it otherwise."""
     read = settings.get("corpus", {})
     had_turns = "messages_column" in read or settings.get("written_by") == "service"
     had_answers = "answer_column" in read or ("messages_column" in read and "closing_answer" not in read)

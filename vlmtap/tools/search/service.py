@@ -1,4 +1,4 @@
-"""Embedding a query with a running HTTP service, once it is known to run the store's model."""
+"""Embeds a query through a running HTTP service, after checking that it runs the store's model."""
 
 import os
 from typing import Any, cast
@@ -26,7 +26,7 @@ def ask_service(url: str, store: Manifest, request: Request) -> Record:
                 "messages": [_message(turn) for turn in request.prompt if not isinstance(turn, Prefill)]
             }
             prompt["prefill"] = store.settings.get("prefill")
-        # Even none are named, or the service would make its own.
+        # Send the edits even if there are none, or the service would apply its default ones.
         edit_settings: dict[str, Any] = {
             "edits": request.edit_settings.edits,
             "tensors": request.edit_settings.tensors,
