@@ -27,6 +27,8 @@ class Embedder:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Where to load a model from, what identifies it, and how to convert it if that is needed."""
+
     path: str
     """A hub name or an absolute folder from which transformers and vLLM load."""
     revision: str | None

@@ -24,6 +24,8 @@ _VOCABULARY = ("language_model.model.embed_tokens.weight", "language_model.lm_he
 
 @dataclass(frozen=True)
 class WeightShard:
+    """The tensors of one weight file of a converted checkpoint."""
+
     tensors: Tensors
     same_as: Path | None = None
     """A safetensors file with exactly these tensors, to link to instead of copying."""

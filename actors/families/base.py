@@ -158,9 +158,7 @@ class VisionFamily(Family):
         for index in range(self.vision_blocks):
             for part, module in parts.items():
                 paths = tuple(f"{blocks}.{index}{module}" for blocks in stack.spellings)
-                sites[f"vision.{index}{part}"] = Site(
-                    paths[0], self.vision_width, paths=paths, listed=not part, editable=True
-                )
+                sites[f"vision.{index}{part}"] = Site(paths[0], self.vision_width, paths=paths, editable=True)
         projector = Site(
             self.projector.engine, self.text_config.hidden_size, paths=self.projector.spellings, editable=True
         )

@@ -29,12 +29,12 @@ class Gemma4Decoder(Gemma3Decoder):
 
     def mlp_width(self, index: int) -> int:
         return self.config.intermediate_size * (
-            1 + (self.config.use_double_wide_mlp and self._borrows_keys(index))
+            1 + (self.config.use_double_wide_mlp and self._shares_kv(index))
         )
 
     def block(self, index: int) -> dict[str, Site]:
         config, sites = self.config, super().block(index)
-        if self._borrows_keys(index):
+        if self._shares_kv(index):
             sites["q"] = replace(sites["q"], module="self_attn.q_proj", fused=None)
             del sites["k"], sites["v"]
         elif config.attention_k_eq_v and config.layer_types[index] == "full_attention":
@@ -43,7 +43,7 @@ class Gemma4Decoder(Gemma3Decoder):
             sites["router"] = Site("router.proj", config.num_experts, paths=("router.proj",))
         return sites
 
-    def _borrows_keys(self, index: int) -> bool:
+    def _shares_kv(self, index: int) -> bool:
         return index >= self.config.num_hidden_layers - self.config.num_kv_shared_layers
 
 

@@ -54,7 +54,7 @@ class Site:
     engine_paths: tuple[str, ...] = ()
     """Paths that name this point in vLLM's model, but a different point in transformers' model."""
     listed: bool = True
-    """False if the point is not listed, and a tap can name it only by a module path."""
+    """False for a decoder point that a tap can name only by a module path. The tower's are all listed."""
     editable: bool = False
     """Whether edits work here: `read` returns the model's own tensors, and all that follows uses them."""
     attends: bool = False

@@ -24,6 +24,8 @@ _UNSCALED = {"do_rescale": False, "do_normalize": False}
 
 
 class ImagePreprocessor:
+    """Turns a request's images into `ImageInput`s, and caches recent results."""
+
     def __init__(
         self,
         family: VisionFamily,

@@ -19,6 +19,8 @@ from vlmtap.types.settings import ModelSettings
 
 @dataclass(frozen=True)
 class Media:
+    """A request's preprocessed images or video, with the text that stands for them in the prompt."""
+
     inputs: list[ImageInput] = field(default_factory=list)
     fills: list[str] = field(default_factory=list)
     """The text that replaces each placeholder in the prompt."""
@@ -46,7 +48,7 @@ def video_media(
         )
     arguments = settings.processor_args
     with failing_at("decode"):
-        clip = read_clip(video, _frame_model(family, processor, settings, tokens))
+        clip = read_clip(video, _video_model_info(family, processor, settings, tokens))
     batch = _process(clip, processor, arguments)
     frames = family.split_video(processor, batch)
     name = (
@@ -67,7 +69,7 @@ def video_media(
     )
 
 
-def _frame_model(
+def _video_model_info(
     family: VisionFamily, processor: Any, settings: ModelSettings, tokens: int
 ) -> VideoModelInfo:
     scaler, arguments = processor.video_processor, settings.processor_args
@@ -75,14 +77,14 @@ def _frame_model(
     own = {
         name: arguments.get(name, getattr(scaler, name, None)) for name in scaler.valid_kwargs.__annotations__
     }
-    with _naming_the_processor():
+    with _processor_errors():
         options = arguments | scaler._standardize_kwargs(**own)
 
     def scale(pixels: np.ndarray, count: int) -> np.ndarray:
         if not options["do_resize"]:
             return pixels
         frame = torch.from_numpy(pixels.transpose(2, 0, 1).copy())[None, None]
-        with _naming_the_processor():
+        with _processor_errors():
             return family.resize_frame(scaler, frame, count, options)[0, 0].permute(1, 2, 0).numpy()
 
     def most_frames(frame: np.ndarray) -> int:
@@ -99,7 +101,7 @@ def _frame_model(
 
 def _process(clip: Clip, processor: Any, arguments: dict[str, Any]) -> Any:
     """Run the processor on frames that are already sampled and resized."""
-    with _naming_the_processor():
+    with _processor_errors():
         return processor(
             text=[processor.video_token],
             videos=[[clip.frames]],
@@ -113,7 +115,7 @@ def _process(clip: Clip, processor: Any, arguments: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def _naming_the_processor() -> Iterator[None]:
+def _processor_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, RuntimeError, ArithmeticError) as error:

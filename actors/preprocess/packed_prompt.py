@@ -17,6 +17,8 @@ from vlmtap.types.request import Embeddings, Request, Video
 
 @dataclass(frozen=True)
 class PackedImage:
+    """An image's inputs: the small ones by value, and the large ones in the shared pixel buffer."""
+
     inputs: dict[str, np.ndarray | torch.Tensor]
     places: dict[str, np.ndarray]
     """Where the remaining inputs are in the request's shared pixel buffer."""
@@ -25,6 +27,8 @@ class PackedImage:
 
 @dataclass(frozen=True)
 class PackedPrompt:
+    """A preprocessed request, as the replica receives it."""
+
     layout: PromptLayout
     images: tuple[PackedImage, ...]
     nbytes: int

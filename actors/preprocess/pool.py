@@ -21,8 +21,8 @@ from vlmtap.actors.preprocess.packed_prompt import PackedPrompt
 from vlmtap.errors import BadRequestError, UnavailableError, failing_at
 from vlmtap.types.request import Image, ImageFile, Request, Video
 
-_PATIENCE_S = 900
-_DEATHS_TO_BLAME = 2
+_ROW_TIMEOUT_S = 900
+_MAX_ATTEMPTS = 2
 """How often a preparer must die on a row before the row fails. One death may be the OOM killer."""
 _MOST_PREPARERS = 32
 _ONE_THREAD = {
@@ -49,6 +49,8 @@ def preparer_count(plan: EnginePlan, engines_on_node: int) -> int:
 
 @dataclass(eq=False)
 class _Preparer:
+    """The connection to one preparer process, and the number of calls that use or wait for it."""
+
     stream: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
     pid: int = 0
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -79,18 +81,18 @@ class PreparerPool:
 
     async def prepare(self, request: Request, address: BufferAddress | None) -> PackedPrompt:
         # Prompts on the same image queue for the preparer that has cached its pixels.
-        likeness = tuple(map(_likeness, request.images)) or object()
-        if likeness not in self._busy:
-            self._busy[likeness] = self._idle.pop() if self._idle else _Preparer()
-        one = self._busy[likeness]
+        key = tuple(map(_image_key, request.images)) or object()
+        if key not in self._busy:
+            self._busy[key] = self._idle.pop() if self._idle else _Preparer()
+        one = self._busy[key]
         one.users += 1
         try:
             async with one.turn:
-                reply = await self._ask_until_blamed(one, (request, address))
+                reply = await self._call_with_retry(one, (request, address))
         finally:
             one.users -= 1
             if not one.users:
-                self._idle.append(self._busy.pop(likeness))
+                self._idle.append(self._busy.pop(key))
         if isinstance(reply, Exception):
             raise reply
         return reply
@@ -100,14 +102,14 @@ class PreparerPool:
             one.disconnect()
         self._end_parent()
 
-    async def _ask_until_blamed(self, one: _Preparer, message: object) -> Any:
-        for _ in range(_DEATHS_TO_BLAME):
+    async def _call_with_retry(self, one: _Preparer, message: object) -> Any:
+        for _ in range(_MAX_ATTEMPTS):
             if one.stream is None or one.stream[0].at_eof():
                 await self._connect(one)
             assert one.stream is not None
             try:
                 one.stream[1].writelines(preparer.framed(message))
-                async with asyncio.timeout(_PATIENCE_S):
+                async with asyncio.timeout(_ROW_TIMEOUT_S):
                     return await one.receive()
             except (
                 TimeoutError,
@@ -119,7 +121,7 @@ class PreparerPool:
                 if isinstance(error, asyncio.CancelledError):
                     raise
                 with failing_at("read"):
-                    raise BadRequestError(f"reading this row took more than {_PATIENCE_S} s") from None
+                    raise BadRequestError(f"reading this row took more than {_ROW_TIMEOUT_S} s") from None
             except (EOFError, ConnectionError):
                 one.disconnect()
         with failing_at("decode"):
@@ -129,7 +131,7 @@ class PreparerPool:
             )
 
     async def _connect(self, one: _Preparer) -> None:
-        for _ in range(_DEATHS_TO_BLAME):
+        for _ in range(_MAX_ATTEMPTS):
             one.disconnect()
             parent, (ours, theirs) = self._parent, socket.socketpair()
             try:
@@ -173,10 +175,10 @@ class PreparerPool:
             self._parent.wait()
 
 
-def _likeness(image: Image) -> Hashable:
+def _image_key(image: Image) -> Hashable:
     """Return a constant-time key that is equal for equal images, and seldom for different ones."""
     if isinstance(image, Video):
-        return tuple(map(_likeness, image.files[:1]))
+        return tuple(map(_image_key, image.files[:1]))
     if isinstance(image, ImageFile):
         # Each row downloads its own copy, so rows on one remote image gain nothing by queueing.
         return (

@@ -10,13 +10,13 @@ from typing import Any
 
 import cachetools
 
-_RECALLED_CHARACTERS = 1 << 20
+_CACHED_CHARACTERS = 1 << 20
 
 
 class CachingTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        recent: Any = cachetools.LRUCache(_RECALLED_CHARACTERS, lambda result: result[1])
+        recent: Any = cachetools.LRUCache(_CACHED_CHARACTERS, lambda result: result[1])
         self._encode_once = cachetools.cached(
             recent, key=lambda *call, **options: repr((call, options)), lock=threading.Lock()
         )(self._encode)

@@ -47,6 +47,8 @@ has one more entry, with its current `digest`.
 
 @dataclass(frozen=True)
 class Backlog:
+    """The result of comparing a corpus with a store: what is left to do, and what has changed."""
+
     rows: int
     """The number of rows in the corpus, up to the limit."""
     in_store: int
@@ -140,8 +142,8 @@ def _compare_stored_rows(scratch: ScratchDatabase, listing: CorpusListing, load:
     samples: list[StoredRow] = []
 
     def differences() -> Iterator[pa.Table]:
-        judge = partial(_judge, load=load)
-        statuses = common.rows().map_batches(judge, batch_format="pyarrow", batch_size=None)
+        compare_block = partial(_compare_block, load=load)
+        statuses = common.rows().map_batches(compare_block, batch_format="pyarrow", batch_size=None)
         for table in configured(statuses).iter_batches(batch_format="pyarrow", batch_size=None):
             is_sample = pc.equal(table["verdict"], RowStatus.SAME.value)
             offered = map(pickle.loads, table.filter(is_sample)["pickled"].to_pylist())
@@ -158,7 +160,7 @@ def _compare_stored_rows(scratch: ScratchDatabase, listing: CorpusListing, load:
     return [replace(one, shard=shards[one.id]) for one in samples]
 
 
-def _judge(block: pa.Table, load: Loader) -> pa.Table:
+def _compare_block(block: pa.Table, load: Loader) -> pa.Table:
     """Compare a block with the store. Return the rows that differ, and a few that do not as samples."""
     digests = [RowDigest.parse(digest) for digest in block[DIGEST].to_pylist()]
     block = block.drop_columns(DIGEST)

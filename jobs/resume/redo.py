@@ -36,9 +36,9 @@ def apply_replacements(session: WriteSession) -> list[str]:
         load_rows(scratch, "written", target, waiting)
         load_rows(scratch, "stored", target, session.shards())
         once_each = "QUALIFY row_number() OVER (PARTITION BY id) = 1"
-        scratch.create("successors", f"SELECT id, shard AS source FROM written {once_each}")
-        added = remove_added_taps(scratch, "successors", target)
-        _for_each_shard(replace_rows, target, _successors_by_shard(scratch))
+        scratch.create("replacements", f"SELECT id, shard AS source FROM written {once_each}")
+        added = remove_added_taps(scratch, "replacements", target)
+        _for_each_shard(replace_rows, target, _replacements_by_shard(scratch))
     target.check()
     for name in waiting:
         target.location.delete(name)
@@ -65,9 +65,9 @@ def remove_added_taps(scratch: ScratchDatabase, table: str, store: ShardTarget) 
     return [addition.manifest.columns[0].name for addition in additions]
 
 
-def _successors_by_shard(scratch: ScratchDatabase) -> Iterator[tuple[str, dict[str, set[str]]]]:
+def _replacements_by_shard(scratch: ScratchDatabase) -> Iterator[tuple[str, dict[str, set[str]]]]:
     for name, rows in scratch.grouped(
-        "SELECT shard, source, id FROM stored JOIN successors USING (id)", "shard"
+        "SELECT shard, source, id FROM stored JOIN replacements USING (id)", "shard"
     ):
         ids_by_source = defaultdict(set)
         for row in rows:

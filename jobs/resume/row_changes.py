@@ -17,6 +17,8 @@ FETCH_THREADS = 16
 
 
 class RowStatus(StrEnum):
+    """How a stored row compares with the corpus's current row of the same id."""
+
     SAME = "same"
     UNCHECKED = "unchecked"
     """The row or its image cannot be read now, so the stored row is kept."""

@@ -16,6 +16,8 @@ _SELECTIONS_PAST_THE_QUESTION = {"last", "last_step", "prompt", "text", "generat
 
 @dataclass(frozen=True)
 class AnswerUse:
+    """How a job's taps and edits depend on a supplied answer."""
+
     selected: bool = False
     """Whether a tap or an edit selects the answer's tokens."""
     affected: str | None = None

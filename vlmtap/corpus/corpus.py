@@ -23,6 +23,8 @@ _ENOUGH_PARTS = 64
 
 @dataclass(frozen=True)
 class Corpus(ABC):
+    """A job's input, which can be read as a Ray Dataset of `ROW_SCHEMA` rows."""
+
     layout: CorpusLayout
     head: pa.Table
     """The first few rows, already converted."""
@@ -62,6 +64,8 @@ class Corpus(ABC):
 
 @dataclass(frozen=True)
 class FileCorpus(Corpus):
+    """A corpus in local or remote files."""
+
     parts: Sequence[CorpusPart]
     ignored: tuple[str, ...] = ()
     """Manifests and archives that were found among loose images, and are not read."""
@@ -105,6 +109,8 @@ class FileCorpus(Corpus):
 
 @dataclass(frozen=True)
 class DatasetCorpus(Corpus):
+    """A corpus in a user's Ray Dataset."""
+
     source: "Dataset"
 
     def _read(self, ids_only: bool) -> "Dataset":
@@ -116,6 +122,8 @@ class DatasetCorpus(Corpus):
 
 @dataclass(frozen=True)
 class MemoryCorpus(Corpus):
+    """A corpus in the caller's memory, such as a list or a DataFrame."""
+
     convert: Callable[[CorpusLayout], Iterator[pa.Table]]
 
     @cached_property

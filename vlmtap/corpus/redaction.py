@@ -30,7 +30,7 @@ def redacted_array(array: pa.Array) -> pa.Array:
         return pa.StructArray.from_arrays(fields, fields=list(array.type), mask=array.is_null())
     if not may_contain(array, "://"):
         return array
-    return pa.array(map(_public_value, array.to_pylist()), array.type)
+    return pa.array(map(_redacted_value, array.to_pylist()), array.type)
 
 
 def may_contain(array: pa.Array, text: str) -> bool:
@@ -41,12 +41,12 @@ def may_contain(array: pa.Array, text: str) -> bool:
     return any(text.encode() in buffer.to_pybytes() for buffer in buffers if buffer is not None)
 
 
-def _public_value(value: Any) -> Any:
+def _redacted_value(value: Any) -> Any:
     match value:
         case str():
             return redacted_text(value)
         case list() | tuple():
-            return type(value)(map(_public_value, value))
+            return type(value)(map(_redacted_value, value))
         case dict():
-            return {name: _public_value(item) for name, item in value.items()}
+            return {name: _redacted_value(item) for name, item in value.items()}
     return value

@@ -11,7 +11,7 @@ from vlmtap.types.settings import Settings
 
 NO_COLUMN = "none"
 
-_RIVALS = (
+_MUTUALLY_EXCLUSIVE = (
     ("image_column", "embeddings_column", "image_template"),
     ("image_column", "embeddings_column", "video_column"),
     ("video_column", "image_template"),
@@ -89,9 +89,9 @@ class CorpusSettings(Settings):
     def _check(self) -> Self:
         if self.number_rows and self.id_column is not None:
             raise ValueError("give either id_column or number_rows")
-        for rivals in _RIVALS:
+        for exclusive in _MUTUALLY_EXCLUSIVE:
             given = [
-                name for name in rivals if getattr(self, name) not in (None, (), NO_COLUMN, (NO_COLUMN,))
+                name for name in exclusive if getattr(self, name) not in (None, (), NO_COLUMN, (NO_COLUMN,))
             ]
             if len(given) > 1:
                 raise ValueError(f"give either {given[0]} or {given[1]}")

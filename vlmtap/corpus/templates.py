@@ -28,6 +28,8 @@ class _Field:
 
 @dataclass(frozen=True)
 class Template:
+    """A parsed template. Each line is a sequence of literal texts and fields."""
+
     lines: tuple[tuple[str | _Field, ...], ...]
 
     @classmethod

@@ -52,23 +52,23 @@ def without_credentials(url: str) -> str:
     """
     if "://" not in url:
         return url
-    url = _ENCODED_URL.sub(_public_encoded_url, url)
+    url = _ENCODED_URL.sub(_redacted_encoded_url, url)
     if "@" in url:
         url = _USER_AND_PASSWORD.sub("", url)
     address, hash_sign, fragment = url.partition("#")
     path, _, query = address.partition("?")
-    return path + _public_query(path, query) + hash_sign + fragment if query else url
+    return path + _redacted_query(path, query) + hash_sign + fragment if query else url
 
 
 def redact(text: str) -> str:
     """The message with the credentials removed from every URL in it."""
-    text = _USER_AND_PASSWORD.sub("", _ENCODED_URL.sub(_public_encoded_url, text))
+    text = _USER_AND_PASSWORD.sub("", _ENCODED_URL.sub(_redacted_encoded_url, text))
     return _QUERY_IN_TEXT.sub(
-        lambda found: _public_query(text[max(found.start() - 16, 0) : found.start()], found[1]), text
+        lambda found: _redacted_query(text[max(found.start() - 16, 0) : found.start()], found[1]), text
     )
 
 
-def _public_encoded_url(found: re.Match[str]) -> str:
+def _redacted_encoded_url(found: re.Match[str]) -> str:
     encoded, url, layers = found[0], found[0], 0
     while not url.lower().startswith(("http://", "https://")):
         if (decoded := unquote(url, errors="surrogateescape")) == url:
@@ -81,7 +81,7 @@ def _public_encoded_url(found: re.Match[str]) -> str:
     return public
 
 
-def _public_query(path: str, query: str) -> str:
+def _redacted_query(path: str, query: str) -> str:
     """The parameters that are not credentials, after a question mark, or nothing if there are none."""
     outer, _, inner = query.partition("?")
     # A parameter may be another URL that is not encoded, whose own query then follows.

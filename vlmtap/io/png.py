@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from PIL import PngImagePlugin
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_ORIENTATION_NOTES = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_ORIENTATION_KEYWORDS = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
 def significant_bits(data: bytes) -> int | None:
@@ -30,7 +30,7 @@ def without_large_text_chunks(data: bytes) -> bytes:
         if kind not in (b"iCCP", b"zTXt", b"iTXt"):
             continue
         keyword, _, rest = bytes(body).partition(b"\0")
-        if kind != b"iCCP" and keyword in _ORIENTATION_NOTES and room > 0:
+        if kind != b"iCCP" and keyword in _ORIENTATION_KEYWORDS and room > 0:
             room -= _unpacked_size(kind, rest, room)
             if room > 0:
                 continue

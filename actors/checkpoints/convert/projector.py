@@ -34,6 +34,8 @@ def two_layers(layers: Tensors) -> Tensors:
 
 @dataclass(frozen=True)
 class ProjectorFile:
+    """The file given as --projector, with its SHA-256 digest."""
+
     path: Path
     digest: str
 

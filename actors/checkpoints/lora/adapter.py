@@ -24,11 +24,13 @@ _KNOWN_SETTINGS = {
     *("modules_to_tie", "target_modules_to_tie"),
 }
 # Other initialisations, such as PiSSA, also rewrite the base model's weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_MERGEABLE_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter's files and its parsed adapter_config.json."""
+
     source: ModelSource
     config: dict[str, Any]
 
@@ -41,7 +43,7 @@ class Adapter:
                 f"adapter {source.name!r} has no {ADAPTER_CONFIG}; name the folder that peft saved"
             )
         refused = [key for key, value in config.items() if value and key not in _KNOWN_SETTINGS]
-        if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        if config.get("init_lora_weights", True) not in _MERGEABLE_INITS:
             refused.insert(0, "init_lora_weights")
         if config.get("peft_type") != "LORA":
             refused.insert(0, "peft_type")

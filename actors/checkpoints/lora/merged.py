@@ -52,7 +52,7 @@ class MergedAdapter:
                 yield shard
                 continue
             tied |= {name: shard.tensors[key] for key, name in names.items() if name in twins}
-            yield from _in_parts(
+            yield from _in_shards(
                 (key, changes.apply(name, shard.tensors[key]))
                 for key, name in names.items()
                 if name not in twins
@@ -62,7 +62,7 @@ class MergedAdapter:
             raise UsageError(
                 f"{self.model.name!r} has no {absent[0]}, which the adapter changes; download it again"
             )
-        yield from _in_parts(_untie(twins, tied, changes))
+        yield from _in_shards(_untie(twins, tied, changes))
 
     def _base_config(self) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(
@@ -137,7 +137,7 @@ def _untie(
         yield name, changes.apply(name, changes.shared.get(name, own) if torch.equal(own, other) else own)
 
 
-def _in_parts(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[WeightShard]:
+def _in_shards(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[WeightShard]:
     """Group tensors into shards of about 1 GiB, since merging in float32 doubles a weight's size."""
     part: Tensors = {}
     for name, tensor in tensors:

@@ -33,6 +33,8 @@ class VideoModelInfo:
 
 @dataclass(frozen=True)
 class Clip:
+    """The sampled frames of a video, ready for the processor."""
+
     frames: np.ndarray
     """`[frames, height, width, 3]` uint8, scaled for the model."""
     times: list[float]

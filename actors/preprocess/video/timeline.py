@@ -18,6 +18,8 @@ _ROUNDING = 1e-3  # of a step, so that 0.3 s at 10 frames a second is frame 3
 
 @dataclass(frozen=True)
 class Timeline:
+    """The timing of a video file's frames."""
+
     times: np.ndarray
     """When each frame is first shown, in seconds after the first frame."""
     last_duration: float

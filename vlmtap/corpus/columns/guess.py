@@ -107,6 +107,8 @@ def unseen_names(
 
 
 class _Guess:
+    """Assigns roles to columns one at a time, and tracks the columns that are still free."""
+
     def __init__(self, sample: FirstRows, settings: CorpusSettings, prompt_settings: PromptSettings) -> None:
         self._sample, self._settings, self._prompt_settings = sample, settings, prompt_settings
         self._has_prompt = "prompt" in prompt_settings.model_fields_set

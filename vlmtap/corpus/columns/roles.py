@@ -18,6 +18,8 @@ FirstRows = Mapping[str, Sequence[Any]]
 
 @dataclass(frozen=True)
 class Columns:
+    """The name of the column for each role, or None if no column has that role."""
+
     id: str | None = None
     images: tuple[str, ...] = ()
     are_videos: bool = False

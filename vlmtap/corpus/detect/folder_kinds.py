@@ -45,7 +45,7 @@ def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
 
 def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
     """Return the folder's kind, and files that may be another corpus, such as a manifest among images."""
-    names = list(islice(_telling_names(folder), _PEEK))
+    names = list(islice(_relevant_names(folder), _PEEK))
     found = _without_companions(
         [(kind, name) for name in names if (kind := corpus_kind(name))], len(names) == _PEEK
     )
@@ -89,7 +89,7 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
     return "txt", []
 
 
-def _telling_names(folder: FolderPart) -> Iterator[str]:
+def _relevant_names(folder: FolderPart) -> Iterator[str]:
     """Yield the names that indicate the folder's kind.
 
     Only the first video is included, so that many videos cannot hide images or a manifest after them.

@@ -23,6 +23,8 @@ _MOSTLY_FLAT = 2000
 
 @dataclass(frozen=True)
 class CorpusFiles:
+    """The files that a path or a glob refers to, split into parts."""
+
     parts: list[CorpusPart]
     root: str = ""
     others: tuple[str, ...] = ()

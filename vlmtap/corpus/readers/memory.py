@@ -27,6 +27,8 @@ _ROWS_AT_ONCE = 256  # small, since each row may hold image data
 
 @dataclass(frozen=True)
 class MemoryRows:
+    """A sample of the rows, and a function that converts all of them with a given layout."""
+
     sample: CorpusSample
     tables: Callable[[CorpusLayout], Iterator[pa.Table]]
 
@@ -35,11 +37,11 @@ def memory_rows(source: Any, numbered: bool) -> MemoryRows:
     """Wrap rows in memory. Default ids come from their content, or from their numbers if `numbered`."""
     origin = Origin("row" if numbered else "", "")
     if isinstance(source, pa.Table):
-        return _hold_tables(lambda size: map(pa.table, source.to_batches(size)), origin)
+        return _from_tables(lambda size: map(pa.table, source.to_batches(size)), origin)
     if _is_instance(source, "datasets", "Dataset", "IterableDataset"):
         if getattr(source, "format", {}).get("type") == "custom":
             raise UsageError("the dataset's with_transform would be passed over; apply it with map instead")
-        return _hold_tables(source.with_format("arrow").iter, origin)
+        return _from_tables(source.with_format("arrow").iter, origin)
     if _is_instance(source, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise UsageError(f"the dataset has splits ({', '.join(map(str, source))}); pass one of them")
     if _is_instance(source, "pandas", "DataFrame"):
@@ -47,9 +49,9 @@ def memory_rows(source: Any, numbered: bool) -> MemoryRows:
             raise UsageError("the DataFrame has two columns of one name; rename either")
         named = [name for name in source.index.names if name is not None and name not in source.columns]
         frame = source.reset_index(named) if named else source
-        return _hold_objects(frame.astype(object).where(frame.notna(), None).to_dict("records"), origin)
+        return _from_objects(frame.astype(object).where(frame.notna(), None).to_dict("records"), origin)
     if isinstance(source, list | tuple):
-        return _hold_objects(source, origin)
+        return _from_objects(source, origin)
     raise UsageError(
         "a corpus is a path, a list of dicts, a DataFrame, a Hugging Face dataset or a Ray Dataset, "
         f"not {type(source).__name__}"
@@ -62,7 +64,7 @@ def _is_instance(value: object, package: str, *classes: str) -> bool:
     return any(isinstance(value, getattr(module, name, ())) for name in classes)
 
 
-def _hold_tables(read: Callable[[int], Iterator[pa.Table]], origin: Origin) -> MemoryRows:
+def _from_tables(read: Callable[[int], Iterator[pa.Table]], origin: Origin) -> MemoryRows:
     first = next((table for table in read(SAMPLE_ROWS) if len(table)), None)
     sample = sample_tables("the dataset", [(stored_features.as_corpus(first), origin)] if first else [])
 
@@ -76,7 +78,7 @@ def _hold_tables(read: Callable[[int], Iterator[pa.Table]], origin: Origin) -> M
     return MemoryRows(sample, tables)
 
 
-def _hold_objects(rows: Sequence[Any], origin: Origin) -> MemoryRows:
+def _from_objects(rows: Sequence[Any], origin: Origin) -> MemoryRows:
     if not rows:
         raise UsageError("the corpus has no rows")
     entries = [Entry(number, _as_row(row)) for number, row in enumerate(rows, 1)]

@@ -27,6 +27,8 @@ PlacedEntry = tuple[Entry, Origin]
 
 @dataclass(frozen=True)
 class CorpusSample:
+    """The first rows of a corpus, both by column and by row."""
+
     values: FirstRows
     rows: Sequence[dict[str, Any]]
     type_of: Callable[[str], pa.DataType]

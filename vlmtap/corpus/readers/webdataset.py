@@ -64,7 +64,7 @@ class TarSamples:
         """Yield an entry for each sample. `whole` says whether every member of the archive was added."""
         if not self._chosen and not self._prefers_video:
             self._drop_spare_videos()
-        self._part_dotted_names()
+        self._split_dotted_names()
         for number, (key, media, sidecars) in enumerate(self._samples(whole), 1):
             values: dict[str, Any] = {}
             error = None
@@ -74,7 +74,7 @@ class TarSamples:
                     values.update(self._parse(sidecar))
                 chosen = self._choose(media)
                 values.update({name: BlobValue(locate(member.info)) for name, member in chosen.items()})
-                self._pass_over([member for member in media if member not in chosen.values()])
+                self._skip([member for member in media if member not in chosen.values()])
             except ValueError as cause:
                 error = str(cause)
             yield Entry(number, {**values, KEY: key}, error)
@@ -85,7 +85,7 @@ class TarSamples:
             is_image(name) or is_video(name) or name.endswith(_ARRAYS) or member.field in self._media_fields
         )
 
-    def _pass_over(self, members: _Members) -> None:
+    def _skip(self, members: _Members) -> None:
         for member in members:
             self._skipped.add_file(member.name)
 
@@ -94,17 +94,17 @@ class TarSamples:
         if any(is_image(member.name) for media in self._media.values() for member in media):
             for key, media in list(self._media.items()):
                 if others := [member for member in media if not is_video(member.name)]:
-                    self._pass_over([member for member in media if is_video(member.name)])
+                    self._skip([member for member in media if is_video(member.name)])
                     self._media[key] = others
                 elif key not in self._sidecars:
-                    self._pass_over(self._media.pop(key))
+                    self._skip(self._media.pop(key))
 
-    def _part_dotted_names(self) -> None:
+    def _split_dotted_names(self) -> None:
         """Regroup names with dots, so that `1.5.jpg` and `1.5.txt` are the sample `1.5`.
 
         By WebDataset's own rule, a key ends at the first dot.
         """
-        parted: dict[str, _Members] = defaultdict(list)
+        regrouped: dict[str, _Members] = defaultdict(list)
         for key, media in self._media.items():
             middles, sidecar_middles = (
                 {member.field.rpartition(".")[0] for member in members}
@@ -112,24 +112,24 @@ class TarSamples:
             )
             is_chosen = any(member.field in self._media_fields for member in media)
             if is_chosen or "" in middles | sidecar_middles or not middles & sidecar_middles:
-                parted[key] += media
+                regrouped[key] += media
                 continue
             stems = {}
             for member in media:
                 middle, _, suffix = member.field.rpartition(".")
                 stems[middle] = member.name.rpartition(".")[0]
-                parted[stems[middle]].append(member._replace(field=suffix))
+                regrouped[stems[middle]].append(member._replace(field=suffix))
             for member in self._sidecars.pop(key):
                 middle, _, suffix = member.field.rpartition(".")
                 self._sidecars[stems.get(middle, f"{key}.{middle}")].append(member._replace(field=suffix))
-        self._media = parted
+        self._media = regrouped
 
     def _samples(self, whole: bool) -> Iterator[tuple[str, _Members, _Members]]:
         for key, media in self._media.items():
             sidecars = self._sidecars.get(key, [])
             images = dict.fromkeys(member.name for member in media if is_image(member.name))
             if len(images) > 1 and not sidecars and not self._chosen:  # These are photos with dotted names.
-                self._pass_over([member for member in media if member.name not in images])
+                self._skip([member for member in media if member.name not in images])
                 yield from (
                     (name, [member for member in media if member.name == name], []) for name in images
                 )
@@ -143,7 +143,7 @@ class TarSamples:
             if whole and _fields(sidecars) in usual:
                 yield key, [], sidecars
             else:
-                self._pass_over(sidecars)
+                self._skip(sidecars)
 
     def _choose(self, media: _Members) -> dict[str, _Member]:
         if self._chosen:

@@ -57,7 +57,7 @@ _NETWORK_ERRORS = (
     exceptions.IncompleteReadError,
     exceptions.FlexibleChecksumError,
 )
-_PASSING_CODES = {"RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "BadDigest"}
+_RETRYABLE_CODES = {"RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "BadDigest"}
 _FIXES = {
     "NoSuchBucket": "create the bucket, or correct its name",
     "NoSuchUpload": "another job may have taken over this store",
@@ -98,7 +98,7 @@ class S3Client:
                 if is_refusal(error):
                     fault: StoreError = RefusedError(f"{where}: {_cause(error)}; {self._credentials_fix()}")
                 else:
-                    fault = _passing_fault(error, operation, where, self._identity.profile)
+                    fault = _retryable_error(error, operation, where, self._identity.profile)
             else:
                 access.refused_since = None
                 if is_read:
@@ -162,7 +162,7 @@ def _cause(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
-def _passing_fault(error: Exception, operation: str, where: str, profile: str | None) -> StoreError:
+def _retryable_error(error: Exception, operation: str, where: str, profile: str | None) -> StoreError:
     """Return the error to raise if retries fail. Raise at once if retrying cannot help."""
     message = f"{where}: {_cause(error)}"
     if isinstance(error, _NETWORK_ERRORS):
@@ -180,7 +180,7 @@ def _passing_fault(error: Exception, operation: str, where: str, profile: str | 
         raise PreconditionFailedError(f"{where} changed while in use; open it again") from None
     if (status, operation) == (409, "complete_multipart_upload"):
         raise ConflictError(message) from None
-    if code in _PASSING_CODES or status in (408, 429, 500, 502, 503, 504):
+    if code in _RETRYABLE_CODES or status in (408, 429, 500, 502, 503, 504):
         return StoreError(message)
     fix = _FIXES.get(code) or _FIXES.get(str(status))
     kind = {"NoSuchUpload": UploadGoneError, "InvalidRange": InvalidRangeError}.get(code, StoreError)

@@ -33,6 +33,8 @@ def _version(status: os.stat_result) -> str:
 
 
 class FolderUpload(Upload):
+    """Writes a temporary file, and publishes it by a hard link or a rename."""
+
     def __init__(self, path: Path, temporary: Path) -> None:
         self._path = path
         self._temporary = temporary

@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Claim:
+    """The content of a lease file."""
+
     token: str
     """The lease's number, a dash and a random part."""
     holder: str

@@ -14,6 +14,8 @@ from vlmtap.store.format.shards import SHARDS
 
 @dataclass(frozen=True)
 class ShardTarget:
+    """Where a job writes its shards, with the lease token that allows it to."""
+
     url: str
     token: str
     manifest: Manifest

@@ -46,18 +46,23 @@ class Store:
         self, url: str, manifest: Manifest, additions: Sequence[ShardSet] = (), partial: bool = False
     ) -> None:
         self.url = url
+        """The store's absolute path or S3 URL."""
         self._rows = ShardSet(url, manifest, partial)
         self._additions = [AddedShards(added, self._rows) for added in additions]
         parts = [(column, one) for one in (self._rows, *self._additions) for column in one.manifest.columns]
         self._owners = {column.name: one for column, one in parts}
         self.columns: dict[str, Column] = {column.name: column for column, _ in parts}
+        """The `Column` of each tap, by name, including taps that were added later."""
         self.settings = manifest.settings
+        """The settings that made the store, such as the model, the prompt and the taps."""
         self.architecture = manifest.architecture
+        """Facts about the model, such as `decoder_blocks`, or None if the store has none."""
         if additions:
             self.settings = manifest.settings | {"taps": {column.name: column.tap for column, _ in parts}}
         taken = {*PLAIN_FIELDS, *self.columns}
         self.meta_columns = [f"meta.{name}" if name in taken else name for name in manifest.meta_columns]
-        self._picker = ColumnResolver(url, self.columns)
+        """The names of the corpus's own columns, such as labels, as `table` returns them."""
+        self._resolver = ColumnResolver(url, self.columns)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -96,7 +101,7 @@ class Store:
                 logger.warning(message, f"{lacking:,}", f"{len(self):,}", self.url, name)
 
     def _pick(self, names: Names, one_row: bool | None = None) -> list[Column]:
-        self._warn_if_incomplete(columns := self._picker.several(names, one_row))
+        self._warn_if_incomplete(columns := self._resolver.several(names, one_row))
         return columns
 
     def matrix(
@@ -123,7 +128,7 @@ class Store:
         import torch
 
         if column is None:
-            column = self._picker.one(None, one_row=True).name
+            column = self._resolver.one(None, one_row=True).name
         columns, order = self._pick(column, one_row=True), RowOrder.of(self._rows, ids)
         values, present = read_matrix(self._owners, columns, order, indices)
         kept = order.keeping(present, str(column))
@@ -173,7 +178,7 @@ class Store:
         from vlmtap.store.read.dataset import RowDataset
 
         if columns is None:
-            columns = self._picker.one(None).name
+            columns = self._resolver.one(None).name
         taps = {name: self._pick(name) for name in ([columns] if isinstance(columns, str) else columns)}
         labels, known = [meta] if isinstance(meta, str) else list(meta), self.meta_columns
         for name in labels:
@@ -302,7 +307,7 @@ def count_failed(store: Store) -> int:
 
 def scan_column(store: Store, name: str | None, one_row: bool | None = None) -> ColumnScan:
     """Return a scan of the named column, or of the only one. `one_row` requires a shape."""
-    column = store._picker.one(name, one_row)
+    column = store._resolver.one(name, one_row)
     store._warn_if_incomplete([column])
     return store._owners[column.name].scan(column)
 

@@ -14,6 +14,8 @@ _NEW_TOKENS = 4
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one check: each tap's difference from the uncompiled model, or an error."""
+
     name: str
     differences: list[Difference] = field(default_factory=list)
     error: str | None = None

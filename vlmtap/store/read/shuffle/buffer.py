@@ -22,12 +22,12 @@ def shuffled_batches(
     capacity = min(capacity, total)
     buffer = _Buffer(pieces, capacity)
     unread, emptied = total - capacity, np.empty(0, np.int64)
-    deck = emptied
+    permutation = emptied
     while unread:
         # Slicing one permutation takes a third of the time of a new sample for each batch.
-        if len(deck) < (size := next(sizes)):
-            deck = rng.permutation(capacity)
-        places, deck = deck[:size], deck[size:]
+        if len(permutation) < (size := next(sizes)):
+            permutation = rng.permutation(capacity)
+        places, permutation = permutation[:size], permutation[size:]
         refills = min(unread, len(places))
         yield buffer.draw(places, refills)
         unread, emptied = unread - refills, places[refills:]

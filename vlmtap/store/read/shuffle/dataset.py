@@ -17,13 +17,15 @@ from vlmtap.store.read.shuffle.partition import RankPartition, overlaps
 from vlmtap.store.read.shuffle.prefetch import read_ahead
 from vlmtap.store.read.shuffle.row_group_ranges import find_row_group_ranges, read_row_group_range
 
-_STRETCHES_IN_BUFFER = 32
+_RANGES_IN_BUFFER = 32
 _MOST_AHEAD_BYTES = 12 << 20
 _LABEL_BYTES = 32
 """The bytes that a buffered row needs beside its features: id, position, mask and shuffle indices."""
 
 
 class TokenBatch(TypedDict):
+    """One batch of `Store.shuffled`, with a row for each token."""
+
     features: torch.Tensor
     """`[rows, width]` features, in the model's dtype."""
     ids: np.ndarray
@@ -61,10 +63,10 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
             )
         self._scan, self._seed = scan, seed
         self._ahead_bytes = min(int(buffer_bytes) // 8, _MOST_AHEAD_BYTES)
-        self._group_ranges = find_row_group_ranges(scan, self._capacity // _STRETCHES_IN_BUFFER)
+        self._group_ranges = find_row_group_ranges(scan, self._capacity // _RANGES_IN_BUFFER)
         rows = sum(group_range.rows for group_range in self._group_ranges)
-        self._share = RankPartition(rows, batch_size, rank, world_size)
-        if rows // world_size < self._share.batches:
+        self._partition = RankPartition(rows, batch_size, rank, world_size)
+        if rows // world_size < self._partition.batches:
             raise UsageError(
                 f"{rows:,} rows in batches of {batch_size:,} would leave one of {world_size} ranks with an "
                 "empty batch; use fewer ranks or larger batches"
@@ -79,17 +81,19 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
 
     def __len__(self) -> int:
         """Return the number of batches in an epoch, which is the same on every rank."""
-        return self._share.batches
+        return self._partition.batches
 
     def __iter__(self) -> Iterator[TokenBatch]:
         info = get_worker_info()
-        wanted, sizes = self._share.of_worker(*((info.id, info.num_workers) if info else (0, 1)))
+        wanted, sizes = self._partition.of_worker(*((info.id, info.num_workers) if info else (0, 1)))
         epoch = int(self._epoch)
         order = np.random.default_rng([self._seed, epoch]).permutation(len(self._group_ranges))
-        line = [self._group_ranges[index] for index in order]
-        parts = overlaps((group_range.rows for group_range in line), wanted)
+        permuted = [self._group_ranges[index] for index in order]
+        parts = overlaps((group_range.rows for group_range in permuted), wanted)
         pieces = (
-            piece for index, rows in parts for piece in read_row_group_range(self._scan, line[index], rows)
+            piece
+            for index, rows in parts
+            for piece in read_row_group_range(self._scan, permuted[index], rows)
         )
         rng = np.random.default_rng([self._seed, epoch, wanted.stop])
         dtype = getattr(torch, self._scan.column.dtype)

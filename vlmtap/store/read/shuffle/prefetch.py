@@ -13,7 +13,7 @@ def read_ahead(pieces: Iterator[Rows], most_bytes: int) -> Iterator[Rows]:
     They pass between the threads in lists, because each handover is slow.
     """
 
-    def bundle() -> list[Rows]:
+    def read_some() -> list[Rows]:
         taken, size = [], 0
         while size <= most_bytes // 3 and (piece := next(pieces, None)) is not None:
             taken.append(piece)
@@ -21,7 +21,7 @@ def read_ahead(pieces: Iterator[Rows], most_bytes: int) -> Iterator[Rows]:
         return taken
 
     with ThreadPoolExecutor(1, "read-ahead") as thread:
-        waiting = deque(thread.submit(bundle) for _ in range(2))
+        waiting = deque(thread.submit(read_some) for _ in range(2))
         while taken := waiting.popleft().result():
-            waiting.append(thread.submit(bundle))
+            waiting.append(thread.submit(read_some))
             yield from taken
