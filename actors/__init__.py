@@ -1,1 +1,1 @@
-"""What runs in workers, in one folder for each process, and what they know of a model."""
+"""The code that runs inside an engine: its replica, its preparers and its ranks."""

@@ -1,6 +1,7 @@
-"""Memory where a preparer leaves a request's pixels for the ranks. The replica owns it and never reads it.
+"""Shared memory through which a preparer passes a request's pixels to the ranks.
 
-It has no file name, so it goes with its owner, and a container's small /dev/shm does not bound it.
+The replica owns the buffer and never reads it. It is an anonymous file (memfd), so it is freed when its owner
+dies, and a container's small /dev/shm does not limit its size.
 """
 
 import math
@@ -13,9 +14,7 @@ import numpy as np
 import torch
 
 BufferAddress = tuple[int, int, int]
-"""The owner's process, its file descriptor, and a number that tells this pixel buffer from a later
-one there.
-"""
+"""The owner's pid, its file descriptor, and a random number that detects reuse of that descriptor."""
 
 _DTYPES = [dtype for name, dtype in sorted(vars(torch).items()) if isinstance(dtype, torch.dtype)]
 _MOST_DIMENSIONS = 6
@@ -23,6 +22,8 @@ _ALIGNMENT = 64
 
 
 class SharedPixelBuffer:
+    """The pixel buffer of one request. Other processes open it by its `address`."""
+
     def __init__(self) -> None:
         number = secrets.randbits(62)
         self.address: BufferAddress = os.getpid(), os.memfd_create(f"vlmtap-{number}"), number
@@ -32,7 +33,7 @@ class SharedPixelBuffer:
 
 
 def put(address: BufferAddress, tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
-    """Gives each tensor's place, as int64 numbers that `get` takes."""
+    """Write tensors into a buffer, and return for each one the int64 locator that `get` takes."""
     places = []
     with _opened(address) as descriptor, open(descriptor, "wb", closefd=False) as file:
         for tensor in tensors:
@@ -44,7 +45,7 @@ def put(address: BufferAddress, tensors: Sequence[torch.Tensor]) -> list[np.ndar
 
 
 def get(place: Sequence[int]) -> torch.Tensor:
-    """Mapped, not copied."""
+    """Return the tensor that a locator from `put` describes. It is memory-mapped, not copied."""
     process, descriptor, number, start, kind, dimensions, *padded = place
     dtype, shape = _DTYPES[kind], padded[:dimensions]
     stop = start + math.prod(shape) * dtype.itemsize
@@ -56,7 +57,10 @@ def get(place: Sequence[int]) -> torch.Tensor:
 
 
 def can_reach(address: BufferAddress) -> bool:
-    """Not from another node, nor where the kernel hides one process's files from another."""
+    """Whether this process can open the buffer.
+
+    It cannot from another node, or where the kernel hides one process's files from another.
+    """
     try:
         with _opened(address):
             return True

@@ -1,4 +1,8 @@
-"""What travels between a replica and its ranks."""
+"""The messages between a replica and its ranks.
+
+The replica sends a `CapturePlan` with each request, and the ranks return its rows in `StepOutput`s. A `key`
+is the number by which both sides identify a request.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,10 +15,10 @@ import torch
 from vlmtap.taps.parser import Op
 
 Space = Literal["tokens", "vision", "projector", "image_embeds"]
-"""What a point's positions count: decoder tokens, or one kind of row over the request's images."""
+"""What a point's positions index: the decoder's tokens, or an image point's rows over all of the images."""
 
 Span = tuple[int, int]
-"""A first position, and the one after the last."""
+"""A half-open range of positions, `(start, stop)`."""
 
 IMAGE_SPACES: tuple[Space, ...] = ("vision", "projector", "image_embeds")
 
@@ -25,68 +29,79 @@ def space_of(point: str) -> Space:
 
 
 class CaptureSpec(msgspec.Struct, frozen=True, array_like=True):
-    """The same rows of several points that are alike, such as one of each layer."""
+    """Tells the ranks which rows to capture, and which operations to apply to them.
+
+    One spec can cover several points of the same width, such as the output of every decoder block.
+    """
 
     points: tuple[str, ...]
     rows: bytes
-    """Ascending int64 positions."""
+    """The positions to capture, as ascending int64."""
     ops: tuple[Op, ...] = ()
     indexed: bool = False
-    """The columns that a top-k picked follow its values, as the bits of int32."""
+    """Append the column indices of a top-k to its values, as int32 reinterpreted as float32."""
     targets: bytes | None = None
-    """A row stands for its log-probability of one of these int64 tokens."""
+    """For `logprob`, one int64 token id for each row. The rank returns that token's log-probability."""
     keys: bytes | None = None
-    """A row is a query. It stands for each head's weights on these int64 positions, head after head."""
+    """For attention, the int64 key positions. Each row is a query, and becomes `[heads * keys]` weights."""
     sums_keys: bool = False
+    """For attention, sum the weights over the keys, so that each row becomes `[heads]`."""
 
 
 class EditSpec(msgspec.Struct, frozen=True, array_like=True):
-    """Turns each of its rows h into `scale * h + vector * (add - ablate * (h @ vector))`."""
+    """One edit. Each selected row h becomes `scale * h + vector * (add - ablate * (h @ vector))`."""
 
     point: str
     rows: int
-    """Its ascending int64 positions, as an index into the order's `blobs`."""
+    """The index in `CapturePlan.blobs` of the positions to edit, which are ascending int64."""
     vectors: int
-    """Likewise float32 rows: one for all its positions, or one for each."""
+    """The index in `CapturePlan.blobs` of the float32 vectors, `[1, width]` or `[positions, width]`."""
     scale: float
     add: float
     ablate: float
 
 
 class CapturePlan(msgspec.Struct, frozen=True, array_like=True):
-    """The rows that the ranks owe one request, and what they change for it."""
+    """What the ranks do for one request: which rows they return, and which edits they apply."""
 
     key: int
     specs: list[CaptureSpec]
     first_token: int | None
-    """The first decoder position wanted. The prefix cache may cover only what lies before it."""
+    """The first decoder position that is captured. A prefix-cache hit must end before it."""
     skip_prefix_cache: bool = False
-    """The prefix cache must not be trusted for this prompt."""
+    """Evict this prompt's blocks from the prefix cache, and compute them again."""
     changes: list[EditSpec] = []
+    """The request's edits, in the order in which they apply."""
     blobs: list[bytes] = []
+    """The arrays that the edits refer to. An array that several edits share is sent once."""
     two_way: list[Span] = []
-    """Tokens that attend to each other both ways, and so must be computed in one step."""
+    """Spans of tokens with bidirectional attention. Each must be computed within one step."""
 
 
 class RowRange(msgspec.Struct, frozen=True, array_like=True):
-    """Stands for `count` consecutive rows of a want, from row `first` on."""
+    """Identifies `count` consecutive rows of one `CaptureSpec`."""
 
     key: int
     spec: int
+    """An index into `CapturePlan.specs`."""
     first: int
+    """An index into that spec's `rows`, not a position."""
     count: int
 
 
 class TensorInfo(msgspec.Struct, frozen=True, array_like=True):
-    """Describes `[members, rows, width]` values: the rows of its pieces, end to end, for each member."""
+    """Describes one `[members, rows, width]` tensor, which is stored in `StepOutput.data[frame][start:stop]`.
+
+    Its rows are those of `row_ranges`, concatenated.
+    """
 
     row_ranges: list[RowRange]
     pooled: bool
-    """Each piece has one row."""
+    """Each row range has been pooled into a single row."""
     members: list[int]
-    """Places among the points of the pieces' wants."""
+    """The points that the tensor holds, as indices into `CaptureSpec.points`."""
     shard: int
-    """The place of these columns among a point's shards, in checkpoint order."""
+    """Which tensor-parallel shard of the point's columns this is, counted in checkpoint order."""
     width: int
     dtype: str
     frame: int
@@ -95,6 +110,8 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True):
 
 
 class CaptureFailure(msgspec.Struct, frozen=True, array_like=True):
+    """Tells the replica that a request's capture has failed, and why."""
+
     key: int
     cause: str
 
@@ -104,19 +121,22 @@ _HEADER = msgspec.msgpack.Decoder(tuple[list[TensorInfo], list[CaptureFailure]])
 
 @dataclass
 class StepOutput:
-    """What one rank sends after one step. A fault voids its request's pieces."""
+    """What one rank sends after one step. A failure makes all rows of its request invalid."""
 
     tensor_infos: list[TensorInfo] = field(default_factory=list)
     data: list[np.ndarray] = field(default_factory=list)
-    """Frames of bytes: one, unless the step had more than a device may hold back."""
+    """uint8 frames. There is only one, unless the step captured more than `SLICE_BYTES`."""
     failures: list[CaptureFailure] = field(default_factory=list)
     copied: torch.cuda.Event | None = None
-    """Fires once the data has left the GPU."""
+    """Completes when `data` has been copied from the GPU."""
     conditional_failures: list[tuple[np.ndarray, list[CaptureFailure]]] = field(default_factory=list)
-    """Faults that hold if their byte is set."""
+    """Pairs of a flag that was computed on the device, and the failures that apply if it is set."""
 
     def synchronize(self) -> None:
-        """Wait for the device. This must not run on the engine's thread."""
+        """Wait for the copy from the device, and resolve the conditional failures.
+
+        This blocks, so it must not be called on the thread that runs the model.
+        """
         if self.copied is not None:
             self.copied.synchronize()
         self.failures += [
@@ -127,7 +147,7 @@ class StepOutput:
         ]
 
     def row_ranges(self) -> Iterator[tuple[TensorInfo, RowRange, np.ndarray]]:
-        """Each piece with its `[members, rows, bytes of a row]`."""
+        """Yield each row range with its values, as uint8 `[members, rows, bytes per row]`."""
         for tensor_info in self.tensor_infos:
             row_bytes, start = tensor_info.width * getattr(torch, tensor_info.dtype).itemsize, 0
             values = self.data[tensor_info.frame][tensor_info.start : tensor_info.stop].reshape(
@@ -141,6 +161,7 @@ class StepOutput:
                 )
 
     def frames(self) -> list[Any]:
+        """Serialise this output as the frames of a ZeroMQ message: a header, then the data."""
         self.synchronize()
         return [msgspec.msgpack.encode((self.tensor_infos, self.failures)), *self.data]
 
@@ -151,7 +172,10 @@ class StepOutput:
 
 
 class DeferredOps(msgspec.Struct, frozen=True, array_like=True):
-    """Operations that a step could not apply, with their float32 `[members, rows, width]`."""
+    """Operations that the replica asks the ranks to apply once a request has finished.
+
+    `values` holds their float32 input, whose `shape` is `[members, rows, width]`.
+    """
 
     ops: tuple[Op, ...]
     indexed: bool
@@ -160,7 +184,7 @@ class DeferredOps(msgspec.Struct, frozen=True, array_like=True):
 
 
 class RankReport(msgspec.Struct, frozen=True):
-    """What `vlmtap doctor` asks of each rank."""
+    """One rank's device, memory use and CUDA graphs, as `vlmtap doctor` reports them."""
 
     device: str
     peak_bytes: int
@@ -168,6 +192,6 @@ class RankReport(msgspec.Struct, frozen=True):
     step_tokens: int
     """The most tokens in one step."""
     graph_sizes: list[int]
-    """The step lengths for which a graph is replayed. Shorter steps are padded to one."""
+    """The token counts that have a CUDA graph. A shorter step is padded to the next one."""
     syncs: dict[str, int]
     """How often a step waited for the GPU, by line of code."""

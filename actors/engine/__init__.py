@@ -1,4 +1,7 @@
-"""The replica's side: admission, orders and assembly. Importing this package does not import vLLM."""
+"""The replica's side of an engine: it admits requests, plans their capture and builds their records.
+
+Importing this package does not import vLLM.
+"""
 
 from vlmtap.actors.engine.engine import Engine
 

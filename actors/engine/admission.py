@@ -1,4 +1,4 @@
-"""The way of a request into a replica: a turn, a preparer, and a pixel buffer for its pixels."""
+"""Admits a request: waits for a free preparer, then preprocesses it into a shared pixel buffer."""
 
 import asyncio
 import resource
@@ -16,21 +16,23 @@ from vlmtap.types.request import ImageFile, Request
 
 _THREADS = 2
 _TURNS_WHILE_FETCHING = 16
-"""A preparer spends most of a remote row's time waiting."""
+"""How many requests with remote files one preparer takes at once. It mostly waits for their downloads."""
 _MOST_TURNS_WHILE_FETCHING = 128
 _SWEEP_EVERY_S = 1
 
 
 @dataclass
 class RequestLease:
-    """One request's claim on its pixel buffer."""
+    """Keeps one request's pixel buffer open for as long as the request needs it."""
 
     pixel_buffer: SharedPixelBuffer | None
     on_ranks: bool = False
-    """A step may yet read the pixel buffer, since the engine has not ended the request itself."""
+    """vLLM has not finished the request by itself, so a step in progress may still read the buffer."""
 
 
 class Admission:
+    """Limits how many requests are preprocessed at once, and owns their pixel buffers."""
+
     def __init__(self, plan: EnginePlan, engines_on_node: int) -> None:
         count = preparer_count(plan, engines_on_node)
         self.prompt_processor = PromptProcessor(plan, for_engine=not count)
@@ -41,7 +43,7 @@ class Admission:
             True: max(local, min(local * _TURNS_WHILE_FETCHING, _MOST_TURNS_WHILE_FETCHING)),
         }
         self._threads = ThreadPoolExecutor(2 * sum(turns.values()), "vlmtap-prepare")
-        # Urgent requests have turns of their own, so that they never wait behind a job's rows.
+        # Urgent requests have their own semaphores, so that they never wait behind a job's rows.
         self._turns = {
             (urgent, remote): asyncio.Semaphore(turns[remote])
             for urgent in (False, True)
@@ -52,15 +54,20 @@ class Admission:
         self._sweeping: asyncio.Task[None] | None = None
 
     def __len__(self) -> int:
+        """The number of buffers of aborted requests that are still open."""
         return len(self._left)
 
     def use_pixel_buffers(self, wait_for_ranks: Callable[[], Awaitable[object]]) -> None:
-        """`wait_for_ranks` returns once every step that was under way has ended."""
+        """Pass pixels through shared memory from here on.
+
+        `wait_for_ranks` must return only after every step that was in progress has ended.
+        """
         self._wait_for_ranks = wait_for_ranks
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each request in flight holds a file.
 
     def turn(self, request: Request, urgent: bool) -> asyncio.Semaphore:
+        """Return the semaphore that a request must hold while it is preprocessed."""
         remote = any(
             isinstance(image, ImageFile) and b"://" in image.blob["location"] for image in request.files
         )
@@ -68,6 +75,7 @@ class Admission:
 
     @contextmanager
     def leasing(self, request: Request) -> Iterator[RequestLease]:
+        """Open a pixel buffer for the request, and close it as soon as no rank can still read it."""
         lease = RequestLease(SharedPixelBuffer() if request.images and self._wait_for_ranks else None)
         try:
             yield lease
@@ -80,6 +88,7 @@ class Admission:
                 lease.pixel_buffer.close()
 
     async def prepare(self, request: Request, lease: RequestLease) -> PackedPrompt:
+        """Fetch, decode and tokenise the request, in a preparer process or else in a thread."""
         address = lease.pixel_buffer.address if lease.pixel_buffer else None
         if self._pool is None:
             loop = asyncio.get_running_loop()
@@ -98,7 +107,10 @@ class Admission:
             self._left.pop().close()
 
     async def _sweep(self) -> None:
-        """Waiting for the ranks pauses them for a step, so many pixel buffers share one wait."""
+        """Close the buffers of aborted requests.
+
+        Waiting pauses the ranks for a step, so many share one wait.
+        """
         while self._left and self._wait_for_ranks:
             await asyncio.sleep(_SWEEP_EVERY_S)
             count = len(self._left)

@@ -1,6 +1,6 @@
-"""Estimates what a request's taps cost, so that one request cannot keep a shared engine to itself.
+"""Estimates the work of a request's taps, so that one request cannot monopolise a shared engine.
 
-Costs are in multiply-adds of a matrix product.
+The unit of cost is one multiply-add of a matrix product.
 """
 
 import math
@@ -13,17 +13,20 @@ from vlmtap.taps.shapes import OpSizes, Shape
 from vlmtap.types.catalog import Catalog
 
 _ELEMENT_COST = 256
-"""Reading and writing a value takes about as long as so many multiply-adds, on a CPU and on a GPU."""
+"""The cost of reading and writing one value, which is about the same on a CPU and on a GPU."""
 
 
 def prompt_cost(catalog: Catalog, tokens: int) -> int:
-    """Of running the decoder and its output head on so many tokens. A block has about 12 width² weights."""
+    """The cost of running the decoder and its output head on `tokens`.
+
+    A block has about 12 width² weights.
+    """
     width, vocabulary = catalog.op_sizes.width, catalog.op_sizes.vocabulary
     return tokens * width * (12 * catalog.block_counts["layer"] * width + vocabulary)
 
 
 def taps_cost(tap_groups: Sequence[TapGroup], op_sizes: OpSizes, tokens: int) -> int:
-    """`tokens` is the request's length if it generates all that it may."""
+    """The cost of a request's taps. `tokens` is the length of its prompt plus `max_new_tokens`."""
     total = 0
     projections: dict[object, int] = {}
     for tap_group in tap_groups:
@@ -48,6 +51,7 @@ def taps_cost(tap_groups: Sequence[TapGroup], op_sizes: OpSizes, tokens: int) ->
 
 
 def _chain_costs(ops: Sequence[Op], shapes: Sequence[Shape], rows: int) -> list[int]:
+    """The cost of each operation of one tap, on `rows` rows of one point."""
     costs, widths = [], [shape.width for shape in shapes]
     for place, op in enumerate(ops):
         if op.name == "logits" and place + 1 < len(ops) and ops[place + 1].name == "cols":

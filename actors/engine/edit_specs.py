@@ -1,4 +1,4 @@
-"""A request's edits, as the ranks take them."""
+"""Converts a request's edits into the `EditSpec`s that the ranks apply."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,10 @@ from vlmtap.types.catalog import BoundEdit
 def edit_specs_for(
     edits: Sequence[BoundEdit], tensors: Tensors, context: SelectionContext, are_defaults: bool
 ) -> tuple[list[EditSpec], list[bytes]]:
-    """With the blobs that they point to, which the edits of a range of blocks share."""
+    """Return the specs, and the arrays that they index. The edits of a range of blocks share their arrays.
+
+    `are_defaults` says that the edits are the engine's own, not ones that the request brought.
+    """
     changes: list[EditSpec] = []
     blobs: dict[bytes, int] = {}
     for bound in edits:
@@ -53,13 +56,16 @@ def edit_specs_for(
 
 
 def _check_may_be_empty(bound: BoundEdit, has_images: bool, is_default: bool) -> None:
-    """A mistyped edit that changed nothing would read as having no causal effect."""
+    """Refuse an edit that selects no row, unless that is to be expected.
+
+    Otherwise a mistyped edit would look like an intervention that has no causal effect.
+    """
     selections = bound.edit.place.selections
     if "generated" in selections:
         return
     needs_image = "image" in selections or not bound.point.per_token
     if needs_image and not has_images:
-        if is_default:  # An engine's own edits also meet requests that are only text.
+        if is_default:  # An engine's default edits are also applied to text-only requests.
             return
         raise BadRequestError(f"edit '{bound.edit}' selects no row, since the request has no image; drop it")
     raise BadRequestError(

@@ -1,4 +1,4 @@
-"""A vLLM engine that answers requests with their features."""
+"""The engine: runs requests through vLLM and returns their features as records."""
 
 import asyncio
 import itertools
@@ -35,24 +35,29 @@ if TYPE_CHECKING:
     from vlmtap.actors.vllm.client import VllmClient
 
 _BATCHES_ADMITTED = 3
+"""How many batches' worth of requests may be in flight at once."""
 _SMALL_RECORD_BYTES = 1 << 20
-"""Handing a smaller one to a thread costs more than finishing it."""
+"""A smaller record is built on the event loop, since handing it to a thread would cost more."""
 _NO_LIMITS = Limits()
 
 
 @dataclass(frozen=True)
 class _Prepared:
+    """A request that has been preprocessed, with its taps and edits bound to the model."""
+
     request: Request
     taps: tuple[BoundTap, ...]
     edits: tuple[BoundEdit, ...]
     prompt: PackedPrompt
     lease: RequestLease
     rendered: Any
-    """The engine's input, if vLLM's own processor made it."""
+    """vLLM's input, if vLLM's own processor made it, as it does for a model with no family file."""
 
 
 @dataclass(frozen=True)
 class _Attempt:
+    """One run of a prepared request. A request whose result is not finite gets a second attempt."""
+
     request: Request
     builder: RecordBuilder
     engine_input: Any
@@ -60,6 +65,8 @@ class _Attempt:
 
 
 class Engine:
+    """One loaded model. Create it with `start`, and send it requests with `extract` or `admit`."""
+
     def __init__(
         self,
         plan: EnginePlan,
@@ -88,9 +95,9 @@ class Engine:
 
     @classmethod
     async def start(cls, plan: EnginePlan, host: str | None = None, engines_on_node: int = 1) -> "Engine":
-        """An engine that has answered a first request, or the reason why not.
+        """Load the model, run the start-up checks and return the engine.
 
-        `host` is this node's address, for an engine whose ranks span nodes.
+        `host` is this node's address. It is needed only if the ranks span several nodes.
         """
 
         def load() -> tuple[str | None, Admission, "VllmClient"]:
@@ -106,7 +113,7 @@ class Engine:
                 head_fault, admission, vllm = await asyncio.to_thread(load)
                 engine = cls(plan, admission, vllm, receiver, error_relay)
                 unless_started.callback(engine.shutdown)
-                await asyncio.to_thread(plan.source.check_unchanged)  # They may have changed as they loaded.
+                await asyncio.to_thread(plan.source.check_unchanged)  # Files can change while they load.
                 await engine._connect()
                 await check_first_request(engine)
                 engine._has_weights_of_head = head_fault is None
@@ -123,6 +130,7 @@ class Engine:
         return self._has_logits and self._has_weights_of_head
 
     async def extract(self, request: Request, limits: Limits = _NO_LIMITS) -> Record:
+        """Run one request and return its record."""
         async with self.admit(request, limits) as run:
             return await run()
 
@@ -130,11 +138,14 @@ class Engine:
     async def admit(
         self, request: Request, limits: Limits = _NO_LIMITS, *, urgent: bool = False
     ) -> AsyncIterator[RunRequest]:
-        """Wait for room for the request's pixels and features, and hold it until the block ends."""
+        """Preprocess a request, reserve memory for its pixels and features, and yield a function to run it.
+
+        The memory stays reserved until the block ends, so a slow consumer of records slows admission down.
+        """
         self.info.generation.check(request.sampling.max_new_tokens, request.sampling.temperature)
         async with AsyncExitStack() as held:
             await held.enter_async_context(self._places[urgent])
-            # The turn is kept while waiting for room, so that prepared pixels cannot pile up.
+            # The preparer's slot is held while waiting for memory, so that pixels cannot pile up.
             async with self._admission.turn(request, urgent):
                 lease = held.enter_context(self._admission.leasing(request))
                 with self._naming_errors(), self._at("preparing"):
@@ -148,7 +159,10 @@ class Engine:
     async def run_isolated(
         self, requests: Sequence[Request], token: int, *, uncompiled: bool
     ) -> list[Record]:
-        """On an idle engine: start these in one batch, with no cache, and have them generate only `token`."""
+        """Run requests for the self-test: in one batch, with no cache, and generating only `token`.
+
+        The engine must be idle.
+        """
         with self._naming_errors(), ExitStack() as leases:
             prepared = [
                 await self._prepare(
@@ -172,7 +186,7 @@ class Engine:
         return (await self.layout(Request("text", text))).token_ids
 
     async def layout(self, request: Request) -> PromptLayout:
-        """The request's tokens and where its images lie, worked out by a preparer."""
+        """Preprocess a request, and return its token ids and the positions of its images."""
         async with self._admission.turn(request, urgent=True):
             return (await self._admission.prepare(request, RequestLease(None))).layout
 
@@ -184,7 +198,7 @@ class Engine:
         return PreparedInput(prompt.layout.token_ids, prompt.hashes)
 
     def waits_for(self) -> str:
-        """What keeps this engine from finishing more rows now."""
+        """Name the current bottleneck: the store, the engine, the preparers or the input."""
         running, preparing = self._stages["running"], self._stages["preparing"]
         if self._stages["admitted"] - running > running:
             return "the store"
@@ -193,6 +207,7 @@ class Engine:
         return "preparers" if preparing else "input"
 
     def check_health(self) -> None:
+        """Raise UnavailableError if vLLM or the channel from the ranks has died."""
         if self._llm.errored:
             raise UnavailableError(f"the engine died: {self._error_relay.cause_of_death()}")
         if self._receiving.done():
@@ -222,6 +237,7 @@ class Engine:
             self._router.deliver(step_output)
 
     async def _connect(self) -> None:
+        """Connect the ranks to the receiver, and use pixel buffers if every rank can open them."""
         ask_ranks, channel = self._llm.collective_rpc, (self._receiver.address, self._receiver.secret)
         self._has_logits = any(await ask_ranks("connect_capture", args=channel))
         self._bind(self.info.checked_taps)
@@ -231,6 +247,7 @@ class Engine:
 
     @contextmanager
     def _at(self, stage: str) -> Iterator[None]:
+        """Count a request as being in `stage`, for `waits_for`."""
         self._stages[stage] += 1
         try:
             yield
@@ -286,6 +303,7 @@ class Engine:
         layout: PromptLayout,
         limits: Limits,
     ) -> None:
+        """Refuse what this engine cannot do for the request, now that its tokens are known."""
         if request.sampling.max_new_tokens and not self.info.can_generate:
             raise BadRequestError(
                 "this engine runs only the blocks that its taps need, so it cannot generate; "
@@ -323,6 +341,7 @@ class Engine:
             raise error.explained(self.info.catalog.dtype) from None
 
     async def _run(self, attempt: _Attempt, priority: int, only_token: int | None = None) -> Record:
+        """Submit one attempt to vLLM, wait for all of its rows and build its record."""
         request, builder = attempt.request, attempt.builder
         with self._naming_errors(), self._router.expecting(builder) as pending, self._at("running"):
             earlier, attempt.lease.on_ranks = attempt.lease.on_ranks, True
@@ -344,6 +363,6 @@ class Engine:
             return await asyncio.to_thread(record, partial(self._on_ranks, asyncio.get_running_loop()))
 
     def _on_ranks(self, loop: asyncio.AbstractEventLoop, work: DeferredOps) -> bytes:
-        """This pauses the engine for a step."""
+        """Have the ranks apply deferred operations. This pauses the engine for a step."""
         call = self._llm.collective_rpc("apply_deferred_ops", args=(msgspec.msgpack.encode(work),))
         return b"".join(asyncio.run_coroutine_threadsafe(call, loop).result())

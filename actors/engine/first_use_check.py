@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 def refuse_unverifiable(plan: EnginePlan) -> None:
-    """Refuse, before any weights load, a model that transformers is known to be no judge of."""
+    """Before any weights load, refuse a model that needs the comparison but cannot be compared."""
     if plan.needs_verification and (reason := _why_unverifiable(plan)):
         _allow_unverified(plan, reason)
 
@@ -78,6 +78,7 @@ def _why_unverifiable(plan: EnginePlan) -> str | None:
 
 
 def _allow_unverified(plan: EnginePlan, reason: str) -> None:
+    """Raise UsageError with the reason, unless the user gave `--unverified`."""
     if not plan.settings.unverified:
         raise UsageError(
             f"vlmtap has no family file for {plan.settings.model}, and cannot compare it with transformers: "
@@ -86,7 +87,7 @@ def _allow_unverified(plan: EnginePlan, reason: str) -> None:
 
 
 def _pass_marker(plan: EnginePlan, taps: list[str], device: str) -> Path:
-    """The file whose existence says that this very comparison has passed."""
+    """Return the path of the file that records a pass for this model, these versions and these taps."""
     versions = [metadata.version(name) for name in ("vlmtap", "vllm", "transformers", "torch")]
     ranks = plan.settings.tensor_parallel, plan.settings.pipeline_parallel
     inputs = [plan.info.identity, plan.info.model_files, versions, device, ranks, taps]
@@ -101,12 +102,13 @@ async def _run(engine: CheckableEngine, taps: list[str]) -> tuple[Request, Recor
     except CaptureError as error:
         if NOT_THE_RESIDUAL_STREAM not in str(error):
             raise
-    # Every request for a block of this model fails with that cause, so only its other points can mislead.
+    # Every tap of a block fails with that error, so only the other points could give wrong rows.
     request = self_test.example([tap for tap in taps if not tap.startswith("layer.")], _NEW_TOKENS)
     return request, await self_test.alone(request)
 
 
 def _compare(plan: EnginePlan, request: Request, record: Record) -> list[str]:
+    """Run the request in transformers, and return a description of each difference."""
     from vlmtap.verify.checks import check_record
     from vlmtap.verify.reference import Reference, float32_bytes
 

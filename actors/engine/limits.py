@@ -13,7 +13,7 @@ BUDGET_BYTES = 1 << 30
 
 
 class ByteBudget:
-    """First come, first served. A request larger than the whole budget runs alone."""
+    """A first-come, first-served semaphore over bytes. A request larger than the capacity runs alone."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -40,6 +40,7 @@ def most_tokens(limits: Limits, info: EngineInfo) -> int:
 
 
 def check_limits(builder: RecordBuilder, limits: Limits, info: EngineInfo) -> None:
+    """Raise TooLargeError if a request's taps need more bytes or more work than the limits allow."""
     if limits.max_feature_bytes is not None:
         if builder.record_bytes > limits.max_feature_bytes:
             raise TooLargeError(

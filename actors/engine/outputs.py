@@ -1,4 +1,4 @@
-"""Receives the workers' step outputs and routes their rows to the requests that wait for them."""
+"""Receives the ranks' step outputs and routes their rows to the requests that wait for them."""
 
 import asyncio
 import hmac
@@ -19,7 +19,7 @@ _DELIVERY_TIMEOUT_S = 120
 
 
 class OutputReceiver:
-    """A Unix socket, or TCP on `host` when ranks are on other nodes."""
+    """Listens for step outputs on a Unix socket, or over TCP on `host` when ranks are on other nodes."""
 
     def __init__(self, host: str | None = None) -> None:
         self.secret = secrets.token_hex(16)
@@ -41,11 +41,17 @@ class OutputReceiver:
 
 @dataclass
 class PendingRecord:
+    """A running request whose rows are still arriving."""
+
     builder: RecordBuilder
     error: CaptureError | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def complete(self, output_token_ids: Sequence[int]) -> None:
+        """Wait until every row has arrived.
+
+        Raise CaptureError if a rank reports a failure or stays silent.
+        """
         while self.error is None and (missing := self.builder.missing(output_token_ids)):
             self.changed.clear()
             try:
@@ -57,6 +63,8 @@ class PendingRecord:
 
 
 class OutputRouter:
+    """Maps request keys to their pending records."""
+
     def __init__(self) -> None:
         self._pending_records: dict[int, PendingRecord] = {}
 
@@ -72,7 +80,7 @@ class OutputRouter:
             del self._pending_records[builder.capture_plan.key]
 
     def deliver(self, step_output: StepOutput) -> None:
-        """Rows of a request that has been answered or aborted are dropped."""
+        """Pass each row range to its request's builder. Rows of a finished or aborted request are dropped."""
         for failure in step_output.failures:
             if pending := self._pending_records.get(failure.key):
                 pending.error = pending.error or CaptureError(failure.cause)

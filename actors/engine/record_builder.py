@@ -1,4 +1,4 @@
-"""One request's capture as the replica sees it: the order that goes out and the record that comes of it."""
+"""Makes one request's capture plan, and builds its record from the rows that the ranks return."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,9 +26,16 @@ from vlmtap.types.record import Record
 from vlmtap.types.request import Request
 
 OnRanks = Callable[[DeferredOps], bytes]
+"""Applies deferred operations on the ranks, and returns the float32 result."""
 
 
 class RecordBuilder:
+    """The replica's state for one attempt at a request.
+
+    Send `capture_plan` to the ranks, `add` the rows that they return until none is `missing`, then call
+    `record`.
+    """
+
     def __init__(
         self,
         key: int,
@@ -56,16 +63,18 @@ class RecordBuilder:
             key, specs, min(firsts, default=None), skip_prefix_cache, *changes, two_way=layout.two_way
         )
         self.record_bytes = sum(map(self._record_bytes, self._tap_groups))
+        """The largest size that the finished record can have."""
         self.feature_bytes = sum(
             max(_gathered_bytes(one), self._record_bytes(one)) for one in self._tap_groups
         )
-        """What the replica holds until the record is made. Rows that it pools itself count in full."""
+        """The most bytes that the replica holds for it. Rows that the replica pools count unpooled."""
         self.scores_output = any(isinstance(tap_group, LogprobGroup) for tap_group in self._tap_groups)
         self.needs_ranks = any(map(_needs_ranks, self._tap_groups))
-        """Some operation is left that only the ranks have the weights for."""
+        """A deferred operation needs weights that only the ranks hold."""
 
     @property
     def needs_tower(self) -> bool:
+        """Whether a tap or an edit lies before the decoder, so that the encoder cache must be bypassed."""
         points = [spec.points[0] for spec in self.capture_plan.specs] + [
             one.point for one in self.capture_plan.changes
         ]
@@ -75,7 +84,7 @@ class RecordBuilder:
         self._accumulators[row_range.spec].add(tensor_info, row_range, values)
 
     def missing(self, output_token_ids: Sequence[int]) -> list[str]:
-        """Points that still owe rows, now that the request's length is known."""
+        """Return the points whose rows have not all arrived, given the tokens that were generated."""
         return [
             point
             for tap_group in self._tap_groups
@@ -90,6 +99,7 @@ class RecordBuilder:
         logprobs: Sequence[float] = (),
         on_ranks: OnRanks | None = None,
     ) -> Record:
+        """Apply the remaining operations to the collected rows, and return the record."""
         features = dict.fromkeys(self._columns)
         record = Record(
             self._id, self._columns, features, {}, {}, self._layout.token_ids, output_token_ids, output_text
@@ -114,11 +124,11 @@ class RecordBuilder:
         return record
 
     def cost(self, op_sizes: OpSizes) -> int:
-        """Of the taps' operations, in multiply-adds."""
+        """The estimated work of the taps' operations, in multiply-adds."""
         return taps_cost(self._tap_groups, op_sizes, len(self._layout.token_ids) + self._new_tokens)
 
     def most_rows(self) -> dict[str, int]:
-        """The rows that each column has if the request generates all that it may."""
+        """The number of rows in each column, if the request generates `max_new_tokens`."""
         return {
             tap.column.name: self._most_rows(tap_group)
             for tap_group in self._tap_groups
@@ -144,6 +154,7 @@ def _needs_ranks(tap_group: TapGroup) -> bool:
 
 
 def _applied(tap_group: TapGroup, values: torch.Tensor, on_ranks: OnRanks | None) -> torch.Tensor:
+    """Apply the group's deferred operations to `[points, rows, width]`, here or on the ranks."""
     if not tap_group.deferred_ops:
         return values
     column = tap_group.bound.column
@@ -163,7 +174,10 @@ def _applied(tap_group: TapGroup, values: torch.Tensor, on_ranks: OnRanks | None
 
 
 def _fill(record: Record, tap_group: TapGroup, values: torch.Tensor) -> None:
-    """`values` are `[points, rows, width]`, with any indices as further columns."""
+    """Check that a group's values are finite, and store them in the record.
+
+    `values` is `[points, rows, width]`. Top-k indices, if any, follow as further columns.
+    """
     column, members = tap_group.bound.column, {point: n for n, point in enumerate(tap_group.points)}
     values, indices = values[..., : column.width], values[..., column.width :]
     if values.numel() and not all(map(math.isfinite, values.aminmax())):
@@ -180,7 +194,10 @@ def _fill(record: Record, tap_group: TapGroup, values: torch.Tensor) -> None:
 
 
 def _apart(values: torch.Tensor, one_row: bool) -> list[torch.Tensor]:
-    """Each with a storage of its own size, since saving a view saves all that it is a view of."""
+    """Split `[points, rows, width]` into one tensor for each point, each with its own storage object.
+
+    `torch.save` of an ordinary view would write the whole tensor behind it.
+    """
     if not values.numel():
         return list(values)
     values = values[:, 0] if one_row else values

@@ -1,4 +1,4 @@
-"""Joins the pieces of one want: steps end to end, ranks side by side, points one above the other."""
+"""Collects the rows of one `CaptureSpec` from every step and rank into one tensor."""
 
 import numpy as np
 import torch
@@ -9,15 +9,18 @@ from vlmtap.taps.parser import split_at_pool
 
 
 class RowAccumulator:
+    """Fills `[points, rows, width]`, and checks that each row of each shard arrives once and in order."""
+
     def __init__(self, spec: CaptureSpec, width: int) -> None:
         self.spec, self.width = spec, width
         self.positions = np.frombuffer(spec.rows, np.int64)
         self.shape = len(spec.points), 1 if split_at_pool(spec.ops)[1] else len(self.positions), width
         self._form: tuple[int, str] | None = None
         self._received = np.zeros((len(spec.points), 1), np.int64)
+        """`[points, shards]`: how many rows have arrived."""
 
     def add(self, tensor_info: TensorInfo, row_range: RowRange, values: np.ndarray) -> None:
-        """`values` are `[block's members, rows, bytes]`."""
+        """Store one row range. `values` is uint8 `[len(tensor_info.members), rows, bytes per row]`."""
         if self._form is None:
             self._form = tensor_info.width, tensor_info.dtype
             self._dtype = getattr(torch, tensor_info.dtype)
@@ -40,12 +43,15 @@ class RowAccumulator:
         self._received[tensor_info.members, tensor_info.shard] += row_range.count
 
     def missing(self, end: int) -> str | None:
-        """A point of which some shard has not delivered every wanted position below `end`."""
+        """Return a point that still lacks a row below position `end` in some shard, or None."""
         short = (self._received < self.positions.searchsorted(end)).any(1)
         return self.spec.points[int(short.argmax())] if short.any() else None
 
     def rows(self, positions: np.ndarray | None = None) -> torch.Tensor:
-        """`[points, len(positions), width]`. A pooled want has one row, and takes no positions."""
+        """Return `[points, len(positions), width]`.
+
+        For a pooled spec, omit `positions` to get its one row.
+        """
         values = torch.from_numpy(self._bytes).view(self._dtype)
         if positions is None:
             return values

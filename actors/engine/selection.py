@@ -1,4 +1,4 @@
-"""Which positions a chain of selections keeps."""
+"""Resolves a tap's selections, such as `image/sample8`, into positions."""
 
 import hashlib
 from collections.abc import Sequence
@@ -13,12 +13,13 @@ from vlmtap.taps.parser import PROMPT_SELECTIONS, Sample, Selection, Slice
 
 @dataclass(frozen=True)
 class PointPositions:
-    """The rows that a point has for one request, before any generated ones."""
+    """The positions that a point has for one request's prompt, before any token is generated."""
 
     count: int
     groups: dict[str, np.ndarray]
-    """Positions by the selection that names them: `image`, `answer`, `cls` or `patches`."""
+    """The positions of each named selection: `image`, `answer`, `cls` or `patches`."""
     sample_key: str
+    """Seeds `sampleK`."""
     absent: np.ndarray | None = None
     """Positions at which the point has no row."""
 
@@ -32,12 +33,13 @@ class PointPositions:
         return cls(len(tile), groups, sample_key)
 
     def every(self, generated: int) -> np.ndarray:
+        """All positions that have a row, after `generated` tokens have been fed back."""
         positions = np.arange(self.count + generated, dtype=np.int64)
         return positions if self.absent is None else np.delete(positions, self.absent)
 
 
 def select(chain: Sequence[Selection], rows: PointPositions, generated: int = 0) -> np.ndarray:
-    """The positions kept once `generated` tokens have been fed back."""
+    """Return the positions that `chain` selects, after `generated` tokens have been fed back."""
     kept = rows.every(generated)
     for selection in chain:
         kept = _narrow(kept, selection, rows)
@@ -47,9 +49,9 @@ def select(chain: Sequence[Selection], rows: PointPositions, generated: int = 0)
 def candidates(
     chain: Sequence[Selection], rows: PointPositions, most_generated: int
 ) -> tuple[np.ndarray, bool]:
-    """Every position that `select` could keep, whenever generation stops.
+    """Return every position that `select` could keep, wherever generation stops, and a flag.
 
-    The flag says whether the prompt's positions among them are certain to be kept.
+    The flag is true if the prompt positions among them are certain to be kept.
     """
     kept = rows.every(most_generated)
     certain = True
@@ -70,6 +72,7 @@ def candidates(
 
 
 def _narrow(kept: np.ndarray, selection: Selection, rows: PointPositions) -> np.ndarray:
+    """Apply one selection to the positions that are `kept` so far."""
     match selection:
         case Slice(start, stop):
             return kept[start:stop]

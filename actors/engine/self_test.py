@@ -1,4 +1,7 @@
-"""Holds an engine's fast path against the same loaded model, run uncompiled on one request at a time."""
+"""The self-test, which compares an engine's fast path with a slow path through the same loaded model.
+
+The fast path is batched, and compiled if the engine is. The slow path runs one request at a time, uncompiled.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -20,7 +23,7 @@ from vlmtap.types.request import Image, Prompt, Request
 from vlmtap.types.settings import EditSettings, PromptSettings, SamplingSettings
 
 SHORT_TOKENS = 37
-"""No graph is of this length, so such a step is padded."""
+"""No CUDA graph has this size, so a step of this length tests padding."""
 
 _MOST_ROWS = 512
 _TEXT = "A heron stood by the old mill at dawn, and 12 boats went down the river before the rain came."
@@ -50,7 +53,7 @@ class CheckableEngine(Protocol):
 
 @dataclass(frozen=True)
 class Difference:
-    """One tap of one request, between the two runs."""
+    """How far one tap of one request differs between the fast path and the slow path."""
 
     tap: str
     errors: RowErrors
@@ -62,7 +65,7 @@ class Difference:
 
 
 class SelfTest:
-    """Its requests want each point and chain that the engine was started with, and fill each edit slot."""
+    """Builds and runs test requests. They use every declared point, operation and edit slot of the engine."""
 
     def __init__(self, engine: CheckableEngine, text: list[int]) -> None:
         self._engine, info = engine, engine.info
@@ -87,7 +90,7 @@ class SelfTest:
         return cls(engine, await engine.token_ids(_TEXT))
 
     def text(self, tokens: int, new_tokens: int = 0, start: int = 0) -> Request:
-        """A prompt of so many tokens, or of as many as the engine takes."""
+        """Build a text request of `tokens` tokens, or of as many as the engine accepts."""
         info = self._engine.info
         new_tokens = min(new_tokens, info.max_tokens - 1) if info.can_generate else 0
         tokens = min(tokens, info.max_tokens - max(new_tokens, 1))
@@ -95,6 +98,7 @@ class SelfTest:
         return self.request(prompt, new_tokens=new_tokens)
 
     def request(self, prompt: Prompt, images: tuple[Image, ...] = (), new_tokens: int = 0) -> Request:
+        """Build a request for this prompt, with all of the self-test's taps and edits."""
         # All the rows of a long prompt could take gigabytes. Its last ones come in a step of their own.
         long = isinstance(prompt, list) and len(prompt) > _MOST_ROWS
         selections = [f"sample{_MOST_ROWS}", *[f"-{2 * SHORT_TOKENS}.."] * long]
@@ -105,7 +109,7 @@ class SelfTest:
         return Request("rehearsal", prompt, images, taps, sampling, edit_settings=self._edit_settings)
 
     def image_prompt(self) -> Prompt | None:
-        """A prompt with a place for one image, or None for a text model."""
+        """Return a prompt with one image placeholder, or None for a text model."""
         plan, question = self._engine.plan, PromptSettings()
         if not (family := plan.load_family()).takes_images:
             return None
@@ -122,17 +126,18 @@ class SelfTest:
         return Request("example", prompt or _TEXT, images, named, SamplingSettings(max_new_tokens=new_tokens))
 
     async def alone(self, request: Request) -> Record:
-        """On the fast path, with no cache and no other request."""
+        """Run a request on the fast path, with no cache and no other request."""
         return (await self._engine.run_isolated([request], self._token, uncompiled=False))[0]
 
     async def uncompiled(self, request: Request) -> Record:
+        """Run a request on the slow path."""
         try:
             return (await self._engine.run_isolated([request], self._token, uncompiled=True))[0]
         except NotFiniteError as error:
             raise error.explained(self._engine.info.catalog.dtype) from None
 
     async def compare(self, requests: Sequence[Request]) -> list[Difference]:
-        """Run the requests together as a job would, and each alone and uncompiled."""
+        """Run the requests in one batch on the fast path and singly on the slow path, and compare them."""
         references = [await self.uncompiled(request) for request in requests]
         try:
             records = await self._engine.run_isolated(requests, self._token, uncompiled=False)
@@ -148,23 +153,26 @@ class SelfTest:
 
 
 def example_picture(seed: int) -> np.ndarray:
-    """Blocks of colour. Pictures of one size can share a batch in any tower."""
+    """Return a picture of random colour blocks. All have one size, so that any tower can batch them."""
     return np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8).repeat(40, 0).repeat(40, 1)
 
 
 def _least_length(text: str) -> float:
-    """A score or a latent can be next to 0, where rounding alone moves it by its own size."""
+    """The lower bound on the row norm by which a tap's error is divided.
+
+    A score or a latent can be close to 0, where rounding alone changes it by its own size.
+    """
     tap = parse_tap(text)
     return float(bool(tap.plus_ops) or tap.point == LOGPROB)
 
 
 def _comparable(tap: Tap) -> str:
-    """The tap's operations, on a few rows that every request has."""
+    """Return the tap with its selection replaced by the last three rows, which every request has."""
     return replace(tap, selections=(Slice(-3, None),), queries=()).unnamed
 
 
 async def check_first_request(engine: CheckableEngine) -> None:
-    """A model that cannot run fails here, once. So does a compiled graph that gives other rows."""
+    """Run one request at start-up, so that a broken model or compiled graph fails once and early."""
     self_test = await SelfTest.of(engine)
     request = self_test.text(SHORT_TOKENS, new_tokens=3)
     if engine.plan.load_scope.compiled_points is None:

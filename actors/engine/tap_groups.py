@@ -1,4 +1,4 @@
-"""Taps that differ only in their block: what the ranks are asked for, and what is left to do here."""
+"""Groups the taps that differ only in their block, and splits their work between ranks and replica."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +15,12 @@ from vlmtap.taps.parser import Op, split_at_pool
 from vlmtap.types.catalog import LOGPROB, BoundTap
 
 LAST_STAGE_OPS = ("norm", "logits")
+"""These operations need weights that only the last pipeline stage holds."""
 
 
 @dataclass(frozen=True)
 class SelectionContext:
-    """What a bundle needs to know of its request."""
+    """What a tap group needs to know about its request and its engine."""
 
     layout: PromptLayout
     sample_key: str
@@ -28,13 +29,19 @@ class SelectionContext:
 
 
 class TapGroup:
+    """Taps such as `layer.*:image:mean`, which share their capture specs.
+
+    A group has at most two specs: one for rows that the ranks pool, and one for rows that they send unpooled.
+    A pool over prompt and generated tokens needs both, and is finished in the replica.
+    """
+
     def __init__(self, taps: Sequence[BoundTap], context: SelectionContext) -> None:
         self.taps, self.bound = taps, taps[0]
         self.points = tuple(dict.fromkeys(tap.point.name for tap in taps))
         self.space = space_of(self.points[0])
         self.accumulators: list[RowAccumulator] = []
         self.deferred_ops: tuple[Op, ...] = ()
-        """The operations that remain to be applied to what `collect` gives."""
+        """The operations that remain to be applied to the result of `collect`."""
         self._context = context
         self._groups = PointPositions.of(context.layout, self.space, context.sample_key)
         self._pooled: RowAccumulator | None = None
@@ -43,22 +50,23 @@ class TapGroup:
         self._plan()
 
     def positions(self, new_tokens: int) -> np.ndarray:
-        """The selected positions, once so many tokens have been sampled."""
+        """The selected positions, after `new_tokens` tokens have been sampled."""
         return select(self.bound.tap.selections, self._groups, self.generated(new_tokens))
 
     def generated(self, new_tokens: int) -> int:
-        """The last token sampled is never fed back."""
+        """How many generated tokens have a row. The last token sampled is never fed back, so it has none."""
         return max(new_tokens - 1, 0) if self.space == "tokens" else 0
 
     def end(self, new_tokens: int) -> int:
-        """The ranks owe no row from this position on."""
+        """One past the last position for which the ranks must deliver a row."""
         return self._groups.count + self.generated(new_tokens)
 
     def collect(self, positions: np.ndarray, new_tokens: int, logprobs: Sequence[float]) -> torch.Tensor:
-        """`[points, rows, width]`, for positions that are not empty."""
+        """Return the delivered values as `[points, rows, width]`. `positions` must not be empty."""
         return self._joined(self._context.layout.in_engine(self.space, positions))
 
     def _plan(self) -> None:
+        """Decide which positions to capture, and how many of the operations the ranks apply."""
         ops, widths = self.bound.ops, [shape.width for shape in self.bound.shapes]
         early = len(ops)
         if self._context.stages > 1 and self.points != ("final",):
@@ -67,7 +75,7 @@ class TapGroup:
         positions, certain = candidates(self.bound.tap.selections, self._groups, most)
         positions = np.sort(self._context.layout.in_engine(self.space, positions))
         before, pool, _ = split_at_pool(ops[:early])
-        # Rows that the ranks cannot pool travel one by one, so they are not widened to logits until later.
+        # Unpooled rows are sent in full. If operations such as +logits would widen them, defer those.
         unpooled = len(positions) - self._poolable(positions, certain)
         if pool and unpooled * widths[len(before)] > len(positions) * widths[0]:
             early = 0
@@ -80,7 +88,10 @@ class TapGroup:
     def _capture_plan(
         self, spec: CaptureSpec, widths: Sequence[int], positions: np.ndarray, certain: bool
     ) -> None:
-        """`widths` are those before each of the want's operations, and after the last."""
+        """Create the accumulators for a spec, splitting a pool that the ranks cannot finish.
+
+        `widths` holds the width before each of the spec's operations, and after the last.
+        """
         before, pool, after = split_at_pool(spec.ops)
         split = self._poolable(positions, certain)
         width = widths[-1] * (2 if spec.indexed else 1)
@@ -96,7 +107,10 @@ class TapGroup:
             self._single = self._accumulator(spec, positions[split:], width)
 
     def _poolable(self, positions: np.ndarray, certain: bool) -> int:
-        """A rank cannot tell a surplus step from a real one, so it never pools generated rows."""
+        """How many of the leading positions the ranks may pool.
+
+        vLLM may run a step past a request's end, and a rank cannot tell, so it never pools generated rows.
+        """
         return int(positions.searchsorted(self._groups.count)) if certain else 0
 
     def _accumulator(self, spec: CaptureSpec, positions: np.ndarray, width: int) -> RowAccumulator | None:
@@ -108,6 +122,7 @@ class TapGroup:
         return self.accumulators[-1]
 
     def _joined(self, positions: np.ndarray) -> torch.Tensor:
+        """Return `[points, rows, width]` from the accumulators, finishing a split pool if there is one."""
         chunks, rest = [], positions
         if self._pooled:
             chunks.append(self._pooled.rows())
@@ -123,7 +138,7 @@ class TapGroup:
 
 
 class LogprobGroup(TapGroup):
-    """The ranks score the prompt from the rows before its tokens. vLLM scores what it samples."""
+    """A `logprob` tap. The ranks score each prompt token from the row before it, and vLLM scores the rest."""
 
     def generated(self, new_tokens: int) -> int:
         return new_tokens
@@ -144,7 +159,11 @@ class LogprobGroup(TapGroup):
 
 
 class AttentionGroup(TapGroup):
-    """To the ranks, the queries are the rows, and the weights on all candidate keys one wide row."""
+    """Taps of attention weights.
+
+    The ranks capture the queries as rows of `[heads * candidate keys]`, and average them. `collect` reshapes
+    the result to `[points, keys, heads]`.
+    """
 
     def positions(self, new_tokens: int) -> np.ndarray:
         keys = super().positions(new_tokens)
@@ -164,7 +183,7 @@ class AttentionGroup(TapGroup):
     def _plan(self) -> None:
         tap, ops, most = self.bound.tap, self.bound.ops, self.generated(self._context.max_new_tokens)
         self._keys, certain = candidates(tap.selections, self._groups, most)
-        # A sum over keys and the mean over queries can change places. Keys that never came weigh nothing.
+        # A sum over keys commutes with the mean over queries. Keys that were never generated add zero.
         self._sums_keys = certain and ops[:1] in ((Op("sum"),), (Op("mean"),))
         if len(self._keys):
             spec = CaptureSpec(
@@ -176,6 +195,7 @@ class AttentionGroup(TapGroup):
 
 
 def group_taps(taps: Sequence[BoundTap], context: SelectionContext) -> list[TapGroup]:
+    """Group the taps by `BoundTap.kind`."""
     alike: dict[str, list[BoundTap]] = {}
     for tap in taps:
         alike.setdefault(tap.kind, []).append(tap)

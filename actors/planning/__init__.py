@@ -1,1 +1,1 @@
-"""What is known of a model before its weights load."""
+"""Everything that is decided about a model and its engine before any weights load."""

@@ -1,4 +1,4 @@
-"""A model's catalog, worked out from its point table."""
+"""Builds a model's catalog of points from its family and its decoder table."""
 
 from dataclasses import replace
 
@@ -21,6 +21,7 @@ _REFUSED_MODULES = {
 def build_catalog(
     family: Family, model: str, revision: str | None, dtype: DType, heads: dict[str, HeadShape]
 ) -> Catalog:
+    """Return every point of the model, with the module paths that also name it."""
     op_sizes = OpSizes(family.text_config.hidden_size, family.text_config.vocab_size, heads)
     deepstack = getattr(getattr(family.config, "vision_config", None), "deepstack_visual_indexes", None) or ()
     catalog = Catalog(
@@ -48,6 +49,7 @@ def build_catalog(
 
 
 def with_embedding(catalog: Catalog, embedder: Embedder, family: Family) -> Catalog:
+    """Add the checkpoint's `embedding` point to the catalog, or else the reason why it has none."""
     if embedder.recipe is None:
         cause = f"cannot be made: {embedder.refusal}" if embedder.refusal else "is not defined by its authors"
         catalog.refusals[rf"{EMBEDDING}(\..*)?"] = (
@@ -61,6 +63,7 @@ def with_embedding(catalog: Catalog, embedder: Embedder, family: Family) -> Cata
 
 
 def refuse_attention(catalog: Catalog) -> None:
+    """Remove the attention points, for an engine whose KV cache is quantised."""
     for name in [name for name, point in catalog.points.items() if point.is_attention]:
         del catalog.points[name]
     catalog.refusals[r"layer\.\d+\.attention"] = (
@@ -100,6 +103,7 @@ def _add_decoder(catalog: Catalog, family: Family) -> None:
 
 
 def _refuse_missing_parts(catalog: Catalog, family: Family) -> None:
+    """Add a refusal for each part, such as `router`, that some or all of the blocks lack."""
     blocks = [family.table.block(index) for index in range(family.text_config.num_hidden_layers)]
     for part in sorted({"router"}.union(*blocks)):
         having = [str(index) for index, block in enumerate(blocks) if part in block]

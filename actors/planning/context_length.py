@@ -1,4 +1,4 @@
-"""How many tokens an engine takes in one request, and what that does to rotary embeddings."""
+"""Chooses an engine's context length, and checks how it affects rotary embeddings."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ _GPU_DEFAULT, _CPU_DEFAULT = 16384, 8192
 
 
 def choose_context_length(text_config: Any, asked: int | None, gpu: bool) -> int:
-    """The most tokens of a request. Unless a number is `asked`, vLLM lowers it to fit the KV cache."""
+    """Return the most tokens that a request may have.
+
+    Unless one is `asked`, vLLM may lower it to fit memory.
+    """
     trained = getattr(text_config, "max_position_embeddings", 2048)
     if asked is None or asked == FIT_TO_MEMORY:
         longest = _short_rope_length(text_config) or trained
@@ -26,19 +29,23 @@ def choose_context_length(text_config: Any, asked: int | None, gpu: bool) -> int
 
 
 def rope_identity(text_config: Any, context_length: int) -> dict[str, str]:
-    """What a store must record of the context length, which changes the numbers only under LongRoPE."""
+    """Return what a store records about the context length, which matters only under LongRoPE."""
     if (short := _short_rope_length(text_config)) is None:
         return {}
     return {"longrope_factors": "short" if context_length <= short else "long"}
 
 
 def _short_rope_length(text_config: Any) -> int | None:
-    """transformers takes LongRoPE's long factors for a longer prompt, and vLLM for a longer context."""
+    """Return the length past which LongRoPE uses its long factors, or None for a model without LongRoPE.
+
+    transformers compares it with each prompt's length, but vLLM with the engine's context length.
+    """
     rope = _rope(text_config, "longrope")
     return rope and rope.get("original_max_position_embeddings", text_config.max_position_embeddings)
 
 
 def _rope(text_config: Any, rope_type: str) -> Any:
+    """Return the config's RoPE parameters if they are of this type, or else None."""
     parameters = getattr(text_config, "rope_parameters", None) or {}
     # A model with several kinds of layer has parameters for each kind.
     kinds = [parameters, *(value for value in parameters.values() if isinstance(value, dict))]

@@ -1,4 +1,4 @@
-"""The vLLM versions and arguments that capture can follow."""
+"""Checks vLLM's version and the user's engine arguments, and refuses modes that would break capture."""
 
 from importlib import metadata
 from typing import Any
@@ -58,11 +58,11 @@ _REFUSED_MODES: dict[str, tuple[str, tuple[object, ...]]] = {
 _OUTSIDE_LOADERS = ("tensorizer", "ipc_cache", "modelexpress", "model_share")
 
 CODE_ARGS = ("logits_processors", "model_class_overrides", "worker_extension_cls")
-"""These name Python code to import."""
+"""The engine arguments that name Python code to import."""
 
 # Each argument that changes the features or what is generated, and the values that mean its default.
 _NUMERIC_ARGS: dict[str, tuple[object, ...]] = {
-    # Stores hold these four whatever their value.
+    # Stores record these four even when they have their default values.
     **dict.fromkeys(("quantization", "quantization_config", "kv_cache_dtype", "disable_sliding_window"), ()),
     "load_format": ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
     **dict.fromkeys(("config_format", "tokenizer_mode"), ("auto", "hf")),
@@ -120,7 +120,7 @@ def check_engine_args(args: dict[str, Any]) -> None:
 
 
 def numeric_engine_args(args: dict[str, Any]) -> dict[str, Any]:
-    """Those that change the features, and so must match when a job resumes."""
+    """Return the engine arguments that change the features, and so must match when a job resumes."""
     numeric = {
         name: args[name] for name, off in _NUMERIC_ARGS.items() if name in args and args[name] not in off
     }

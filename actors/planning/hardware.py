@@ -1,4 +1,4 @@
-"""What this machine can run."""
+"""Detects this machine's GPUs, cores and support for bfloat16."""
 
 import joblib
 import torch
@@ -13,12 +13,15 @@ def machine_has_gpus() -> bool:
 
 
 def usable_cores() -> int:
-    """Within this process's affinity and its container's CPU quota."""
+    """The number of cores, limited by this process's affinity and its container's CPU quota."""
     return joblib.cpu_count()
 
 
 def runs_bfloat16(gpu: bool) -> bool:
-    """Older cards lack it. On a CPU without these instructions, it is several times slower than float32."""
+    """Whether the devices support bfloat16 natively.
+
+    Older GPUs lack it. On a CPU without AMX or AVX512-BF16, it is several times slower than float32.
+    """
     if not gpu:
         return any(map(torch.cpu.get_capabilities().get, ("amx_tile", "avx512_bf16")))
     cards = range(_count_cards())

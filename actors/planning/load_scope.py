@@ -1,4 +1,4 @@
-"""How much of a model an engine loads and compiles for its taps, and what it must then refuse."""
+"""Decides how much of a model an engine loads and compiles for its taps, and which taps it must refuse."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -14,22 +14,25 @@ from vlmtap.types.settings import EngineSettings
 
 @dataclass(frozen=True)
 class LoadScope:
+    """The parts of a model that an engine loads, runs and compiles."""
+
     vision_blocks: int
     """How many tower blocks are built, even if the projector reads an earlier one."""
     tower_stop: int | None
-    """How many of them are kept, if nothing past the tower is tapped."""
+    """If nothing past the tower is tapped, how many tower blocks are kept after loading. Otherwise None."""
     decoder_blocks: int
     """How many decoder blocks run."""
     compiled_points: Sequence[str] | None
     """The decoder's points that are built into its compiled graph. None if it runs eagerly."""
     edit_slots: dict[str, int] = field(default_factory=dict)
+    """For each point, how many edits one request can make in the compiled graph."""
     patches: int = 0
-    """With `edit_slots`, the graph's `EditCapacity`."""
+    """How many of one request's edits may set each row to a different vector. See `EditCapacity`."""
     whole_logits: bool = True
     """Whether a tap may need the logits of the whole vocabulary."""
 
     def reaches(self, point: str) -> bool:
-        """Whether the engine runs as far as a point before the decoder."""
+        """Whether the engine runs far enough to compute this point, which lies before the decoder."""
         if space_of(point) == "vision":
             return _depth(point) <= (self.tower_stop or self.vision_blocks)
         return self.tower_stop is None
@@ -43,7 +46,7 @@ def choose_load_scope(
     generate: bool,
     gpu: bool,
 ) -> LoadScope:
-    """For these taps, or for any tap if None."""
+    """Return the smallest scope that serves these taps and edits. If `taps` is None, it serves any tap."""
     every_block, known = family.text_config.num_hidden_layers, family.table.known
     can_compile = taps is not None and known
     compiled = not settings.engine_args.get("enforce_eager", not (gpu and can_compile))
@@ -79,7 +82,7 @@ def choose_load_scope(
 def with_edit_capacity(
     load_scope: LoadScope, catalog: Catalog, edits: Sequence[BoundEdit], tensors: Tensors, spare: bool
 ) -> LoadScope:
-    """Room in a compiled graph for these edits and, with `spare`, for one at each tapped point."""
+    """Reserve slots in a compiled graph for these edits and, with `spare`, for one at each tapped point."""
     if load_scope.compiled_points is None:
         return load_scope
     room = EditCapacity.needed_by(edits, tensors)
@@ -88,7 +91,7 @@ def with_edit_capacity(
 
 
 def restrict_catalog(whole: Catalog, load_scope: LoadScope) -> Catalog:
-    """The catalog less what the engine cannot deliver, with the reasons."""
+    """Return the catalog without the points that the engine cannot deliver, and with a refusal for each."""
     catalog = replace(whole, points=dict(whole.points), refusals=dict(whole.refusals))
 
     def refuse(lacks: Callable[[str], bool], reason: str) -> None:
@@ -127,10 +130,11 @@ def _needs_whole_logits(tap: BoundTap) -> bool:
 
 
 def _source(point: str) -> str:
+    """The point that must be captured to compute this one."""
     return "final" if point == LOGPROB else point
 
 
 def _depth(point: str) -> int:
-    """How many blocks of its stack a point needs. `embed` is read at the first block's input."""
+    """How many blocks of the tower or decoder a point needs. `embed` is read at the first block's input."""
     _, *rest = point.split(".")
     return int(rest[0]) + 1 if rest else 1

@@ -1,4 +1,4 @@
-"""Everything that can be decided, or refused, before an engine starts. Loads no weights and no vLLM."""
+"""Plans an engine: decides or refuses all that it can without loading weights or importing vLLM."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -39,6 +39,8 @@ _STEP_TOKENS = {"gpu": 8192, "cpu": 2048}
 
 @dataclass(frozen=True)
 class EnginePlan:
+    """Everything that is needed to start an engine. It is made once and sent to each replica."""
+
     settings: EngineSettings
     gpu: bool
     info: EngineInfo
@@ -57,7 +59,7 @@ class EnginePlan:
 
     @property
     def step_tokens(self) -> int:
-        """How many tokens of one prompt a step is sure to have room for."""
+        """How many tokens of one prompt are sure to fit in a single step."""
         args = self.settings.engine_args
         budget = args.get("max_num_batched_tokens") or _STEP_TOKENS["gpu" if self.gpu else "cpu"]
         return min(budget, args.get("long_prefill_token_threshold") or budget)
@@ -86,10 +88,11 @@ def plan_engine(
     edit_settings: EditSettings | None = None,
     open_to_edits: bool = False,
 ) -> EnginePlan:
-    """Plan an engine for these taps, or for any tap if None, at the hub commits that `recorded` names.
+    """Plan an engine for these taps, or for any tap if `taps` is None.
 
-    `bfloat16` says whether the engine's devices run it natively, if they are not this machine's. If it is
-    `open_to_edits`, requests may bring others than those of `edit_settings`.
+    `recorded` holds the settings of a store that is being resumed, whose hub commits are then used.
+    `bfloat16` says whether the engine's devices support it natively, for devices on another machine. With
+    `open_to_edits`, requests may bring other edits than those in `edit_settings`.
     """
     edit_settings = (edit_settings or EditSettings()).loaded()
     paths = {name: path.expanduser().absolute() for name, path in settings.heads.items()}
@@ -182,7 +185,7 @@ def _has_family_file(family: Family) -> bool:
 
 
 def _generation_config(source: Checkpoint, engine_args: dict[str, Any]) -> GenerationConfig:
-    """The two engine arguments mean what they do in vLLM's own server."""
+    """Read the generation settings, applying the two engine arguments as vLLM's own server does."""
     config: dict[str, Any] = {}
     if (where := engine_args.get("generation_config", "auto")) != "vllm":
         files = (
@@ -195,6 +198,7 @@ def _generation_config(source: Checkpoint, engine_args: dict[str, Any]) -> Gener
 
 
 def _check_ranks(family: Family, settings: EngineSettings) -> None:
+    """Refuse a tensor-parallel or pipeline-parallel size that does not fit the model."""
     text, ranks, stages = family.text_config, settings.tensor_parallel, settings.pipeline_parallel
     if not all(hasattr(text, size) for size in ("num_attention_heads", "num_hidden_layers", "hidden_size")):
         raise UsageError(f"{settings.model} is not a language model with a transformer decoder")
@@ -214,7 +218,7 @@ def _check_ranks(family: Family, settings: EngineSettings) -> None:
             + (f", and {tower} in its tower" if tower else "")
             + f", which {ranks} tensor-parallel ranks cannot share; use {' or '.join(map(str, valid))}"
         )
-    # vLLM gives the first stage a block that is left over only if every stage but the last gets one.
+    # vLLM gives the first stage a leftover block only if every stage but the last gets one.
     if stages > text.num_hidden_layers or (text.num_hidden_layers + 1) // stages < family.first_stage_blocks:
         raise UsageError(f"{settings.model} has {text.num_hidden_layers} layers, too few for {stages} stages")
     if stages > 1 and not family.table.splits_into_stages:
@@ -222,7 +226,7 @@ def _check_ranks(family: Family, settings: EngineSettings) -> None:
 
 
 def _check_processor_args(family: Family, source: Checkpoint, settings: EngineSettings) -> None:
-    """A processor ignores an argument that it does not know, which would silently change nothing."""
+    """Refuse an argument that the image processor does not know, since it would silently ignore it."""
     if not settings.processor_args:
         return
     from transformers import AutoProcessor
@@ -250,6 +254,7 @@ def _choose_dtype(family: Family, settings: EngineSettings, gpu: bool, bfloat16:
 
 
 def _natural_dtype(config: Any, gpu: bool, bfloat16: bool | None) -> DType:
+    """Return the dtype closest to the checkpoint's own that the device runs efficiently."""
     saved = config.dtype or config.get_text_config().dtype
     if saved not in (torch.bfloat16, torch.float16):
         return "float32"

@@ -1,4 +1,4 @@
-"""Finds the tokens that `+cols["..."]` names."""
+"""Resolves the token strings in `+cols["..."]` to token ids."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,10 +10,13 @@ from vlmtap.types.catalog import BoundTap
 
 
 def names_tokens(taps: Sequence[BoundTap]) -> bool:
+    """Whether any of the taps names a column by a token string."""
     return any(op.name == "cols" and str in map(type, op.args) for tap in taps for op in tap.ops)
 
 
 def with_token_ids(taps: Sequence[BoundTap], tokenizer: Any, vocabulary: int) -> tuple[BoundTap, ...]:
+    """Return the taps with each token string replaced by its id."""
+
     def numbered(op: Op, tap: BoundTap) -> Op:
         if op.name != "cols":
             return op
@@ -29,7 +32,10 @@ def with_token_ids(taps: Sequence[BoundTap], tokenizer: Any, vocabulary: int) ->
 
 
 def _token_id(tokenizer: Any, text: str, vocabulary: int) -> int:
-    """The token that adds exactly `text` to a running text. SentencePiece spaces a first word."""
+    """Return the token that appends exactly `text` to a longer text.
+
+    Encoding `text` alone is not enough, because SentencePiece adds a space before the first word.
+    """
 
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False)

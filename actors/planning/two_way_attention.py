@@ -1,4 +1,4 @@
-"""Models whose tokens also attend to later ones, which vLLM follows only in part."""
+"""Refuses models whose bidirectional attention vLLM would not reproduce exactly."""
 
 from vlmtap.actors.families.base import Family
 from vlmtap.errors import UsageError

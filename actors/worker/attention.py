@@ -1,6 +1,6 @@
-"""Attention weights, worked out again from a step's queries and the keys in the cache.
+"""Recomputes attention weights from a step's queries and the keys in the KV cache.
 
-The engine keeps its own kernel, which never holds these weights.
+The model keeps its fused attention kernel, which never materialises the weights.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,19 +16,22 @@ from vlmtap.actors.worker.slice_batch import SliceChunk
 
 @dataclass(frozen=True)
 class BlockTables:
-    """Where the keys of each request are. Layers may share these."""
+    """Maps each request to its blocks in the KV cache. Several layers may share one instance."""
 
     size: int
+    """Tokens per block."""
     of: Callable[[int], np.ndarray]
-    """A request's blocks, by its key."""
+    """Returns a request's block ids, given its key."""
 
 
 @dataclass(frozen=True)
 class AttentionLayer:
+    """What is needed to recompute the weights of one attention layer on this rank."""
+
     heads: int
     key_width: int
     keys: Callable[[torch.Tensor], torch.Tensor]
-    """From `[requests, blocks]` to `[requests, KV heads, blocks * block size, head size]`."""
+    """Maps block ids `[requests, blocks]` to keys `[requests, KV heads, blocks * block size, head size]`."""
     tables: BlockTables
     scale: float
     soft_cap: float | None
@@ -38,21 +41,22 @@ class AttentionLayer:
 
 @dataclass(frozen=True)
 class _Batch:
-    """Requests that have equally many queries."""
+    """The index tensors for requests that have the same number of queries."""
 
     queries: torch.Tensor
     """`[requests, queries]` positions."""
     reach: torch.Tensor
-    """The last key that each sees in a layer that attends both ways."""
+    """`[requests, queries]`: the last key that each query sees in a bidirectional layer."""
     blocks: torch.Tensor
+    """`[requests, blocks]` block ids, padded with 0."""
     wanted: torch.Tensor
-    """`[requests, keys]` positions, or a mask over all positions if the keys are summed."""
+    """`[requests, keys]` key positions to return, or a boolean mask over all positions if they are summed."""
 
 
 def weights(
     layer: AttentionLayer, queries: torch.Tensor, chunk: SliceChunk, uploads: UploadCache
 ) -> torch.Tensor:
-    """For each of `[rows, heads * head size]` queries, float32 `[heads * wanted keys]`."""
+    """Map queries `[rows, heads * head size]` to float32 weights `[rows, heads * wanted keys]`."""
     if layer.tables not in chunk.plans:
         chunk.plans[layer.tables] = list(_batches(chunk, layer.tables, uploads, queries.device))
     batches: Sequence[_Batch] = chunk.plans[layer.tables]
@@ -72,7 +76,7 @@ def _batches(
         for row, (capture, _) in zip(reach, pairs, strict=True):
             for start, stop in capture.two_way:
                 row[(start <= row) & (row < stop)] = stop - 1
-        # One position to spare, which no query sees. It stands in for the keys that are still to come.
+        # Include one position that no query sees. Keys that do not exist yet read its weight of zero.
         count = int(reach.max() + 1) // tables.size + 1
         blocks = np.zeros((len(pairs), count), np.int64)
         keys = []
@@ -80,7 +84,7 @@ def _batches(
             own = tables.of(capture.key)[:count]
             row[: len(own)] = own
             keys.append(np.frombuffer(capture.spec.keys or b"", np.int64))
-        if any(capture.spec.sums_keys for capture, _ in pairs):  # The others then want a single key.
+        if any(capture.spec.sums_keys for capture, _ in pairs):  # Any others have one key each.
             wanted = np.stack([np.isin(np.arange(count * tables.size), own) for own in keys])
         else:
             wanted = np.stack(keys)

@@ -1,11 +1,14 @@
-"""Capture in a compiled graph, where no Python runs: the graph fills buffers, and each step drains them."""
+"""Capture from a compiled graph, in which no Python runs.
+
+The graph copies each tapped point into a static buffer, and the recorder reads the buffers after the step.
+"""
 
 import torch
 
 from vlmtap.actors.worker.recorder import Recorder
 
 
-# A compiler would drop an operator that changes nothing.
+# Without `mutates_args`, the compiler would remove this operator as dead code.
 @torch.library.custom_op("vlmtap::keep", mutates_args=("buffer",))
 def keep(buffer: torch.Tensor, terms: list[torch.Tensor]) -> None:
     """Write the sum of one or two terms into the buffer's first rows."""
@@ -18,6 +21,8 @@ def keep(buffer: torch.Tensor, terms: list[torch.Tensor]) -> None:
 
 
 class CaptureBuffers:
+    """One `[max tokens per step, width]` buffer for each point that is compiled into the graph."""
+
     def __init__(self, rows: int, dtype: torch.dtype, device: torch.device) -> None:
         self._rows, self._dtype, self._device = rows, dtype, device
         self._buffers: dict[str, torch.Tensor] = {}
@@ -29,13 +34,14 @@ class CaptureBuffers:
         return buffer
 
     def fill_with_nan(self) -> None:
-        """Rows that the next step fails to write will not pass for an earlier step's."""
+        """Clear the buffers, so that stale rows cannot be mistaken for those of the next step."""
         for buffer in self._buffers.values():
             buffer.fill_(torch.nan)
 
     # This runs after the model's own inference mode has ended, and autograd would keep every slice.
     @torch.inference_mode()
     def drain(self, recorder: Recorder) -> None:
+        """Pass the buffer of each active point to the recorder, as a hook would in an eager engine."""
         for point in filter(recorder.is_active, self._buffers):
             buffer = self._buffers[point]
             # Reading a buffer waits for the device, so each is checked only in the engine's first request.

@@ -1,4 +1,4 @@
-"""Moves indices to the device and rows from it, without ever making the engine wait."""
+"""Copies indices to the device and rows from it, without blocking the thread that runs the model."""
 
 import os
 import warnings
@@ -12,18 +12,19 @@ import numpy as np
 import torch
 
 SLICE_BYTES = 32 << 20
-"""Rows are taken, worked on and moved off the device about this many bytes at a time."""
+"""Rows are selected, processed and copied off the device in chunks of about this size."""
 
 PEAK_BYTES = 12 * SLICE_BYTES
-"""What a step needs on the device: the slices of an operation, two that wait, and their packed copies."""
+"""The device memory reserved for capture: an operation's temporaries, two waiting chunks and their copies."""
 
 
 def rows_at_once(width: int) -> int:
+    """How many float32 rows of this width fit in `SLICE_BYTES`."""
     return max(SLICE_BYTES // (width * torch.float32.itemsize), 1)
 
 
 def use_full_float32() -> None:
-    """cuDNN would round a float32 tower's convolution to TF32's ten bits."""
+    """Switch off TF32 in cuDNN, which would round a float32 tower's convolution to ten mantissa bits."""
     torch.backends.cudnn.allow_tf32 = False
 
 
@@ -34,12 +35,13 @@ def total_memory(device: torch.device) -> int:
 
 
 def upload(index: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy an array to the device without blocking."""
     tensor = torch.from_numpy(index)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class UploadCache:
-    """The layers of a range want the same indices, so a step uploads each once."""
+    """Uploads each distinct array once per step, since a range of layers uses the same indices."""
 
     def __init__(self) -> None:
         self._tensors: dict[object, torch.Tensor] = {}
@@ -51,14 +53,20 @@ class UploadCache:
 
 
 def download(tensors: list[torch.Tensor]) -> tuple[np.ndarray, torch.cuda.Event | None]:
-    """Their bytes, end to end, copied in one transfer on a side stream. Valid once the event has fired."""
+    """Copy the tensors' concatenated bytes to the host, in one transfer on a side stream.
+
+    The array is valid once the returned event has completed. On a CPU there is no event.
+    """
     if not tensors[0].is_cuda:
         return pack(tensors).numpy(), None
     return _outlet(tensors[0].device).download(tensors)
 
 
 class _Outlet:
-    """One transfer is under way at a time, or a host that runs ahead would pile up rows on the device."""
+    """Copies from one GPU to the host, one transfer at a time.
+
+    Otherwise a host that runs ahead of the GPU would let rows pile up in device memory.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._side = torch.cuda.Stream(device)
@@ -73,7 +81,7 @@ class _Outlet:
         self._side.wait_stream(main)
         with torch.cuda.stream(self._side):
             host.copy_(self._packed, non_blocking=True)
-        # The sender's thread sleeps on a blocking event, where it would spin a core on any other.
+        # With a blocking event, the sender's thread sleeps while it waits instead of spinning.
         return host.numpy(), self._side.record_event(torch.cuda.Event(blocking=True))
 
 
@@ -81,13 +89,14 @@ _outlet = cache(_Outlet)
 
 
 def pack(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Concatenate the tensors' bytes into one flat uint8 tensor."""
     parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 @contextmanager
 def noting_syncs(device: torch.device, places: Counter[str]) -> Iterator[None]:
-    """Count the lines of code that wait for a GPU inside the block."""
+    """Count in `places`, by source line, each synchronisation with the GPU inside the block."""
     if device.type != "cuda":
         yield
         return

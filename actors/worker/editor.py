@@ -1,4 +1,9 @@
-"""Changes rows in the forward pass. It goes by position alone, so a recomputed row is changed again."""
+"""Applies edits during the forward pass.
+
+Rows are chosen by position alone, so a row that is recomputed after preemption is edited again. An edit is
+encoded as a *recipe*: one float32 row that holds its vector, then the factors `scale`, `add` and `ablate` of
+its `EditSpec`.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,10 +18,11 @@ from vlmtap.actors.worker.device import rows_at_once, upload
 from vlmtap.actors.worker.tracker import BatchSegment, RowCounter
 
 _FACTORS = 3
-"""A recipe is a change's vector, then its scale, add and ablate."""
+"""The number of factors at the end of a recipe."""
 
 
 def changed(rows: torch.Tensor, recipes: torch.Tensor) -> torch.Tensor:
+    """Apply recipes `[rows, width + 3]` to rows `[rows, width]`. The arithmetic is in float32."""
     vectors, (scale, add, ablate) = recipes[:, :-_FACTORS], recipes[:, -_FACTORS:].split(1, dim=1)
     wide = rows.float()
     along = (wide * vectors).sum(1, keepdim=True)
@@ -24,8 +30,11 @@ def changed(rows: torch.Tensor, recipes: torch.Tensor) -> torch.Tensor:
 
 
 def change_in_graph(terms: Terms, recipes: torch.Tensor, choices: torch.Tensor) -> None:
-    """`choices` is `[slots, rows]`: a recipe for each row, or 0 to leave it exactly as it is."""
-    # A slice would fix the graph's number of rows.
+    """Edit `terms` in place, in a form that `torch.compile` can trace.
+
+    `choices` is `[slots, rows]`. It holds an index into `recipes`, or 0 to leave the row exactly as it is.
+    """
+    # A slice here would specialise the graph to one number of rows.
     choices = choices[:, torch.arange(terms[0].shape[0], device=choices.device)]
     rows = old = _summed(terms)
     for slot in range(len(choices)):
@@ -39,10 +48,10 @@ def _summed(terms: Terms) -> torch.Tensor:
 
 
 def _as_terms(terms: Terms, old: torch.Tensor, new: torch.Tensor) -> list[torch.Tensor]:
-    """Terms whose sum is `new`, in place of those whose sum is `old`.
+    """Given `terms` that sum to `old`, return terms that sum to `new`.
 
-    A value that has not changed keeps its terms. The next norm adds them in float32, so their rounded
-    sum would give it another input.
+    An unchanged value keeps its original terms. The next norm adds them in float32, so replacing them with
+    their rounded sum would change its input.
     """
     if len(terms) == 1:
         return [new]
@@ -50,7 +59,7 @@ def _as_terms(terms: Terms, old: torch.Tensor, new: torch.Tensor) -> list[torch.
     return [torch.where(same, terms[0], 0), torch.where(same, terms[1], new)]
 
 
-# As an operator, it gets values that are rounded to their dtype. Fused, it would compare them in float32.
+# A custom operator gets values that are rounded to their dtype. A fused kernel would compare in float32.
 @torch.library.custom_op("vlmtap::equal", mutates_args=())
 def _equal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return first == second
@@ -60,7 +69,11 @@ _equal.register_fake(lambda first, second: torch.empty_like(first, dtype=torch.b
 
 
 class EditSlots:
-    """The tensors from which a compiled graph reads each step's changes."""
+    """The static tensors from which a compiled graph reads each step's edits.
+
+    A point has one slot for each edit that a single request may make there. `change_in_graph` describes the
+    tensors.
+    """
 
     def __init__(
         self, counts: dict[str, int], tokens: int, recipes: int, width: int, device: torch.device
@@ -73,6 +86,7 @@ class EditSlots:
         self._used: list[str] = []
 
     def fill(self, due: "dict[str, _Due]") -> None:
+        """Replace the previous step's edits with those of the next."""
         while self._used:
             self.choices[self._used.pop()].zero_()
         start, device = 1, self.recipes.device
@@ -88,9 +102,11 @@ class EditSlots:
 
 @dataclass(frozen=True)
 class _Change:
+    """One decoded `EditSpec`."""
+
     point: str
     slot: int
-    """How many of the request's changes to this point come before it."""
+    """How many of the request's edits of this point come before it."""
     positions: np.ndarray
     vectors: np.ndarray
     factors: tuple[float, float, float]
@@ -98,7 +114,7 @@ class _Change:
 
 @dataclass
 class _Pass:
-    """Changes of different requests, which touch no row twice."""
+    """The edits that share one slot in one batch. They belong to different requests, so their rows differ."""
 
     rows: list[np.ndarray] = field(default_factory=list)
     picks: list[np.ndarray] = field(default_factory=list)
@@ -114,19 +130,24 @@ class _Pass:
         self.count += len(vectors)
 
     def joined(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the batch rows to edit, each row's index into the recipes, and the recipes."""
         return np.concatenate(self.rows), np.concatenate(self.picks), np.concatenate(self.recipes)
 
 
 @dataclass
 class _Due(RowCounter):
+    """The edits to make at one point in the current batch, by slot, and the keys of their requests."""
+
     passes: dict[int, _Pass] = field(default_factory=lambda: defaultdict(_Pass))
     keys: set[int] = field(default_factory=set)
     failure: str | None = None
 
 
 class Editor:
+    """Holds the edits of the running requests, and applies them when a hook calls `change`."""
+
     def __init__(self, widths: dict[str, int] | None = None, slots: EditSlots | None = None) -> None:
-        """`widths` has the points that this rank can change. A compiled decoder's go through `slots`."""
+        """`widths` holds the points that this rank can edit. A compiled decoder is edited through `slots`."""
         self._widths, self._slots = widths or {}, slots
         self._changes: dict[int, dict[Space, list[_Change]]] = {}
         self._due: dict[str, _Due] = {}
@@ -153,6 +174,7 @@ class Editor:
         self._changes.pop(key, None)
 
     def expect(self, space: Space, segments: Sequence[BatchSegment]) -> None:
+        """Work out which rows of the next batch to edit."""
         expected, due = sum(segment.count for segment in segments), {}
         for segment in segments:
             for change in self._changes.get(segment.key, {}).get(space, ()):
@@ -174,7 +196,10 @@ class Editor:
         return point in self._due
 
     def change(self, point: str, *terms: torch.Tensor) -> None:
-        """In place: a changed value goes into the last term, and any other term becomes zero there."""
+        """Edit the sum of `terms` in place.
+
+        An edited value goes into the last term, and zero into the other.
+        """
         due = self._due[point]
         flat = [term.view(-1, term.shape[-1]) for term in terms]
         (count, width), device = flat[0].shape, flat[0].device
@@ -196,7 +221,7 @@ class Editor:
         self._due[point].failure = cause
 
     def check_row_counts(self, per_token: bool) -> list[CaptureFailure]:
-        """The requests whose changes were not made in the batch that has ended."""
+        """End the batch, and return a failure for each request whose edits were not all applied."""
         ended = {
             point: self._due.pop(point)
             for point in list(self._due)

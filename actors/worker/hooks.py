@@ -1,4 +1,4 @@
-"""Connects a loaded model to a recorder."""
+"""Installs the forward hooks that connect a loaded model to the recorder and the editor."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -19,23 +19,25 @@ NOT_THE_RESIDUAL_STREAM = "this decoder's blocks do not return the residual stre
 
 @dataclass(frozen=True)
 class HookSite:
-    """A site of the point table, found in the model that this rank holds."""
+    """A point's `Site`, resolved to a module of the model that this rank holds."""
 
     point: str
     module: nn.Module
     width: int
-    """Of this rank's columns."""
+    """The number of columns that this rank holds."""
     read: Callable[[Any], Terms]
     before: bool = False
+    """The point is the module's input, not its output."""
     column_shard: ColumnShard = field(default_factory=ColumnShard)
     editable: bool = False
     attends: bool = False
-    """Its rows are queries, which need the keys that the module is about to cache."""
+    """The rows are attention queries. They are read after the module has run and cached this step's keys."""
     skips_hooks: bool = False
+    """The model calls the module's `forward` directly, which bypasses hooks."""
 
 
 def attach(hook_site: HookSite, recorder: Recorder) -> Callable[[], None]:
-    """Returns what takes the hook off again."""
+    """Install a hook that records the point, and return a function that removes it."""
     return _hook(
         hook_site,
         recorder.is_active,
@@ -44,7 +46,7 @@ def attach(hook_site: HookSite, recorder: Recorder) -> Callable[[], None]:
 
 
 def attach_editor(hook_site: HookSite, editor: Editor) -> None:
-    """Before any other hook, so that a tap on the same point sees the change."""
+    """Install a hook that edits the point. Call this before `attach`, so that a tap sees the edit."""
 
     def change(values: Any) -> None:
         try:
@@ -57,10 +59,12 @@ def attach_editor(hook_site: HookSite, editor: Editor) -> None:
 
 
 def attach_in_graph(hook_site: HookSite, buffer: torch.Tensor) -> None:
+    """Install a traceable hook that copies the point into `buffer`."""
     _hook_in_graph(hook_site, lambda terms, buffer: keep(buffer, list(terms)), rows=buffer)
 
 
 def attach_slots(hook_site: HookSite, slots: EditSlots) -> None:
+    """Install a traceable hook that applies the edits in `slots`."""
     _hook_in_graph(hook_site, change_in_graph, recipes=slots.recipes, choices=slots.choices[hook_site.point])
 
 
@@ -84,7 +88,7 @@ def _hook(
 
     if hook_site.before and not hook_site.attends:
         return module.register_forward_pre_hook(before, with_kwargs=True).remove
-    # A module that vLLM can compile has its own `__call__`, which skips any hooks too.
+    # A module that vLLM can compile overrides `__call__`, which also bypasses hooks.
     if hook_site.skips_hooks or type(module).__call__ is not nn.Module.__call__:
         module.forward = forward_and_observe
         return lambda: setattr(module, "forward", forward)
@@ -92,7 +96,7 @@ def _hook(
 
 
 def _hook_in_graph(hook_site: HookSite, work: Callable[..., None], **tensors: torch.Tensor) -> None:
-    """Hooks that the compiler traces. They must be in place before the model first runs."""
+    """Install a hook that the compiler traces into the graph. This must precede the model's first run."""
     # A graph that is loaded from the cache finds its inputs by their names in the model.
     names, read = [f"vlmtap_{hook_site.point.replace('.', '_')}_{name}" for name in tensors], hook_site.read
     for name, tensor in zip(names, tensors.values(), strict=True):
@@ -115,9 +119,10 @@ def _tensors(args: Iterable[object], kwargs: dict[str, object]) -> list[torch.Te
 
 
 def guard_residual_stream(last_block: nn.Module, norm: nn.Module, recorder: Recorder) -> None:
-    """For a decoder of unknown design, check in every step that its blocks' outputs sum to the stream.
+    """Check in every step that an unknown decoder's blocks really return the residual stream.
 
-    The final norm of the last block's sum must be what the model's own final norm returns.
+    Applying the final norm to the sum of the last block's outputs must reproduce the model's own final
+    output.
     """
     summed: list[torch.Tensor] = []
 
@@ -130,9 +135,9 @@ def guard_residual_stream(last_block: nn.Module, norm: nn.Module, recorder: Reco
             return
         precision = torch.finfo(summed[0].dtype).eps
         expected, actual = stream(norm.forward(summed.pop()))[0].float(), stream(output)[0].float()
-        # A few roundings apart at most; a stream that was summed wrongly is off by its own size.
+        # Allow a few rounding errors. A stream that was summed wrongly is off by about its own norm.
         excess = (expected - actual).norm(dim=-1) - 8 * precision * actual.norm(dim=-1)
-        # Rows vote, so that a request which overflows neither hides the fault nor fails its neighbours.
+        # Take a majority of rows, so that one overflowing request neither hides a fault nor causes one.
         wrong = (excess > 0).sum() > (excess <= 0).sum()
         recorder.fail_if(wrong, NOT_THE_RESIDUAL_STREAM, recorder.wanted("layer."))
 

@@ -1,4 +1,4 @@
-"""No later token reads the last block's MLP, so it need run only for the rows that are wanted or sampled."""
+"""Runs the last block's MLP only on the rows that are captured or sampled, since nothing reads the others."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +11,14 @@ from vlmtap.actors.worker.device import upload
 from vlmtap.actors.worker.tracker import BatchSegment
 
 _LEAST_SAVED = 0.25
+"""A step is pruned only if that skips at least this fraction of its rows."""
 
 
 class LastBlockPruner:
-    """It goes by the orders alone, so that all ranks choose the same rows."""
+    """Wraps the last MLP. It uses only the capture plans, so that all ranks choose the same rows."""
 
     def __init__(self, inner_points: set[str]) -> None:
-        """`inner_points` lie within that MLP, and their hooks expect every row."""
+        """`inner_points` are inside that MLP. Their hooks expect every row, so tapping one stops pruning."""
         self._inner_points = inner_points
         self._firsts: dict[int, float] = {}
         self._rows: np.ndarray | None = None
@@ -49,6 +50,7 @@ class LastBlockPruner:
         self._firsts.pop(key, None)
 
     def expect(self, segments: Sequence[BatchSegment]) -> None:
+        """Choose the next step's rows: each request's from its first captured position on, and its last."""
         self._rows, total = None, sum(segment.count for segment in segments)
         if total == len(segments) or not all(segment.key in self._firsts for segment in segments):
             return

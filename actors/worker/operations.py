@@ -1,4 +1,4 @@
-"""The operations of a tap, on float32 `[rows, width]`. vlmtap/taps/shapes.py has their shape rules."""
+"""Applies a tap's operations to float32 `[rows, width]`. Their shape rules are in vlmtap/taps/shapes.py."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,12 +14,12 @@ from vlmtap.taps.parser import Op, split_at_pool
 _HEAD_COPY_SHARE = 1 / 16
 
 Join = Callable[[torch.Tensor], torch.Tensor]
-"""Puts every rank's columns side by side, on every rank."""
+"""An all-gather along the columns: maps `[rows, width]` to `[rows, ranks * width]` on every rank."""
 
 
 @dataclass(frozen=True)
 class OutputHead:
-    """One rank's share of the vocabulary."""
+    """This rank's shard of the model's output head, which starts at token id `first_token`."""
 
     weight: torch.Tensor
     bias: torch.Tensor | None
@@ -30,6 +30,7 @@ class OutputHead:
     join: Join
 
     def logits(self, rows: torch.Tensor) -> torch.Tensor:
+        """Map `[rows, width]` to `[rows, vocabulary]`. Every tensor-parallel rank must call this."""
         own = rows.new_empty(len(rows), len(self.weight))
         at_once = rows_at_once(rows.shape[1])  # A float32 copy of the whole head could take gigabytes.
         for start in range(0, len(self.weight), at_once):
@@ -37,6 +38,7 @@ class OutputHead:
         return self._scaled(self.join(own)[:, : self.vocabulary])
 
     def columns(self, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """Compute the logits of only these tokens, `[rows, len(tokens)]`. Every rank must call this too."""
         places = tokens - self.first_token
         held = places.clamp(0, len(self.weight) - 1)
         own = torch.cat(
@@ -57,7 +59,7 @@ class OutputHead:
 
 @dataclass(frozen=True)
 class Operations:
-    """With no modules, it serves the operations that need no weights."""
+    """Applies operations with this rank's weights. `Operations()` can apply those that need none."""
 
     heads: Mapping[str, Head] = field(default_factory=dict)
     norm: Callable[[torch.Tensor], torch.Tensor] | None = None
@@ -65,9 +67,9 @@ class Operations:
     join: Join = torch.Tensor.contiguous
 
     def with_float32_head(self) -> "Operations":
-        """Converts the output head once, if the copy is a small share of the device's memory.
+        """Convert the output head to float32 once, if the copy takes a small part of the device's memory.
 
-        Otherwise each slice of rows converts it again, a part at a time.
+        Otherwise it is converted piecewise each time that it is used.
         """
         if self.output is None:
             return self
@@ -77,6 +79,7 @@ class Operations:
         return replace(self, output=replace(self.output, weight=weight.float()))
 
     def widest(self, ops: Sequence[Op], width: int) -> int:
+        """The largest width that rows reach while `ops` are applied, which sets the size of a chunk."""
         for place, op in enumerate(ops):
             if op.name == "head":
                 width = max(width, len(self.heads[str(op.args[0])].weight))
@@ -87,7 +90,10 @@ class Operations:
         return width
 
     def apply(self, ops: Sequence[Op], rows: torch.Tensor, indexed: bool = False) -> torch.Tensor:
-        """Those that treat each row alone. With `indexed`, a top-k's columns follow the values."""
+        """Apply operations other than pools.
+
+        With `indexed`, a top-k's indices follow its values as columns.
+        """
         indices, pending = None, list(ops)
         rows = rows.float() if ops else rows
         while pending:
@@ -109,11 +115,11 @@ class Operations:
         return rows
 
     def score(self, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """`[rows, 1]`: each row's log-probability of its token."""
+        """Return `[rows, 1]`: the log-probability that each row gives to its entry in `tokens`."""
         return self._output.logits(rows.float()).log_softmax(-1).gather(1, tokens[:, None])
 
     def run(self, ops: Sequence[Op], rows: torch.Tensor, indexed: bool, device: torch.device) -> torch.Tensor:
-        """A whole chain on all the rows of one request, which go to `device` a slice at a time."""
+        """Apply a whole chain, pool included, to one request's rows, moving them to `device` in chunks."""
         before, pool, after = split_at_pool(ops)
         slices = (some.to(device) for some in rows.split(rows_at_once(self.widest(before, rows.shape[1]))))
         if pool is None:
@@ -138,9 +144,9 @@ class Operations:
 
 
 def projection_length(ops: Sequence[Op]) -> int:
-    """How many operations a chain has up to its last head, or its last `+logits` of all columns.
+    """The number of operations up to and including the last `+head` or full `+logits` before any pool.
 
-    That start is the costly part, and chains that have the same one compute it once.
+    This prefix, the *projection*, is the costly part of a chain. Chains with the same one compute it once.
     """
     before = split_at_pool(ops)[0]
     ends = (

@@ -15,7 +15,7 @@ from vlmtap.actors.worker import device
 
 @dataclass
 class _Stack:
-    """The rows that several points have for the same pieces."""
+    """Tensors of several points for the same row ranges, which are described by one `TensorInfo`."""
 
     row_ranges: list[RowRange]
     pooled: bool
@@ -25,7 +25,10 @@ class _Stack:
 
 
 class OutputPacker:
-    """Fills one step output. Rows leave the device together, or sooner once they make up a slice."""
+    """Builds one `StepOutput`.
+
+    Rows leave the device when the step ends, or once `SLICE_BYTES` are waiting.
+    """
 
     def __init__(self) -> None:
         self._step_output = StepOutput()
@@ -36,7 +39,7 @@ class OutputPacker:
     def add(
         self, row_ranges: list[RowRange], pooled: bool, member: int, shard: int, rows: torch.Tensor
     ) -> None:
-        """Points that give the very same list of pieces share a block."""
+        """Add one point's `[rows, width]`. Points that pass the same `row_ranges` object are stacked."""
         if (likeness := (id(row_ranges), shard, rows.shape, rows.dtype)) not in self._open:
             self._open[likeness] = _Stack(row_ranges, pooled, shard)
         self._open[likeness].members.append(member)
@@ -49,6 +52,7 @@ class OutputPacker:
         self._step_output.failures += failures
 
     def fail_if(self, condition: torch.Tensor, failures: list[CaptureFailure]) -> None:
+        """Add failures that apply if a boolean on the device is true, without waiting for its value."""
         self._conditional_failures.append((condition, failures))
 
     def close(self) -> StepOutput:
@@ -59,7 +63,7 @@ class OutputPacker:
     def _download(self) -> None:
         step_output, start = self._step_output, 0
         tensors = [tensor for stack in self._open.values() for tensor in stack.tensors]
-        # The transfers share a stream, so the last one's event stands for all.
+        # The transfers share a stream, so waiting for the last one's event waits for all.
         data, step_output.copied = device.download(
             tensors + [condition for condition, _ in self._conditional_failures]
         )
@@ -80,7 +84,7 @@ class OutputPacker:
 
 
 class OutputSender:
-    """Its queue is bounded by what the replica admits."""
+    """Sends step outputs from a background thread. The replica's admission bounds the size of its queue."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device

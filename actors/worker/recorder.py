@@ -1,4 +1,4 @@
-"""Takes the wanted rows out of a batch and computes on them, on the device, while the model runs."""
+"""Selects the wanted rows of each batch and applies their operations, on the device, as the model runs."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +25,8 @@ _SCORING = (Op("logits"),)
 
 @dataclass
 class _Due(RowCounter):
+    """The rows to capture at one point in the current batch."""
+
     batches: list[SliceBatch] = field(default_factory=list)
 
     def failures(self, cause: str) -> list[CaptureFailure]:
@@ -36,6 +38,12 @@ class _Due(RowCounter):
 
 
 class Recorder:
+    """Captures rows on one rank.
+
+    `open` and `close` bracket a request. Inside each `step`, `expect` announces a batch's layout, and then
+    the hooks call `observe` for each point that `is_active`.
+    """
+
     def __init__(
         self,
         column_shards: Mapping[str, ColumnShard],
@@ -44,7 +52,7 @@ class Recorder:
         editor: Editor | None = None,
         attention_at: Callable[[str], attention.AttentionLayer] | None = None,
     ) -> None:
-        """`column_shards` has the points that this rank holds."""
+        """`column_shards` has an entry for each point that this rank holds."""
         self.tracker, self.editor = CaptureTracker(column_shards), Editor() if editor is None else editor
         self._column_shards, self._send = column_shards, send
         self._operations, self._attention_at = operations or Operations(), attention_at
@@ -62,7 +70,7 @@ class Recorder:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Send what was recorded inside."""
+        """Wrap one engine step, and send what was recorded when it ends."""
         try:
             yield
             self._check_row_counts(per_token=True)
@@ -75,7 +83,7 @@ class Recorder:
             self._send(step_output)
 
     def expect(self, space: Space, segments: Sequence[BatchSegment]) -> None:
-        """Announce the next flat batch of one space."""
+        """Announce the layout of the next batch in `space`, and work out which of its rows to capture."""
         self.editor.expect(space, segments)
         step_slices, failures = self.tracker.take_slices(space, segments)
         self._packer.fail(failures)
@@ -86,18 +94,19 @@ class Recorder:
                 self._due.setdefault(point, _Due(expected, per_token=space == "tokens")).batches.append(batch)
 
     def finish_image_batch(self) -> None:
-        """End the tower's batch, since one step may run several."""
+        """End one batch of the tower. A step may run several."""
         self._check_row_counts(per_token=False)
 
     def is_active(self, point: str) -> bool:
+        """Whether any row of this point is to be captured in the current batch."""
         return point in self._due
 
     def wanted(self, prefix: str) -> list[str]:
-        """The points whose name starts with `prefix`, of which this step owes rows."""
+        """Return the active points whose names start with `prefix`."""
         return [point for point in self._due if point.startswith(prefix)]
 
     def observe(self, point: str, read: Callable[[Any], Terms], values: object) -> None:
-        """Record what `read` finds. After an error the step's requests fail, and the engine lives."""
+        """Record `read(values)`. An error fails the requests that tap this point, and the engine goes on."""
         try:
             self.record(point, *read(values))
         except Exception as error:
@@ -107,7 +116,10 @@ class Recorder:
             self.fail(f"capturing {point} failed: {error!r}", point)
 
     def record(self, point: str, *terms: torch.Tensor) -> None:
-        """Work on the wanted rows of the sum of `terms` now, since the next kernel may overwrite them."""
+        """Capture the wanted rows of the sum of `terms`, each of which is `[..., width]`.
+
+        This cannot wait until the end of the step, since the next kernel may overwrite the tensors.
+        """
         due = self._due[point]
         flat = [term.flatten(0, -2) for term in terms]
         count, width = flat[0].shape
@@ -127,11 +139,14 @@ class Recorder:
         due.saw(count)
 
     def fail(self, cause: str, point: str) -> None:
-        """Fail every request to which this step owes rows of `point`."""
+        """Fail every request that captures rows of `point` in this batch."""
         self._packer.fail(self._due.pop(point).failures(cause))
 
     def fail_if(self, condition: torch.Tensor, cause: str, points: Sequence[str]) -> None:
-        """The same, on a condition that is read only once it has left the device with the rows."""
+        """Like `fail`, but only if `condition` is true.
+
+        It is read after it has left the device with the rows.
+        """
         self._packer.fail_if(
             condition, [failure for point in points for failure in self._due[point].failures(cause)]
         )
@@ -148,6 +163,7 @@ class Recorder:
         return self._attention_at(point)
 
     def _take(self, terms: list[torch.Tensor], rows: np.ndarray) -> torch.Tensor:
+        """Copy `rows` out of each term, and return their sum."""
         index = self._uploads.of(rows, terms[0].device)
         taken = terms[0].index_select(0, index)
         for term in terms[1:]:
@@ -155,7 +171,8 @@ class Recorder:
         return taken
 
     def _project(self, point: str, batch: SliceBatch, rows: torch.Tensor) -> torch.Tensor:
-        if batch.kind.joins:  # Neighbours may hold the same columns.
+        """Gather the ranks' columns if whole rows are needed, then apply the batch's projection."""
+        if batch.kind.joins:  # Adjacent ranks may hold the same shard, so keep one copy of each.
             joined = self._operations.join(rows.float())
             rows = joined.unflatten(1, (self._column_shards[point].shards, -1, rows.shape[1]))[
                 :, :, 0
@@ -163,7 +180,7 @@ class Recorder:
         return self._operations.apply(batch.projection, rows)
 
     def _compute(self, point: str, batch: SliceBatch, chunk: SliceChunk, rows: torch.Tensor) -> torch.Tensor:
-        """The rest of the work on rows that `_project` gave."""
+        """Apply the operations between projection and pool, or compute attention weights or scores."""
         kind = batch.kind
         if kind.keys:
             return attention.weights(self._layer(point), rows, chunk, self._uploads)
@@ -174,6 +191,7 @@ class Recorder:
         )
 
     def _pool(self, point: str, kind: SliceKind, chunk: SliceChunk, rows: torch.Tensor) -> None:
+        """Pool each request's rows. Pack the finished pools, and carry the others to the next chunk."""
         counts, largest = self._uploads.of(chunk.counts, rows.device), kind.pool == "max"
         pools = torch.segment_reduce(rows.float(), "max" if largest else "sum", lengths=counts, unsafe=True)
         for place in chunk.partial:
@@ -196,11 +214,13 @@ class Recorder:
             self._pack(point, kind, row_ranges, self._operations.apply(kind.after, done, kind.indexed))
 
     def _pack(self, point: str, kind: SliceKind, row_ranges: list[RowRange], rows: torch.Tensor) -> None:
+        """Queue rows for sending, unless another rank sends the same values."""
         column_shard = self._column_shards[point]
         if column_shard.reports and not (kind.joins and column_shard.shard):
             self._packer.add(row_ranges, kind.pool is not None, kind.members[point], column_shard.shard, rows)
 
     def _check_row_counts(self, per_token: bool) -> None:
+        """End a batch. Fail the requests of each point whose hook saw an unexpected number of rows."""
         self._packer.fail(self.editor.check_row_counts(per_token))
         for point in [point for point, due in self._due.items() if due.per_token == per_token]:
             if cause := self._due[point].miscount(point):

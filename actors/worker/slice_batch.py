@@ -1,4 +1,4 @@
-"""One step's cuts of one form, end to end, so that one kernel serves all requests."""
+"""Concatenates the rows that several requests need from one step, so that each operation runs once."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,26 +14,29 @@ from vlmtap.taps.parser import Op
 
 @dataclass(eq=False)
 class SliceChunk:
-    """The rows of a run that are taken at once."""
+    """A part of a `SliceBatch` that is small enough to process at once."""
 
     rows: np.ndarray
-    """Where they are in the tensor that a hook sees."""
+    """Row indices into the tensor that the hook sees."""
     captures: list[PendingCapture]
     row_ranges: list[RowRange]
     """One for each of `captures`."""
     plans: dict[object, Any] = field(default_factory=dict)
-    """What one layer worked out for these rows, for the others."""
+    """A cache of index arrays for these rows, which the first layer computes and the others reuse."""
 
     @cached_property
     def counts(self) -> np.ndarray:
+        """The number of rows that each capture has in this chunk."""
         return np.array([row_range.count for row_range in self.row_ranges])
 
     @cached_property
     def totals(self) -> np.ndarray:
+        """The number of rows that each capture has over all steps."""
         return np.array([len(capture.positions) for capture in self.captures])
 
     @cached_property
     def targets(self) -> np.ndarray:
+        """For `logprob`, the token to score at each row."""
         return np.concatenate(
             [
                 np.frombuffer(capture.spec.targets or b"", np.int64)[row_range.first :][: row_range.count]
@@ -43,21 +46,21 @@ class SliceChunk:
 
     @cached_property
     def partial(self) -> list[int]:
-        """The places of the pieces that are less than their whole want."""
+        """The indices of the captures that have only some of their rows in this chunk."""
         return [
             n for n, capture in enumerate(self.captures) if self.row_ranges[n].count < len(capture.positions)
         ]
 
     @cached_property
     def ending(self) -> np.ndarray:
-        """The places of the pieces that end their want."""
+        """The indices of the captures whose last row is in this chunk."""
         pairs = zip(self.captures, self.row_ranges, strict=True)
         return np.flatnonzero(
             [row_range.first + row_range.count == len(capture.positions) for capture, row_range in pairs]
         )
 
     def ended(self, at_once: int) -> list[tuple[np.ndarray, list[RowRange]]]:
-        """Those, so many at a time, each with a piece that stands for its whole want."""
+        """Split `ending` into groups of `at_once`, each with row ranges that cover its captures in full."""
         if at_once not in self.plans:
             self.plans[at_once] = [
                 (
@@ -74,6 +77,8 @@ class SliceChunk:
 
 
 class SliceBatch:
+    """All of one batch's `StepSlice`s of the same kind, concatenated."""
+
     def __init__(self, kind: SliceKind, step_slices: list[StepSlice]) -> None:
         self.kind, self.step_slices = kind, step_slices
         self._rows = np.concatenate([step_slice.rows for step_slice in step_slices])
@@ -82,19 +87,19 @@ class SliceBatch:
 
     @cached_property
     def projection(self) -> tuple[Op, ...]:
-        """The costly start of its operations, if they have one."""
+        """The costly prefix of its operations, which may be empty. See `projection_length`."""
         return self.kind.before[: projection_length(self.kind.before)]
 
     @cached_property
     def sharing_key(self) -> object:
-        """Equal for runs that apply the same projection to the same rows, and that the same ranks run."""
+        """Equal for batches that apply the same projection to the same rows on the same ranks."""
         if not self.projection:
             return self
         return self.projection, self._rows.tobytes(), self.kind.joins, self.kind.collective
 
     @cached_property
     def longest(self) -> int:
-        """The length of the longest sequence that ends at one of its rows."""
+        """The largest position among its rows, plus one. This bounds the keys that a query attends to."""
         return (
             max(
                 int(step_slice.capture.positions[step_slice.first + len(step_slice.rows) - 1])
@@ -104,7 +109,10 @@ class SliceBatch:
         )
 
     def chunks(self, seen: int, count: int, at_once: int) -> list[SliceChunk]:
-        """Of a call that shows `count` rows of the batch, after `seen` in earlier calls."""
+        """Split the rows that one hook call holds into chunks of at most `at_once`.
+
+        The call holds `count` rows of the flat batch, and earlier calls held `seen`.
+        """
         if (call := (seen, count, at_once)) not in self._chunks:
             here = np.flatnonzero((self._rows >= seen) & (self._rows < seen + count))
             self._chunks[call] = [
@@ -113,7 +121,7 @@ class SliceBatch:
         return self._chunks[call]
 
     def _chunk(self, places: np.ndarray, seen: int) -> SliceChunk:
-        """A cut's rows ascend, so they come in its own order."""
+        """Build the chunk for these indices into `_rows`. A slice's rows ascend, so each gives one range."""
         bounds = places.searchsorted(self._bounds)
         owners = np.flatnonzero(counts := np.diff(bounds))
         skipped = places[bounds[owners]] - self._bounds[owners]

@@ -14,11 +14,11 @@ from vlmtap.taps.parser import POOLS, Op, split_at_pool
 
 @dataclass(frozen=True)
 class BatchSegment:
-    """One request's run of rows in a flat batch."""
+    """One request's consecutive rows in a flat batch, the tensor into which vLLM packs all requests."""
 
     key: int
     offset: int
-    """Where the run starts in the batch."""
+    """The index of its first row in the batch."""
     position: int
     """The absolute position of its first row in the request."""
     count: int
@@ -26,59 +26,68 @@ class BatchSegment:
 
 @dataclass(frozen=True)
 class ColumnShard:
-    """This rank's part of a point's columns."""
+    """The part of a point's columns that this rank holds under tensor parallelism."""
 
     shard: int = 0
     shards: int = 1
     reports: bool = True
-    """Of neighbours that hold the same columns, the first does."""
+    """Whether this rank sends the shard. If several ranks hold the same one, only the first does."""
 
 
 @dataclass(frozen=True, eq=False)
 class SliceKind:
-    """What wants have in common if one kernel can serve them all."""
+    """What capture specs must have in common for their rows to be processed together.
+
+    `before`, `pool` and `after` are their operations, split at the pool.
+    """
 
     members: dict[str, int]
-    """The points that this rank works on, each with its place among the want's."""
+    """The points that this rank works on, each with its index in `CaptureSpec.points`."""
     space: Space
     before: tuple[Op, ...]
     pool: str | None
     after: tuple[Op, ...]
     indexed: bool
     scores: bool
+    """The rows are turned into log-probabilities of the spec's `targets`."""
     keys: int
-    """For attention, the columns that each head gives."""
+    """For attention, the number of output columns per head. Otherwise 0."""
     joins: bool
-    """The ranks put their columns together first."""
+    """The operations need whole rows, so the ranks first all-gather their columns."""
     collective: bool
+    """The work includes a collective, so every rank must do it, whether or not it sends the result."""
 
 
 @dataclass(eq=False)
 class PendingCapture:
-    """One want of one request."""
+    """The progress of one `CaptureSpec` of one request."""
 
     key: int
     number: int
+    """The spec's index in `CapturePlan.specs`."""
     spec: CaptureSpec
     kind: SliceKind
     positions: np.ndarray
     two_way: Sequence[Span] = ()
     sent: int = 0
+    """How many of `positions` have been captured."""
     pools: dict[str, tuple[torch.Tensor, int]] = field(default_factory=dict)
-    """By point, a pool that is not yet complete, and how many rows it holds."""
+    """For each point, the running sum or maximum of an unfinished pool, and how many rows it covers."""
 
 
 @dataclass(frozen=True)
 class StepSlice:
-    """Rows of the batch that are rows `first` and onward of one want."""
+    """The rows of one capture that lie in the current batch."""
 
     capture: PendingCapture
     first: int
+    """The index of the first of them in `capture.positions`."""
     rows: np.ndarray
+    """Their indices in the batch."""
 
 
 class CaptureTracker:
-    """Cuts every wanted row exactly once, however the engine chunks, reorders or recomputes."""
+    """Hands out every wanted row exactly once, however vLLM chunks, reorders or recomputes requests."""
 
     def __init__(self, column_shards: Mapping[str, ColumnShard]) -> None:
         self._column_shards = column_shards
@@ -107,7 +116,7 @@ class CaptureTracker:
     def take_slices(
         self, space: Space, segments: Iterable[BatchSegment]
     ) -> tuple[dict[SliceKind, list[StepSlice]], list[CaptureFailure]]:
-        """The cuts to make in this batch, and the requests whose rows were skipped."""
+        """Return this batch's slices to capture, and a failure for each request with skipped rows."""
         step_slices: dict[SliceKind, list[StepSlice]] = defaultdict(list)
         failures = []
         for segment in segments:
@@ -151,7 +160,7 @@ class CaptureTracker:
 
 @dataclass
 class RowCounter:
-    """One point during one batch. A tower may show its rows over several calls."""
+    """Counts the rows that one point's hook sees in one batch. A tower may take several calls for a batch."""
 
     expected: int
     per_token: bool
@@ -163,6 +172,7 @@ class RowCounter:
         self.calls += 1
 
     def miscount(self, point: str) -> str | None:
+        """Describe the mismatch if the count is wrong. A decoder batch may have extra rows of padding."""
         padded = self.per_token and self.calls == 1 and self.seen > self.expected
         if self.seen == self.expected or padded:
             return None

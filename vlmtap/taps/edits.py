@@ -1,4 +1,4 @@
-"""The edit language, `POINT[:TOKENS]+CHANGE`, and the tensors that edits name."""
+"""Parses edits, `POINT[:TOKENS]+CHANGE`, and loads the tensors that they name."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from vlmtap.errors import BadRequestError
 from vlmtap.taps.parser import PROMPT_SELECTIONS, Sample, Slice, Tap, parse_tap
 
 Tensors = Mapping[str, np.ndarray]
-"""By name, float32 `[rows, width]`."""
+"""The tensors that edits refer to, by name. Each is float32 `[rows, width]`."""
 
 _EDIT = re.compile(
     r"(?P<place>[^+=\[]+)\+(?P<change>add|ablate|set|scale)"
@@ -26,9 +26,12 @@ _FORMS = "write it as POINT[:TOKENS] and one of +add[T], +add[T,S], +ablate[T], 
 
 @dataclass(frozen=True)
 class Edit:
+    """A parsed edit, such as `layer.8:image+add[T,4]`."""
+
     place: Tap
-    """Its point and tokens."""
+    """The point and the selections, as a tap without operations."""
     change: str
+    """`add`, `ablate`, `set` or `scale`."""
     tensor: str | None
     factor: float
 
@@ -38,7 +41,7 @@ class Edit:
 
     @property
     def needs_the_end(self) -> bool:
-        """Which tokens it selects cannot be told until generation has ended."""
+        """Whether the tokens that it selects depend on where generation ends."""
         for one in self.place.selections:
             if one in PROMPT_SELECTIONS:
                 return False
@@ -48,7 +51,7 @@ class Edit:
         return False
 
     def values(self, tensors: Tensors, width: int) -> np.ndarray:
-        """The rows of its tensor, or one row of zeros."""
+        """Return its tensor as `[rows, width]`, after checking the shape. `scale` gets one row of zeros."""
         if self.tensor is None:
             return np.zeros((1, width), np.float32)
         if (values := tensors.get(self.tensor)) is None:
@@ -92,7 +95,10 @@ def parse_edit(text: str) -> Edit:
 
 
 def named_tensors(edits: Iterable[str] | None, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Those of the tensors, arrays and files that an edit names, or all if None. The rest are not read."""
+    """Load the tensors that the edits name, or all of them if `edits` is None.
+
+    Each value in `given` is a tensor, an array or the path of a file. The unused ones are not read.
+    """
     names = given.keys() if edits is None else {parse_edit(edit).tensor for edit in edits}
     return {name: _as_rows(name, value) for name, value in given.items() if name in names}
 

@@ -10,7 +10,7 @@ from vlmtap.errors import BadRequestError
 from vlmtap.taps.shapes import HeadShape
 
 ANY_POINT = "@any"
-"""Ends the path of a head that may be applied to any point."""
+"""A suffix for a head's path that switches this check off."""
 
 _HOOK = re.compile(r"blocks\.(?P<block>\d+)\.(?P<part>(\w+\.)?hook_\w+)")
 _DECODER = r"((model|language_model|text_model|transformer|gpt_neox)\.)*"
@@ -19,7 +19,7 @@ _BLOCK_ONLY = re.compile(r"layer_(?P<block>\d+)")
 _OUTSIDE_BLOCKS = {"embed": f"hook_embed|{_DECODER}embed_tokens", "final": f"{_DECODER}norm"}
 _BLOCK_INPUTS = ("hook_resid_pre", "input", "input_layernorm.input")
 
-# The hooks and module paths in a block, by the end of the name of the point that they give.
+# For each suffix of `layer.N`, the hook names and module paths that mean that point.
 _SPELLINGS = {
     "": ("", "hook_resid_post"),
     ".mid": ("hook_resid_mid", "hook_mlp_in"),
@@ -49,7 +49,7 @@ _PARTS_WITH_FOUR_NORMS = _PARTS | {
 def check_head_point(
     name: str, head: HeadShape, point: str, points: Collection[str], aliases: Mapping[str, str]
 ) -> None:
-    """Raise BadRequestError if the head was trained on another of the model's `points` than `point`."""
+    """Raise BadRequestError if the head was trained on a point other than `point`."""
     if head.trained_on is None:
         return
     if only := _BLOCK_ONLY.fullmatch(head.trained_on):
@@ -68,7 +68,7 @@ def check_head_point(
 
 
 def _translate(place: str, points: Collection[str], aliases: Mapping[str, str]) -> str:
-    """The name of the point, which the model may lack."""
+    """Translate a hook name or a module path into the name of a point. The model may lack that point."""
     place = place.removesuffix(".output")
     for point, pattern in _OUTSIDE_BLOCKS.items():
         if re.fullmatch(pattern, place):
@@ -84,7 +84,10 @@ def _translate(place: str, points: Collection[str], aliases: Mapping[str, str]) 
 
 
 def _as_typed(point: str, aliases: Mapping[str, str]) -> str:
-    """A block's norms and the halves of its MLP can be tapped only by their module paths."""
+    """Return the point as a user must write it.
+
+    A block's norms and the halves of its MLP need module paths.
+    """
     if not point.endswith(("_layernorm", ".gate", ".up", ".gate_act")):
         return point
     return next((path for path, name in aliases.items() if name == point), point)

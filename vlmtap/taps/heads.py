@@ -1,4 +1,7 @@
-"""Linear layers and sparse autoencoders' encoders, read as their libraries save them."""
+"""Loads the heads of `+head[NAME]`: linear layers, and the encoders of sparse autoencoders.
+
+It reads the files of SAELens, sparsify, Gemma Scope and sentence-transformers, and plain safetensors.
+"""
 
 import hashlib
 import json
@@ -30,20 +33,23 @@ _Weights = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Head:
+    """A head in one form for all libraries. Calling it maps `[rows, inputs]` to `[rows, outputs]`."""
+
     weight: torch.Tensor
-    """`[outputs, inputs]`, in float32 like the rest."""
+    """`[outputs, inputs]`. All tensors are float32."""
     bias: torch.Tensor
     centre: torch.Tensor | None = None
-    """Taken from each row, once it is scaled."""
+    """`[inputs]`, subtracted from each row after `scaling`."""
     threshold: torch.Tensor | None = None
-    """An autoencoder's latents are zero unless they are positive and above this."""
+    """`[outputs]`. A latent becomes zero unless it is positive and above its threshold."""
     scaling: str = "none"
+    """How each input row is normalised first, as in SAELens's `normalize_activations`."""
     top: int | None = None
-    """How many latents of a row are kept."""
+    """For a top-k autoencoder, how many latents of a row are kept."""
     grouped: bool = False
-    """They are the largest of each of so many equal groups."""
+    """Split the latents into `top` equal groups, and keep the largest of each."""
     activation: str | None = None
-    """A dense module's, by its name in `torch.nn`."""
+    """The activation of a sentence-transformers dense module, as a class name in `torch.nn`."""
     trained_on: str | None = None
     """The hook or module path whose rows an autoencoder was trained on, if its files say."""
 
@@ -72,7 +78,7 @@ class Head:
         return replace(self, **moved)
 
     def shape(self) -> HeadShape:
-        """Stores keep the digest, so how it is made must never change."""
+        """Return the head's sizes and digest. Stores record the digest, so its formula must never change."""
         digest = hashlib.sha256(
             repr((self.scaling, self.top, self.grouped)).encode() + (self.activation or "").encode()
         )
@@ -83,7 +89,7 @@ class Head:
 
 
 def read_head(name: str, location: str) -> Head:
-    """`location` is a file of weights, or the folder that holds it. It may end in `@any`."""
+    """Load a head from a weights file or from the folder that holds it. `location` may end in `@any`."""
     try:
         any_point = location.endswith(ANY_POINT) and not Path(location).exists()
         path = _weight_file(Path(location.removesuffix(ANY_POINT) if any_point else location).absolute())
@@ -112,9 +118,9 @@ def _weight_file(path: Path) -> Path:
 def _read_weights(path: Path) -> _Weights:
     if path.suffix == ".npz":
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            # The first Gemma Scope has the second's names, but for their case.
+            # Gemma Scope 1 and 2 use the same names, apart from their case.
             return {key.lower(): torch.from_numpy(np.asarray(arrays[key], np.float32)) for key in arrays}
-    # Copies, because a mapped file that is written again would change the head under its digest.
+    # Copy the tensors. If the mapped file were rewritten, the head would stop matching its digest.
     weights = safetensors.torch.load_file(path)
     return {key: value.to(torch.float32, copy=True) for key, value in weights.items()}
 
@@ -150,6 +156,7 @@ def _check(head: Head) -> None:
 
 
 def _recognise(weights: _Weights, path: Path) -> Head:
+    """Tell from the tensor names which library saved the head, and convert it."""
     if "w_enc" in weights:  # Gemma Scope
         head = Head(weights["w_enc"].t().contiguous(), weights["b_enc"], threshold=weights["threshold"])
         return replace(head, trained_on=_gemma_scope_hook(path))
@@ -179,14 +186,14 @@ def _optional_config(weights: Path) -> dict[str, Any]:
 
 
 def _sae_lens_hook(config: dict[str, Any]) -> str | None:
-    """Since its version 6, SAELens keeps the hook under `metadata`."""
+    """Return the hook that it was trained on. Since version 6, SAELens keeps that under `metadata`."""
     metadata = config.get("metadata")
     settings = config | metadata if isinstance(metadata, dict) else config
     return next((str(settings[key]) for key in _SAE_LENS_HOOK_KEYS if settings.get(key)), None)
 
 
 def _sparsify_hook(weights: Path, config: dict[str, Any]) -> str | None:
-    """sparsify names the folder after the module. A folder that was renamed says nothing."""
+    """Return the module that it was trained on, which sparsify uses as the folder's name. None if renamed."""
     folder = weights.parent.parent if re.fullmatch(r"seed\d+", weights.parent.name) else weights.parent
     if not re.fullmatch(r"(\w+\.)*((layers?|blocks|h)\.\d+(\.\w+)*|embed_tokens)", folder.name):
         return None
@@ -194,7 +201,10 @@ def _sparsify_hook(weights: Path, config: dict[str, Any]) -> str | None:
 
 
 def _gemma_scope_hook(weights: Path) -> str | None:
-    """The first Gemma Scope has no config: its folders give the block, and its repository's name the hook."""
+    """Return the hook that it was trained on.
+
+    Gemma Scope 1 has no config, so the block comes from the folder names and the hook from the repository's.
+    """
     if hook := _optional_config(weights).get("hf_hook_point_in"):
         return str(hook)
     if not (blocks := re.findall(r"/layer_(\d+)[/_]width_", str(weights))):
@@ -204,7 +214,7 @@ def _gemma_scope_hook(weights: Path) -> str | None:
 
 
 def _dense_activation(weights: Path) -> str | None:
-    """sentence-transformers keeps it beside a dense module's weights."""
+    """Return a dense module's activation, from the config.json that sentence-transformers saves beside it."""
     config = _optional_config(weights)
     if "in_features" not in config:
         return None
@@ -216,7 +226,7 @@ def _dense_activation(weights: Path) -> str | None:
 
 
 def _from_sae_lens(weights: _Weights, config: dict[str, Any]) -> Head:
-    """Scales are worked out in float64, or the digest would depend on how a processor rounds."""
+    """Convert an SAELens encoder. Scales are computed in float64, so the digest is the same on every CPU."""
     kind, scaling = _sae_lens_kind(config), config.get("normalize_activations") or "none"
     if scaling not in _SAE_LENS_SCALINGS:
         fold = "whitening" if scaling == "covariance_whitening" else "norm_scaling_factor"

@@ -1,4 +1,4 @@
-"""The tap language, `[NAME=]POINT[:TOKENS[:POOL]][+OP]...`, parsed without knowing the model."""
+"""Parses taps, `[NAME=]POINT[:TOKENS[:POOL]][+OP]...`, without knowing the model."""
 
 import ast
 import json
@@ -12,7 +12,7 @@ DEFAULT_TAP = "final:last"
 TAP_FORM = "[NAME=]POINT[:TOKENS[:POOL]][+OP]..."
 TOKEN_SELECTIONS = ("last", "last_step", "prompt", "image", "text", "generated", "answer", "before")
 PROMPT_SELECTIONS = ("last", "prompt", "image", "text", "answer")
-"""These keep no generated token."""
+"""The selections that never keep a generated token."""
 IMAGE_SELECTIONS = ("cls", "patches")
 NAMED_SELECTIONS = ("all", *TOKEN_SELECTIONS, *IMAGE_SELECTIONS)
 
@@ -34,7 +34,7 @@ POOLS = ("mean", "max", "sum")
 
 @dataclass(frozen=True)
 class Slice:
-    """A Python slice of the rows so far, or of a model's blocks."""
+    """`A..B`: a Python slice of the rows selected so far, of a row's columns, or of a model's blocks."""
 
     start: int | None
     stop: int | None
@@ -50,7 +50,7 @@ class Slice:
 
 @dataclass(frozen=True)
 class Sample:
-    """`count` of the rows so far, in order."""
+    """`sampleK`: a seeded random sample of the rows selected so far, kept in their order."""
 
     count: int
 
@@ -63,6 +63,8 @@ Selection = str | Slice | Sample
 
 @dataclass(frozen=True)
 class Op:
+    """One operation of a tap, such as `+mean` or `+top5`."""
+
     name: str
     args: tuple[int | str, ...] = ()
     """The K of `top`, the name of a `head`, or the numbers and tokens of `cols`."""
@@ -79,7 +81,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Tap:
-    """A tap as the user wrote it. No selections means the point's default."""
+    """A parsed tap, as the user wrote it. Empty `selections` mean the point's default."""
 
     point: str
     selections: tuple[Selection, ...] = ()
@@ -98,12 +100,13 @@ class Tap:
 
     @property
     def one_row(self) -> bool:
+        """Whether the result is `[width]` and not `[rows, width]`."""
         pools = any(op.name in POOLS for op in self.ops)
         return pools or "last" in self.selections or "last_step" in self.selections
 
     @property
     def has_indices(self) -> bool:
-        """Each value is still that of one column which a top-k picked."""
+        """Whether the result comes with the column indices of a top-k, which no later operation has mixed."""
         mixing = [op.name for op in self.ops if op.name in ("top", "norm", "logits", "head", *POOLS)]
         return mixing[-1:] == ["top"]
 
@@ -117,6 +120,7 @@ class Tap:
 
     @property
     def unnamed(self) -> str:
+        """The tap as text, without `NAME=`. Stores record this spelling."""
         point = f"{self.point}[{'/'.join(map(str, self.queries))}]" if self.queries else self.point
         pool = self.ops[0].name if self.has_pool_field else None
         fields = (point, "/".join(map(str, self.selections)), pool)
@@ -127,7 +131,7 @@ class Tap:
 
 
 def split_at_pool(ops: Sequence[Op]) -> tuple[tuple[Op, ...], str | None, tuple[Op, ...]]:
-    """The operations before a chain's one pool, that pool, and those after it."""
+    """Return the operations before the pool, the pool's name or None, and the operations after it."""
     for place, op in enumerate(ops):
         if op.name in POOLS:
             return tuple(ops[:place]), op.name, tuple(ops[place + 1 :])

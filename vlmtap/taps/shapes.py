@@ -1,4 +1,4 @@
-"""What each operation of a tap makes of its rows' shape, and which chains make no sense."""
+"""The shape rules of operations: what each one returns, and which chains are invalid."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,17 +10,19 @@ from vlmtap.taps.parser import POOLS, Op, Slice
 
 @dataclass(frozen=True)
 class HeadShape:
+    """What planning needs to know about a head, without its weights."""
+
     inputs: int
     outputs: int
     digest: str
-    """Of its weights and of all else that changes its result."""
+    """A hash of its weights and of every setting that changes its result."""
     trained_on: str | None = None
-    """The only place in the model that it may be applied to, as its files name it."""
+    """The hook or module path that it was trained on, if its files say. It may be applied only there."""
 
 
 @dataclass(frozen=True)
 class OpSizes:
-    """The sizes of the modules that operations apply."""
+    """The model's hidden size and vocabulary size, and the shapes of the user's heads."""
 
     width: int = 0
     vocabulary: int = 0
@@ -29,15 +31,20 @@ class OpSizes:
 
 @dataclass(frozen=True)
 class Shape:
+    """The shape of a tap's value between two operations."""
+
     width: int
     columns: Literal["stream", "normed", "vocabulary", "other"]
-    """The final norm takes the first, and the output head the first two."""
+    """What the columns mean. `+norm` accepts `stream`, and `+logits` accepts `stream` or `normed`."""
     one_row: bool
     indexed: bool = False
 
 
 def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
-    """Also gives the operation with its columns counted from the first."""
+    """Check that `op` can be applied, and return it with the shape of its result.
+
+    In the returned operation, negative and open-ended column indices are resolved.
+    """
     if op.name in POOLS:
         _require(not shape.one_row, f"{op} has only one row to pool; select more tokens, or drop it")
         return op, replace(shape, one_row=True, indexed=False)
@@ -71,6 +78,7 @@ def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
 
 
 def _counted(op: Op, shape: Shape) -> tuple[Op, int]:
+    """Resolve the indices of `+cols`, and return the operation with its number of columns."""
     if op.span:
         kept = range(shape.width)[op.span.start : op.span.stop]
         _require(bool(kept), f"{op} selects none of the {shape.width} columns")

@@ -1,4 +1,4 @@
-"""The points that one model offers, and how taps resolve against them."""
+"""The catalog of one model's points, which resolves taps and edits against that model."""
 
 import difflib
 import re
@@ -34,12 +34,12 @@ class Point:
     name: str
     width: int
     per_token: bool
-    """One row per decoder token, as opposed to rows per image."""
+    """True if it has a row for each decoder token, and False if its rows belong to images."""
     listed: bool = True
-    """False for a point that is reached only through its module path."""
+    """False for a point that can be named only by its module path."""
     editable: bool = False
     units: int = 1
-    """Ranks share out its columns in so many units. Two points of one width may differ in this."""
+    """The number of indivisible column groups, such as attention heads, that ranks can split it into."""
 
     @property
     def is_attention(self) -> bool:
@@ -54,11 +54,11 @@ class BoundTap:
     point: Point
     column: Column
     ops: tuple[Op, ...] = ()
-    """Its POOL, then its operations."""
+    """The tap's operations, with their column indices resolved."""
     shapes: tuple[Shape, ...] = ()
-    """Before each of those, and after the last."""
+    """The shape before each of `ops`, and after the last."""
     recipe: EmbeddingRecipe | None = None
-    """For an embedding, whose `tap` is the one that its authors define."""
+    """Set if the user tapped `embedding`. `tap` is then the tap that the model's authors define."""
     normalises: bool = False
     """The tap's only `+OP` is `+l2`, which is then left out of `ops`.
 
@@ -67,29 +67,32 @@ class BoundTap:
 
     @property
     def reads_head(self) -> bool:
+        """Whether it needs the model's output head."""
         return self.point.name == LOGPROB or Op("logits") in self.ops
 
     @cached_property
     def kind(self) -> str:
-        """The same for taps that differ only in their block."""
+        """A key that is equal for taps which differ only in their block."""
         tap = replace(self.tap, point=re.sub(r"[0-9]+", "", self.point.name))
         return f"{self.point.width} {self.point.units} {self.column.dtype} {tap.unnamed}"
 
 
 @dataclass(frozen=True)
 class BoundEdit:
+    """An edit of one point of one model."""
+
     edit: Edit
     point: Point
 
 
 @dataclass(frozen=True)
 class EditCapacity:
-    """The edits that one request can make in a compiled decoder."""
+    """How many edits one request can make in a compiled decoder, whose graph has fixed slots for them."""
 
     slots: dict[str, int]
-    """How many at each point."""
+    """The number of edits at each point."""
     patches: int
-    """How many of them may set each row to one of its own."""
+    """How many of the edits may set each row to a different vector, as activation patching does."""
 
     @classmethod
     def needed_by(cls, edits: Sequence[BoundEdit], tensors: Tensors) -> "EditCapacity":
@@ -109,20 +112,22 @@ class EditCapacity:
 
 @dataclass(frozen=True)
 class Catalog:
+    """The points that a model or an engine offers, and the reasons why it lacks others."""
+
     model: str
     revision: str | None
     dtype: DType
     points: dict[str, Point]
     block_counts: dict[str, int]
-    """Blocks in `layer`, in `vision`, and in each module path that spells one of the two."""
+    """The number of blocks in `layer`, in `vision`, and under each module path that names one of the two."""
     aliases: dict[str, str] = field(default_factory=dict)
-    """Point names by module path."""
+    """Maps module paths to point names."""
     refusals: dict[str, str] = field(default_factory=dict)
-    """Why a point or module path cannot be tapped, by a regular expression for its name."""
+    """Maps a regular expression for points or module paths to the reason why they cannot be tapped."""
     op_sizes: OpSizes = field(default_factory=OpSizes)
     edit_capacity: EditCapacity | None = None
     only_editable: dict[str, Point] = field(default_factory=dict)
-    """Points that a compiled engine can edit, and not tap."""
+    """The points that a compiled engine can edit, even if it cannot tap them."""
     embedding: EmbeddingRecipe | None = None
     default_tap: str = DEFAULT_TAP
     deepstack_blocks: int = 0
@@ -137,7 +142,7 @@ class Catalog:
         }
 
     def bind(self, taps: Iterable[str]) -> tuple[BoundTap, ...]:
-        """One bound tap per column, with ranges of blocks expanded."""
+        """Parse and check taps, and return one bound tap for each column. Ranges of blocks are expanded."""
         bound = [self._bind(tap) for text in taps for tap in self._expand(parse_tap(text))]
         if not bound:
             raise BadRequestError("give at least one tap, such as final:last")
@@ -156,6 +161,7 @@ class Catalog:
     def bind_edits(
         self, edits: Sequence[str], tensors: Tensors, max_new_tokens: int = 0
     ) -> tuple[BoundEdit, ...]:
+        """Parse and check edits, and return one bound edit for each point. Ranges of blocks are expanded."""
         if not edits:
             return ()
         bound, whole = [], replace(self, points=self.points | self.only_editable)
@@ -199,6 +205,7 @@ class Catalog:
         return {name: value for name, value in settings.items() if value}
 
     def _expand(self, tap: Tap) -> list[Tap]:
+        """Expand `layer.*`, `layer.3,7` or `layer.8..24` into one tap for each block."""
         match = _BLOCKS.fullmatch(tap.point)
         if not match or match["stack"] not in self.block_counts:
             return [tap]
@@ -227,6 +234,7 @@ class Catalog:
         return self._bind_point(tap, normalises=tap.plus_ops == (Op("l2"),))
 
     def _bind_point(self, tap: Tap, normalises: bool) -> BoundTap:
+        """Bind a tap of one real point, filling in its default selections."""
         point = self._find(tap)
         if point.is_attention:
             tap = replace(_all_by_default(tap), queries=tap.queries or ("last",))
@@ -254,6 +262,7 @@ class Catalog:
         return BoundTap(tap, point, column, ops, shapes, normalises=normalises)
 
     def _chain(self, tap: Tap, point: Point) -> tuple[tuple[Op, ...], tuple[Shape, ...]]:
+        """Check the tap's operations, and return them with the shapes between them."""
         # A POOL field is allowed on a single row, as in final:last:mean, where +mean is refused.
         one_row = not tap.has_pool_field and replace(tap, ops=()).one_row
         shape = Shape(point.width, "other", one_row)
@@ -272,6 +281,7 @@ class Catalog:
         return tuple(ops), tuple(shapes)
 
     def _find(self, tap: Tap) -> Point:
+        """Return the point that the tap names, or raise BadRequestError with the reason why there is none."""
         name = tap.point
         match = _BLOCKS.fullmatch(name)
         if match and match["stack"] in self.block_counts and re.fullmatch(r"-?\d{1,9}", match["index"]):

@@ -1,4 +1,4 @@
-"""How far two runs' rows are apart."""
+"""Measures how far one run's rows are from a reference run's."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import torch
 
 @dataclass(frozen=True)
 class RowErrors:
-    """Each row's distance from the reference row, over that row's length."""
+    """The median and the largest of the rows' relative errors, `|got - expected| / |expected|`."""
 
     median: float
     worst: float
@@ -17,7 +17,8 @@ class RowErrors:
 
 
 def row_errors(got: torch.Tensor, expected: torch.Tensor, least_length: float = 0) -> RowErrors:
-    # Row by row: a few tokens are hundreds of times longer than the rest, and would drown them in one norm.
+    """Compare two `[..., width]` tensors. `least_length` is a lower bound on the norm that is divided by."""
+    # Compare row by row. A few tokens have norms hundreds of times the others', and would hide their errors.
     lengths = expected.double().norm(dim=-1).clamp_min(least_length or torch.finfo(torch.float32).tiny)
     relative = (got.double() - expected.double()).norm(dim=-1) / lengths
     return RowErrors(relative.median().item(), relative.max().item())

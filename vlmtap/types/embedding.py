@@ -1,4 +1,4 @@
-"""The `embedding` point: a tap and a prompt that a checkpoint's authors chose."""
+"""The `embedding` point: the tap and the prompt that an embedding model's authors define."""
 
 import hashlib
 import json
@@ -40,7 +40,11 @@ class ResizeRule:
         return {"size": {"shortest_edge": self.min_tokens * area, "longest_edge": self.max_tokens * area}}
 
     def size_for(self, width: int, height: int) -> tuple[int, int]:
-        """transformers' `smart_resize` differs from the authors' where a side is below half a token."""
+        """Return the resized width and height.
+
+        transformers' `smart_resize` is not used, because it differs from the authors' code for a side below
+        half a token.
+        """
         factor, sides = self.factor, (width, height)
         tokens = [max(1, round(side / factor)) for side in sides]
         if math.prod(tokens) > self.max_tokens:
@@ -54,45 +58,50 @@ class ResizeRule:
 
 @dataclass(frozen=True)
 class PromptTemplates:
-    """Raw prompts with `{instruction}`, `{images}` and `{text}`. None where the authors define none."""
+    """Raw prompts for each kind of input, or None for a kind that the authors do not define.
+
+    They may contain `{instruction}`, `{images}` and `{text}`.
+    """
 
     text: str | None = None
     image: str | None = None
     both: str | None = None
     instruction: str = ""
-    """A system message takes its place."""
+    """The default instruction. A request's system message replaces it."""
 
 
 @dataclass(frozen=True)
 class EmbeddingRecipe:
+    """How a checkpoint's authors compute its embedding: the prompts, the preprocessing and the tap."""
+
     tap: str
     query: PromptTemplates
     document: PromptTemplates
     image_mark: str = ""
-    """Stands for each image in `{images}`."""
+    """The placeholder that is written once for each image in `{images}`."""
     chat: dict[str, Any] | None = None
-    """If set, the chat template with these arguments takes the place of the raw prompts."""
+    """If set, the chat template is applied with these arguments, and the raw prompts are not used."""
     flat_positions: bool = False
     """The authors' code gives Qwen-VL's image tokens the rotary positions of text."""
     processor_args: dict[str, Any] = field(default_factory=dict)
     most_tokens: int | None = None
-    """The authors' code would cut a longer prompt short."""
+    """The length past which the authors' code truncates a prompt."""
     takes_images: bool = True
     resizing: ResizeRule | None = None
     """The authors' code resizes each image with Pillow, before the processor sees it."""
     tidies_turns: bool = False
     """The authors' code puts the images before the text, and ends the instruction with a full stop."""
     video_sampling: str | None = None
-    """The frames that the authors' code takes, in words, where the processor would take others."""
+    """A description of how the authors' code samples frames, if the processor's default differs."""
 
     @property
     def digest(self) -> str:
-        """Stores keep it, so a field that is added later must count only where it is set."""
+        """A hash of the recipe. Stores record it, so a new field must count only when it is set."""
         fields = {name: value for name, value in asdict(self).items() if value}
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:32]
 
     def expand(self, tap: Tap) -> Tap:
-        """The authors' tap, and then what the user's adds."""
+        """Return the authors' tap, followed by the selections and operations of the user's tap."""
         own = parse_tap(self.tap)
         if own.one_row and tap.selections:
             raise BadRequestError(f"tap '{tap}': this model's embedding is one vector; select no tokens")
@@ -100,7 +109,7 @@ class EmbeddingRecipe:
         return replace(own, selections=selections, ops=own.ops + tap.ops, has_pool_field=False)
 
     def role(self, request: Request) -> Role | None:
-        """None if the request does not tap the embedding."""
+        """Whether the request is a query or a document. None if it does not tap the embedding."""
         unnamed: Role = "query" if self.takes_images and not request.images else "document"
         named: dict[str, Role] = dict(zip(EMBEDDING_POINTS, (unnamed, "query", "document"), strict=True))
         roles = {named[point] for point in embedding_points(request.taps)}
@@ -109,7 +118,7 @@ class EmbeddingRecipe:
         return next(iter(roles), None)
 
     def resized(self, picture: "PIL.Image.Image", processor_args: Mapping[str, Any]) -> "PIL.Image.Image":
-        """The picture as the processor gets it. A size among the user's `processor_args` wins."""
+        """Resize a picture as the authors' code does, unless the user's `processor_args` set a size."""
         if self.resizing is None or any(name in processor_args for name in _SIZE_ARGS):
             return picture
         return picture.resize(self.resizing.size_for(*picture.size))
@@ -118,7 +127,7 @@ class EmbeddingRecipe:
         return {"add_generation_prompt": False, "task": role, **(self.chat or {})}
 
     def prompt(self, request: Request, role: Role) -> Prompt:
-        """A raw prompt, or token ids, are sent as they are."""
+        """Rewrite the request's messages as the authors' prompt. A raw prompt or token ids stay unchanged."""
         if not isinstance(request.prompt, tuple):
             return request.prompt
         *system, turn = request.prompt
@@ -164,7 +173,10 @@ def is_embedding(tap: str) -> bool:
 
 
 def as_query(tap: str) -> str:
-    """A selection, such as the image's tokens, is the documents' own."""
+    """Turn a store's `embedding` tap into the tap for its queries. Any other tap is returned unchanged.
+
+    A selection such as `image` applies only to the documents, so the query gets `all` in its place.
+    """
     if not is_embedding(tap):
         return tap
     parsed = parse_tap(tap)

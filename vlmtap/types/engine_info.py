@@ -14,25 +14,27 @@ from vlmtap.types.settings import EditSettings
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """What clients and jobs need to know about an engine."""
+
     catalog: Catalog
     """The points that this engine can deliver."""
     identity: dict[str, Any]
     """The model settings that change the numbers, as a store records them."""
     default_taps: tuple[str, ...]
     max_tokens: int
-    """The longest prompt and output together."""
+    """The most tokens of one request, prompt and output together."""
     can_generate: bool
     batch_size: int
     """How many requests one replica runs at once."""
     replicas: int
-    """How many replicas there can be."""
+    """The largest number of replicas that the service can have."""
     model_files: ModelFiles | None = None
     default_edit_settings: EditSettings = field(default_factory=EditSettings)
     generation: GenerationConfig = field(default_factory=GenerationConfig)
 
     @property
     def checked_taps(self) -> tuple[str, ...]:
-        """What the engine tries as it starts, which it does even if its default embedding is refused."""
+        """The taps that the engine tests at start-up. If its default embedding is refused, `final:last`."""
         refused = self.default_taps == (EMBEDDING,) and self.catalog.embedding is None
         return (DEFAULT_TAP,) if refused else self.default_taps
 
@@ -44,21 +46,24 @@ class Limits:
     max_tokens: int | None = None
     max_feature_bytes: int | None = None
     max_tap_cost: float | None = None
-    """The work of its taps' operations, as a multiple of running the longest prompt that is allowed."""
+    """The most work for its taps' operations, as a multiple of running the longest allowed prompt."""
 
 
 @dataclass(frozen=True)
 class ImageView:
-    """Where a picture's patches lie on it."""
+    """How the processor maps a picture to its grid of patches, for drawing features over the picture."""
 
     tile: Literal["first", "last"]
     """The tile that shows the whole picture, when there are several."""
     fit: Literal["stretch", "crop", "pad"]
-    """That tile covers the picture, its centre square, or the square around it."""
+    """Whether that tile covers the whole picture, its centre square, or a padded square around it."""
 
 
 def check_token_limit(prompt_tokens: int, image_tokens: int, max_new_tokens: int, most: int) -> None:
-    """`image_tokens` are among the prompt's. An engine samples one token even if none is asked for."""
+    """Raise TooLargeError if a request exceeds `most` tokens.
+
+    `prompt_tokens` includes `image_tokens`. vLLM samples one token even if none is asked for.
+    """
     new_tokens = max(max_new_tokens, 1)
     if prompt_tokens + new_tokens <= most:
         return

@@ -26,12 +26,15 @@ _ALWAYS_UNSUPPORTED: dict[str, object] = {
 _UNSUPPORTED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "top_h": None}
 
 TRANSFORMERS_DEFAULTS = {"top_k": 50}
-"""What `generate` uses where the checkpoint says nothing."""
+"""The values that transformers' `generate` uses for settings that the checkpoint omits."""
 
 
 @dataclass(frozen=True)
 class GenerationConfig:
-    """The defaults change nothing. A request chooses the temperature and the length itself."""
+    """A checkpoint's sampling settings. Each default switches its setting off.
+
+    The temperature and the length are not here, because each request chooses them.
+    """
 
     repetition_penalty: float = 1.0
     top_k: int = 0

@@ -1,4 +1,4 @@
-"""From a user's text or conversation to a prompt, in one way on every route."""
+"""Builds a prompt from a user's text or conversation. Every route uses these functions."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from vlmtap.types.request import ImageSlot, Message, Prefill, Prompt, Video
 from vlmtap.types.settings import PromptSettings
 
 Turn = tuple[str, list[str | None]]
-"""A role and its content, in which None stands for an image. Stores keep digests of this form."""
+"""A role and its content, in which None marks an image. Stores record digests of this form."""
 
 _IMAGE_TOKEN = "<image>"
 _IMAGE_OPTIONS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
@@ -28,7 +28,10 @@ def build_prompt(
     answer: str | None = None,
     turns: Sequence[Turn] | None = None,
 ) -> Prompt:
-    """`turns` take the place of the prompt's text. `answer` is a last assistant turn."""
+    """Return the messages, or the raw text, for a request with `image_count` images.
+
+    `turns`, if given, replace the prompt's text. `answer` is appended as a last assistant turn.
+    """
     if turns is None and prompt_settings.raw_prompt:
         return prompt_settings.prompt + (answer or "")
     turns = [("user", _split_text(prompt_settings.prompt))] if turns is None else list(turns)
@@ -49,17 +52,24 @@ def build_prompt(
 
 
 def with_video_place(text: str) -> str:
-    """Beside a video, `<video>` marks its place as `<image>` does. Elsewhere it is text."""
+    """Replace `<video>` with `<image>`.
+
+    Call it only for a request with a video; elsewhere it is plain text.
+    """
     return text.replace("<video>", _IMAGE_TOKEN)
 
 
 def for_video(prompt_settings: PromptSettings) -> PromptSettings:
+    """Return the settings with `with_video_place` applied to the prompt, unless that is raw."""
     text = prompt_settings.prompt if prompt_settings.raw_prompt else with_video_place(prompt_settings.prompt)
     return prompt_settings.model_copy(update={"prompt": text})
 
 
 def parse_turns(value: Any, has_video: bool = False) -> tuple[list[Turn], list[Any]]:
-    """A LLaVA, OpenAI or transformers conversation's turns, and the image in each place, or None."""
+    """Parse a conversation in the format of LLaVA, OpenAI or transformers.
+
+    Return its turns, and for each image placeholder the image that is written there, or None.
+    """
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = json.loads(value)
     if not isinstance(value, list | tuple) or not all(isinstance(turn, dict) for turn in value):
@@ -81,7 +91,10 @@ def role_of(turn: Mapping[str, Any]) -> str | None:
 
 
 def typed_parts(content: Any) -> list[Any]:
-    """A turn's content as a list of parts. One without a type, such as {"image": …}, gets its key's."""
+    """Return a turn's content as a list of parts.
+
+    A part such as `{"image": ...}` gets its key as its type.
+    """
     parts = []
     for part in content if isinstance(content, list | tuple) else [content]:
         is_untyped = isinstance(part, Mapping) and part.get("type") is None
@@ -121,13 +134,13 @@ def video_in(part: Mapping[str, Any]) -> Any:
 
 
 def _split_text(text: str) -> list[str | None]:
-    """Cut text at each `<image>`. The line breaks beside one go, because chat templates add their own."""
+    """Split text at each `<image>`. Line breaks beside one are dropped, since templates add their own."""
     pieces = re.split(rf"(?:\r?\n)?({_IMAGE_TOKEN})(?:\r?\n)?", text)
     return [None if piece == _IMAGE_TOKEN else piece for piece in pieces if piece] or [""]
 
 
 def _place_images(turns: list[Turn], count: int) -> list[Turn]:
-    """Give each image a place: the marked ones, or else the start of the first user turn."""
+    """Check the number of image placeholders. If there are none, put them first in the first user turn."""
     marked = sum(content.count(None) for _, content in turns)
     if marked == count:
         return turns

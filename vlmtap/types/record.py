@@ -1,4 +1,4 @@
-"""What an engine answers, and what a store holds: one record per request."""
+"""The result of a request, as an engine returns it and a store holds it."""
 
 import reprlib
 from collections.abc import Awaitable, Callable, Mapping
@@ -20,14 +20,14 @@ _FEATURES_SHOWN = 5
 
 @dataclass(frozen=True)
 class Column:
-    """One tap, resolved against a model."""
+    """Describes one tap's values in a record or a store."""
 
     name: str
     tap: str
     """The tap with its defaults filled in, without its name."""
     width: int
     dtype: DType
-    """float32 if `one_row` or computed, else the model's."""
+    """The model's dtype for rows that are stored as captured or only normalised, and otherwise float32."""
     one_row: bool
     """The shape is `[width]`, not `[rows, width]`."""
     per_token: bool
@@ -43,14 +43,14 @@ class InputHashes:
     """Hashes of a request's images, which a job stores so that it can check them when it resumes."""
 
     content: str
-    """Of the files as they were fetched."""
+    """The hash of the files as they were fetched."""
     pixels: str
-    """Of what the model's processor made of them."""
+    """The hash of the pixels that the model's processor made of them."""
 
 
 @dataclass(frozen=True)
 class PreparedInput:
-    """What an engine makes of a request before the model runs."""
+    """The token ids and image hashes of a preprocessed request."""
 
     token_ids: list[int]
     hashes: InputHashes | None
@@ -58,6 +58,8 @@ class PreparedInput:
 
 @dataclass(repr=False)
 class Record:
+    """The result of one request: the features of each tap, and the tokens that they came from."""
+
     id: str
     columns: Mapping[str, Column]
     features: "dict[str, torch.Tensor | None]"
@@ -79,7 +81,7 @@ class Record:
     frame_times: list[float] = field(default_factory=list)
     """For a video, the time in seconds of each tile: a frame, or the middle of frames that are paired."""
     hashes: InputHashes | None = field(default=None, compare=False)
-    """Set only on the way from an engine to a job's store."""
+    """Set only while the record travels from an engine to a job's store."""
 
     @property
     def times(self) -> "dict[str, torch.Tensor]":

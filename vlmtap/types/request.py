@@ -1,4 +1,4 @@
-"""What an engine is asked, whichever route the question came by."""
+"""A request to an engine, in the form that every route converts its input to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ImageSlot:
-    """Where the request's next image goes in a message."""
+    """A placeholder in a message for the request's next image."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,10 @@ class Embeddings:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredEmbeddings(Embeddings):
-    """Embeddings from a store, whose prompt tells what their rows do not: how the image was cut up."""
+    """Embeddings read from a store, with the prompt that they were stored with.
+
+    The prompt's tokens show how the image was split into tiles, which the rows alone do not.
+    """
 
     prompt_token_ids: list[int]
     image_index: int
@@ -57,7 +60,7 @@ class ImageFile:
 
 @dataclass(frozen=True)
 class Video:
-    """It takes the place of a request's images."""
+    """A video input. A request holds either one video or any number of images."""
 
     source: Any
     """A file or its bytes, or a tuple of frames, each of them pixels or an image file."""
@@ -67,13 +70,14 @@ class Video:
     """With `end`, the part of a file to read, in seconds from its first frame. Both ends are included."""
     end: float | None = None
     max_pixels: int | None = None
-    """A service's limit on each frame as it is decoded, and on all chosen frames once they are scaled."""
+    """A service's pixel limit for each decoded frame, and for all chosen frames after scaling."""
 
     @property
     def files(self) -> tuple[Any, ...]:
         return self.source if isinstance(self.source, tuple) else (self.source,)
 
     def mapped(self, change: Callable[[Any], Any]) -> "Video":
+        """Return a copy in which `change` has been applied to the file, or to each frame."""
         listed = isinstance(self.source, list | tuple)
         return replace(self, source=tuple(map(change, self.source)) if listed else change(self.source))
 
@@ -87,6 +91,8 @@ Prompt = tuple[Message, ...] | str | list[int]
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt with its images, and the taps and edits to apply to it."""
+
     id: str
     prompt: Prompt
     images: tuple[Image, ...] = ()
@@ -94,9 +100,9 @@ class Request:
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     meta: dict[str, Any] = field(default_factory=dict)
     digest: str | None = None
-    """Of the corpus's row, which a job stores to see later whether the row has changed."""
+    """A hash of the corpus row, which a job stores so that it can detect a change when it resumes."""
     edit_settings: EditSettings = field(default_factory=EditSettings)
-    """Its tensors are loaded."""
+    """The edits. Their tensors are arrays here, not paths."""
 
     @property
     def video(self) -> Video | None:
@@ -104,5 +110,5 @@ class Request:
 
     @property
     def files(self) -> tuple[Any, ...]:
-        """Its images, or what its video is made of."""
+        """Its images, or else its video's file or frames."""
         return self.video.files if self.video else self.images

@@ -1,4 +1,4 @@
-"""How tensors, records and errors travel over HTTP. The server and the client both use this."""
+"""The HTTP encoding of tensors, records and errors, which the server and the client share."""
 
 import dataclasses
 import json
@@ -25,7 +25,7 @@ ERROR_STATUS: dict[type[errors.VlmtapError], int] = {
     errors.StoreError: 500,
     errors.VlmtapError: 500,
 }
-"""Subclasses come before their bases."""
+"""The HTTP status of each error. The first match wins, so subclasses come before their bases."""
 
 _PARTS = ("positions", "patches", "indices")
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int32")}
@@ -48,7 +48,7 @@ _Reply = TypeVar("_Reply", Column, Record, Stored)
 
 
 def encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
-    """`data` is base64 of the little-endian values in row-major order."""
+    """Encode a tensor for JSON. `data` is base64 of the little-endian values in row-major order."""
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in _DTYPES:
         raise BadRequestError(f"a {dtype} tensor cannot be sent; convert it to float32")
@@ -92,7 +92,11 @@ def record_to_json(record: Record) -> bytes:
 
 
 def record_to_safetensors(record: Record) -> bytes:
-    """Tensors are `NAME`, and `NAME.positions`, `.patches` and `.indices`. The metadata has the rest."""
+    """Encode a record as a safetensors file.
+
+    Each tap has the tensor `NAME`, and may have `NAME.positions`, `NAME.patches` and `NAME.indices`. The
+    other fields are JSON in the metadata.
+    """
     tensors = {name: tensor for name, tensor in record.features.items() if tensor is not None}
     for part in _PARTS:
         tensors |= {f"{name}.{part}": tensor for name, tensor in getattr(record, part).items()}
@@ -116,7 +120,7 @@ def record_from_safetensors(data: bytes) -> Record:
 
 
 def from_fields(kind: type[_Reply], fields: dict[str, Any]) -> _Reply:
-    """A newer service may send more fields than this client knows."""
+    """Build a dataclass from a reply, ignoring any fields that a newer service has added."""
     known = {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in fields.items() if name in known})
 

@@ -1,6 +1,6 @@
-"""The same taps taken from transformers with forward hooks, to judge the engine by.
+"""The reference: computes taps with transformers and forward hooks, so that the engine can be checked.
 
-Nothing here shares selection code with the engine: a mistake made once cannot hide on both sides.
+It shares no selection code with the engine, so that one mistake cannot appear on both sides.
 """
 
 from vlmtap.verify.reference import Reference

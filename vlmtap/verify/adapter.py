@@ -1,4 +1,4 @@
-"""A model with its adapter as peft runs it, unmerged."""
+"""Attaches a LoRA adapter to the reference model with peft, without merging it."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,10 @@ from vlmtap.errors import UsageError
 
 
 def attach_adapter(model: Any, identity: Mapping[str, Any], merged: str) -> None:
-    """Of the `merged` checkpoint, only the size of the vocabulary is read: training may have changed it."""
+    """Load the adapter that `identity` names into `model`.
+
+    Only the vocabulary size is read from the `merged` checkpoint, since training may have changed it.
+    """
     from peft import PeftModel, load_peft_weights
 
     vocab_size = AutoConfig.from_pretrained(merged).get_text_config().vocab_size
@@ -35,7 +38,7 @@ def attach_adapter(model: Any, identity: Mapping[str, Any], merged: str) -> None
 
 
 def _new_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
-    """peft knows only some of the names that modules had in older releases of transformers."""
+    """Map the adapter's keys from older transformers module names to current ones. peft maps only some."""
     renamings = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
     modules = dict(model.named_modules())
     return {

@@ -1,4 +1,4 @@
-"""Which taps to check, and the transformers runs that check them."""
+"""Chooses the taps to verify, and checks an engine's record against transformers."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ from vlmtap.verify.replay import Replay, head_input
 
 
 def default_taps(catalog: Catalog) -> tuple[str, ...]:
-    """Every kind of point that the model has, from the image to the final norm."""
+    """Return a tap for every kind of point that the model has, from the tower to the logits."""
     last = catalog.block_counts["layer"] - 1
     middle = f"layer.{last // 2}"
     taps = (
@@ -38,11 +38,12 @@ def default_taps(catalog: Catalog) -> tuple[str, ...]:
 
 
 def without_head_readers(taps: Sequence[str], catalog: Catalog) -> tuple[str, ...]:
-    """For a model whose output head is missing or quantised."""
+    """Drop the taps that need the output head, for a model whose head is missing or quantised."""
     return tuple(tap for tap in taps if not any(bound.reads_head for bound in catalog.bind([tap])))
 
 
 def with_head_inputs(taps: Sequence[str], catalog: Catalog) -> tuple[str, ...]:
+    """Add the `head_input` of each tap that has a `+head`, unless it is among the taps already."""
     bound = catalog.bind(taps)
     there = {None, *(one.column.tap for one in bound)}
     inputs = dict.fromkeys(text for one in bound if (text := head_input(one.tap)) not in there)
@@ -52,7 +53,10 @@ def with_head_inputs(taps: Sequence[str], catalog: Catalog) -> tuple[str, ...]:
 def check_record(
     record: Record, request: Request, catalog: Catalog, load: Callable[[DType], Reference]
 ) -> list[Comparison]:
-    """Replays the request in transformers, with the engine's output tokens. One model at a time."""
+    """Replay the request in transformers with the engine's output tokens, and compare the results.
+
+    A 16-bit engine needs two replays, in its own dtype and in float32. Only one model is loaded at a time.
+    """
     taps = catalog.bind(request.taps)
     edits = catalog.bind_edits(request.edit_settings.edits, request.edit_settings.tensors)
 

@@ -1,4 +1,4 @@
-"""Judges an engine's record against transformers'. docs/verify.md gives the reasons for the limits."""
+"""Compares an engine's record with the reference's. docs/verify.md explains the limits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,18 +13,20 @@ from vlmtap.types.settings import DType
 from vlmtap.verify.replay import Replay
 
 HEADROOM = 3
-"""How many times transformers' own 16-bit error the engine's may be."""
+"""The engine's error may be this many times transformers' own error in the same 16-bit dtype."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing one tap, or one list of tokens. `problem` is None if it passed."""
+
     name: str
     shape: tuple[int, ...] | None
     problem: str | None = None
     largest_error: float | None = None
-    """Of any one element."""
+    """The largest absolute error of any element."""
     cosine: float | None = None
-    """Of the least similar row."""
+    """The lowest cosine similarity of any row."""
     errors: RowErrors | None = None
     limits: RowErrors | None = None
 
@@ -36,10 +38,10 @@ class Comparison:
 def compare(
     record: Record, reference: Replay, dtype: DType, yardstick: Replay | None = None
 ) -> list[Comparison]:
-    """A verdict on the prompt's tokens, the output's tokens, and each of the reference's taps.
+    """Compare the prompt's tokens, the output's tokens and each of the reference's taps.
 
-    `reference` is computed in float32. `yardstick` is the same computed in `dtype`, whose error then sets
-    the limits. Without one, every row must keep half of the digits that `dtype` holds.
+    `reference` is computed in float32. `yardstick` is the same replay in `dtype`, and its error sets the
+    limits. Without it, each row's relative error must be within the square root of that dtype's epsilon.
     """
     precision = torch.finfo(getattr(torch, dtype)).eps
     return [
@@ -85,7 +87,7 @@ def _compare_tap(
         verdict,
         problem=problem,
         largest_error=(got.double() - expected.double()).abs().max().item(),
-        cosine=cosines.masked_fill((got == expected).all(-1), 1).min().item(),  # Rows of zeros have none.
+        cosine=cosines.masked_fill((got == expected).all(-1), 1).min().item(),  # Zero rows match too.
         errors=errors,
         limits=limits,
     )
@@ -94,7 +96,7 @@ def _compare_tap(
 def _limits(
     rounded: torch.Tensor | None, expected: torch.Tensor, precision: float, least: float
 ) -> RowErrors:
-    # Where transformers itself overflows, its error is no measure of anything.
+    # If transformers itself overflows, its error cannot set a limit.
     if rounded is None or not rounded.isfinite().all():
         return RowErrors(precision**0.5, precision**0.5)
     own = row_errors(rounded, expected, least)
@@ -104,18 +106,19 @@ def _limits(
 def _same_picks(
     name: str, record: Record, reference: Replay, yardstick: Replay | None, precision: float, least: float
 ) -> bool:
-    """A column may take another's place if transformers' values in the two are within rounding."""
+    """Whether the top-k indices agree. Columns may swap if their reference values are within rounding."""
     got, expected = record.indices.get(name), reference.indices[name]
     if got is None or name not in reference.ranked:
         return got is not None and torch.equal(got, expected)
     claimed, largest = reference.ranked[name]
     limits = _limits(yardstick.ranked[name][0] if yardstick else None, claimed, precision, least)
-    # Two values change places if each errs by half of what is between them.
+    # Two values swap if each is off by half of their difference, so the limits are doubled.
     close = row_errors(claimed, largest, least).within(RowErrors(2 * limits.median, 2 * limits.worst))
     return close and torch.equal(_repeats(got), _repeats(expected))
 
 
 def _repeats(columns: torch.Tensor) -> torch.Tensor:
+    """Count the duplicate indices in each row."""
     return (columns.sort().values.diff() == 0).sum(-1)
 
 

@@ -1,4 +1,4 @@
-"""Edits as forward hooks on a transformers model, one row at a time."""
+"""Applies edits to a transformers model with forward hooks, one row at a time."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,10 +17,12 @@ from vlmtap.verify.selection import select
 
 @dataclass
 class RowChange:
+    """One edit of one point. It counts the rows that pass, so it serves a single run of the model."""
+
     point: str
     edit: Edit
     vectors: dict[int, torch.Tensor]
-    """By the row's place among all that the point's module gives."""
+    """The vector for each edited row, keyed by the row's index over all calls of the point's module."""
     seen: int = 0
 
     def apply(self, values: torch.Tensor) -> None:
@@ -45,7 +47,7 @@ class RowChange:
 def plan_changes(
     edits: Sequence[BoundEdit], request: Request, plain: ForwardPass, seed: str
 ) -> list[RowChange]:
-    """`plain` is the same prompt, run with no edit."""
+    """Resolve each edit's selections to rows. `plain` is a run of the same prompt without edits."""
     changes = []
     for bound in edits:
         if bound.point.per_token:
@@ -62,6 +64,7 @@ def plan_changes(
 
 @contextmanager
 def changing(model: Any, changes: Sequence[RowChange]) -> Iterator[None]:
+    """Install the edits' hooks for the duration of the block."""
     with ExitStack() as hooks:
         for change in reversed(changes):  # Each hook goes before the others, transformers' own among them.
             module, is_input = locate(model, change.point)

@@ -1,4 +1,4 @@
-"""One request's trip through a transformers model, and each point's rows in vlmtap's order."""
+"""Turns the tensors that hooks recorded in transformers into each point's rows, in vlmtap's order."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from vlmtap.verify.selection import PointRows
 
 
 def hooks_for(point: Point) -> set[str]:
-    """What must be recorded to tell the point's rows and their kinds."""
+    """Return the hooks that are needed to get this point's rows and to classify them."""
     if point.name == "image_embeds":
         return {"embed", DEEPSTACK, "projector", "vision.0"}
     if point.name == LOGPROB:
@@ -22,16 +22,20 @@ def hooks_for(point: Point) -> set[str]:
 
 @dataclass(frozen=True)
 class ForwardPass:
+    """One request's run through a transformers model, including any generation."""
+
     model: Any
     calls: dict[str, list[torch.Tensor]]
+    """For each hook, one tensor per call of its module."""
     prompt_ids: list[int]
     output_ids: list[int]
     answer: set[int]
+    """The positions of the supplied answers' tokens."""
     has_images: bool
     grids: list[list[int]] | None
     """Qwen-VL: frames, patch rows and patch columns of each image."""
     unpadded: list[int] | None = None
-    """Gemma 4: the tower's rows that are patches."""
+    """Gemma 4: the indices of the tower's rows that are patches and not padding."""
 
     def rows(self, point: Point) -> PointRows:
         if point.is_attention:
@@ -43,7 +47,7 @@ class ForwardPass:
         return self._image_embeds() if point.name == "image_embeds" else self._tower_rows(point.name)
 
     def scored_rows(self, logits: Callable[[torch.Tensor], torch.Tensor]) -> PointRows:
-        """Each token's log-probability, the last one sampled included."""
+        """Return each token's log-probability as `[tokens, 1]`, including that of the last token sampled."""
         tokens, hidden = self.prompt_ids + self.output_ids, self._joined("final")
         absent, scores = {0, *self._image_positions()}, torch.zeros(len(tokens), 1)
         for chunk in torch.tensor(
@@ -55,7 +59,7 @@ class ForwardPass:
         return PointRows(scores, {**self.token_rows(scores).groups, "absent": absent})
 
     def places(self, point: Point) -> list[int]:
-        """Where each of `rows` is among those that the point's module gives, call after call."""
+        """For each row of `rows(point)`, return its index over all calls of the point's module."""
         if self.unpadded is not None and point.name.startswith("vision."):
             return self.unpadded
         if self.grids is None or point.per_token:
@@ -64,7 +68,10 @@ class ForwardPass:
         return torch.tensor(order).argsort().tolist()
 
     def _attention(self, name: str) -> torch.Tensor:
-        """`[queries, keys, heads]`. A cache with a window gives only its last keys."""
+        """Return `[queries, keys, heads]`.
+
+        A sliding-window cache gives only its last keys, so they are padded.
+        """
         length, steps, end = sum(call.shape[1] for call in self.calls[name]), [], 0
         for call in self.calls[name]:
             end += call.shape[1]
@@ -107,7 +114,7 @@ class ForwardPass:
         def equal_to(row: torch.Tensor) -> set[int]:
             return set((values == row).all(dim=1).nonzero().flatten().tolist())
 
-        # Unpadding moves rows about without changing them, so they are known by value.
+        # Unpadding reorders rows without changing them, so they can be identified by value.
         projected = self._tower_rows("projector")
         class_rows = {
             at
@@ -123,7 +130,7 @@ class ForwardPass:
 
 
 def _packed_order(grids: list[list[int]], config: Any, merged: bool) -> list[int]:
-    """The raster index of each row of a Qwen-VL tower: window by window, token by token, patch by patch."""
+    """Return the raster index of each row of a Qwen-VL tower. It orders by window, token and patch."""
     merge = config.spatial_merge_size
     side = 1 if merged else merge
     order: list[int] = []

@@ -1,4 +1,4 @@
-"""Where each point is in a transformers model, and the hooks that record it."""
+"""Finds each point's module in a transformers model, and records it with forward hooks."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from torch import nn
 from vlmtap.errors import BadRequestError
 
 DEEPSTACK = "deepstack"
-"""Not a point: the features that Qwen3-VL adds to its first blocks' outputs, side by side."""
+"""The hook for the features that Qwen3-VL adds to its first blocks' outputs, concatenated. It is no point."""
 
 # Each part's module, under the names that different architectures give it.
 _DECODER_PARTS = {
@@ -41,7 +41,7 @@ _TOWER_BLOCKS = ("encoder.layers", "encoder.layer", "blocks", "transformer.layer
 
 @contextmanager
 def recording(model: Any, names: Iterable[str]) -> Iterator[dict[str, list[torch.Tensor]]]:
-    """What passes each named point, one tensor per call of its module."""
+    """Record the named points inside the block. Yields a list for each, with one tensor per module call."""
     calls: dict[str, list[torch.Tensor]] = {name: [] for name in names}
     with ExitStack() as hooks:
         for name, seen in calls.items():
@@ -59,7 +59,7 @@ def recording(model: Any, names: Iterable[str]) -> Iterator[dict[str, list[torch
 
 @contextmanager
 def _eager_attention(decoder: Any) -> Iterator[None]:
-    """No other implementation gives its weights."""
+    """Switch to eager attention inside the block, since no other implementation returns its weights."""
     before = decoder.config._attn_implementation
     decoder.set_attn_implementation("eager")
     try:

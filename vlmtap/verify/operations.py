@@ -1,4 +1,4 @@
-"""A tap's pool and operations, applied as plainly as possible with transformers' own modules."""
+"""Applies a tap's operations in the simplest way, with transformers' own modules."""
 
 import copy
 from collections.abc import Mapping
@@ -18,12 +18,14 @@ _KEEP_COLUMNS = ("l2", "softmax", "logsoftmax")
 
 @dataclass(frozen=True)
 class TopColumns:
+    """The input of a top-k, and the column indices that it chose."""
+
     among: torch.Tensor
-    """The whole rows that a top-k chose from."""
+    """`[rows, width]`: the values that the top-k chose from."""
     columns: torch.Tensor
 
     def values_at(self, columns: torch.Tensor) -> torch.Tensor:
-        """NaN for a column that does not exist."""
+        """Look up `columns` in `among`. An index that is out of range gives NaN."""
         inside = columns.long().clamp(0, self.among.shape[-1] - 1)
         return self.among.gather(-1, inside).masked_fill(inside != columns, torch.nan)
 
@@ -35,7 +37,7 @@ class ReferenceOps:
     heads: Mapping[str, Head]
 
     def apply(self, bound: BoundTap, selected: torch.Tensor) -> tuple[torch.Tensor | None, TopColumns | None]:
-        """The feature, and what a top-k picked."""
+        """Apply a tap's operations to `[rows, width]`. Return the feature, and its top-k's choice if any."""
         tap = bound.tap
         if tap.one_row and not len(selected):
             return None, None
@@ -61,7 +63,7 @@ class ReferenceOps:
         return (rows if tap.ops and not bound.normalises else rows.to(selected.dtype)), picked
 
     def logits(self, rows: torch.Tensor) -> torch.Tensor:
-        """What the model makes of these rows if they come out of its final norm, scaling and cap included."""
+        """Compute logits by substituting `rows` for the final norm's output, so any scaling and cap apply."""
         hidden = rows.to(self.model.dtype)[None]
         with locate(self.model, "final")[0].register_forward_hook(lambda *_: hidden):
             return self.model(input_ids=torch.zeros(1, 1, dtype=torch.long)).logits[0].float()
@@ -91,7 +93,10 @@ class ReferenceOps:
 
     @cached_property
     def _tokens(self) -> dict[str, int]:
-        """Every token by the text that it adds after a word. Raw bytes come first, and so give way."""
+        """Map the text that each token adds after a word to its id.
+
+        Byte tokens have lower ids, so an ordinary token with the same text replaces them.
+        """
         word = self.tokenizer.encode("x", add_special_tokens=False)
         pairs = [word, *([*word, token] for token in range(len(self.tokenizer)))]
         start, *texts = self.tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)

@@ -1,4 +1,4 @@
-"""A request as transformers' model inputs, made by the checkpoint's own processor."""
+"""Converts a request into transformers' model inputs, with the checkpoint's own processor."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ _MARK = "\ue000"  # a private-use character, which no template writes
 
 
 def open_image(image: Image) -> Any:
-    """A PIL image, or a video as the processor's arguments."""
+    """Return a PIL image, or for a video the result of `open_video`."""
     if isinstance(image, Video):
         return open_video(image)
     if isinstance(image, Embeddings | ImageFile):
@@ -35,7 +35,7 @@ class PromptEncoder:
         self.follow(None, None)
 
     def follow(self, recipe: EmbeddingRecipe | None, role: Role | None) -> None:
-        """Encode the next prompts as for this embedding, or as any other."""
+        """Encode the following prompts by this embedding recipe, or in the ordinary way if it is None."""
         self.recipe = recipe
         self._template_args = recipe.template_args(role) if recipe and role else {}
 
@@ -78,7 +78,7 @@ class PromptEncoder:
         return inputs
 
     def _expansions(self, text: str, images: list[PIL.Image.Image]) -> list[dict[str, Any]]:
-        """Where each placeholder is in `text`, and what the processor writes in its place."""
+        """Return each image placeholder's span in `text`, and what the processor expands it to."""
         if not images:
             return []
         inputs = self._process(text, images, return_text_replacement_offsets=True)
@@ -123,7 +123,7 @@ class PromptEncoder:
         ]
 
     def _answer_span(self, messages: tuple[Message, ...], turn: int, text: str) -> tuple[int, int]:
-        """The characters of a turn's content, and of the special token that ends it."""
+        """Return the character span of a turn's content, including the special token that ends it."""
         marked = (*messages[:turn], replace(messages[turn], content=(_MARK,)), *messages[turn + 1 :])
         before, _, after = self._render(marked).partition(_MARK)
         if not (text.startswith(before) and text.endswith(after)):
@@ -139,5 +139,6 @@ class PromptEncoder:
 
 
 def _after_expansion(character: int, expansions: list[dict[str, Any]]) -> int:
+    """Convert a character offset in the prompt into one in the prompt with its placeholders expanded."""
     earlier = [one for one in expansions if one["span"][1] <= character]
     return character + sum(len(one["replacement"]) - len(one["text"]) for one in earlier)

@@ -1,4 +1,4 @@
-"""Answers a request with transformers, in the form that the engine answers it."""
+"""Runs a request in transformers, and returns a record of the same form as the engine's."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -55,7 +55,7 @@ def float32_bytes(checkpoint: str, revision: str | None = None) -> int:
 
 
 class Reference:
-    """A transformers model on the CPU."""
+    """A transformers model on the CPU that computes the same taps as an engine."""
 
     def __init__(
         self,
@@ -66,7 +66,10 @@ class Reference:
         heads: Mapping[str, Any] | None = None,
         identity: Mapping[str, Any] | None = None,
     ) -> None:
-        """If the engine's `identity` names an adapter, peft runs it on its base, unmerged."""
+        """Load the model.
+
+        If the engine's `identity` names an adapter, load its base and attach it unmerged.
+        """
         checkpoint, identity = str(checkpoint), identity or {}
         base, commit = (
             (identity["model"], identity["revision"]) if "adapter" in identity else (checkpoint, revision)
@@ -85,7 +88,7 @@ class Reference:
         )
         self._encoder = PromptEncoder(self.processor, dict(processor_args or {}))
         self._end_tokens = self.model.generation_config.eos_token_id or self._encoder.tokenizer.eos_token_id
-        # Its settings may forbid a token that is to be replayed, so they hold only for free generation.
+        # These settings could forbid a forced token, so they apply only to free generation.
         own = self.model.generation_config
         self._choosing = {name: value for name in _CHOOSING if (value := getattr(own, name)) is not None}
         self.model.generation_config = transformers.GenerationConfig()
@@ -102,9 +105,10 @@ class Reference:
         edits: Sequence[BoundEdit] = (),
         engine: Record | None = None,
     ) -> Replay:
-        """Generates greedily, or follows `output_token_ids`, of which all but the last are fed back.
+        """Compute the taps, generating greedily or else forcing `output_token_ids`.
 
-        `engine` is the record to be judged. Heads start from its rows, and its top-k columns are looked up.
+        `engine` is the record that is being checked. If it is given, each `+head` starts from the engine's
+        rows (see `head_input`), and the reference's values are looked up at the engine's top-k indices.
         """
         recipe = next((bound.recipe for bound in taps if bound.recipe), None)
         self._encoder.follow(recipe, role := recipe.role(request) if recipe else None)
@@ -153,6 +157,7 @@ class Reference:
     def _cached_pass(
         self, request: Request, hooks: set[str], forced: list[int] | None, changes: Sequence[RowChange] = ()
     ) -> ForwardPass:
+        """Run the request, or reuse an earlier run of the same input that recorded all of `hooks`."""
         images = [open_image(image) for image in request.images]
         if changes or request.video or self._encoder.recipe:
             return self._run(request, images, hooks, forced, changes)

@@ -1,4 +1,4 @@
-"""What transformers answers, and what it takes over from the engine's record to answer it."""
+"""The reference's result, and the rows that it takes from the engine's record to check a head."""
 
 from dataclasses import dataclass, field, replace
 
@@ -10,21 +10,23 @@ from vlmtap.types.record import Record
 
 @dataclass(repr=False)
 class Replay(Record):
+    """A record that transformers computed."""
+
     ranked: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
-    """For a top-k tap, the values that it chose from: in the engine's columns, and in its own."""
+    """For each top-k tap, the reference's values at the engine's indices, and at its own indices."""
 
 
 def head_input(tap: Tap) -> str | None:
-    """For a tap with a head, the tap of the rows that its chain starts from.
+    """For a tap with a `+head`, return the same tap without operations. Otherwise return None.
 
-    An autoencoder's latent jumps at its threshold, so the least rounding in those rows can change it by
-    its whole size. The rows and the chain are therefore judged apart.
+    An autoencoder's latent jumps at its threshold, so the least rounding in its input can change it by its
+    whole size. The input rows and the operations are therefore checked separately.
     """
     return replace(tap, ops=(), has_pool_field=False).unnamed if tap.heads else None
 
 
 def engine_rows(engine: Record, tap: Tap, own: torch.Tensor) -> torch.Tensor:
-    """The engine's own `head_input`, if it has one of the right shape."""
+    """Return the engine's rows for the tap's `head_input`, or `own` if it has none of that shape."""
     wanted = head_input(tap)
     for name, column in engine.columns.items():
         rows = engine.features.get(name)

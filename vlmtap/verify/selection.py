@@ -1,4 +1,4 @@
-"""Selection, written as plainly as possible over a point's complete rows."""
+"""The reference's selections, written as simply as possible over all of a point's rows."""
 
 import hashlib
 from collections.abc import Container, Mapping, Sequence
@@ -14,7 +14,7 @@ class PointRows:
     values: torch.Tensor
     """`[rows, width]`: every row of one point, in order of position."""
     groups: Mapping[str, Container[int]]
-    """The positions that each named selection admits, and those that are `absent`."""
+    """The positions of each named selection. `absent` holds those at which the point has no row."""
 
 
 def select(rows: PointRows, selections: Sequence[Selection], sample_seed: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""A video as transformers takes it: decoded whole, sampled by the processor, and resized all at once."""
+"""Prepares a video as a transformers user would: decodes all frames, and lets the processor sample them."""
 
 import io
 from bisect import bisect_right
@@ -17,7 +17,7 @@ _DEFAULT_FRAMES = {"LlavaOnevisionVideoProcessor": 32, "InternVLVideoProcessor":
 
 
 def open_video(video: Video) -> dict[str, Any]:
-    """The argument of `with_sampling`."""
+    """Decode a video, and return its frames, frame rate and frame times for `with_sampling`."""
     if isinstance(video.source, tuple):
         return {"video": video, "frames": video.source, "rate": video.fps or 24, "times": None}
     with av.open(io.BytesIO(video.source), "r") as file:
@@ -36,14 +36,14 @@ def open_video(video: Video) -> dict[str, Any]:
         is_mp4 = file.format.name.startswith("mov")
         last = (stream.duration or 0) + stamps[0] - stamps[-1] if is_mp4 else durations[-1]
         duration = times[-1] + (float(last * stream.time_base) if last > 0 else 1 / rate)
-    # At a variable rate, the processor chooses among equal steps, each with the frame that is then shown.
+    # Resample a variable frame rate to equal steps, each holding the frame that is shown at that time.
     rate = max(len(frames) / duration, 30)
     shown = [bisect_right(times, (step + 0.5) / rate) - 1 for step in range(round(duration * rate))]
     return opened | {"frames": [frames[n] for n in shown], "rate": rate, "times": [times[n] for n in shown]}
 
 
 def with_sampling(opened: dict[str, Any], processor: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """The processor's arguments for a video, beside the `options` that it is given anyway."""
+    """Sample the frames, and return the processor arguments to add to `options` for this video."""
     video, rate, times, own = opened["video"], opened["rate"], opened["times"], processor.video_processor
     start, end = (video.start or 0) * rate, np.inf if video.end is None else video.end * rate
     steps = [step for step in range(len(opened["frames"])) if start - 1e-3 <= step <= end + 1e-3]
@@ -79,7 +79,7 @@ def _sample(video: Video, own: Any, metadata: VideoMetadata) -> list[int]:
 
 
 def _pixel_budget(own: Any, options: dict[str, Any], count: int) -> dict[str, Any]:
-    """Qwen3-VL's processor takes no `min_pixels` or `max_pixels`, but a size for all frames together."""
+    """Convert `min_pixels` and `max_pixels` for Qwen3-VL, whose processor takes one size for all frames."""
     if type(own).__name__ != "Qwen3VLVideoProcessor" or not options.keys() & {"min_pixels", "max_pixels"}:
         return {}
     size = dict(options.get("size") or own.size)
