@@ -1,4 +1,4 @@
-"""vLLM's async engine, in vlmtap's types and errors."""
+"""Wraps vLLM's async engine, converting between its types and errors and vlmtap's."""
 
 import hashlib
 import secrets
@@ -26,12 +26,14 @@ from vlmtap.types.request import Request
 
 @dataclass(frozen=True)
 class Completion:
+    """What vLLM generated for one request."""
+
     token_ids: list[int]
     text: str
     cached_tokens: int
     logprobs: list[float]
     aborted: bool
-    """It met a stop text, which the engine hears of late, or its logits overflowed."""
+    """The request ended at a stop string or on NaN logits, so a step for it may still be running."""
 
 
 class VllmClient:
@@ -58,6 +60,10 @@ class VllmClient:
         priority: int,
         only_token: int | None,
     ) -> Completion:
+        """Run one request to its end, with its capture plan in the sampling parameters.
+
+        `scored` asks for the log-probabilities of the sampled tokens. `only_token` forces every one of them.
+        """
         sampling = request.sampling
         seed = hashlib.shake_256(f"{sampling.seed}:{request.id}".encode()).digest(4)
         generation = (
@@ -80,7 +86,7 @@ class VllmClient:
             output_kind=RequestOutputKind.FINAL_ONLY,
             extra_args=capture_plan_args(capture_plan),
         )
-        # It must neither read nor leave blocks that another request takes for its own.
+        # An edited request must not share prefix-cache blocks with any other.
         if capture_plan.changes:
             engine_input = engine_input | {"cache_salt": secrets.token_hex(16)}
         stream = self.llm.generate(engine_input, params, str(capture_plan.key), priority=priority)
@@ -103,6 +109,7 @@ class VllmClient:
 
     @contextmanager
     def naming_errors(self, check_health: Callable[[], None]) -> Iterator[None]:
+        """Convert vLLM's exceptions inside the block into vlmtap's."""
         try:
             yield
         except VLLMClientError as error:

@@ -13,7 +13,10 @@ from vlmtap.patching import replaced
 
 @contextmanager
 def loading_first_blocks(count: int) -> Iterator[None]:
-    """The later decoder blocks seem to belong to another pipeline stage, so get no weights and no cache."""
+    """Make vLLM build only the first `count` decoder blocks.
+
+    It treats the others as belonging to another pipeline stage, so they get no weights and no KV cache.
+    """
     share_out = utils.get_pp_indices
 
     def share_out_first(blocks: int, stage: int, stages: int) -> tuple[int, int]:
@@ -25,6 +28,7 @@ def loading_first_blocks(count: int) -> Iterator[None]:
 
 
 def bypass_decoder(decoder: Any) -> None:
+    """Make the decoder return its input, for an engine that taps only points before it."""
     def forward(
         input_ids: Any, positions: Any, intermediate_tensors: Any = None, inputs_embeds: Any = None, **_: Any
     ) -> Any:
@@ -34,5 +38,6 @@ def bypass_decoder(decoder: Any) -> None:
 
 
 def stop_tower(blocks: nn.Module, count: int) -> None:
+    """Replace the tower's blocks after the first `count` with layers that pass their input through."""
     for name, _ in list(blocks.named_children())[count:]:
         blocks.add_module(name, PPMissingLayer())

@@ -1,4 +1,4 @@
-"""Stands between vLLM's runner and a model's tower."""
+"""Wraps a model's vision encoder, so that its rows can be captured and its inputs replaced."""
 
 from functools import partial
 from typing import Any
@@ -22,8 +22,10 @@ from vlmtap.actors.worker.recorder import Recorder
 def wrap_encoder(
     model: Any, family: VisionFamily, recorder: Recorder, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Attribute the tower's rows by their metadata, fetch the pixels, and let embeddings stand in
-    for them.
+    """Replace the model's `embed_multimodal` with a wrapper.
+
+    The wrapper tells the recorder which request each image belongs to, reads the pixels from their buffer,
+    and skips the tower for an image that was given as embeddings.
     """
     encode = model.embed_multimodal
 
@@ -67,7 +69,9 @@ def wrap_encoder(
 
 
 def _rotary_positions(own: Any, input_tokens: list[int], mm_features: list[Any]) -> tuple[torch.Tensor, int]:
-    """Also gives how far the positions of generated tokens are from their places."""
+    """Return M-RoPE positions `[3, tokens]`, and the offset of generated tokens' positions from their
+    indices.
+    """
     if not mm_features or ROTARY_INPUT not in mm_features[0].data:
         return own(input_tokens, mm_features)
     given = mm_features[0].data[ROTARY_INPUT].data.view(3, -1)

@@ -20,7 +20,7 @@ _SILENT_END = "its process ended with no error, as when it is killed for lack of
 
 
 class WorkerErrorRelay:
-    """Hears the processes that are started after it."""
+    """Receives fatal errors from the vLLM processes that are started after it is created."""
 
     def __init__(self) -> None:
         name = os.environ[_ADDRESS_VARIABLE] = f"vlmtap-{secrets.token_hex(8)}"
@@ -32,7 +32,7 @@ class WorkerErrorRelay:
         return self._first_error() or VlmtapError(_SILENT_END)
 
     def cause_of_failed_start(self, error: Exception) -> VlmtapError:
-        """`error` is what this process saw of it."""
+        """Return the best explanation of a failed start. `error` is the exception that this process saw."""
         if "See root cause above" in str(error):
             return self.cause_of_death()
         kind = UsageError if isinstance(error, UsageError | ValidationError) else VlmtapError
@@ -42,7 +42,7 @@ class WorkerErrorRelay:
         self._socket.close()
 
     def _first_error(self) -> VlmtapError | None:
-        """Later ones only say that another process has gone."""
+        """Return the first error that was relayed. Later ones only say that another process has died."""
         if self._first is None:
             with suppress(OSError):
                 usage, text = json.loads(self._socket.recv(1 << 16))
@@ -66,7 +66,7 @@ def _one_line(error: BaseException) -> str:
 
 
 def _where(error: BaseException) -> str:
-    """A bare assertion has only its place to show."""
+    """Describe where an error was raised, for one with no message, such as a bare assertion."""
     frames = traceback.extract_tb(error.__traceback__)
     return f" in {frames[-1].name}: {frames[-1].line}" if frames else ""
 

@@ -35,6 +35,7 @@ from vlmtap.types.request import Embeddings
 
 
 def engine_input(prompt: PackedPrompt, family: object, key: int, run_tower: bool) -> Any:
+    """Build vLLM's input for a prompt. With `run_tower`, its images bypass the encoder cache."""
     layout = prompt.layout
     if not prompt.images or not isinstance(family, VisionFamily):
         return tokens_input(layout.token_ids)
@@ -47,14 +48,14 @@ def engine_input(prompt: PackedPrompt, family: object, key: int, run_tower: bool
         stop, name = start + rows.count("image_embeds"), image.digest
         if layout.rotary is not None:
             inputs |= {} if start else {ROTARY_INPUT: layout.rotary.ravel()}
-            # The prefix cache knows a block by its tokens and its images' names.
+            # The prefix cache keys a block by its tokens and image hashes, not by its positions.
             name += hashlib.sha256(layout.rotary[:, layout.image_positions[start:stop]].tobytes()).hexdigest()
         items.append(
             MultiModalKwargsItem(
                 {name: element(name, torch.as_tensor(data), family) for name, data in inputs.items()}
             )
         )
-        # Under a name that no cache has seen, the image must go through the tower.
+        # A random hash misses every cache, so the image must go through the tower.
         hashes.append(secrets.token_hex(32) if run_tower else name)
         ranges.append(_placeholder(layout.image_positions[start:stop]))
         start = stop
@@ -85,6 +86,7 @@ async def render_with_vllm(renderer: Any, prompt: PackedPrompt) -> tuple[Any, Pr
 
 
 def element(name: str, data: torch.Tensor, family: VisionFamily) -> MultiModalFieldElem:
+    """Wrap one image input as a vLLM field, which says how it is batched and whether it stays on the CPU."""
     on_host = name in (*family.host_inputs, IMAGE_METADATA_INPUT, ROTARY_INPUT) or name.startswith(
         BUFFERED_INPUT_PREFIX
     )

@@ -1,4 +1,4 @@
-"""Reads keys back from vLLM's cache, for attention weights."""
+"""Reads keys back from vLLM's KV cache, so that attention weights can be recomputed."""
 
 from collections.abc import Callable, Container
 from functools import cache, partial
@@ -15,6 +15,8 @@ _Layout = Callable[[torch.Tensor], torch.Tensor]
 
 
 class KeyCache:
+    """Tracks the KV-cache blocks of the requests that tap attention."""
+
     def __init__(self, runner: Any, modules: dict[str, Any], two_way: Container[str] = ()) -> None:
         """`modules` has vLLM's attention layer for each point."""
         self._runner, self._modules, self._two_way = runner, modules, two_way
@@ -31,7 +33,7 @@ class KeyCache:
         self._blocks.pop(key, None)
 
     def follow(self, running: Any, keys: dict[str, int]) -> None:
-        """Note the blocks that the scheduler has given to requests that were running already."""
+        """Record the blocks that the scheduler has added to running requests."""
         for request, new in zip(running.req_ids, running.new_block_ids, strict=True) if self._blocks else ():
             if new is not None and (key := keys.get(request)) in self._blocks:
                 for group, more in zip(self._blocks[key], new, strict=True):
@@ -69,7 +71,10 @@ def _read(layout: _Layout, module: Any, blocks: torch.Tensor) -> torch.Tensor:
 
 
 def _find_layout(module: Any) -> _Layout:
-    """Each kernel orders a block in its own way, so have it write keys that say where they belong."""
+    """Find out how the attention backend arranges keys within a cache block.
+
+    Each backend has its own layout, so this has it write numbered keys and looks where they end up.
+    """
     real = module.kv_cache
     heads, rows, size = real.shape[1], real.shape[2], module.head_size
     slots = torch.arange(rows, device=real.device)

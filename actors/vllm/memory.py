@@ -1,4 +1,4 @@
-"""How much memory an engine takes where it shares its device: on a CPU, and on the GPU of `vlmtap.load`."""
+"""Limits an engine's memory where it shares its device: on a CPU, and on the GPU of `vlmtap.load`."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _TOKENS_PER_GPU_REQUEST = 256
 
 
 def needed_kv_bytes(plan: EnginePlan, family: Family) -> int:
-    """A KV cache for two full contexts. vLLM would otherwise take all the memory that it may."""
+    """Return the size of a KV cache for two full contexts. vLLM would otherwise take all that it may."""
     itemsize = getattr(torch, plan.info.catalog.dtype).itemsize
     keys = [math.prod(family.table.key_shape(index)) for index in range(plan.load_scope.decoder_blocks)]
     tokens = max(2 * plan.info.max_tokens, _TOKENS_PER_GPU_REQUEST * plan.info.batch_size if plan.gpu else 0)
@@ -26,7 +26,10 @@ def needed_kv_bytes(plan: EnginePlan, family: Family) -> int:
 
 @contextmanager
 def budgeting_free_memory() -> Iterator[None]:
-    """Has vLLM take its share of what is free. It refuses to start unless that share of the whole card is."""
+    """Make vLLM apply `gpu_memory_utilization` to the free memory.
+
+    By default it applies to the whole GPU, and vLLM refuses to start if that much is not free.
+    """
     from vllm.v1.worker import gpu_worker
 
     def share_of_free(snapshot: Any, cache_config: Any, *_: object, **__: object) -> int:

@@ -1,4 +1,4 @@
-"""Finds in vLLM's model what operations need: the final norm and the output head."""
+"""Finds the modules of vLLM's model that operations need: the final norm and the output head."""
 
 import copy
 from typing import Any
@@ -13,7 +13,10 @@ from vlmtap.taps.heads import read_head
 
 
 def find_operations(model: Any, norm: Any, heads: dict[str, list[str]], config: Any) -> Operations:
-    """Call it before any hook is on the norm. `heads` has each one's path and digest."""
+    """Build this rank's `Operations`. `heads` maps each head's name to its path and digest.
+
+    Call this before any hook is installed on the norm, because the norm is copied.
+    """
     device, loaded = config.device_config.device, {}
     for name, (path, digest) in heads.items():
         if (head := read_head(name, path)).shape().digest != digest:
@@ -48,7 +51,7 @@ def _find_output_head(model: Any) -> OutputHead | None:
 
 @torch.inference_mode()
 def _agrees(output: OutputHead, model: Any, dtype: torch.dtype) -> bool:
-    """A model may do more to its logits than its head and its logits processor say."""
+    """Whether `output` reproduces the model's own logits. A model may process them in some further way."""
     row = torch.randn(1, output.weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
     row = row.to(output.weight.device, dtype)
     ours, own = output.logits(row.float()), model.compute_logits(row)

@@ -1,4 +1,4 @@
-"""How vlmtap's own data rides through vLLM to the ranks."""
+"""Carries vlmtap's data through vLLM to the ranks, in sampling parameters and in image inputs."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,13 +16,13 @@ MOST_KV_BYTES = "vlmtap_most_kv_bytes"
 """Set for an engine that shares its GPU with the caller."""
 IMAGE_METADATA_INPUT = "vlmtap_image_metadata"
 ROTARY_INPUT = "vlmtap_rotary"
-"""Of a prompt's first image: the rotary positions of all its tokens, in one row."""
+"""An input of a prompt's first image that holds the rotary positions of all its tokens, flattened."""
 BUFFERED_INPUT_PREFIX = "vlmtap_place_of_"
-"""Starts the name of an input that only says where on a pixel buffer the real one is."""
+"""Prefixes the name of an input that holds a locator into a pixel buffer, in place of the tensor."""
 NAN_LOGITS = "vlmtap_nan_logits"
 """The stop reason of a request whose logits overflowed."""
 OWNER_VARIABLE = "VLMTAP_OWNER_PID"
-"""Names the process without which a rank should not live, if it is on the same node."""
+"""Holds the replica's pid if it is on the same node, so that the ranks can exit when it dies."""
 
 
 def capture_plan_args(capture_plan: CapturePlan) -> dict[str, bytes]:
@@ -30,7 +30,7 @@ def capture_plan_args(capture_plan: CapturePlan) -> dict[str, bytes]:
 
 
 def read_capture_plan(sampling_params: Any) -> CapturePlan | None:
-    """None for the requests that vLLM makes up to warm itself."""
+    """Return a request's capture plan, or None for the dummy requests of vLLM's warm-up."""
     encoded = ((sampling_params and sampling_params.extra_args) or {}).get(KEY)
     return msgspec.msgpack.decode(encoded, type=CapturePlan) if encoded else None
 

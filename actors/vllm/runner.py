@@ -1,4 +1,4 @@
-"""vLLM's model runner, which tells capture how each step's flat batch is laid out."""
+"""A subclass of vLLM's model runner that reports how each step's flat batch is laid out."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,7 +37,7 @@ class CaptureRunner(ModelRunner):
 
     @contextmanager
     def without_graphs(self, decoder: Any) -> Iterator[None]:
-        """Run a compiled decoder's own Python, on batches that are not padded."""
+        """Inside the block, run a compiled decoder eagerly, on batches that are not padded."""
         with (
             replaced(self.cudagraph_manager, "_graphs_captured", False),
             replaced(decoder, "do_not_compile", True),

@@ -1,4 +1,4 @@
-"""vLLM's scheduler, held to what exact rows need of the prefix cache and of sampling."""
+"""A subclass of vLLM's scheduler that limits prefix-cache hits and chunking, so that rows stay exact."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +44,7 @@ class CaptureScheduler(Scheduler):
         return clients
 
     def _get_local_prefix_cache_hit(self, request: Any, max_cache_hit_length: int | None = None) -> Any:
-        """A hit ends before the first row that the request wants, and not inside a two-way span."""
+        """End a cache hit before the first captured row, and outside any span of bidirectional attention."""
         look_up = super()._get_local_prefix_cache_hit
         if (capture_plan := read_capture_plan(request.sampling_params)) is None:
             return look_up(request, max_cache_hit_length)
@@ -60,7 +60,10 @@ class CaptureScheduler(Scheduler):
     def _try_schedule_encoder_inputs(
         self, request: Any, computed: int, new: int, *args: Any, **kwargs: Any
     ) -> Any:
-        """Ends a chunk outside two-way spans. vLLM's setting still cuts an image that starts a chunk."""
+        """End a prefill chunk outside any span of bidirectional attention.
+
+        vLLM's own setting for this still splits an image that starts a chunk.
+        """
         if computed < request.num_prompt_tokens and (
             capture_plan := read_capture_plan(request.sampling_params)
         ):
@@ -73,4 +76,5 @@ class _AsyncCaptureScheduler(CaptureScheduler, AsyncScheduler):
 
 
 def _last_cut(position: int, spans: Sequence[Span]) -> int:
+    """Return `position`, or the start of the span that it would split."""
     return next((start for start, stop in spans if start < position < stop), position)

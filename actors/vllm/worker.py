@@ -1,4 +1,4 @@
-"""The worker extension: vLLM's worker, with capture installed as the model loads."""
+"""A subclass of vLLM's worker that installs capture as the model loads."""
 
 import os
 import resource
@@ -84,7 +84,7 @@ class CaptureWorker(Worker):
         super().initialize_from_config(kv_cache_config)
 
     def determine_available_memory(self) -> int:
-        """vLLM's profile sees the compiled buffers, but runs with no taps."""
+        """Reserve memory for capture. vLLM's profiling run includes the compiled buffers, but has no taps."""
         sized_by_hand = self.cache_config.kv_cache_memory_bytes
         available = super().determine_available_memory() - (0 if sized_by_hand else PEAK_BYTES)
         return min(available, self.vllm_config.additional_config.get(MOST_KV_BYTES, available))
@@ -110,7 +110,7 @@ class CaptureWorker(Worker):
             return self._step(scheduler_output)
 
     def begin_self_test(self, uncompiled: bool) -> None:
-        """Until its end, each step starts with NaN in the buffers, or does without graph and buffers."""
+        """Until `end_self_test`, run eagerly if `uncompiled`, or else fill the buffers with NaN each step."""
         self._self_testing, self._uncompiled = True, uncompiled
         if uncompiled and self._load_scope.compiled_points is not None:
             self._self_test.enter_context(self.model_runner.without_graphs(self._decoder))
@@ -126,7 +126,7 @@ class CaptureWorker(Worker):
         self._self_test.close()
 
     def capture_report(self) -> dict[str, Any]:
-        """The syncs are those of the rehearsals since the last report."""
+        """Return a `RankReport`. Its syncs are those of the self-tests since the last report."""
         name, budget = current_platform.get_device_name(self.device.index or 0), self.requested_memory
         sizes = list(self.compilation_config.cudagraph_capture_sizes or ())
         syncs, self._syncs = dict(self._syncs), Counter()
@@ -134,7 +134,7 @@ class CaptureWorker(Worker):
         return msgspec.to_builtins(RankReport(name, self._peak_bytes, budget, step_tokens, sizes, syncs))
 
     def connect_capture(self, address: str, secret: str) -> bool:
-        """Says whether this rank can compute logits."""
+        """Connect to the replica's receiver, and return whether this rank can compute logits."""
         self._sender.connect(address, secret)
         return self._operations.output is not None
 
@@ -143,7 +143,7 @@ class CaptureWorker(Worker):
 
     @torch.inference_mode()
     def apply_deferred_ops(self, encoded: bytes) -> bytes:
-        """The float32 result, from the first rank of the last stage."""
+        """Apply encoded `DeferredOps`. Only the last stage's first rank returns the float32 result."""
         if not get_pp_group().is_last_rank:
             return b""
         work = msgspec.msgpack.decode(encoded, type=DeferredOps)
@@ -233,7 +233,7 @@ class CaptureWorker(Worker):
             hooks.guard_residual_stream(decoder.layers[-1], decoder.norm, self._recorder)
 
     def _trim_last_block(self, decoder: hook_sites.LoadedDecoder, family: Family) -> None:
-        """A compiled graph has one number of rows throughout."""
+        """Install the `LastBlockPruner`, except in a compiled graph, whose row count cannot change midway."""
         last, load_scope = self._load_scope.decoder_blocks - 1, self._load_scope
         sites = family.table.block(last) if last >= 0 else {}
         mlp = sites["mlp"].module if "mlp" in sites else None
@@ -264,7 +264,10 @@ class CaptureWorker(Worker):
 
 
 def _exit_after(pid: int) -> None:
-    """A replica that is killed cannot stop its engine. The engine core follows when its ranks go."""
+    """Exit when the replica dies, since a killed replica cannot stop its engine.
+
+    vLLM's engine core then exits too, because its ranks are gone.
+    """
     try:
         owner = psutil.Process(pid)
         while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:

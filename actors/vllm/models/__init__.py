@@ -1,4 +1,4 @@
-"""What vLLM lacks. It calls `register` in each of its processes, as a general plugin."""
+"""Adds and corrects models in vLLM. As a vLLM plugin, `register` is called in each of its processes."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Stands between a checkpoint's tensors and vLLM's model, so that none is lost in silence."""
+"""Translates a checkpoint's tensor names for vLLM's model, and refuses tensors that vLLM would drop."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -38,7 +38,7 @@ def translating_weight_names(family: Family) -> Iterator[None]:
 
 
 def _without_bias(path: str, load: Any, weights: Weights) -> Any:
-    """vLLM skips a bias for which it has built no place."""
+    """Load a layer that has no bias, and refuse a nonzero one, which vLLM would silently skip."""
 
     def checked(name: str, weight: torch.Tensor) -> tuple[str, torch.Tensor]:
         if name == "bias" and weight.any():
