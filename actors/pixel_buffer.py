@@ -17,7 +17,7 @@ BufferAddress = tuple[int, int, int]
 """The owner's pid, its file descriptor, and a random number that detects reuse of that descriptor."""
 
 _DTYPES = [dtype for name, dtype in sorted(vars(torch).items()) if isinstance(dtype, torch.dtype)]
-_MOST_DIMENSIONS = 6
+_MAX_DIMENSIONS = 6
 _ALIGNMENT = 64
 
 
@@ -34,20 +34,20 @@ class SharedPixelBuffer:
 
 def put(address: BufferAddress, tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
     """Write tensors into a buffer, and return for each one the int64 locator that `get` takes."""
-    places = []
+    locators = []
     with _opened(address) as descriptor, open(descriptor, "wb", closefd=False) as file:
         for tensor in tensors:
             start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
             file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-            shape = (*tensor.shape, *[0] * (_MOST_DIMENSIONS - tensor.ndim))
-            places.append(np.array([*address, start, _DTYPES.index(tensor.dtype), tensor.ndim, *shape]))
-    return places
+            shape = (*tensor.shape, *[0] * (_MAX_DIMENSIONS - tensor.ndim))
+            locators.append(np.array([*address, start, _DTYPES.index(tensor.dtype), tensor.ndim, *shape]))
+    return locators
 
 
-def get(place: Sequence[int]) -> torch.Tensor:
+def get(locator: Sequence[int]) -> torch.Tensor:
     """Return the tensor that a locator from `put` describes. It is memory-mapped, not copied."""
-    process, descriptor, number, start, kind, dimensions, *padded = place
-    dtype, shape = _DTYPES[kind], padded[:dimensions]
+    process, descriptor, number, start, dtype_index, dimensions, *padded = locator
+    dtype, shape = _DTYPES[dtype_index], padded[:dimensions]
     stop = start + math.prod(shape) * dtype.itemsize
     with _opened((process, descriptor, number)) as own:
         memory = torch.from_file(

@@ -15,10 +15,10 @@ from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
 from vlmtap.types.request import ImageFile, Request
 
 _THREADS = 2
-_TURNS_WHILE_FETCHING = 16
+_SLOTS_WHILE_FETCHING = 16
 """How many requests with remote files one preparer takes at once. It mostly waits for their downloads."""
-_MOST_TURNS_WHILE_FETCHING = 128
-_SWEEP_EVERY_S = 1
+_MAX_SLOTS_WHILE_FETCHING = 128
+_CLOSE_EVERY_S = 1
 
 
 @dataclass
@@ -38,24 +38,24 @@ class Admission:
         self.prompt_processor = PromptProcessor(plan, for_engine=not count)
         self._pool = PreparerPool(plan) if count else None
         local = count or _THREADS
-        turns = {
+        slots = {
             False: local,
-            True: max(local, min(local * _TURNS_WHILE_FETCHING, _MOST_TURNS_WHILE_FETCHING)),
+            True: max(local, min(local * _SLOTS_WHILE_FETCHING, _MAX_SLOTS_WHILE_FETCHING)),
         }
-        self._threads = ThreadPoolExecutor(2 * sum(turns.values()), "vlmtap-prepare")
+        self._threads = ThreadPoolExecutor(2 * sum(slots.values()), "vlmtap-prepare")
         # Urgent requests have their own semaphores, so that they never wait behind a job's rows.
-        self._turns = {
-            (urgent, remote): asyncio.Semaphore(turns[remote])
+        self._slots = {
+            (urgent, remote): asyncio.Semaphore(slots[remote])
             for urgent in (False, True)
             for remote in (False, True)
         }
         self._wait_for_ranks: Callable[[], Awaitable[object]] | None = None
-        self._left: list[SharedPixelBuffer] = []
-        self._sweeping: asyncio.Task[None] | None = None
+        self._orphaned: list[SharedPixelBuffer] = []
+        self._closing: asyncio.Task[None] | None = None
 
     def __len__(self) -> int:
         """The number of buffers of aborted requests that are still open."""
-        return len(self._left)
+        return len(self._orphaned)
 
     def use_pixel_buffers(self, wait_for_ranks: Callable[[], Awaitable[object]]) -> None:
         """Pass pixels through shared memory from here on.
@@ -63,15 +63,17 @@ class Admission:
         `wait_for_ranks` must return only after every step that was in progress has ended.
         """
         self._wait_for_ranks = wait_for_ranks
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each request in flight holds a file.
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (hard_limit, hard_limit)
+        )  # Each request in flight holds a file.
 
-    def turn(self, request: Request, urgent: bool) -> asyncio.Semaphore:
+    def preparer_slot(self, request: Request, urgent: bool) -> asyncio.Semaphore:
         """Return the semaphore that a request must hold while it is preprocessed."""
         remote = any(
             isinstance(image, ImageFile) and b"://" in image.blob["location"] for image in request.files
         )
-        return self._turns[urgent, remote]
+        return self._slots[urgent, remote]
 
     @contextmanager
     def leasing(self, request: Request) -> Iterator[RequestLease]:
@@ -81,9 +83,9 @@ class Admission:
             yield lease
         finally:
             if lease.pixel_buffer and lease.on_ranks:
-                self._left.append(lease.pixel_buffer)
-                if self._sweeping is None or self._sweeping.done():
-                    self._sweeping = asyncio.create_task(self._sweep())
+                self._orphaned.append(lease.pixel_buffer)
+                if self._closing is None or self._closing.done():
+                    self._closing = asyncio.create_task(self._close_orphaned())
             elif lease.pixel_buffer:
                 lease.pixel_buffer.close()
 
@@ -101,20 +103,20 @@ class Admission:
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self._pool is not None:
             self._pool.close()
-        if self._sweeping is not None:
-            self._sweeping.cancel()
-        while self._left:
-            self._left.pop().close()
+        if self._closing is not None:
+            self._closing.cancel()
+        while self._orphaned:
+            self._orphaned.pop().close()
 
-    async def _sweep(self) -> None:
+    async def _close_orphaned(self) -> None:
         """Close the buffers of aborted requests.
 
         Waiting pauses the ranks for a step, so many share one wait.
         """
-        while self._left and self._wait_for_ranks:
-            await asyncio.sleep(_SWEEP_EVERY_S)
-            count = len(self._left)
+        while self._orphaned and self._wait_for_ranks:
+            await asyncio.sleep(_CLOSE_EVERY_S)
+            count = len(self._orphaned)
             with suppress(Exception):  # Ranks that have died read nothing, and the health check reports them.
                 await self._wait_for_ranks()
             for _ in range(count):
-                self._left.pop(0).close()
+                self._orphaned.pop(0).close()

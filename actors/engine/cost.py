@@ -53,15 +53,15 @@ def taps_cost(tap_groups: Sequence[TapGroup], op_sizes: OpSizes, tokens: int) ->
 def _chain_costs(ops: Sequence[Op], shapes: Sequence[Shape], rows: int) -> list[int]:
     """The cost of each operation of one tap, on `rows` rows of one point."""
     costs, widths = [], [shape.width for shape in shapes]
-    for place, op in enumerate(ops):
-        if op.name == "logits" and place + 1 < len(ops) and ops[place + 1].name == "cols":
-            widths[place + 1] = widths[place + 2]  # Only those columns are computed.
-        inputs, outputs = widths[place], widths[place + 1]
+    for index, op in enumerate(ops):
+        if op.name == "logits" and index + 1 < len(ops) and ops[index + 1].name == "cols":
+            widths[index + 1] = widths[index + 2]  # Only those columns are computed.
+        inputs, outputs = widths[index], widths[index + 1]
         if op.name in ("logits", "head"):
             cost = inputs * outputs
         elif op.name == "top":
             cost = _ELEMENT_COST * (inputs + int(outputs * math.log2(outputs)))
         else:
             cost = _ELEMENT_COST * max(inputs, outputs)
-        costs.append(cost * (1 if shapes[place].one_row else rows))
+        costs.append(cost * (1 if shapes[index].one_row else rows))
     return costs

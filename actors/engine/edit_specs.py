@@ -19,7 +19,7 @@ def edit_specs_for(
 
     `are_defaults` says that the edits are the engine's own, not ones that the request brought.
     """
-    changes: list[EditSpec] = []
+    specs: list[EditSpec] = []
     blobs: dict[bytes, int] = {}
     for bound in edits:
         edit, space = bound.edit, space_of(bound.point.name)
@@ -40,10 +40,10 @@ def edit_specs_for(
             )
         if edit.change == "ablate":
             vectors = (vectors / np.linalg.norm(vectors.astype(np.float64))).astype(np.float32)
-        capture_plan = positions.argsort()
+        order = positions.argsort()
         rows, values = (
             blobs.setdefault(array.tobytes(), len(blobs))
-            for array in (positions[capture_plan], vectors[capture_plan] if len(vectors) > 1 else vectors)
+            for array in (positions[order], vectors[order] if len(vectors) > 1 else vectors)
         )
         factors = {
             "add": (1, edit.factor, 0),
@@ -51,8 +51,8 @@ def edit_specs_for(
             "set": (0, 1, 0),
             "scale": (edit.factor, 0, 0),
         }
-        changes.append(EditSpec(bound.point.name, rows, values, *factors[edit.change]))
-    return changes, list(blobs)
+        specs.append(EditSpec(bound.point.name, rows, values, *factors[edit.change]))
+    return specs, list(blobs)
 
 
 def _check_may_be_empty(bound: BoundEdit, has_images: bool, is_default: bool) -> None:

@@ -80,12 +80,12 @@ class Engine:
         self._vllm, self._llm, self._receiver, self._error_relay = vllm, vllm.llm, receiver, error_relay
         self._naming_errors = partial(vllm.naming_errors, self.check_health)
         self._bind = lru_cache(self._bind_taps)
-        self._has_logits = self._has_weights_of_head = False
-        self._head_fault: str | None = None
+        self._has_logits = self._has_output_head_weights = False
+        self._output_head_error: str | None = None
         self._keys = itertools.count()
         # Urgent requests have queues of their own, so that they never wait behind a job's rows.
         self._budgets = {urgent: ByteBudget(BUDGET_BYTES) for urgent in (False, True)}
-        self._places = {
+        self._in_flight = {
             urgent: asyncio.Semaphore(_BATCHES_ADMITTED * self.info.batch_size) for urgent in (False, True)
         }
         self._stages: Counter[str] = Counter()
@@ -101,33 +101,33 @@ class Engine:
         """
 
         def load() -> tuple[str | None, Admission, "VllmClient"]:
-            head_fault = plan.source.materialise()
-            admission = unless_started.enter_context(closing(Admission(plan, engines_on_node)))
-            return head_fault, admission, launch(plan, host is not None, engines_on_node)
+            head_error = plan.source.materialise()
+            admission = on_failure.enter_context(closing(Admission(plan, engines_on_node)))
+            return head_error, admission, launch(plan, host is not None, engines_on_node)
 
         await asyncio.to_thread(refuse_unverifiable, plan)
-        with ExitStack() as unless_started:
-            receiver = unless_started.enter_context(closing(OutputReceiver(host)))
-            error_relay = unless_started.enter_context(closing(WorkerErrorRelay()))
+        with ExitStack() as on_failure:
+            receiver = on_failure.enter_context(closing(OutputReceiver(host)))
+            error_relay = on_failure.enter_context(closing(WorkerErrorRelay()))
             try:
-                head_fault, admission, vllm = await asyncio.to_thread(load)
+                head_error, admission, vllm = await asyncio.to_thread(load)
                 engine = cls(plan, admission, vllm, receiver, error_relay)
-                unless_started.callback(engine.shutdown)
+                on_failure.callback(engine.shutdown)
                 await asyncio.to_thread(plan.source.check_unchanged)  # Files can change while they load.
                 await engine._connect()
                 await check_first_request(engine)
-                engine._has_weights_of_head = head_fault is None
+                engine._has_output_head_weights = head_error is None
                 await verify_on_first_use(engine)
-                engine._head_fault = head_fault
+                engine._output_head_error = head_error
             except Exception as error:
                 raise error_relay.cause_of_failed_start(error) from error
-            unless_started.pop_all()
+            on_failure.pop_all()
         return engine
 
     @property
     def has_output_head(self) -> bool:
         """Whether taps can read logits."""
-        return self._has_logits and self._has_weights_of_head
+        return self._has_logits and self._has_output_head_weights
 
     async def extract(self, request: Request, limits: Limits = _NO_LIMITS) -> Record:
         """Run one request and return its record."""
@@ -144,16 +144,16 @@ class Engine:
         """
         self.info.generation.check(request.sampling.max_new_tokens, request.sampling.temperature)
         async with AsyncExitStack() as held:
-            await held.enter_async_context(self._places[urgent])
+            await held.enter_async_context(self._in_flight[urgent])
             # The preparer's slot is held while waiting for memory, so that pixels cannot pile up.
-            async with self._admission.turn(request, urgent):
+            async with self._admission.preparer_slot(request, urgent):
                 lease = held.enter_context(self._admission.leasing(request))
-                with self._naming_errors(), self._at("preparing"):
+                with self._naming_errors(), self._in_stage("preparing"):
                     prepared = await self._prepare(request, limits, lease)
                     attempt = self._attempt(prepared, limits)
                 size = attempt.builder.feature_bytes + prepared.prompt.nbytes
                 await held.enter_async_context(self._budgets[urgent].hold(size))
-            with self._at("admitted"):
+            with self._in_stage("admitted"):
                 yield partial(self._answer, prepared, attempt, 0 if urgent else 1)
 
     async def run_isolated(
@@ -187,12 +187,12 @@ class Engine:
 
     async def layout(self, request: Request) -> PromptLayout:
         """Preprocess a request, and return its token ids and the positions of its images."""
-        async with self._admission.turn(request, urgent=True):
+        async with self._admission.preparer_slot(request, urgent=True):
             return (await self._admission.prepare(request, RequestLease(None))).layout
 
     async def prepared_input(self, request: Request) -> PreparedInput:
         """The token ids and pixel hashes that this engine makes of a request. The model does not run."""
-        async with self._admission.turn(request, urgent=True):
+        async with self._admission.preparer_slot(request, urgent=True):
             with self._naming_errors(), self._admission.leasing(request) as lease:
                 prompt = (await self._prepare(request, _NO_LIMITS, lease)).prompt
         return PreparedInput(prompt.layout.token_ids, prompt.hashes)
@@ -246,7 +246,7 @@ class Engine:
                 self._admission.use_pixel_buffers(partial(ask_ranks, "capture_stats"))
 
     @contextmanager
-    def _at(self, stage: str) -> Iterator[None]:
+    def _in_stage(self, stage: str) -> Iterator[None]:
         """Count a request as being in `stage`, for `waits_for`."""
         self._stages[stage] += 1
         try:
@@ -309,8 +309,10 @@ class Engine:
                 "this engine runs only the blocks that its taps need, so it cannot generate; "
                 "start it with --tap final too"
             )
-        if self._head_fault and (request.sampling.max_new_tokens or any(tap.reads_head for tap in taps)):
-            raise BadRequestError(self._head_fault)
+        if self._output_head_error and (
+            request.sampling.max_new_tokens or any(tap.reads_head for tap in taps)
+        ):
+            raise BadRequestError(self._output_head_error)
         most = most_tokens(limits, self.info)
         check_token_limit(
             len(layout.token_ids), len(layout.image_positions), request.sampling.max_new_tokens, most
@@ -343,7 +345,7 @@ class Engine:
     async def _run(self, attempt: _Attempt, priority: int, only_token: int | None = None) -> Record:
         """Submit one attempt to vLLM, wait for all of its rows and build its record."""
         request, builder = attempt.request, attempt.builder
-        with self._naming_errors(), self._router.expecting(builder) as pending, self._at("running"):
+        with self._naming_errors(), self._router.expecting(builder) as pending, self._in_stage("running"):
             earlier, attempt.lease.on_ranks = attempt.lease.on_ranks, True
             done = await self._vllm.complete(
                 request,

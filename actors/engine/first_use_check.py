@@ -123,9 +123,9 @@ def _compare(plan: EnginePlan, request: Request, record: Record) -> list[str]:
         )
 
     try:
-        verdicts = check_record(record, request, catalog, load)
+        comparisons = check_record(record, request, catalog, load)
     except UsageError:
         raise
     except Exception as error:  # transformers' code for an arbitrary model can raise anything.
         raise UsageError(f"transformers fails on it with {error!r:.200}") from error
-    return [f"{verdict.name}: {verdict.problem}" for verdict in verdicts if not verdict.ok]
+    return [f"{comparison.name}: {comparison.problem}" for comparison in comparisons if not comparison.ok]

@@ -18,12 +18,12 @@ class ByteBudget:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self.held = 0
-        self._turn = asyncio.Lock()
+        self._queue = asyncio.Lock()
         self._released = asyncio.Event()
 
     @asynccontextmanager
     async def hold(self, size: int) -> AsyncIterator[None]:
-        async with self._turn:
+        async with self._queue:
             while self.held and self.held + size > self._capacity:
                 self._released.clear()
                 await self._released.wait()

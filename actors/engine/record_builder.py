@@ -65,7 +65,7 @@ class RecordBuilder:
         self.record_bytes = sum(map(self._record_bytes, self._tap_groups))
         """The largest size that the finished record can have."""
         self.feature_bytes = sum(
-            max(_gathered_bytes(one), self._record_bytes(one)) for one in self._tap_groups
+            max(_accumulated_bytes(one), self._record_bytes(one)) for one in self._tap_groups
         )
         """The most bytes that the replica holds for it. Rows that the replica pools count unpooled."""
         self.scores_output = any(isinstance(tap_group, LogprobGroup) for tap_group in self._tap_groups)
@@ -109,12 +109,14 @@ class RecordBuilder:
             column, new_tokens = tap_group.bound.column, len(output_token_ids)
             positions = tap_group.positions(new_tokens)
             if len(positions):
-                values = _applied(tap_group, tap_group.collect(positions, new_tokens, logprobs), on_ranks)
+                values = _apply_deferred(
+                    tap_group, tap_group.collect(positions, new_tokens, logprobs), on_ranks
+                )
             elif column.one_row:
                 continue
             else:
                 values = torch.empty(len(tap_group.points), 0, column.width * (1 + column.has_indices))
-            _fill(record, tap_group, values)
+            _store_values(record, tap_group, values)
             if not column.one_row:
                 more = ((0, tap_group.generated(new_tokens)), (0, 0))
                 patches = np.pad(self._layout.patches(tap_group.space), more, constant_values=NO_PATCH)
@@ -144,7 +146,7 @@ class RecordBuilder:
         return values * getattr(torch, column.dtype).itemsize
 
 
-def _gathered_bytes(tap_group: TapGroup) -> int:
+def _accumulated_bytes(tap_group: TapGroup) -> int:
     values = sum(math.prod(accumulator.shape) for accumulator in tap_group.accumulators)
     return values * getattr(torch, tap_group.bound.column.dtype).itemsize
 
@@ -153,7 +155,7 @@ def _needs_ranks(tap_group: TapGroup) -> bool:
     return any(op.name in (*LAST_STAGE_OPS, "head") for op in tap_group.deferred_ops)
 
 
-def _applied(tap_group: TapGroup, values: torch.Tensor, on_ranks: OnRanks | None) -> torch.Tensor:
+def _apply_deferred(tap_group: TapGroup, values: torch.Tensor, on_ranks: OnRanks | None) -> torch.Tensor:
     """Apply the group's deferred operations to `[points, rows, width]`, here or on the ranks."""
     if not tap_group.deferred_ops:
         return values
@@ -173,7 +175,7 @@ def _applied(tap_group: TapGroup, values: torch.Tensor, on_ranks: OnRanks | None
     return result.view(len(values), -1, column.width * (1 + column.has_indices))
 
 
-def _fill(record: Record, tap_group: TapGroup, values: torch.Tensor) -> None:
+def _store_values(record: Record, tap_group: TapGroup, values: torch.Tensor) -> None:
     """Check that a group's values are finite, and store them in the record.
 
     `values` is `[points, rows, width]`. Top-k indices, if any, follow as further columns.
@@ -186,14 +188,14 @@ def _fill(record: Record, tap_group: TapGroup, values: torch.Tensor) -> None:
     if tap_group.bound.normalises:
         # The squares of large values overflow in float32, and the row would come out as zeros.
         values = torch.nn.functional.normalize(values.double(), dim=-1)
-    features = _apart(values.to(getattr(torch, column.dtype)), column.one_row)
+    features = _split_points(values.to(getattr(torch, column.dtype)), column.one_row)
     record.features |= {tap.column.name: features[members[tap.point.name]] for tap in tap_group.taps}
     if column.has_indices:
-        picked = _apart(indices.view(torch.int32), column.one_row)
+        picked = _split_points(indices.view(torch.int32), column.one_row)
         record.indices |= {tap.column.name: picked[members[tap.point.name]] for tap in tap_group.taps}
 
 
-def _apart(values: torch.Tensor, one_row: bool) -> list[torch.Tensor]:
+def _split_points(values: torch.Tensor, one_row: bool) -> list[torch.Tensor]:
     """Split `[points, rows, width]` into one tensor for each point, each with its own storage object.
 
     `torch.save` of an ordinary view would write the whole tensor behind it.

@@ -15,27 +15,27 @@ class RowAccumulator:
         self.spec, self.width = spec, width
         self.positions = np.frombuffer(spec.rows, np.int64)
         self.shape = len(spec.points), 1 if split_at_pool(spec.ops)[1] else len(self.positions), width
-        self._form: tuple[int, str] | None = None
+        self._width_and_dtype: tuple[int, str] | None = None
         self._received = np.zeros((len(spec.points), 1), np.int64)
         """`[points, shards]`: how many rows have arrived."""
 
     def add(self, tensor_info: TensorInfo, row_range: RowRange, values: np.ndarray) -> None:
         """Store one row range. `values` is uint8 `[len(tensor_info.members), rows, bytes per row]`."""
-        if self._form is None:
-            self._form = tensor_info.width, tensor_info.dtype
+        if self._width_and_dtype is None:
+            self._width_and_dtype = tensor_info.width, tensor_info.dtype
             self._dtype = getattr(torch, tensor_info.dtype)
             self._bytes = np.empty((*self.shape[:2], self.width * self._dtype.itemsize), np.uint8)
             self._received = np.zeros((self.shape[0], self.width // tensor_info.width), np.int64)
         point, shards = self.spec.points[tensor_info.members[0]], self._received.shape[1]
         if (
-            self._form != (tensor_info.width, tensor_info.dtype)
+            self._width_and_dtype != (tensor_info.width, tensor_info.dtype)
             or self.width % tensor_info.width
             or tensor_info.shard >= shards
         ):
             raise CaptureError(f"{point} is not {self.width} wide in the engine, as it is by its config")
-        due = self._received[tensor_info.members, tensor_info.shard]
-        if (due != row_range.first).any():
-            wrong = due[due != row_range.first][0]
+        expected = self._received[tensor_info.members, tensor_info.shard]
+        if (expected != row_range.first).any():
+            wrong = expected[expected != row_range.first][0]
             raise CaptureError(f"{point}: row {row_range.first} arrived where row {wrong} was due")
         _, rows, size = values.shape
         columns = slice(tensor_info.shard * size, (tensor_info.shard + 1) * size)
@@ -44,8 +44,8 @@ class RowAccumulator:
 
     def missing(self, end: int) -> str | None:
         """Return a point that still lacks a row below position `end` in some shard, or None."""
-        short = (self._received < self.positions.searchsorted(end)).any(1)
-        return self.spec.points[int(short.argmax())] if short.any() else None
+        incomplete = (self._received < self.positions.searchsorted(end)).any(1)
+        return self.spec.points[int(incomplete.argmax())] if incomplete.any() else None
 
     def rows(self, positions: np.ndarray | None = None) -> torch.Tensor:
         """Return `[points, len(positions), width]`.

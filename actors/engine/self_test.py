@@ -27,7 +27,7 @@ SHORT_TOKENS = 37
 
 _MOST_ROWS = 512
 _TEXT = "A heron stood by the old mill at dawn, and 12 boats went down the river before the rain came."
-_WAY_OUT = "set --engine-arg enforce_eager=true"
+_FIX = "set --engine-arg enforce_eager=true"
 # docs/verify.md gives the reasons.
 _FLOAT32_LIMITS = RowErrors(median=3.5e-4, worst=1e-2)
 _ROUNDED_LIMITS = RowErrors(median=0.15, worst=0.9)
@@ -72,7 +72,7 @@ class SelfTest:
         taps = info.catalog.bind(info.checked_taps)
         self._points = list({bound.point.name: bound.tap.point for bound in taps}.values())
         self._chains = {
-            bound.kind: _comparable(bound.tap)
+            bound.kind: _on_last_rows(bound.tap)
             for bound in taps
             if bound.tap.plus_ops and not bound.normalises
         }
@@ -142,9 +142,9 @@ class SelfTest:
         try:
             records = await self._engine.run_isolated(requests, self._token, uncompiled=False)
         except NotFiniteError as error:
-            raise CaptureError(f"{error} on the fast path only; {_WAY_OUT}") from None
+            raise CaptureError(f"{error} on the fast path only; {_FIX}") from None
         return [
-            Difference(tap, row_errors(rows, expected, _least_length(tap)), self._limits)
+            Difference(tap, row_errors(rows, expected, _norm_floor(tap)), self._limits)
             for record, reference in zip(records, references, strict=True)
             for name, rows in record.features.items()
             if rows is not None and len(rows) and (expected := reference.features[name]) is not None
@@ -157,7 +157,7 @@ def example_picture(seed: int) -> np.ndarray:
     return np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8).repeat(40, 0).repeat(40, 1)
 
 
-def _least_length(text: str) -> float:
+def _norm_floor(text: str) -> float:
     """The lower bound on the row norm by which a tap's error is divided.
 
     A score or a latent can be close to 0, where rounding alone changes it by its own size.
@@ -166,7 +166,7 @@ def _least_length(text: str) -> float:
     return float(bool(tap.plus_ops) or tap.point == LOGPROB)
 
 
-def _comparable(tap: Tap) -> str:
+def _on_last_rows(tap: Tap) -> str:
     """Return the tap with its selection replaced by the last three rows, which every request has."""
     return replace(tap, selections=(Slice(-3, None),), queries=()).unnamed
 
@@ -182,5 +182,5 @@ async def check_first_request(engine: CheckableEngine) -> None:
         if not difference.ok:
             raise CaptureError(
                 f"compiled, the rows of {difference.tap} are up to {difference.errors.worst:.2g} of their "
-                f"length away from the same model's uncompiled ones; {_WAY_OUT}"
+                f"length away from the same model's uncompiled ones; {_FIX}"
             )

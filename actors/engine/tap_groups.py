@@ -43,15 +43,15 @@ class TapGroup:
         self.deferred_ops: tuple[Op, ...] = ()
         """The operations that remain to be applied to the result of `collect`."""
         self._context = context
-        self._groups = PointPositions.of(context.layout, self.space, context.sample_key)
+        self._positions = PointPositions.of(context.layout, self.space, context.sample_key)
         self._pooled: RowAccumulator | None = None
-        self._single: RowAccumulator | None = None
+        self._unpooled: RowAccumulator | None = None
         self._pool: str | None = None
         self._plan()
 
     def positions(self, new_tokens: int) -> np.ndarray:
         """The selected positions, after `new_tokens` tokens have been sampled."""
-        return select(self.bound.tap.selections, self._groups, self.generated(new_tokens))
+        return select(self.bound.tap.selections, self._positions, self.generated(new_tokens))
 
     def generated(self, new_tokens: int) -> int:
         """How many generated tokens have a row. The last token sampled is never fed back, so it has none."""
@@ -59,7 +59,7 @@ class TapGroup:
 
     def end(self, new_tokens: int) -> int:
         """One past the last position for which the ranks must deliver a row."""
-        return self._groups.count + self.generated(new_tokens)
+        return self._positions.count + self.generated(new_tokens)
 
     def collect(self, positions: np.ndarray, new_tokens: int, logprobs: Sequence[float]) -> torch.Tensor:
         """Return the delivered values as `[points, rows, width]`. `positions` must not be empty."""
@@ -68,24 +68,24 @@ class TapGroup:
     def _plan(self) -> None:
         """Decide which positions to capture, and how many of the operations the ranks apply."""
         ops, widths = self.bound.ops, [shape.width for shape in self.bound.shapes]
-        early = len(ops)
+        on_ranks = len(ops)
         if self._context.stages > 1 and self.points != ("final",):
-            early = next((n for n, op in enumerate(ops) if op.name in LAST_STAGE_OPS), early)
+            on_ranks = next((n for n, op in enumerate(ops) if op.name in LAST_STAGE_OPS), on_ranks)
         most = self.generated(self._context.max_new_tokens)
-        positions, certain = candidates(self.bound.tap.selections, self._groups, most)
+        positions, certain = candidates(self.bound.tap.selections, self._positions, most)
         positions = np.sort(self._context.layout.in_engine(self.space, positions))
-        before, pool, _ = split_at_pool(ops[:early])
+        before, pool, _ = split_at_pool(ops[:on_ranks])
         # Unpooled rows are sent in full. If operations such as +logits would widen them, defer those.
         unpooled = len(positions) - self._poolable(positions, certain)
         if pool and unpooled * widths[len(before)] > len(positions) * widths[0]:
-            early = 0
-        indexed = self.bound.tap.has_indices and early == len(ops)
-        self._capture_plan(
-            CaptureSpec(self.points, b"", ops[:early], indexed), widths[: early + 1], positions, certain
+            on_ranks = 0
+        indexed = self.bound.tap.has_indices and on_ranks == len(ops)
+        self._add_accumulators(
+            CaptureSpec(self.points, b"", ops[:on_ranks], indexed), widths[: on_ranks + 1], positions, certain
         )
-        self.deferred_ops += ops[early:]
+        self.deferred_ops += ops[on_ranks:]
 
-    def _capture_plan(
+    def _add_accumulators(
         self, spec: CaptureSpec, widths: Sequence[int], positions: np.ndarray, certain: bool
     ) -> None:
         """Create the accumulators for a spec, splitting a pool that the ranks cannot finish.
@@ -96,7 +96,7 @@ class TapGroup:
         split = self._poolable(positions, certain)
         width = widths[-1] * (2 if spec.indexed else 1)
         if pool is None:
-            self._single = self._accumulator(spec, positions, width)
+            self._unpooled = self._accumulator(spec, positions, width)
         elif split == len(positions):
             self._pooled = self._accumulator(spec, positions, width)
         else:
@@ -104,14 +104,14 @@ class TapGroup:
             spec = msgspec.structs.replace(spec, ops=before, indexed=False)
             partial = msgspec.structs.replace(spec, ops=(*before, Op("max" if pool == "max" else "sum")))
             self._pooled = self._accumulator(partial, positions[:split], width)
-            self._single = self._accumulator(spec, positions[split:], width)
+            self._unpooled = self._accumulator(spec, positions[split:], width)
 
     def _poolable(self, positions: np.ndarray, certain: bool) -> int:
         """How many of the leading positions the ranks may pool.
 
         vLLM may run a step past a request's end, and a rank cannot tell, so it never pools generated rows.
         """
-        return int(positions.searchsorted(self._groups.count)) if certain else 0
+        return int(positions.searchsorted(self._positions.count)) if certain else 0
 
     def _accumulator(self, spec: CaptureSpec, positions: np.ndarray, width: int) -> RowAccumulator | None:
         if not len(positions):
@@ -126,9 +126,9 @@ class TapGroup:
         chunks, rest = [], positions
         if self._pooled:
             chunks.append(self._pooled.rows())
-        if self._single:
+        if self._unpooled:
             rest = np.setdiff1d(positions, self._pooled.positions) if self._pooled else positions
-            chunks += [self._single.rows(rest)] if len(rest) else []
+            chunks += [self._unpooled.rows(rest)] if len(rest) else []
         if self._pool is None:
             return chunks[0]
         rows = torch.cat([chunk.float() for chunk in chunks], dim=1)
@@ -144,17 +144,17 @@ class LogprobGroup(TapGroup):
         return new_tokens
 
     def collect(self, positions: np.ndarray, new_tokens: int, logprobs: Sequence[float]) -> torch.Tensor:
-        given, sampled = np.split(positions, [positions.searchsorted(self._groups.count)])
-        scores = torch.tensor([logprobs[at] for at in sampled - self._groups.count]).view(1, -1, 1)
+        given, sampled = np.split(positions, [positions.searchsorted(self._positions.count)])
+        scores = torch.tensor([logprobs[at] for at in sampled - self._positions.count]).view(1, -1, 1)
         return torch.cat([self._joined(given - 1), scores], dim=1) if len(given) else scores
 
     def _plan(self) -> None:
         layout = self._context.layout
-        self._groups = replace(self._groups, absent=np.append(layout.image_positions, 0))
-        positions, _ = candidates(self.bound.tap.selections, self._groups, self._context.max_new_tokens)
-        given = positions[positions < self._groups.count]
+        self._positions = replace(self._positions, absent=np.append(layout.image_positions, 0))
+        positions, _ = candidates(self.bound.tap.selections, self._positions, self._context.max_new_tokens)
+        given = positions[positions < self._positions.count]
         targets = np.array(layout.token_ids, np.int64)[given].tobytes()
-        self._capture_plan(CaptureSpec(("final",), b"", targets=targets), [1], given - 1, certain=True)
+        self._add_accumulators(CaptureSpec(("final",), b"", targets=targets), [1], given - 1, certain=True)
         self.deferred_ops = self.bound.ops
 
 
@@ -178,11 +178,11 @@ class AttentionGroup(TapGroup):
         return weights / (len(positions) if self.bound.ops[0].name == "mean" else 1)
 
     def _queries(self, new_tokens: int) -> np.ndarray:
-        return select(self.bound.tap.queries, self._groups, self.generated(new_tokens))
+        return select(self.bound.tap.queries, self._positions, self.generated(new_tokens))
 
     def _plan(self) -> None:
         tap, ops, most = self.bound.tap, self.bound.ops, self.generated(self._context.max_new_tokens)
-        self._keys, certain = candidates(tap.selections, self._groups, most)
+        self._keys, certain = candidates(tap.selections, self._positions, most)
         # A sum over keys commutes with the mean over queries. Keys that were never generated add zero.
         self._sums_keys = certain and ops[:1] in ((Op("sum"),), (Op("mean"),))
         if len(self._keys):
@@ -190,7 +190,7 @@ class AttentionGroup(TapGroup):
                 self.points, b"", (Op("mean"),), keys=self._keys.tobytes(), sums_keys=self._sums_keys
             )
             width = self.bound.point.width * (1 if self._sums_keys else len(self._keys))
-            self._capture_plan(spec, [width] * 2, *candidates(tap.queries, self._groups, most))
+            self._add_accumulators(spec, [width] * 2, *candidates(tap.queries, self._positions, most))
         self.deferred_ops = ops[self._sums_keys :]
 
 

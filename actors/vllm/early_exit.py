@@ -29,6 +29,7 @@ def loading_first_blocks(count: int) -> Iterator[None]:
 
 def bypass_decoder(decoder: Any) -> None:
     """Make the decoder return its input, for an engine that taps only points before it."""
+
     def forward(
         input_ids: Any, positions: Any, intermediate_tensors: Any = None, inputs_embeds: Any = None, **_: Any
     ) -> Any:

@@ -69,9 +69,7 @@ def wrap_encoder(
 
 
 def _rotary_positions(own: Any, input_tokens: list[int], mm_features: list[Any]) -> tuple[torch.Tensor, int]:
-    """Return M-RoPE positions `[3, tokens]`, and the offset of generated tokens' positions from their
-    indices.
-    """
+    """Return M-RoPE positions `[3, tokens]`, and the offset to add to a generated token's index."""
     if not mm_features or ROTARY_INPUT not in mm_features[0].data:
         return own(input_tokens, mm_features)
     given = mm_features[0].data[ROTARY_INPUT].data.view(3, -1)

@@ -101,14 +101,19 @@ def _weights(layer: AttentionLayer, queries: torch.Tensor, batch: _Batch) -> tor
     scores = scores.view(requests, layer.heads, count, -1)
     if layer.soft_cap:
         scores.div_(layer.soft_cap).tanh_().mul_(layer.soft_cap)
-    asking, keys = batch.queries[:, None, :, None], torch.arange(scores.shape[-1], device=scores.device)
+    query_positions, keys = (
+        batch.queries[:, None, :, None],
+        torch.arange(scores.shape[-1], device=scores.device),
+    )
     if layer.window:
-        scores.masked_fill_(keys <= asking - layer.window, -torch.inf)
-    last = batch.reach[:, None, :, None] if layer.two_way else asking
-    shares = scores.masked_fill_(keys > last, -torch.inf).softmax(-1)
+        scores.masked_fill_(keys <= query_positions - layer.window, -torch.inf)
+    last = batch.reach[:, None, :, None] if layer.two_way else query_positions
+    probabilities = scores.masked_fill_(keys > last, -torch.inf).softmax(-1)
     wanted = batch.wanted[:, None, None]
     if wanted.dtype == torch.bool:
-        shares = shares.mul_(wanted).sum(-1, keepdim=True)
+        probabilities = probabilities.mul_(wanted).sum(-1, keepdim=True)
     else:
-        shares = shares.gather(-1, wanted.clamp(max=len(keys) - 1).expand(-1, layer.heads, count, -1))
-    return shares.transpose(1, 2).reshape(requests * count, -1)
+        probabilities = probabilities.gather(
+            -1, wanted.clamp(max=len(keys) - 1).expand(-1, layer.heads, count, -1)
+        )
+    return probabilities.transpose(1, 2).reshape(requests * count, -1)

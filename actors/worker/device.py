@@ -59,10 +59,10 @@ def download(tensors: list[torch.Tensor]) -> tuple[np.ndarray, torch.cuda.Event 
     """
     if not tensors[0].is_cuda:
         return pack(tensors).numpy(), None
-    return _outlet(tensors[0].device).download(tensors)
+    return _downloader(tensors[0].device).download(tensors)
 
 
-class _Outlet:
+class _Downloader:
     """Copies from one GPU to the host, one transfer at a time.
 
     Otherwise a host that runs ahead of the GPU would let rows pile up in device memory.
@@ -85,7 +85,7 @@ class _Outlet:
         return host.numpy(), self._side.record_event(torch.cuda.Event(blocking=True))
 
 
-_outlet = cache(_Outlet)
+_downloader = cache(_Downloader)
 
 
 def pack(tensors: list[torch.Tensor]) -> torch.Tensor:

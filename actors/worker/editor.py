@@ -21,7 +21,7 @@ _FACTORS = 3
 """The number of factors at the end of a recipe."""
 
 
-def changed(rows: torch.Tensor, recipes: torch.Tensor) -> torch.Tensor:
+def apply_recipes(rows: torch.Tensor, recipes: torch.Tensor) -> torch.Tensor:
     """Apply recipes `[rows, width + 3]` to rows `[rows, width]`. The arithmetic is in float32."""
     vectors, (scale, add, ablate) = recipes[:, :-_FACTORS], recipes[:, -_FACTORS:].split(1, dim=1)
     wide = rows.float()
@@ -38,7 +38,7 @@ def change_in_graph(terms: Terms, recipes: torch.Tensor, choices: torch.Tensor) 
     choices = choices[:, torch.arange(terms[0].shape[0], device=choices.device)]
     rows = old = _summed(terms)
     for slot in range(len(choices)):
-        rows = torch.where(choices[slot, :, None] > 0, changed(rows, recipes[choices[slot]]), rows)
+        rows = torch.where(choices[slot, :, None] > 0, apply_recipes(rows, recipes[choices[slot]]), rows)
     for term, new in zip(terms, _as_terms(terms, old, rows), strict=True):
         term.copy_(new)
 
@@ -85,14 +85,14 @@ class EditSlots:
         }
         self._used: list[str] = []
 
-    def fill(self, due: "dict[str, _Due]") -> None:
+    def fill(self, active: "dict[str, _PointEdits]") -> None:
         """Replace the previous step's edits with those of the next."""
         while self._used:
             self.choices[self._used.pop()].zero_()
         start, device = 1, self.recipes.device
-        for point, passes in ((point, one.passes) for point, one in due.items()):
+        for point, by_slot in ((point, one.by_slot) for point, one in active.items()):
             choices = np.zeros(self.choices[point].shape, np.int32)
-            for slot, one in passes.items():
+            for slot, one in by_slot.items():
                 rows, picks, recipes = one.joined()
                 choices[slot, rows] = start + picks
                 self.recipes[start : (start := start + len(recipes))] = upload(recipes, device)
@@ -101,7 +101,7 @@ class EditSlots:
 
 
 @dataclass(frozen=True)
-class _Change:
+class _Edit:
     """One decoded `EditSpec`."""
 
     point: str
@@ -113,7 +113,7 @@ class _Change:
 
 
 @dataclass
-class _Pass:
+class _SlotEdits:
     """The edits that share one slot in one batch. They belong to different requests, so their rows differ."""
 
     rows: list[np.ndarray] = field(default_factory=list)
@@ -121,7 +121,7 @@ class _Pass:
     recipes: list[np.ndarray] = field(default_factory=list)
     count: int = 0
 
-    def add(self, change: _Change, first: int, rows: np.ndarray) -> None:
+    def add(self, change: _Edit, first: int, rows: np.ndarray) -> None:
         vectors = change.vectors if len(change.vectors) == 1 else change.vectors[first : first + len(rows)]
         factors = np.tile(np.array(change.factors, np.float32), (len(vectors), 1))
         self.rows.append(rows)
@@ -135,10 +135,10 @@ class _Pass:
 
 
 @dataclass
-class _Due(RowCounter):
+class _PointEdits(RowCounter):
     """The edits to make at one point in the current batch, by slot, and the keys of their requests."""
 
-    passes: dict[int, _Pass] = field(default_factory=lambda: defaultdict(_Pass))
+    by_slot: dict[int, _SlotEdits] = field(default_factory=lambda: defaultdict(_SlotEdits))
     keys: set[int] = field(default_factory=set)
     failure: str | None = None
 
@@ -149,14 +149,14 @@ class Editor:
     def __init__(self, widths: dict[str, int] | None = None, slots: EditSlots | None = None) -> None:
         """`widths` holds the points that this rank can edit. A compiled decoder is edited through `slots`."""
         self._widths, self._slots = widths or {}, slots
-        self._changes: dict[int, dict[Space, list[_Change]]] = {}
-        self._due: dict[str, _Due] = {}
+        self._edits: dict[int, dict[Space, list[_Edit]]] = {}
+        self._active: dict[str, _PointEdits] = {}
 
     def __len__(self) -> int:
-        return len(self._changes)
+        return len(self._edits)
 
     def open(self, capture_plan: CapturePlan) -> None:
-        changes: dict[Space, list[_Change]] = defaultdict(list)
+        changes: dict[Space, list[_Edit]] = defaultdict(list)
         earlier: Counter[str] = Counter()
         for change in capture_plan.changes:
             if (point := change.point) in self._widths:
@@ -165,69 +165,69 @@ class Editor:
                     -1, self._widths[point]
                 )
                 factors = change.scale, change.add, change.ablate
-                changes[space_of(point)].append(_Change(point, earlier[point], positions, vectors, factors))
+                changes[space_of(point)].append(_Edit(point, earlier[point], positions, vectors, factors))
                 earlier[point] += 1
         if changes:
-            self._changes[capture_plan.key] = changes
+            self._edits[capture_plan.key] = changes
 
     def close(self, key: int) -> None:
-        self._changes.pop(key, None)
+        self._edits.pop(key, None)
 
     def expect(self, space: Space, segments: Sequence[BatchSegment]) -> None:
         """Work out which rows of the next batch to edit."""
-        expected, due = sum(segment.count for segment in segments), {}
+        expected, active = sum(segment.count for segment in segments), {}
         for segment in segments:
-            for change in self._changes.get(segment.key, {}).get(space, ()):
+            for change in self._edits.get(segment.key, {}).get(space, ()):
                 first, stop = change.positions.searchsorted(
                     [segment.position, segment.position + segment.count]
                 )
                 if first < stop:
-                    if change.point not in due:
-                        due[change.point] = _Due(expected, per_token=space == "tokens")
+                    if change.point not in active:
+                        active[change.point] = _PointEdits(expected, per_token=space == "tokens")
                     rows = change.positions[first:stop] + (segment.offset - segment.position)
-                    due[change.point].passes[change.slot].add(change, first, rows)
-                    due[change.point].keys.add(segment.key)
+                    active[change.point].by_slot[change.slot].add(change, first, rows)
+                    active[change.point].keys.add(segment.key)
         if space == "tokens" and self._slots is not None:
-            self._slots.fill(due)
+            self._slots.fill(active)
         else:
-            self._due |= due
+            self._active |= active
 
     def is_active(self, point: str) -> bool:
-        return point in self._due
+        return point in self._active
 
     def change(self, point: str, *terms: torch.Tensor) -> None:
         """Edit the sum of `terms` in place.
 
         An edited value goes into the last term, and zero into the other.
         """
-        due = self._due[point]
+        active = self._active[point]
         flat = [term.view(-1, term.shape[-1]) for term in terms]
         (count, width), device = flat[0].shape, flat[0].device
-        for _, one in sorted(due.passes.items()):
+        for _, one in sorted(active.by_slot.items()):
             rows, picks, recipes = one.joined()
-            here = np.flatnonzero((rows >= due.seen) & (rows < due.seen + count))
+            here = np.flatnonzero((rows >= active.seen) & (rows < active.seen + count))
             for start in range(0, len(here), at_once := rows_at_once(width)):
                 places = here[start : start + at_once]
                 used, choices = np.unique(picks[places], return_inverse=True)
-                index = upload(rows[places] - due.seen, device)
+                index = upload(rows[places] - active.seen, device)
                 taken = [term[index] for term in flat]
                 old = _summed(taken)
-                new = changed(old, upload(recipes[used], device)[upload(choices, device)])
+                new = apply_recipes(old, upload(recipes[used], device)[upload(choices, device)])
                 for term, values in zip(flat, _as_terms(taken, old, new), strict=True):
                     term[index] = values
-        due.saw(count)
+        active.saw(count)
 
     def fail(self, cause: str, point: str) -> None:
-        self._due[point].failure = cause
+        self._active[point].failure = cause
 
     def check_row_counts(self, per_token: bool) -> list[CaptureFailure]:
         """End the batch, and return a failure for each request whose edits were not all applied."""
         ended = {
-            point: self._due.pop(point)
-            for point in list(self._due)
-            if self._due[point].per_token == per_token
+            point: self._active.pop(point)
+            for point in list(self._active)
+            if self._active[point].per_token == per_token
         }
-        causes = {point: due.failure or due.miscount(point) for point, due in ended.items()}
+        causes = {point: active.failure or active.miscount(point) for point, active in ended.items()}
         return [
             CaptureFailure(key, cause)
             for point, cause in causes.items()

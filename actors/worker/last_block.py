@@ -10,7 +10,7 @@ from vlmtap.actors.protocol import CapturePlan
 from vlmtap.actors.worker.device import upload
 from vlmtap.actors.worker.tracker import BatchSegment
 
-_LEAST_SAVED = 0.25
+_MIN_SAVED_FRACTION = 0.25
 """A step is pruned only if that skips at least this fraction of its rows."""
 
 
@@ -20,44 +20,44 @@ class LastBlockPruner:
     def __init__(self, inner_points: set[str]) -> None:
         """`inner_points` are inside that MLP. Their hooks expect every row, so tapping one stops pruning."""
         self._inner_points = inner_points
-        self._firsts: dict[int, float] = {}
+        self._first_captured: dict[int, float] = {}
         self._rows: np.ndarray | None = None
         self.rows_saved = 0
 
     def __len__(self) -> int:
-        return len(self._firsts)
+        return len(self._first_captured)
 
     def install(self, mlp: Any) -> None:
-        whole = mlp.forward
+        full_forward = mlp.forward
 
         def forward(hidden: torch.Tensor) -> torch.Tensor:
             rows, self._rows = self._rows, None
             if rows is None:
-                return whole(hidden)
+                return full_forward(hidden)
             self.rows_saved += len(hidden) - len(rows)
             index = upload(rows, hidden.device)
-            return torch.zeros_like(hidden).index_copy_(0, index, whole(hidden[index]))
+            return torch.zeros_like(hidden).index_copy_(0, index, full_forward(hidden[index]))
 
         mlp.forward = forward
 
     def open(self, capture_plan: CapturePlan) -> None:
         if all(self._inner_points.isdisjoint(spec.points) for spec in capture_plan.specs):
-            self._firsts[capture_plan.key] = (
+            self._first_captured[capture_plan.key] = (
                 np.inf if capture_plan.first_token is None else capture_plan.first_token
             )
 
     def close(self, key: int) -> None:
-        self._firsts.pop(key, None)
+        self._first_captured.pop(key, None)
 
     def expect(self, segments: Sequence[BatchSegment]) -> None:
         """Choose the next step's rows: each request's from its first captured position on, and its last."""
         self._rows, total = None, sum(segment.count for segment in segments)
-        if total == len(segments) or not all(segment.key in self._firsts for segment in segments):
+        if total == len(segments) or not all(segment.key in self._first_captured for segment in segments):
             return
         rows = [
             one.offset
-            + np.arange(min(max(self._firsts[one.key] - one.position, 0), one.count - 1), one.count)
+            + np.arange(min(max(self._first_captured[one.key] - one.position, 0), one.count - 1), one.count)
             for one in segments
         ]
-        if sum(map(len, rows)) <= (1 - _LEAST_SAVED) * total:
+        if sum(map(len, rows)) <= (1 - _MIN_SAVED_FRACTION) * total:
             self._rows = np.concatenate(rows)

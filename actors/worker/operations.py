@@ -11,7 +11,7 @@ from vlmtap.actors.worker.device import rows_at_once, total_memory, upload
 from vlmtap.taps.heads import Head
 from vlmtap.taps.parser import Op, split_at_pool
 
-_HEAD_COPY_SHARE = 1 / 16
+_HEAD_COPY_FRACTION = 1 / 16
 
 Join = Callable[[torch.Tensor], torch.Tensor]
 """An all-gather along the columns: maps `[rows, width]` to `[rows, ranks * width]` on every rank."""
@@ -74,18 +74,18 @@ class Operations:
         if self.output is None:
             return self
         weight = self.output.weight
-        if weight.numel() * torch.float32.itemsize > _HEAD_COPY_SHARE * total_memory(weight.device):
+        if weight.numel() * torch.float32.itemsize > _HEAD_COPY_FRACTION * total_memory(weight.device):
             return self
         return replace(self, output=replace(self.output, weight=weight.float()))
 
     def widest(self, ops: Sequence[Op], width: int) -> int:
         """The largest width that rows reach while `ops` are applied, which sets the size of a chunk."""
-        for place, op in enumerate(ops):
+        for index, op in enumerate(ops):
             if op.name == "head":
                 width = max(width, len(self.heads[str(op.args[0])].weight))
             elif op.name == "cols":
                 width = max(width, len(_listed(op)))
-            elif op.name == "logits" and not _starts_with_cols(ops[place + 1 :]):
+            elif op.name == "logits" and not _starts_with_cols(ops[index + 1 :]):
                 width = max(width, self._output.vocabulary)
         return width
 
@@ -150,9 +150,9 @@ def projection_length(ops: Sequence[Op]) -> int:
     """
     before = split_at_pool(ops)[0]
     ends = (
-        place + 1
-        for place, op in enumerate(before)
-        if op.name == "head" or (op.name == "logits" and not _starts_with_cols(before[place + 1 :]))
+        index + 1
+        for index, op in enumerate(before)
+        if op.name == "head" or (op.name == "logits" and not _starts_with_cols(before[index + 1 :]))
     )
     return max(ends, default=0)
 

@@ -40,10 +40,10 @@ class OutputPacker:
         self, row_ranges: list[RowRange], pooled: bool, member: int, shard: int, rows: torch.Tensor
     ) -> None:
         """Add one point's `[rows, width]`. Points that pass the same `row_ranges` object are stacked."""
-        if (likeness := (id(row_ranges), shard, rows.shape, rows.dtype)) not in self._open:
-            self._open[likeness] = _Stack(row_ranges, pooled, shard)
-        self._open[likeness].members.append(member)
-        self._open[likeness].tensors.append(rows)
+        if (stack_key := (id(row_ranges), shard, rows.shape, rows.dtype)) not in self._open:
+            self._open[stack_key] = _Stack(row_ranges, pooled, shard)
+        self._open[stack_key].members.append(member)
+        self._open[stack_key].tensors.append(rows)
         self._bytes += rows.nbytes
         if self._bytes >= device.SLICE_BYTES:
             self._download()
@@ -69,10 +69,15 @@ class OutputPacker:
         )
         for stack in self._open.values():
             rows = stack.tensors[0]
-            form = (stack.shard, rows.shape[1], str(rows.dtype).removeprefix("torch."), len(step_output.data))
+            layout = (
+                stack.shard,
+                rows.shape[1],
+                str(rows.dtype).removeprefix("torch."),
+                len(step_output.data),
+            )
             stop = start + rows.nbytes * len(stack.tensors)
             step_output.tensor_infos.append(
-                TensorInfo(stack.row_ranges, stack.pooled, stack.members, *form, start, stop)
+                TensorInfo(stack.row_ranges, stack.pooled, stack.members, *layout, start, stop)
             )
             start = stop
         step_output.conditional_failures += [

@@ -24,7 +24,7 @@ _SCORING = (Op("logits"),)
 
 
 @dataclass
-class _Due(RowCounter):
+class _PointCaptures(RowCounter):
     """The rows to capture at one point in the current batch."""
 
     batches: list[SliceBatch] = field(default_factory=list)
@@ -56,7 +56,7 @@ class Recorder:
         self.tracker, self.editor = CaptureTracker(column_shards), Editor() if editor is None else editor
         self._column_shards, self._send = column_shards, send
         self._operations, self._attention_at = operations or Operations(), attention_at
-        self._due: dict[str, _Due] = {}
+        self._active: dict[str, _PointCaptures] = {}
         self._packer = OutputPacker()
         self._uploads = UploadCache()
 
@@ -77,7 +77,7 @@ class Recorder:
             self._check_row_counts(per_token=False)
         finally:
             packer = self._packer
-            self._packer, self._due, self._uploads = OutputPacker(), {}, UploadCache()
+            self._packer, self._active, self._uploads = OutputPacker(), {}, UploadCache()
         step_output = packer.close()
         if step_output.tensor_infos or step_output.failures:
             self._send(step_output)
@@ -91,7 +91,9 @@ class Recorder:
         for kind, alike in step_slices.items():
             batch = SliceBatch(kind, alike)
             for point in kind.members:
-                self._due.setdefault(point, _Due(expected, per_token=space == "tokens")).batches.append(batch)
+                self._active.setdefault(
+                    point, _PointCaptures(expected, per_token=space == "tokens")
+                ).batches.append(batch)
 
     def finish_image_batch(self) -> None:
         """End one batch of the tower. A step may run several."""
@@ -99,18 +101,18 @@ class Recorder:
 
     def is_active(self, point: str) -> bool:
         """Whether any row of this point is to be captured in the current batch."""
-        return point in self._due
+        return point in self._active
 
     def wanted(self, prefix: str) -> list[str]:
         """Return the active points whose names start with `prefix`."""
-        return [point for point in self._due if point.startswith(prefix)]
+        return [point for point in self._active if point.startswith(prefix)]
 
     def observe(self, point: str, read: Callable[[Any], Terms], values: object) -> None:
         """Record `read(values)`. An error fails the requests that tap this point, and the engine goes on."""
         try:
             self.record(point, *read(values))
         except Exception as error:
-            if any(batch.kind.collective for batch in self._due[point].batches):
+            if any(batch.kind.collective for batch in self._active[point].batches):
                 raise  # The other ranks would wait for this one for ever.
             logging.getLogger(__name__).exception("capturing %s failed", point)
             self.fail(f"capturing {point} failed: {error!r}", point)
@@ -120,15 +122,15 @@ class Recorder:
 
         This cannot wait until the end of the step, since the next kernel may overwrite the tensors.
         """
-        due = self._due[point]
+        active = self._active[point]
         flat = [term.flatten(0, -2) for term in terms]
         count, width = flat[0].shape
         groups: dict[object, list[SliceBatch]] = {}
-        for batch in due.batches:
+        for batch in active.batches:
             groups.setdefault(batch.sharing_key, []).append(batch)
         for batches in groups.values():
             at_once = rows_at_once(max(self._widest(point, batch, width) for batch in batches))
-            for chunks in zip(*(batch.chunks(due.seen, count, at_once) for batch in batches), strict=True):
+            for chunks in zip(*(batch.chunks(active.seen, count, at_once) for batch in batches), strict=True):
                 projected = self._project(point, batches[0], self._take(flat, chunks[0].rows))
                 for batch, chunk in zip(batches, chunks, strict=True):
                     rows = self._compute(point, batch, chunk, projected)
@@ -136,11 +138,11 @@ class Recorder:
                         self._pool(point, batch.kind, chunk, rows)
                     else:
                         self._pack(point, batch.kind, chunk.row_ranges, rows)
-        due.saw(count)
+        active.saw(count)
 
     def fail(self, cause: str, point: str) -> None:
         """Fail every request that captures rows of `point` in this batch."""
-        self._packer.fail(self._due.pop(point).failures(cause))
+        self._packer.fail(self._active.pop(point).failures(cause))
 
     def fail_if(self, condition: torch.Tensor, cause: str, points: Sequence[str]) -> None:
         """Like `fail`, but only if `condition` is true.
@@ -148,7 +150,7 @@ class Recorder:
         It is read after it has left the device with the rows.
         """
         self._packer.fail_if(
-            condition, [failure for point in points for failure in self._due[point].failures(cause)]
+            condition, [failure for point in points for failure in self._active[point].failures(cause)]
         )
 
     def _widest(self, point: str, batch: SliceBatch, width: int) -> int:
@@ -194,23 +196,23 @@ class Recorder:
         """Pool each request's rows. Pack the finished pools, and carry the others to the next chunk."""
         counts, largest = self._uploads.of(chunk.counts, rows.device), kind.pool == "max"
         pools = torch.segment_reduce(rows.float(), "max" if largest else "sum", lengths=counts, unsafe=True)
-        for place in chunk.partial:
-            capture, row_range = chunk.captures[place], chunk.row_ranges[place]
+        for index in chunk.partial:
+            capture, row_range = chunk.captures[index], chunk.row_ranges[index]
             earlier, held = capture.pools.pop(point, (None, 0))
             if held != row_range.first:
                 self._packer.fail(
                     [CaptureFailure(capture.key, f"{point}: row {row_range.first} came where {held} was due")]
                 )
             if earlier is not None:
-                pools[place] = torch.maximum(pools[place], earlier) if largest else pools[place] + earlier
+                pools[index] = torch.maximum(pools[index], earlier) if largest else pools[index] + earlier
             if held + row_range.count < len(capture.positions):
-                capture.pools[point] = pools[place].clone(), held + row_range.count
-        for places, row_ranges in chunk.ended(
+                capture.pools[point] = pools[index].clone(), held + row_range.count
+        for indices, row_ranges in chunk.ended(
             rows_at_once(self._operations.widest(kind.after, rows.shape[1]))
         ):
-            done = pools if len(places) == len(pools) else pools[self._uploads.of(places, rows.device)]
+            done = pools if len(indices) == len(pools) else pools[self._uploads.of(indices, rows.device)]
             if kind.pool == "mean":
-                done = done / self._uploads.of(chunk.totals[places], rows.device)[:, None]
+                done = done / self._uploads.of(chunk.totals[indices], rows.device)[:, None]
             self._pack(point, kind, row_ranges, self._operations.apply(kind.after, done, kind.indexed))
 
     def _pack(self, point: str, kind: SliceKind, row_ranges: list[RowRange], rows: torch.Tensor) -> None:
@@ -222,7 +224,7 @@ class Recorder:
     def _check_row_counts(self, per_token: bool) -> None:
         """End a batch. Fail the requests of each point whose hook saw an unexpected number of rows."""
         self._packer.fail(self.editor.check_row_counts(per_token))
-        for point in [point for point, due in self._due.items() if due.per_token == per_token]:
-            if cause := self._due[point].miscount(point):
-                self._packer.fail(self._due[point].failures(cause))
-            del self._due[point]
+        for point in [point for point, active in self._active.items() if active.per_token == per_token]:
+            if cause := self._active[point].miscount(point):
+                self._packer.fail(self._active[point].failures(cause))
+            del self._active[point]

@@ -64,14 +64,14 @@ class SliceChunk:
         if at_once not in self.plans:
             self.plans[at_once] = [
                 (
-                    places,
+                    indices,
                     [
-                        RowRange(d.key, d.number, 0, len(d.positions))
-                        for d in (self.captures[n] for n in places)
+                        RowRange(capture.key, capture.number, 0, len(capture.positions))
+                        for capture in (self.captures[n] for n in indices)
                     ],
                 )
                 for start in range(0, len(self.ending), at_once)
-                for places in [self.ending[start : start + at_once]]
+                for indices in [self.ending[start : start + at_once]]
             ]
         return self.plans[at_once]
 
@@ -120,11 +120,11 @@ class SliceBatch:
             ]
         return self._chunks[call]
 
-    def _chunk(self, places: np.ndarray, seen: int) -> SliceChunk:
+    def _chunk(self, indices: np.ndarray, seen: int) -> SliceChunk:
         """Build the chunk for these indices into `_rows`. A slice's rows ascend, so each gives one range."""
-        bounds = places.searchsorted(self._bounds)
+        bounds = indices.searchsorted(self._bounds)
         owners = np.flatnonzero(counts := np.diff(bounds))
-        skipped = places[bounds[owners]] - self._bounds[owners]
+        skipped = indices[bounds[owners]] - self._bounds[owners]
         step_slices = [self.step_slices[owner] for owner in owners.tolist()]
         row_ranges = [
             RowRange(step_slice.capture.key, step_slice.capture.number, step_slice.first + before, count)
@@ -133,5 +133,5 @@ class SliceBatch:
             )
         ]
         return SliceChunk(
-            self._rows[places] - seen, [step_slice.capture for step_slice in step_slices], row_ranges
+            self._rows[indices] - seen, [step_slice.capture for step_slice in step_slices], row_ranges
         )

@@ -91,27 +91,27 @@ class CaptureTracker:
 
     def __init__(self, column_shards: Mapping[str, ColumnShard]) -> None:
         self._column_shards = column_shards
-        self._accounts: dict[int, list[PendingCapture]] = {}
+        self._captures: dict[int, list[PendingCapture]] = {}
         self._kind = lru_cache(1024)(self._make_kind)
 
     def __len__(self) -> int:
-        return len(self._accounts)
+        return len(self._captures)
 
     def open(self, capture_plan: CapturePlan) -> None:
-        if capture_plan.key in self._accounts:  # A preempted request may be announced again.
+        if capture_plan.key in self._captures:  # A preempted request may be announced again.
             return
-        account = self._accounts[capture_plan.key] = []
+        captures = self._captures[capture_plan.key] = []
         for number, spec in enumerate(capture_plan.specs):
             keys = 0 if spec.keys is None else 1 if spec.sums_keys else len(spec.keys) // 8
             kind = self._kind(spec.points, spec.ops, spec.indexed, spec.targets is not None, keys)
             if kind.members:
                 positions = np.frombuffer(spec.rows, np.int64)
-                account.append(
+                captures.append(
                     PendingCapture(capture_plan.key, number, spec, kind, positions, capture_plan.two_way)
                 )
 
     def close(self, key: int) -> None:
-        self._accounts.pop(key, None)
+        self._captures.pop(key, None)
 
     def take_slices(
         self, space: Space, segments: Iterable[BatchSegment]
@@ -120,22 +120,22 @@ class CaptureTracker:
         step_slices: dict[SliceKind, list[StepSlice]] = defaultdict(list)
         failures = []
         for segment in segments:
-            for capture in self._accounts.get(segment.key, ()):
+            for capture in self._captures.get(segment.key, ()):
                 first, stop = (
                     capture.sent,
                     int(capture.positions.searchsorted(segment.position + segment.count)),
                 )
                 if capture.kind.space != space or stop <= first:
                     continue
-                due = capture.positions[first:stop]
-                if due[0] < segment.position:
+                positions = capture.positions[first:stop]
+                if positions[0] < segment.position:
                     failures.append(
-                        CaptureFailure(segment.key, f"the engine skipped position {due[0]} of {space}")
+                        CaptureFailure(segment.key, f"the engine skipped position {positions[0]} of {space}")
                     )
                     continue
                 capture.sent = stop
                 step_slices[capture.kind].append(
-                    StepSlice(capture, first, due + (segment.offset - segment.position))
+                    StepSlice(capture, first, positions + (segment.offset - segment.position))
                 )
         return dict(step_slices), failures
 

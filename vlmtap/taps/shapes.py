@@ -67,7 +67,7 @@ def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
             _require(count <= shape.width, f"{op} gets only {shape.width} columns")
             return op, Shape(count, "other", shape.one_row, indexed=True)
         case Op("cols"):
-            op, width = _counted(op, shape)
+            op, width = _resolve_columns(op, shape)
             return op, replace(shape, width=width, columns="other")
         case Op("l2"):
             _require(shape.width > 1, "+l2 of one column leaves only its sign")
@@ -77,7 +77,7 @@ def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
     return op, replace(shape, columns="stream" if shape.columns == "normed" else shape.columns)
 
 
-def _counted(op: Op, shape: Shape) -> tuple[Op, int]:
+def _resolve_columns(op: Op, shape: Shape) -> tuple[Op, int]:
     """Resolve the indices of `+cols`, and return the operation with its number of columns."""
     if op.span:
         kept = range(shape.width)[op.span.start : op.span.stop]

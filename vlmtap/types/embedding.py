@@ -136,8 +136,8 @@ class EmbeddingRecipe:
                 "an embedding takes one user turn and at most a system message; drop other turns, "
                 "the prefill and the answer (in a job, add --answer-column none)"
             )
-        wording = self.query if role == "query" else self.document
-        instruction = _text_of(system[0]) if system else wording.instruction
+        templates = self.query if role == "query" else self.document
+        instruction = _text_of(system[0]) if system else templates.instruction
         if request.images and _text_of(turn) in (DEFAULT_PROMPT, ""):
             turn = Message("user", (ImageSlot(),) * len(request.images))
         video = request.video
@@ -148,14 +148,14 @@ class EmbeddingRecipe:
             )
         if self.tidies_turns:
             turn = Message("user", tuple(sorted(turn.content, key=lambda part: isinstance(part, str))))
-            instruction = _with_full_stop(instruction.strip() or wording.instruction)
+            instruction = _with_full_stop(instruction.strip() or templates.instruction)
         if self.chat is not None:
             return (Message("system", (instruction,)), turn) if instruction else (turn,)
         if video:
             raise BadRequestError("this model's authors define no prompt for a video; send a raw prompt")
         text, count = _text_of(turn), len(request.images)
         kind = "both" if text and count else "image" if count else "text"
-        if (template := getattr(wording, kind)) is None:
+        if (template := getattr(templates, kind)) is None:
             given = {"both": "an image with a text", "image": "an image alone", "text": "a text alone"}[kind]
             raise BadRequestError(f"this model's authors define no {role} that is {given}; send a raw prompt")
         if system and "{instruction}" not in template:

@@ -62,29 +62,31 @@ def _compare_tap(
     name: str, record: Record, reference: Replay, yardstick: Replay | None, precision: float
 ) -> Comparison:
     got, expected = record.features.get(name), reference.features[name]
-    verdict = Comparison(reference.columns[name].tap, _shape(got))
+    comparison = Comparison(reference.columns[name].tap, _shape(got))
     if name not in record.features:
-        return replace(verdict, problem="missing")
-    if verdict.shape != _shape(expected):
-        return replace(verdict, problem=f"expected shape {_format_shape(_shape(expected))}")
+        return replace(comparison, problem="missing")
+    if comparison.shape != _shape(expected):
+        return replace(comparison, problem=f"expected shape {_format_shape(_shape(expected))}")
     if name in reference.positions and record.positions[name].tolist() != reference.positions[name].tolist():
-        return replace(verdict, problem="positions differ")
+        return replace(comparison, problem="positions differ")
     if got is None or expected is None or not got.numel():
-        return verdict
+        return comparison
     if not got.isfinite().all():
-        return replace(verdict, problem="not finite")
+        return replace(comparison, problem="not finite")
 
     # A token that is all but certain has a log-probability near 0, of which rounding leaves few digits.
     tap = parse_tap(reference.columns[name].tap)
-    least = float(tap.point == LOGPROB or Op("logsoftmax") in tap.ops)
-    limits = _limits(yardstick.features[name] if yardstick else None, expected, precision, least)
-    errors = row_errors(got, expected, least)
+    norm_floor = float(tap.point == LOGPROB or Op("logsoftmax") in tap.ops)
+    limits = _limits(yardstick.features[name] if yardstick else None, expected, precision, norm_floor)
+    errors = row_errors(got, expected, norm_floor)
     problem = None if errors.within(limits) else "values differ"
-    if name in reference.indices and not _same_picks(name, record, reference, yardstick, precision, least):
+    if name in reference.indices and not _same_indices(
+        name, record, reference, yardstick, precision, norm_floor
+    ):
         problem = problem or "indices differ"
     cosines = torch.cosine_similarity(got.double(), expected.double(), dim=-1)
     return replace(
-        verdict,
+        comparison,
         problem=problem,
         largest_error=(got.double() - expected.double()).abs().max().item(),
         cosine=cosines.masked_fill((got == expected).all(-1), 1).min().item(),  # Zero rows match too.
@@ -94,26 +96,31 @@ def _compare_tap(
 
 
 def _limits(
-    rounded: torch.Tensor | None, expected: torch.Tensor, precision: float, least: float
+    rounded: torch.Tensor | None, expected: torch.Tensor, precision: float, norm_floor: float
 ) -> RowErrors:
     # If transformers itself overflows, its error cannot set a limit.
     if rounded is None or not rounded.isfinite().all():
         return RowErrors(precision**0.5, precision**0.5)
-    own = row_errors(rounded, expected, least)
+    own = row_errors(rounded, expected, norm_floor)
     return RowErrors(HEADROOM * own.median + precision, HEADROOM * own.worst + precision)
 
 
-def _same_picks(
-    name: str, record: Record, reference: Replay, yardstick: Replay | None, precision: float, least: float
+def _same_indices(
+    name: str,
+    record: Record,
+    reference: Replay,
+    yardstick: Replay | None,
+    precision: float,
+    norm_floor: float,
 ) -> bool:
     """Whether the top-k indices agree. Columns may swap if their reference values are within rounding."""
     got, expected = record.indices.get(name), reference.indices[name]
     if got is None or name not in reference.ranked:
         return got is not None and torch.equal(got, expected)
     claimed, largest = reference.ranked[name]
-    limits = _limits(yardstick.ranked[name][0] if yardstick else None, claimed, precision, least)
+    limits = _limits(yardstick.ranked[name][0] if yardstick else None, claimed, precision, norm_floor)
     # Two values swap if each is off by half of their difference, so the limits are doubled.
-    close = row_errors(claimed, largest, least).within(RowErrors(2 * limits.median, 2 * limits.worst))
+    close = row_errors(claimed, largest, norm_floor).within(RowErrors(2 * limits.median, 2 * limits.worst))
     return close and torch.equal(_repeats(got), _repeats(expected))
 
 
@@ -130,19 +137,19 @@ def _format_shape(shape: tuple[int, ...] | None) -> str:
     return "null" if shape is None else str(list(shape))
 
 
-def comparison_table(verdicts: Sequence[Comparison]) -> list[list[str]]:
+def comparison_table(comparisons: Sequence[Comparison]) -> list[list[str]]:
     lines = [
         ["tap", "shape", "largest error", "cosine", "median row / limit", "worst row / limit", "verdict"]
     ]
-    for verdict in verdicts:
+    for comparison in comparisons:
         figures = [""] * 4
-        if verdict.errors and verdict.limits:
+        if comparison.errors and comparison.limits:
             figures = [
-                f"{verdict.largest_error:.1e}",
-                f"{verdict.cosine:.6f}",
-                f"{verdict.errors.median:.1e} / {verdict.limits.median:.1e}",
-                f"{verdict.errors.worst:.1e} / {verdict.limits.worst:.1e}",
+                f"{comparison.largest_error:.1e}",
+                f"{comparison.cosine:.6f}",
+                f"{comparison.errors.median:.1e} / {comparison.limits.median:.1e}",
+                f"{comparison.errors.worst:.1e} / {comparison.limits.worst:.1e}",
             ]
-        outcome = "ok" if verdict.ok else f"MISMATCH: {verdict.problem}"
-        lines.append([verdict.name, _format_shape(verdict.shape), *figures, outcome])
+        outcome = "ok" if comparison.ok else f"MISMATCH: {comparison.problem}"
+        lines.append([comparison.name, _format_shape(comparison.shape), *figures, outcome])
     return lines

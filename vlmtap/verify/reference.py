@@ -24,7 +24,7 @@ from vlmtap.verify.replay import Replay, engine_rows
 from vlmtap.verify.selection import select
 
 _CACHED_PASSES = 32
-_CHOOSING = ("repetition_penalty", "min_new_tokens", "suppress_tokens")
+_SAMPLING_SETTINGS = ("repetition_penalty", "min_new_tokens", "suppress_tokens")
 
 
 def model_class(checkpoint: str, revision: str | None = None) -> Any:
@@ -90,10 +90,12 @@ class Reference:
         self._end_tokens = self.model.generation_config.eos_token_id or self._encoder.tokenizer.eos_token_id
         # These settings could forbid a forced token, so they apply only to free generation.
         own = self.model.generation_config
-        self._choosing = {name: value for name in _CHOOSING if (value := getattr(own, name)) is not None}
+        self._sampling_settings = {
+            name: value for name in _SAMPLING_SETTINGS if (value := getattr(own, name)) is not None
+        }
         self.model.generation_config = transformers.GenerationConfig()
         loaded = {name: read_head(name, str(path)) for name, path in (heads or {}).items()}
-        self._chains = ReferenceOps(self.model, self._encoder.tokenizer, loaded)
+        self._operations = ReferenceOps(self.model, self._encoder.tokenizer, loaded)
         self._passes: dict[str, ForwardPass] = {}
 
     @torch.no_grad()
@@ -123,13 +125,13 @@ class Reference:
         features, positions, indices, ranked = {}, {}, {}, {}
         for bound in taps:
             name, point = bound.column.name, bound.point
-            rows = done.scored_rows(self._chains.logits) if point.name == LOGPROB else done.rows(point)
+            rows = done.scored_rows(self._operations.logits) if point.name == LOGPROB else done.rows(point)
             values, kept = rows.values, select(rows, bound.tap.selections, seed)
             if point.is_attention:
                 queries = select(rows, bound.tap.queries, seed)
                 values, kept = values[queries].float().mean(0), kept if queries else []
             selected = engine_rows(engine, bound.tap, values[kept]) if engine else values[kept]
-            features[name], picked = self._chains.apply(bound, selected)
+            features[name], picked = self._operations.apply(bound, selected)
             if picked is not None:
                 indices[name] = picked.columns.int()
                 claimed = engine.indices.get(name) if engine else None
@@ -192,7 +194,7 @@ class Reference:
         elif count:
             if request.sampling.temperature:
                 raise BadRequestError("the reference decodes greedily; give it the tokens that were sampled")
-            options |= {"eos_token_id": self._end_tokens, **self._choosing}
+            options |= {"eos_token_id": self._end_tokens, **self._sampling_settings}
             if request.sampling.stop:
                 options |= {"stop_strings": list(request.sampling.stop), "tokenizer": self._encoder.tokenizer}
         with changing(self.model, changes), recording(self.model, hooks) as calls:

@@ -31,12 +31,12 @@ def patched_model_loading(family: "Family", vision_blocks: int) -> Iterator[None
     from vlmtap.actors.families import Llava
     from vlmtap.actors.vllm.models.weights import translating_weight_names
 
-    with ExitStack() as mended:
-        mended.enter_context(translating_weight_names(family))
+    with ExitStack() as patches:
+        patches.enter_context(translating_weight_names(family))
         if isinstance(family, Llava):
             from vlmtap.actors.vllm.models.llava import loading_llava
 
-            mended.enter_context(loading_llava(vision_blocks, family.feature_depths, family.dropped_rows))
+            patches.enter_context(loading_llava(vision_blocks, family.feature_depths, family.dropped_rows))
         yield
 
 
