@@ -64,9 +64,8 @@ class Admission:
         """
         self._wait_for_ranks = wait_for_ranks
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (hard_limit, hard_limit)
-        )  # Each request in flight holds a file.
+        # Each request in flight holds a file.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
     def preparer_slot(self, request: Request, urgent: bool) -> asyncio.Semaphore:
         """Return the semaphore that a request must hold while it is preprocessed."""

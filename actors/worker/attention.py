@@ -101,10 +101,8 @@ def _weights(layer: AttentionLayer, queries: torch.Tensor, batch: _Batch) -> tor
     scores = scores.view(requests, layer.heads, count, -1)
     if layer.soft_cap:
         scores.div_(layer.soft_cap).tanh_().mul_(layer.soft_cap)
-    query_positions, keys = (
-        batch.queries[:, None, :, None],
-        torch.arange(scores.shape[-1], device=scores.device),
-    )
+    query_positions = batch.queries[:, None, :, None]
+    keys = torch.arange(scores.shape[-1], device=scores.device)
     if layer.window:
         scores.masked_fill_(keys <= query_positions - layer.window, -torch.inf)
     last = batch.reach[:, None, :, None] if layer.two_way else query_positions

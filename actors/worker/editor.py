@@ -90,9 +90,9 @@ class EditSlots:
         while self._used:
             self.choices[self._used.pop()].zero_()
         start, device = 1, self.recipes.device
-        for point, by_slot in ((point, one.by_slot) for point, one in active.items()):
+        for point, edits in active.items():
             choices = np.zeros(self.choices[point].shape, np.int32)
-            for slot, one in by_slot.items():
+            for slot, one in edits.by_slot.items():
                 rows, picks, recipes = one.joined()
                 choices[slot, rows] = start + picks
                 self.recipes[start : (start := start + len(recipes))] = upload(recipes, device)
