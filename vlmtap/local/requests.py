@@ -1,4 +1,4 @@
-"""From the keywords of `extract`, or a row of `map`, to a request."""
+"""Turns the keywords of `extract`, or a row of `map`, into a request with its images loaded."""
 
 import os
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _IMAGES = {"image", "images", "video"}
 
 
 def row_fields(row: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A row's own text and images take the place of the defaults', in whichever form."""
+    """Merges a row of `map` with the defaults. Its own text and images, in any form, replace theirs."""
     if not isinstance(row, Mapping):
         row = {"images" if isinstance(row, list | tuple) else "image": row}
         if row.get("image", ()) is None:
@@ -33,8 +33,14 @@ def row_fields(row: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
         known = ", ".join(sorted(_KEYWORDS))
         raise BadRequestError(f"unknown keyword {min(map(str, unknown))!r}; use {known}")
     own = {name: value for name, value in row.items() if value is not None}
-    if own.get("prompt") == "":  # as in a corpus, where it is an empty cell
+    if isinstance(own.get("prompt"), str) and not own["prompt"].strip():
+        # As in a corpus, a blank prompt is missing data, which only the caller's own text may replace.
         del own["prompt"]
+        if _TEXTS.isdisjoint({*own, *defaults}):
+            raise BadRequestError(
+                "its prompt is empty; fill it in, or give such rows a prompt with map(rows, prompt=TEXT), "
+                "where '' sends the images alone"
+            )
     if isinstance(own.get("id"), int | np.integer):
         own["id"] = str(own["id"])
     replaced = {name for group in (_TEXTS, _IMAGES) if group & own.keys() for name in group}
