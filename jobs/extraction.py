@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, Unpack
 
 import ray
 
@@ -40,6 +40,8 @@ from vlmtap.store.format.scratch import open_scratch
 from vlmtap.store.format.shards import REPLACEMENTS
 from vlmtap.store.write.additions import AdditionSession
 from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.keyword_errors import errors_name_keywords
+from vlmtap.types.keywords import ExtractKeywords
 
 if TYPE_CHECKING:
     from vlmtap.actors.planning.plan import EnginePlan
@@ -52,12 +54,12 @@ def extract(
     output: str | os.PathLike[str],
     *,
     model: str | None = None,
-    taps: Sequence[str] | None = None,
+    taps: str | Sequence[str] | None = None,
     limit: int | None = None,
     service: str | None = None,
     batch_size: int | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **settings: Unpack[ExtractKeywords],
 ) -> Summary:
     """Store the features of every row of `source` that `output` does not hold yet.
 
@@ -69,7 +71,7 @@ def extract(
     `redo_changed` is set.
     """
     values = {"model": model, "limit": limit, "service": service, "batch_size": batch_size, **settings}
-    with ray_logs(verbose):
+    with errors_name_keywords(), ray_logs(verbose):
         summary = run_job(Job.check(source, output, taps, values), sys.stderr, verbose)
     if summary.failed:
         logger.warning("%s", summary.describe_failures())

@@ -1,6 +1,5 @@
 """A job's arguments, checked as far as they can be without Ray or weights."""
 
-import difflib
 import os
 import shutil
 from collections.abc import Sequence
@@ -33,6 +32,7 @@ from vlmtap.types.settings import (
     ModelSettings,
     PromptSettings,
     SamplingSettings,
+    check_keywords,
     take_settings,
 )
 
@@ -86,9 +86,7 @@ class Job:
         taps: Sequence[str] | None,
         values: dict[str, Any],
     ) -> "Job":
-        for name in values.keys() - SETTING_NAMES:
-            close = difflib.get_close_matches(name, SETTING_NAMES, n=1)
-            raise UsageError(f"unknown setting {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
+        check_keywords(values, SETTING_NAMES)
         values = {name: value for name, value in values.items() if value is not None}
         if values.get("add_taps") and (not taps or values.get("redo_changed")):
             raise UsageError(

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, Unpack
 
 import httpx
 import numpy as np
@@ -18,6 +18,7 @@ from vlmtap.errors import BadRequestError, UnavailableError, UsageError, VlmtapE
 from vlmtap.io.images import array_to_picture, to_file
 from vlmtap.taps.edits import named_tensors
 from vlmtap.types import wire
+from vlmtap.types.keywords import RowKeywords
 from vlmtap.types.messages import image_in, video_in
 from vlmtap.types.record import Record
 from vlmtap.types.request import Embeddings, Video
@@ -27,27 +28,15 @@ GivenImage = str | os.PathLike[str] | bytes | PIL.Image.Image | np.ndarray | Emb
 _OVERLOADED = (429, 503)
 
 
-class Fields(TypedDict, total=False):
+class Fields(RowKeywords, total=False):
     """The fields of `POST /v1/features`. None means the default."""
 
     video: "GivenImage | Sequence[GivenImage] | None"
-    fps: float | None
-    frames: int | None
     start: float | None
     end: float | None
-    prompt: str | None
-    raw_prompt: bool | None
-    system: str | None
-    prefill: str | None
     messages: Sequence[Mapping[str, Any]] | None
     prompt_token_ids: Sequence[int] | None
     taps: str | Sequence[str] | None
-    edits: str | Sequence[str] | None
-    tensors: Mapping[str, Any] | None
-    max_new_tokens: int | None
-    temperature: float | None
-    stop: str | Sequence[str] | None
-    seed: int | None
     id: str | None
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
@@ -23,6 +23,8 @@ from vlmtap.jobs.ray_data import configured, ray_logs
 from vlmtap.jobs.stage.outputs import OutputColumns
 from vlmtap.jobs.stage.worker import TransformActor, start_engine
 from vlmtap.jobs.startup_report import DryRun, DryRunRow, default_tap_note
+from vlmtap.types.keyword_errors import errors_name_keywords
+from vlmtap.types.keywords import TransformKeywords
 
 if TYPE_CHECKING:
     from vlmtap.actors.planning.plan import EnginePlan
@@ -44,7 +46,7 @@ def transform(
     limit: int | None = None,
     batch_size: int | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **settings: Unpack[TransformKeywords],
 ) -> Dataset:
     """The rows of `dataset`, with a column for each tap and, for a row that failed, the cause in `error`.
 
@@ -62,7 +64,7 @@ def transform(
     if model is None:
         raise UsageError("name a model, as in model='llava-hf/llava-1.5-7b-hf'")
     values = {"model": os.fspath(model), "limit": limit, "batch_size": batch_size, **settings}
-    with ray_logs(verbose):
+    with errors_name_keywords(), ray_logs(verbose):
         head = configured(dataset, ordered=True).limit(SAMPLE_ROWS).materialize()
         job = Job.check(head, os.devnull, taps, values)
         first_rows = head.take_batch(SAMPLE_ROWS, batch_format="pyarrow")

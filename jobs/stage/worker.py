@@ -16,6 +16,7 @@ from vlmtap.jobs.feeder import BatchOutcome
 from vlmtap.jobs.pipeline import JobCounts
 from vlmtap.jobs.stage.outputs import OutputColumns
 from vlmtap.jobs.stage.supervisor import StartedEngine, StartEngine, Supervisor
+from vlmtap.types.keyword_errors import errors_name_keywords
 from vlmtap.types.record import Failure
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ async def start_engine(plan: "EnginePlan", verbose: bool) -> StartedEngine:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if verbose else "ERROR")
     from vlmtap.actors.engine import Engine
 
-    return await Engine.start(plan, engines_on_node=engines_on_node(plan))
+    with errors_name_keywords():
+        return await Engine.start(plan, engines_on_node=engines_on_node(plan))
 
 
 class TransformActor:
@@ -60,7 +62,7 @@ class TransformActor:
             self._supervisor.close()
 
     def _count(self, rows: int, failures: list[Failure]) -> None:
-        with self._counting:
+        with self._counting, errors_name_keywords():
             self._job_counts.add(
                 BatchOutcome(rows - len(failures), len(failures), next(iter(failures), None))
             )

@@ -1,4 +1,4 @@
-"""`vlmtap.load`."""
+"""`vlmtap.load`, and the engine that it returns."""
 
 import os
 import weakref
@@ -15,8 +15,10 @@ from vlmtap.errors import RequestError, UsageError
 from vlmtap.local.requests import build_request, row_fields
 from vlmtap.local.results import OrderedResults
 from vlmtap.local.thread import EngineThread
+from vlmtap.types.keyword_errors import errors_name_keywords
+from vlmtap.types.keywords import LoadKeywords
 from vlmtap.types.record import Record
-from vlmtap.types.settings import EditSettings, EngineSettings, take_settings, validate
+from vlmtap.types.settings import EditSettings, EngineSettings, check_keywords, take_settings
 
 _BATCHES_AHEAD = 2
 
@@ -26,7 +28,7 @@ def load(
     *,
     taps: str | Sequence[str] | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **settings: Unpack[LoadKeywords],
 ) -> "LocalEngine":
     """Start an engine on this machine. `settings` are the model flags of `vlmtap serve`, such as `dtype`.
 
@@ -34,25 +36,26 @@ def load(
     and their `tensors`.
     """
     values = {name: value for name, value in settings.items() if value is not None}
-    edit_settings = take_settings(EditSettings, values)
-    values = {name: value for name, value in values.items() if name not in EditSettings.model_fields}
-    engine = validate(EngineSettings, values | {"model": os.fspath(model)}, UsageError)
-    if (engine.max_replicas or engine.replicas) > 1:
-        raise UsageError("load starts one engine; for replicas, use vlmtap.extract or `vlmtap serve`")
-    taps = [taps] if isinstance(taps, str) else taps
-    plan = plan_engine(
-        engine,
-        taps or None,
-        generate=not taps,
-        gpu=machine_has_gpus(),
-        edit_settings=edit_settings,
-        open_to_edits=True,
-    )
-    return LocalEngine(EngineThread(replace(plan, shares_gpu=True), verbose))
+    check_keywords(values, LoadKeywords.__annotations__)
+    with errors_name_keywords():
+        edit_settings = take_settings(EditSettings, values)
+        engine = take_settings(EngineSettings, values | {"model": os.fspath(model)})
+        if (engine.max_replicas or engine.replicas) > 1:
+            raise UsageError("load starts one engine; for replicas, use vlmtap.extract or `vlmtap serve`")
+        taps = [taps] if isinstance(taps, str) else taps
+        plan = plan_engine(
+            engine,
+            taps or None,
+            generate=not taps,
+            gpu=machine_has_gpus(),
+            edit_settings=edit_settings,
+            open_to_edits=True,
+        )
+        return LocalEngine(EngineThread(replace(plan, shares_gpu=True), verbose))
 
 
 class LocalEngine:
-    """Several threads may use it at once. Their requests share the engine's batch."""
+    """An engine in this process. Several threads may use it at once, and their requests share its batch."""
 
     def __init__(self, thread: EngineThread) -> None:
         self._thread, self._info = thread, thread.engine.info
@@ -61,25 +64,34 @@ class LocalEngine:
     def extract(
         self, image: GivenImage | None = None, *, images: Sequence[GivenImage] = (), **fields: Unpack[Fields]
     ) -> Record:
-        """An image is a path, an s3, http or data URL, bytes, pixels or `Embeddings`."""
-        return self._thread.run(
-            self._thread.engine.extract(
-                build_request({"image": image, "images": images, **fields}, self._info)
-            )
-        )
+        """Runs one request. An image is a path, an s3, http or data URL, bytes, pixels or `Embeddings`."""
+        with errors_name_keywords():
+            request = build_request({"image": image, "images": images, **fields}, self._info)
+            return self._thread.run(self._thread.engine.extract(request))
 
-    def map(self, rows: Iterable[Any], *, return_exceptions: bool = False, **defaults: Any) -> Iterator[Any]:
+    def map(
+        self,
+        rows: Iterable[Any],
+        *,
+        return_exceptions: bool = False,
+        image: GivenImage | None = None,
+        images: Sequence[GivenImage] | None = None,
+        **defaults: Unpack[Fields],
+    ) -> Iterator[Any]:
         """A record for each row, in order. A row is an image, or a dict of `extract`'s keywords.
 
-        A row that fails raises its `RequestError`, and the iterator can go on after it. With
-        `return_exceptions`, the error is yielded in the record's place.
+        The keywords apply to each row that lacks its own. A row that fails raises its `RequestError`,
+        and the iterator can go on after it. With `return_exceptions`, the error is yielded in the
+        record's place.
         """
         if isinstance(rows, str | bytes | os.PathLike | Mapping):
             raise UsageError("map takes an iterable of rows; for one row, use extract")
-        row_fields({}, defaults)
+        shared = {"image": image, "images": images, **defaults}
+        shared = {name: value for name, value in shared.items() if value is not None}
+        row_fields({}, shared)  # Refuse an unknown keyword before any row is read.
 
         read_ahead = _BATCHES_AHEAD * self._info.batch_size
-        return OrderedResults(iter(rows), partial(self._submit, defaults), read_ahead, return_exceptions)
+        return OrderedResults(iter(rows), partial(self._submit, shared), read_ahead, return_exceptions)
 
     def close(self) -> None:
         """End the engine's processes, and free their memory."""

@@ -6,6 +6,7 @@ from concurrent.futures import Future, wait
 from typing import Any, Self
 
 from vlmtap.errors import RequestError, UsageError
+from vlmtap.types.keyword_errors import with_keywords
 from vlmtap.types.record import Record
 
 Submit = Callable[[int, Any], tuple[str, "Future[Record]"]]
@@ -39,7 +40,7 @@ class OrderedResults:
         try:
             return future.result()
         except RequestError as error:
-            named = type(error)(f"row {name!r}: {error}")
+            named = type(error)(f"row {name!r}: {with_keywords(str(error))}")
         finally:
             self._running.popleft()
         if self._return_exceptions:

@@ -1,7 +1,8 @@
 """Every setting, defined once. The CLI's flags, YAML keys and Python arguments all come from here."""
 
+import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -26,7 +27,7 @@ class ModelSettings(Settings):
 
     model: str = Field(min_length=1, description="a Hugging Face name or a folder, of a model or an adapter")
     revision: str | None = Field(None, description="the model's branch, tag or commit")
-    dtype: Literal["auto"] | DType = Field(
+    dtype: Literal["auto", DType] = Field(
         "auto", description="auto is the checkpoint's, or float32 on a CPU without fast bfloat16"
     )
     processor_args: dict[str, Any] = Field({}, description="an argument of the image processor")
@@ -127,7 +128,7 @@ class EditSettings(Settings):
         return [edits] if isinstance(edits, str) else edits
 
     def loaded(self) -> "EditSettings":
-        """With the tensors that an edit names, as arrays, and no others."""
+        """Returns a copy in which the tensors that the edits name are arrays, and the others are gone."""
         return self.model_copy(
             update={"tensors": named_tensors(self.edits, self.tensors) if self.edits else {}}
         )
@@ -141,6 +142,11 @@ class SamplingSettings(Settings):
     stop: tuple[str, ...] = Field((), description="text that ends generation")
     seed: int = Field(0, ge=0, lt=2**63, description="with a row's id, seeds sampling and sampleK")
 
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_one(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
     @model_validator(mode="after")
     def _check_stop(self) -> Self:
         if "" in self.stop:
@@ -149,6 +155,33 @@ class SamplingSettings(Settings):
 
 
 SettingsT = TypeVar("SettingsT", bound=BaseModel)
+
+# What a value must be, by pydantic's type of error.
+_REQUIREMENTS = {
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "be a whole number"),
+    **dict.fromkeys(("float_type", "float_parsing"), "be a number"),
+    **dict.fromkeys(("bool_type", "bool_parsing"), "be true or false"),
+    **dict.fromkeys(("list_type", "tuple_type"), "be a list"),
+    "dict_type": "be a mapping from names to values",
+    "string_type": "be a string",
+    "path_type": "be a path",
+    "finite_number": "be a finite number",
+    "literal_error": "be {expected}",
+    "greater_than": "be more than {gt}",
+    "greater_than_equal": "be at least {ge}",
+    "less_than": "be less than {lt}",
+    "less_than_equal": "be at most {le}",
+    "string_too_long": "have at most {max_length} characters",
+    "too_long": "have at most {max_length} entries",
+}
+
+
+def check_keywords(names: Iterable[str], known: Collection[str]) -> None:
+    """Refuse the first of `names` that is not known, and suggest the closest one that is."""
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            raise UsageError(f"unknown setting {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
 
 
 def take_settings(kind: type[SettingsT], values: Mapping[str, Any]) -> SettingsT:
@@ -166,7 +199,21 @@ def validate(
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        reason = first["msg"].removeprefix("Value error, ")
-        raise error_type(" ".join((f"{where}: {reason}" if where else reason)[:500].split())) from None
+        raise error_type(" ".join(_describe(error.errors()[0])[:500].split())) from None
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    """Words one of pydantic's errors as a sentence about the setting."""
+    where, kind, limits = ".".join(map(str, error["loc"])), error["type"], error.get("ctx", {})
+    if limits.get("min_length") == 1:
+        return f"{where} cannot be empty"
+    if kind not in _REQUIREMENTS:
+        reason = error["msg"].removeprefix("Value error, ")
+        return f"{where}: {reason}" if where else reason
+    value, sentence = error["input"], f"{where} must {_REQUIREMENTS[kind].format_map(limits)}"
+    if "max_length" in limits:
+        return sentence
+    # What was meant as a string may be a secret, and any other kind of value may be huge.
+    is_shown = isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**64)
+    found = f"{value!r:.60}" if is_shown and kind != "string_type" else type(value).__name__
+    return f"{sentence}, not {found}"
