@@ -9,11 +9,14 @@ from vlmtap.deployments.batch import CALLS_PER_REPLICA
 from vlmtap.types.settings import EngineSettings
 
 _SHARD_CALLS = 4 * CALLS_PER_REPLICA
-"""Extra places on a service's replica, so that four jobs' shards cannot keep HTTP requests out."""
+"""Extra calls that a service's replica accepts, so that four jobs cannot keep HTTP requests out."""
 
 
 def scaling(settings: EngineSettings, http_batch: int | None) -> dict[str, Any]:
-    """Serve counts calls, and one of a job's calls is enough to fill a replica."""
+    """Returns Serve's scaling options. `http_batch` is the engine's batch size, or None for a job.
+
+    Serve counts calls and not rows, and one call of a job is enough to fill a replica.
+    """
     goal: dict[str, Any]
     if http_batch is None:
         calls = CALLS_PER_REPLICA  # Further calls wait with their feeder, where a new replica can get them.
@@ -29,6 +32,9 @@ def scaling(settings: EngineSettings, http_batch: int | None) -> dict[str, Any]:
 
 
 def while_batches_wait(now: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-    """Serve's own policy adds the running calls, which it counts too low once several feeders send them."""
+    """An autoscaling policy that adds replicas for the batches that are queued.
+
+    Serve's own policy also uses the number of running calls, which it undercounts with several feeders.
+    """
     wanted = len(now.running_replicas) + math.ceil(now.total_queued_requests / CALLS_PER_REPLICA)
     return max(wanted, now.target_num_replicas), {}

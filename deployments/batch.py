@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from vlmtap.store import ShardTarget
 
 CALLS_PER_REPLICA = 4
-"""A job keeps so many batches under way for each replica: one running, and the rest on their way."""
+"""The batches that a job keeps in flight for each replica: one runs while the others arrive."""
 SHARD_BYTES = 256 << 20
 SHARD_SECONDS = 120
 """A shard is closed at either limit, so a kill loses no more work than this."""
@@ -24,7 +24,7 @@ class ShardBatch:
     target: "ShardTarget"
     requests: tuple[Request, ...]
     divisible: bool = True
-    """If not, all of it is stored or none."""
+    """Whether the batch may be split into shards. If not, it is stored whole or not at all."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Activity:
     """What one replica is doing for a job."""
 
     rows: int
-    """Those that are done, in batches that are not."""
+    """The number of finished rows in batches that are still running."""
     waits_for: str
 
 
 @dataclass(frozen=True)
 class BatchResult:
-    """What became of a batch. Each of its requests is stored or has failed."""
+    """The result of a batch. Each of its requests is stored or has failed."""
 
     stored: int = 0
     failures: tuple[Failure, ...] = ()

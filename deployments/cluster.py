@@ -55,7 +55,7 @@ def connect(verbose: bool = False, new: bool = False) -> Iterator[None]:
 
 
 def _hub_token() -> dict[str, dict[str, str]] | None:
-    """The workers of a cluster that already runs do not inherit this process's variables."""
+    """Returns a runtime environment with HF_TOKEN, which a running cluster's workers do not inherit."""
     submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
     # Ray refuses a variable that `ray job submit` has set too.
     if "HF_TOKEN" not in os.environ or "HF_TOKEN" in submitted.get("env_vars", {}):
@@ -64,7 +64,7 @@ def _hub_token() -> dict[str, dict[str, str]] | None:
 
 
 def _init(**options: object) -> None:
-    """`ray.init`, less its native SIGTERM handler, which aborts a process that takes 3 s to clean up."""
+    """Calls `ray.init`, and removes its native SIGTERM handler, which aborts a clean-up after 3 s."""
     ours = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(**options)
@@ -134,7 +134,7 @@ def _private_cluster(logs: Mapping[str, object]) -> Iterator[None]:
 
 @contextmanager
 def _started(logs: Mapping[str, object]) -> Iterator[None]:
-    """One start of Ray. Its processes are ended afterwards, even if it fails."""
+    """Starts Ray once, and ends its processes afterwards, even if the start fails."""
     before = set(psutil.Process().children(recursive=True))
     started: set[psutil.Process] = set()
     try:

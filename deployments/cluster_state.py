@@ -1,4 +1,4 @@
-"""Small facts that must outlive the process that noted them."""
+"""A key-value store in Ray, for state that must survive the restart of a replica or a feeder."""
 
 import hashlib
 import pickle
@@ -12,7 +12,7 @@ _NAMESPACE = "vlmtap"
 
 @dataclass(frozen=True)
 class ClusterState:
-    """Kept by Ray's head. An actor could be killed along with the others when memory runs out."""
+    """The keys of one topic. Ray's head node holds them, since an actor can be killed for memory."""
 
     topic: str
 
@@ -27,7 +27,7 @@ class ClusterState:
         internal_kv._internal_kv_del(self._key(name), namespace=_NAMESPACE)
 
     def take_all(self) -> list[Any]:
-        """The values, which are then forgotten."""
+        """Returns every value and deletes them all."""
         keys = internal_kv._internal_kv_list(self._key(""), namespace=_NAMESPACE)
         values = [self.get(key.decode().removeprefix(self._key(""))) for key in keys]
         self.clear()
@@ -41,5 +41,5 @@ class ClusterState:
 
 
 def activity_state(store: str) -> ClusterState:
-    """Where each replica keeps saying what it does for the job that writes this store."""
+    """Returns the state in which replicas report their progress on the job that writes this store."""
     return ClusterState(f"activity {hashlib.sha256(store.encode()).hexdigest()}")

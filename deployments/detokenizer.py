@@ -1,4 +1,4 @@
-"""What a person needs to read a record: the text of its tokens, and where its patches lie."""
+"""Gives the page what it needs to show a record: each token's text, and where the patches lie."""
 
 import re
 from functools import cached_property
@@ -31,7 +31,7 @@ class Detokenizer:
 
 
 def token_texts(tokenizer: Any, token_ids: list[int]) -> list[str]:
-    """What each token adds to a running text. Bytes that are part of a character are surrogate escapes."""
+    """Returns the text that each token adds. Bytes of an incomplete character are surrogate escapes."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}

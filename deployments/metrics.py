@@ -1,4 +1,4 @@
-"""What an engine replica tells Prometheus. Ray exports it, with `ray_` before each name."""
+"""The Prometheus metrics of an engine replica. Ray exports them with `ray_` before each name."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600]
 
 
 def metrics_urls() -> list[str]:
-    """Each node exports the metrics of its own processes."""
+    """Returns the metrics URL of each node, which exports the metrics of its own processes."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     return [f"http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}/metrics" for node in nodes]
 
@@ -47,7 +47,7 @@ class EngineMetrics:
     async def measure(
         self, admission: AbstractAsyncContextManager[RunRequest], source: Caller
     ) -> AsyncIterator[RunRequest]:
-        """`Engine.admit`, with the row counted and timed."""
+        """Wraps `Engine.admit`, and counts and times the row."""
         tags = {"source": source}
 
         async def measured_run() -> Record:
@@ -82,7 +82,7 @@ class EngineMetrics:
             self._queued[source, stage] -= 1
 
     async def _report_queue(self) -> None:
-        """Ray exports a gauge once each time it is set, so a steady value would vanish."""
+        """Sets the queue gauges every second, because Ray exports a gauge only when it is set."""
         while True:
             for (source, stage), rows in self._queued.items():
                 self._queue.set(rows, {"source": source, "stage": stage})

@@ -1,4 +1,4 @@
-"""Asks the cluster's nodes what the driver's machine cannot know, and readies them for an engine's ranks."""
+"""Runs checks and preparations on the cluster's nodes, whose hardware may differ from the driver's."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -35,7 +35,7 @@ def cluster_has_gpus() -> bool:
 
 
 def cluster_runs_bfloat16(settings: ModelSettings, gpu: bool) -> bool:
-    """Whether every node that could hold an engine does. They are asked only if the dtype is left open."""
+    """Whether every node that could hold an engine supports bfloat16. Only `dtype=auto` asks them."""
     from vlmtap.actors.planning.hardware import runs_bfloat16  # imports torch
 
     if settings.dtype != "auto":
@@ -47,7 +47,7 @@ def cluster_runs_bfloat16(settings: ModelSettings, gpu: bool) -> bool:
 
 
 def materialise_for_ranks(checkpoint: "Checkpoint") -> None:
-    """For a replica whose ranks are in its placement group: each node converts and checks its own copy."""
+    """Has each node of the replica's placement group convert and check its own copy of the weights."""
     table = ray.util.placement_group_table(ray.util.get_current_placement_group())
     on_nodes(checkpoint.materialise, set(table["bundles_to_node_id"].values()))
 

@@ -39,7 +39,7 @@ def cluster_nodes() -> list[Node]:
 
 
 def place(plan: "EnginePlan", nodes: Sequence[Node]) -> Placement:
-    """A replica reserves no CPU: on a small machine it would starve the tasks that feed it."""
+    """Places the replicas. They reserve no CPU, which would starve their feeders on a small machine."""
     if plan.gpu:
         return _on_gpus(plan.ranks, plan.settings.replicas, nodes)
     return _on_cpus(plan.settings.max_replicas or plan.settings.replicas, nodes)

@@ -1,4 +1,4 @@
-"""Where Serve listens, and how it was started. Its public interface neither says nor sets all of that."""
+"""Reads and sets the addresses on which Serve listens, where its public interface cannot."""
 
 from contextlib import suppress
 from itertools import pairwise
@@ -20,7 +20,7 @@ def proxy_host() -> str | None:
 
 
 def cluster_started_by_serve_run() -> bool:
-    """For a Ray worker to call. If so, it has the environment of the shell that ran `serve run`."""
+    """Whether `serve run` started this worker's cluster, which then has that shell's environment."""
     for parent in psutil.Process().parents():
         with suppress(psutil.Error):  # It has ended, or is another user's.
             if ("serve", "run") in pairwise(Path(word).name for word in parent.cmdline()[:3]):
@@ -29,7 +29,10 @@ def cluster_started_by_serve_run() -> bool:
 
 
 def keep_to_loopback() -> None:
-    """For a replica's constructor to call, since Serve then opens a gRPC port on every interface."""
+    """Keeps a replica's gRPC port on loopback in a private cluster. Call it from the constructor.
+
+    Serve would otherwise open the port on every interface.
+    """
     address = ray.util.get_node_ip_address()
     if address in ("127.0.0.1", "::1"):
         local = build_address(address, 0)

@@ -1,4 +1,4 @@
-"""The errors with which Ray says that a replica is gone, in a user's words."""
+"""The errors that Ray raises when a replica is gone, and their causes in plain words."""
 
 from ray import exceptions
 

@@ -50,7 +50,7 @@ class EngineReplica:
             text = str(error) if isinstance(error, VlmtapError) else f"{type(error).__name__}: {error}"
             raise kind(" ".join(text.split())) from error
         self._retokenizer = Retokenizer(plan, self._engine.layout)
-        self._batches: dict[_ShardEngine, str] = {}
+        self._batches: dict[_MeasuredEngine, str] = {}
         self._reporting = asyncio.create_task(self._report_activity())
 
     async def describe(self) -> EngineInfo:
@@ -62,7 +62,7 @@ class EngineReplica:
             return await run()
 
     async def write_shard(self, batch: ShardBatch) -> BatchResult:
-        engine = _ShardEngine(self._engine, self._metrics)
+        engine = _MeasuredEngine(self._engine, self._metrics)
         self._batches[engine] = batch.target.url
         try:
             batch_result = await shard_writing.write_shard(engine, batch)
@@ -107,7 +107,7 @@ class EngineReplica:
 
 
 def engines_on_node(plan: EnginePlan) -> int:
-    """How many share this node's cores: on GPUs, as many as its cards can hold."""
+    """Returns how many engines share this node's cores. With GPUs, that is as many as they can hold."""
     nodes = cluster_nodes()
     if not plan.gpu:
         return math.ceil(plan.settings.replicas / len(nodes))
@@ -115,8 +115,8 @@ def engines_on_node(plan: EnginePlan) -> int:
     return min(max(gpus // plan.ranks, 1), plan.info.replicas)
 
 
-class _ShardEngine:
-    """The engine as one shard uses it, with its rows measured."""
+class _MeasuredEngine:
+    """Wraps the engine for one batch of a job, and counts and times the batch's rows."""
 
     def __init__(self, engine: Engine, metrics: EngineMetrics) -> None:
         self._engine, self._metrics = engine, metrics
@@ -130,10 +130,10 @@ class _ShardEngine:
     async def admit(self, request: Request) -> AsyncIterator[RunRequest]:
         async with self._metrics.measure(self._engine.admit(request), "job") as run:
 
-            async def noted_run() -> Record:
+            async def counted_run() -> Record:
                 record = await run()
                 self.last_capture = time.monotonic()
                 self.rows += 1
                 return record
 
-            yield noted_run
+            yield counted_run

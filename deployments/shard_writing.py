@@ -26,19 +26,23 @@ async def write_shard(engine: AdmittingEngine, batch: ShardBatch) -> BatchResult
     """Store every request that can be stored, or raise. Called again, it goes on after what it stored."""
     engine.check_health()  # a batch that finds the engine dead is not what killed it
     requests = await asyncio.to_thread(unstored, batch.target, batch.requests)
-    failures = await _fill(engine, _Shards(batch, requests), requests) if requests else []
+    failures = await _store_all(engine, _BatchWriter(batch, requests), requests) if requests else []
     return BatchResult(len(batch.requests) - len(failures), tuple(failures))
 
 
 def unstored(target: ShardTarget, requests: tuple[Request, ...]) -> tuple[Request, ...]:
-    """Each shard of a batch is named after the ids that were still to store, so each leads to the next."""
+    """Returns the requests of a batch that no shard holds yet.
+
+    A shard is named after the ids that were left when it began, so each stored shard gives the next one's
+    name.
+    """
     while requests and (stored := ShardWriter(target, [request.id for request in requests]).stored_ids()):
         requests = tuple(request for request in requests if request.id not in stored)
     return requests
 
 
-class _Shards:
-    """One batch's shards, one after another. Its methods block."""
+class _BatchWriter:
+    """Writes one batch's shards, one after another. Its methods block."""
 
     def __init__(self, batch: ShardBatch, requests: Sequence[Request]) -> None:
         self._batch = batch
@@ -66,7 +70,9 @@ class _Shards:
             self._writer.abort()
 
 
-async def _fill(engine: AdmittingEngine, shards: _Shards, requests: Sequence[Request]) -> list[Failure]:
+async def _store_all(
+    engine: AdmittingEngine, shards: _BatchWriter, requests: Sequence[Request]
+) -> list[Failure]:
     loop = asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, "shard")  # one thread, so that abort waits for a write in progress
     failures: list[Failure] = []

@@ -1,4 +1,4 @@
-"""Follows an application in Serve's status. Left alone, Serve retries a failed start for ever, in silence."""
+"""Monitors a Serve application, since Serve itself retries a failed start for ever, in silence."""
 
 import logging
 import re
@@ -19,7 +19,7 @@ POLL_EVERY_S = 0.5
 
 _RESTART_TRIES = 3
 """A restart may fail for a reason that passes, as when the dead engine still holds its GPU."""
-_LOOKS_TO_GIVE_UP = 10
+_POLLS_TO_GIVE_UP = 10
 _FAILED_START = re.compile(r"failed to start.*?Error:\n(.*)", re.DOTALL)
 _FRAME = '\n  File "'
 _EXCEPTION = re.compile(r"^([\w.<>]+)(?:: |$)(.*)", re.MULTILINE | re.DOTALL)
@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class AppStatus:
     running: int
-    """Engines that take requests."""
+    """The number of engines that take requests."""
     deployed: bool
     """Every replica of the application runs."""
     unhealthy: bool = False
@@ -45,7 +45,7 @@ class AppStatus:
 class StatusMonitor:
     def __init__(self, app: str) -> None:
         self._app = app
-        self._starts: dict[str, _Starts] = {}
+        self._starts: dict[str, _StartHistory] = {}
 
     def poll(self) -> AppStatus:
         try:
@@ -56,7 +56,7 @@ class StatusMonitor:
             gone = VlmtapError(f"the Serve application {self._app!r} was deleted; start it again")
             return AppStatus(0, False, failure=gone, unrecoverable=True, down=True)
         for name, deployment in status.deployments.items():
-            self._starts.setdefault(name, _Starts(name)).update(deployment)
+            self._starts.setdefault(name, _StartHistory(name)).update(deployment)
         running = self._starts[ENGINE].running if ENGINE in self._starts else 0
         unhealthy = status.status == "UNHEALTHY"
         failing = [starts for starts in self._starts.values() if starts.failure]
@@ -75,7 +75,7 @@ class StatusMonitor:
 def follow(app: str, until: threading.Event, needs_every_replica: bool) -> None:
     """Warn of each engine that stops or fails to start, and raise the cause once there is no way on."""
     monitor = StatusMonitor(app)
-    last, told = AppStatus(1, True), ""
+    last, last_warning = AppStatus(1, True), ""
     while not until.is_set():
         now = monitor.poll()
         if now.failure and now.unrecoverable and (now.down or needs_every_replica):
@@ -83,9 +83,9 @@ def follow(app: str, until: threading.Event, needs_every_replica: bool) -> None:
         if now.running < last.running and now.unhealthy:
             cause = engine_state(app).get("death") or "an engine's replica was lost"
             _log.warning("Starting another engine, because %s", cause)
-        if now.failure and str(now.failure) != told:
+        if now.failure and str(now.failure) != last_warning:
             _log.warning("Trying again, because %s", now.failure)
-        last, told = now, str(now.failure or "")
+        last, last_warning = now, str(now.failure or "")
         until.wait(POLL_EVERY_S)
 
 
@@ -94,24 +94,24 @@ def engine_handle(app: str) -> DeploymentHandle:
 
 
 def engine_state(app: str) -> ClusterState:
-    """Serve's status does not say why a health check failed, so the replica notes it as `death`."""
+    """Returns the state in which a replica records, under `death`, why its health check failed."""
     return ClusterState(f"engines of {app}")
 
 
-class _Starts:
+class _StartHistory:
     """One deployment's failed starts since its last good one."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._reports: set[str] = set()
         self._last_report = ""
-        self._looks_without_replicas = 0
+        self._polls_without_replicas = 0
         self.running = 0
         self.failure: VlmtapError | None = None
 
     @property
     def unrecoverable(self) -> bool:
-        serve_gave_up = self._looks_without_replicas >= _LOOKS_TO_GIVE_UP
+        serve_gave_up = self._polls_without_replicas >= _POLLS_TO_GIVE_UP
         return isinstance(self.failure, UsageError) or len(self._reports) >= _RESTART_TRIES or serve_gave_up
 
     def update(self, status: DeploymentStatusOverview) -> None:
@@ -124,11 +124,11 @@ class _Starts:
             self._last_report = found[1]
             self._reports.add(found[1])
             self.failure = _start_error(self._name, found[1])
-        self._looks_without_replicas = 0 if status.replica_states else self._looks_without_replicas + 1
+        self._polls_without_replicas = 0 if status.replica_states else self._polls_without_replicas + 1
 
 
 def _start_error(deployment: str, report: str) -> VlmtapError:
-    """Serve keeps only text: the constructor's traceback, or Ray's word that its process died."""
+    """Rebuilds an error from Serve's report, which is a traceback or says that the process died."""
     kind, cause = VlmtapError, report
     if _FRAME in report and (found := _EXCEPTION.search(report, report.rindex(_FRAME))):
         name, cause = found[1], found[2].strip() or found[1]

@@ -32,7 +32,7 @@ class TokenizerOptions:
 
 
 class Retokenizer:
-    """Applies those options. It works on text alone, and asks `lay_out` where a prompt's images lie."""
+    """Applies `TokenizerOptions` to a prompt. `lay_out` tells it which tokens belong to images."""
 
     def __init__(self, plan: EnginePlan, lay_out: Callable[[Request], Awaitable[PromptLayout]]) -> None:
         self._plan, self._lay_out = plan, lay_out

@@ -1,4 +1,4 @@
-"""`--add-taps`: a job whose rows are those of a store, and whose features go beside that store's."""
+"""Helps a job with `--add-taps`, which runs a store's rows again and stores more taps beside them."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ _IN_THE_PROMPT = ("last", "prompt", "image", "text", "answer", *IMAGE_SELECTIONS
 
 
 def see_only_the_prompt(taps: Sequence[str]) -> bool:
-    """Whether these taps are certain to be the same with nothing generated."""
+    """Whether the taps read only the prompt, so that generating tokens cannot change them."""
 
     def in_prompt(selections: Sequence[Selection]) -> bool:
         return any(first in _IN_THE_PROMPT for first in selections[:1])
@@ -42,7 +42,7 @@ def write_session(url: str, manifest: Manifest, adding: bool) -> Iterator[WriteS
 
 
 def summary_of_addition(summary: Summary, session: AdditionSession) -> Summary:
-    """Rejected rows have failed. A run that was killed may have stored some of them."""
+    """Counts the rows that the session rejected as failed. An earlier run may have stored some of them."""
     rejected = len(session.rejected)
     of_this_run = min(rejected, summary.stored)
     skipped = Counter(summary.skipped_rows) - Counter({ALREADY_STORED: rejected - of_this_run})

@@ -1,4 +1,7 @@
-"""The digest of a corpus's row, as far as it is known without fetching an image."""
+"""Computes the digest of a corpus's row without fetching its images.
+
+A store keeps the digest, so that a later run can tell whether the row has changed.
+"""
 
 import json
 import os
@@ -23,12 +26,15 @@ Loader = Callable[[pa.Table], tuple[Sequence[Request], Sequence[Failure]]]
 _THREADS = 32
 _CLIP_BOUNDS = ("start", "end")
 
-_Status = tuple[int | None, str | None]
+_FileStatus = tuple[int | None, str | None]
 """A file's size, and its modification time or ETag."""
 
 
 def load_with_digests(load: Loader, rows: pa.Table) -> tuple[list[Request], Sequence[Failure]]:
-    """The digests come first: a file that is edited meanwhile then looks changed, and is hashed again."""
+    """Loads the rows as requests that carry their digests.
+
+    The digests are computed first, so that a file that is edited in between looks changed to the next run.
+    """
     readable = rows.filter(rows["error"].is_null()).to_pylist()
     digests = {row["id"]: str(digest) for row, digest in zip(readable, row_digests(readable), strict=True)}
     requests, failures = load(rows)
@@ -36,7 +42,7 @@ def load_with_digests(load: Loader, rows: pa.Table) -> tuple[list[Request], Sequ
 
 
 def row_digests(rows: Sequence[dict[str, Any]]) -> list[RowDigest]:
-    """The parts `content` and `pixels` are left unknown. An engine's preparer supplies them."""
+    """Returns a digest for each row, without `content` and `pixels`, which a preparer fills in later."""
     status = cache(_status)  # Many rows may lie in one archive, or ask about one image.
     unlisted = {blob["location"] for row in rows for blob in row["images"] if _needs_status(blob)}
     if remote := [location for location in unlisted if b"://" in location]:
@@ -45,7 +51,7 @@ def row_digests(rows: Sequence[dict[str, Any]]) -> list[RowDigest]:
     return [_row_digest(row, status) for row in rows]
 
 
-def _row_digest(row: dict[str, Any], status: Callable[[bytes], _Status]) -> RowDigest:
+def _row_digest(row: dict[str, Any], status: Callable[[bytes], _FileStatus]) -> RowDigest:
     blobs = row["images"]
     turns = None if row["messages"] is None else json.loads(row["messages"])
     text = [row["prompt"], turns, row["answer"], len(blobs)]
@@ -72,7 +78,7 @@ def _needs_status(blob: dict[str, Any]) -> bool:
     return blob["data"] is None and not listed and not is_url(os.fsdecode(blob["location"]))
 
 
-def _status(location: bytes) -> _Status:
+def _status(location: bytes) -> _FileStatus:
     try:
         found = stat(os.fsdecode(location))
     except VlmtapError:  # The file is then fetched, and that reports the cause.
@@ -80,7 +86,7 @@ def _status(location: bytes) -> _Status:
     return (found.size, found.version) if found else (None, None)
 
 
-def _listed_status(blob: dict[str, Any]) -> _Status:
+def _listed_status(blob: dict[str, Any]) -> _FileStatus:
     if blob["data"] is not None:
         return len(blob["data"]), blake3.blake3(blob["data"]).hexdigest()
     if is_url(os.fsdecode(blob["location"])):
@@ -89,7 +95,7 @@ def _listed_status(blob: dict[str, Any]) -> _Status:
 
 
 def _version(blob: dict[str, Any], size: int | None, version: str | None) -> list[object] | None:
-    """It includes the file's place, because two files can have one size and one modification time."""
+    """Identifies a file's content. Its path counts, because two files can share a size and a time."""
     if version is None:
         return None
     place = None if blob["data"] is not None else without_credentials(os.fsdecode(blob["location"]))
@@ -97,7 +103,7 @@ def _version(blob: dict[str, Any], size: int | None, version: str | None) -> lis
 
 
 def _file_name(blob: dict[str, Any]) -> str | None:
-    """Without the folder, which changes when a corpus moves, or a URL's query."""
+    """Returns the file's name without its folder or a URL's query, which change when a corpus moves."""
     if blob["location"] is None or blob["offset"] is not None:
         return None
     location = os.fsdecode(blob["location"])

@@ -1,4 +1,4 @@
-"""The Serve application that a job feeds: one of its own, or one that is already running."""
+"""Starts, finds and watches the Serve application that a job feeds: its own, or a running service."""
 
 import hashlib
 import secrets
@@ -24,7 +24,7 @@ from vlmtap.types.request import Request
 
 _JOB_PREFIX = "vlmtap-job-"
 _ANSWER_TIMEOUT_S = 900
-_LAST_LOOK_S = 10
+_JOIN_TIMEOUT_S = 10
 
 
 def describe_service(app: str) -> EngineInfo:
@@ -33,16 +33,16 @@ def describe_service(app: str) -> EngineInfo:
     if app not in services:
         hint = f"it has {', '.join(services)}" if services else "set RAY_ADDRESS to the service's cluster"
         raise UsageError(f"the Ray cluster has no vlmtap service named {app!r}; {hint}")
-    return _ask(app, lambda engine: engine.describe.remote())
+    return _call_replica(app, lambda engine: engine.describe.remote())
 
 
 def prepared_input(app: str, request: Request) -> PreparedInput:
-    """What the application's engine makes of a request. The model does not run."""
-    return _ask(app, lambda engine: engine.prepared_input.remote(request))
+    """Has the application's engine preprocess a request, without running the model."""
+    return _call_replica(app, lambda engine: engine.prepared_input.remote(request))
 
 
-def _ask(app: str, call: Callable[[DeploymentHandle], Any]) -> Any:
-    """The answer of any one replica, waiting for one that is being replaced."""
+def _call_replica(app: str, call: Callable[[DeploymentHandle], Any]) -> Any:
+    """Calls any one replica and returns its answer. It waits while a replica is being replaced."""
     monitor, deadline = StatusMonitor(app), time.monotonic() + _ANSWER_TIMEOUT_S
     response = call(engine_handle(app))
     while time.monotonic() < deadline:
@@ -81,7 +81,7 @@ def watched(app: str, stop: Callable[[VlmtapError], None]) -> Iterator[None]:
         yield
     finally:
         done.set()
-        thread.join(_LAST_LOOK_S)
+        thread.join(_JOIN_TIMEOUT_S)
 
 
 def delete_leftovers(output: str) -> None:

@@ -1,4 +1,4 @@
-"""The extraction job, from arguments to summary."""
+"""Runs an extraction job: plans it, finds the rows to store, feeds the engines and reports."""
 
 import logging
 import os
@@ -79,7 +79,7 @@ def extract(
 
 
 def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) -> Summary:
-    """Report progress on `console`. `log` is where the caller keeps everything else."""
+    """Runs the job, and reports progress on `console`. `log` names the caller's file for other output."""
     check_writable(job.output)
     job = job.continuing()
     with (
@@ -94,7 +94,7 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
         backlog = _backlog(job, session, console)
         say(describe_corpus(job, backlog.rows), *default_tap_note(job, info), sep="\n")
         to_redo = backlog.changed.count if job.settings.redo_changed else 0
-        run = _Run(job, session, backlog, console)
+        run = _EnginePhase(job, session, backlog, console)
         if rows := backlog.pending.count + to_redo:
             say(describe_first_prompt(job, plan))
             with _engines(job, plan, rows, console) as app:
@@ -134,7 +134,7 @@ def _backlog(job: Job, session: WriteSession, console: TextIO) -> Backlog:
     return backlog
 
 
-class _Run:
+class _EnginePhase:
     """The part of a job that needs its engines, and the counts of what they did."""
 
     def __init__(self, job: Job, session: WriteSession, backlog: Backlog, console: TextIO) -> None:
@@ -236,7 +236,10 @@ def _left_undone(job: Job, backlog: Backlog, redone: JobCounts | None = None) ->
 
 @contextmanager
 def planned(job: Job, verbose: bool) -> "Iterator[tuple[Job, EnginePlan | None, EngineInfo]]":
-    """Join the cluster and say what the job's engines are. A service has no plan: it runs already."""
+    """Joins the cluster, and yields the job with its engine's plan and description.
+
+    The plan is None for a job on a service, whose engines are running already.
+    """
     # Planning comes first so that a mistake is refused before Ray starts.
     plan = None if job.settings.service else job.plan(machine_has_gpus())
     with connect(verbose=verbose), plain_errors():

@@ -33,20 +33,20 @@ _SCHEMA = pa.schema(
 SHARD_INPUT_BYTES = 256 << 20
 """A batch whose image files are larger than this is cut into several shards."""
 STOP = "stop"
-"""The note that holds the error with which the job must end."""
+"""The key in the cluster's state under which the driver puts an error that must end the job."""
 
 _ROWS_PER_LOAD = 32
-_PATIENCE_S = 1800
-_PATIENCE_PER_ROW_S = 60
+_RETRY_S = 1800
+_RETRY_PER_ROW_S = 60
 _LONGEST_PAUSE_S = 10
-_READ_NOTES_EVERY_S = 2
+_CHECK_STOP_EVERY_S = 2
 _DEATHS_TO_STOP = 4
 _FEEDER_DEATH = "its process crashed or was killed, as when memory runs out"
 
 
 @dataclass(frozen=True)
 class BatchOutcome:
-    """What became of one batch of rows."""
+    """The result of one batch of rows, which a feeder returns to the driver."""
 
     stored: int = 0
     failed: int = 0
@@ -79,10 +79,14 @@ class BatchOutcome:
 
 
 class Feeder:
-    """Feeders run side by side, so a crash says nothing about whose row caused it.
+    """Loads batches of rows and sends them to the engines, with retries.
 
-    They hand such rows back as suspects. A feeder that runs `alone` bisects them and records the culprit.
-    Ray runs a dead feeder's calls again and does not say so, so each call leaves a note while it runs.
+    Several feeders run at once, so a crash does not show whose row caused it. They return the rows of a
+    crashed batch as suspects. Later, one feeder runs `alone`, bisects those batches and records the row to
+    blame.
+
+    Ray silently runs a dead feeder's calls again. To notice that, each call keeps a counter in the cluster's
+    state while it runs.
     """
 
     def __init__(
@@ -108,12 +112,12 @@ class Feeder:
         return outcome.as_row(rows.schema)
 
     def feed(self, rows: pa.Table) -> BatchOutcome:
-        with self._noting("batch", rows["id"].to_pylist()) as deadly:
-            if not deadly:
+        with self._counting_deaths("batch", rows["id"].to_pylist()) as kills_feeders:
+            if not kills_feeders:
                 return self._feed(rows, self._load)
             if self._alone:
-                return self._feed(rows, self._load_singly)
-            # Whole, so that it is cut into the same shards again: the engine may have stored some.
+                return self._feed(rows, self._load_row_by_row)
+            # Return the whole batch, so that it is split as before: some shards may be stored.
             return BatchOutcome(suspects=rows, crash=_FEEDER_DEATH, victim="a feeder")
 
     def _feed(self, rows: pa.Table, load: Loader) -> BatchOutcome:
@@ -137,22 +141,22 @@ class Feeder:
         )
 
     @contextmanager
-    def _noting(self, work: str, ids: Sequence[str], most: int = CRASHES_TO_BLAME) -> Iterator[bool]:
-        """Yields whether `most` feeders have died in this block with these rows."""
+    def _counting_deaths(self, work: str, ids: Sequence[str], most: int = CRASHES_TO_BLAME) -> Iterator[bool]:
+        """Counts attempts that never left this block. Yields whether these rows have had `most` of them."""
         name = f"{work} {hashlib.blake2b(repr(ids).encode(), digest_size=16).hexdigest()}"
         deaths = self._cluster_state.get(name) or 0
         self._cluster_state.put(name, deaths + 1)
         yield deaths >= most
-        # A culprit's note stays, since another row may yet make Ray run this batch again.
+        # Keep the counter of rows that kill a feeder, since Ray may run this batch again.
         if deaths < most:
             self._cluster_state.delete(name)
 
-    def _load_singly(self, rows: pa.Table) -> tuple[list[Request], list[Failure]]:
+    def _load_row_by_row(self, rows: pa.Table) -> tuple[list[Request], list[Failure]]:
         requests: list[Request] = []
         failures: list[Failure] = []
         for index, row in enumerate(rows["id"].to_pylist()):
-            with self._noting("row", [row]) as deadly:
-                if not deadly:
+            with self._counting_deaths("row", [row]) as kills_feeders:
+                if not kills_feeders:
                     loaded, unreadable = self._load(rows.slice(index, 1))
                     requests += loaded
                     failures += unreadable
@@ -162,8 +166,10 @@ class Feeder:
         return requests, failures
 
     def _send_alone(self, requests: tuple[Request, ...]) -> BatchResult:
-        with self._noting("shard", [request.id for request in requests], _DEATHS_TO_STOP) as deadly:
-            if deadly:
+        with self._counting_deaths(
+            "shard", [request.id for request in requests], _DEATHS_TO_STOP
+        ) as kills_feeders:
+            if kills_feeders:
                 raise VlmtapError(
                     f"stopped because a feeder dies each time it sends one shard: {_FEEDER_DEATH}; "
                     "free some memory, or lower --batch-size, then run the same command to resume"
@@ -181,7 +187,7 @@ class Feeder:
     def _send(self, requests: tuple[Request, ...], crashes_allowed: int) -> BatchResult:
         if not requests:
             return BatchResult()
-        retry_seconds = _PATIENCE_S + _PATIENCE_PER_ROW_S * len(requests)
+        retry_seconds = _RETRY_S + _RETRY_PER_ROW_S * len(requests)
         deadline = time.monotonic() + retry_seconds
         pause, reason = 0.25, ""
         while (time_left := deadline - time.monotonic()) > 0:
@@ -201,7 +207,7 @@ class Feeder:
         )
 
     def _call(self, batch: ShardBatch, timeout_s: float) -> BatchResult:
-        """One attempt, with Ray's errors turned into ours."""
+        """Sends the batch once, and turns Ray's errors into vlmtap's."""
         self._check_stop()
         known_kills = set(self._memory_kills)
         response = self._engine.write_shard.remote(batch)
@@ -224,7 +230,7 @@ class Feeder:
     def _wait(self, response: DeploymentResponse, deadline: float) -> BatchResult:
         while True:
             try:
-                return response.result(timeout_s=_READ_NOTES_EVERY_S)
+                return response.result(timeout_s=_CHECK_STOP_EVERY_S)
             except TimeoutError as error:
                 if isinstance(error, RayTaskError):
                     raise

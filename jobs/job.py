@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from vlmtap.actors.planning.plan import EnginePlan
     from vlmtap.jobs.digests import Loader
 
-_KINDS = (
+_SETTINGS_CLASSES = (
     JobSettings,
     CorpusSettings,
     PromptSettings,
@@ -49,7 +49,7 @@ _KINDS = (
     EditSettings,
     EngineSettings,
 )
-SETTING_NAMES = tuple(name for kind in _KINDS for name in kind.model_fields)
+SETTING_NAMES = tuple(name for kind in _SETTINGS_CLASSES for name in kind.model_fields)
 
 _RECORDED_PACKAGES = ("vlmtap", "vllm", "transformers", "torch", "pillow")
 _MODEL_CHANGING_ARGS = ("quantization", "quantization_config", "kv_cache_dtype", "disable_sliding_window")
@@ -67,14 +67,14 @@ class Job:
     engine: EngineSettings | None
     """None when the job takes whichever model its service runs."""
     recorded: dict[str, Any] | None = None
-    """The settings of the store or service whose hub commits the job keeps."""
+    """The recorded settings of the job's store or service. The job keeps their hub commits."""
     bfloat16: bool = True
-    """Whether the engines' devices run it."""
+    """Whether the engines' devices support bfloat16."""
     edit_settings: EditSettings = field(default_factory=EditSettings)
     ungenerated: int = 0
-    """The `max_new_tokens` of the store, where the taps that are added to it need none generated."""
+    """The store's `max_new_tokens`, if the job adds taps that need no generated tokens."""
     named_taps: bool = True
-    """False if the model's default is to take the place of `taps`."""
+    """False if the user named no tap. The model's default tap then replaces `taps`."""
     frame_settings: FrameSettings | None = None
     """Set if the corpus is one of videos."""
 
@@ -130,7 +130,7 @@ class Job:
         return self if self.named_taps else replace(self, taps=(info.catalog.default_tap,))
 
     def continuing(self) -> "Job":
-        """The job, fitted to the store that an earlier run left."""
+        """Returns the job adapted to the store that an earlier run left, if there is one."""
         if (stored := read_manifest(open_location(self.output))) is None:
             if self.settings.add_taps:
                 raise UsageError(f"{self.output} is not a store to add taps to; drop --add-taps to make one")
@@ -148,7 +148,7 @@ class Job:
         return job if self.settings.service else job.following(stored.settings | {"branch": stored.branch})
 
     def following(self, recorded: dict[str, Any]) -> "Job":
-        """The job, with the dtype and the hub commits that it left open taken from `recorded`."""
+        """Returns the job with the dtype and hub commits of `recorded`, where the user chose none."""
         engine = self.engine
         if engine is not None and engine.dtype == "auto":
             engine = engine.model_copy(update={"dtype": recorded.get("dtype", "auto")})
@@ -172,13 +172,16 @@ class Job:
         return plan
 
     def check_edits(self, info: EngineInfo) -> None:
-        """Or every row would fail for the same reason."""
+        """Refuse a wrong edit now, since it would fail every row for the same reason."""
         info.catalog.bind_edits(
             self.edit_settings.edits, self.edit_settings.tensors, self.sampling.max_new_tokens
         )
 
     def compiled_if_worthwhile(self, plan: "EnginePlan", rows: int) -> "EnginePlan":
-        """On a CPU, compiling takes minutes. It gains a third in bfloat16, and far less in float32."""
+        """Returns a plan for a compiled engine if a CPU job is long enough to gain from it.
+
+        Compiling takes minutes on a CPU. It gains a third in bfloat16, and far less in float32.
+        """
         args = plan.settings.engine_args
         repaid = rows >= _ROWS_THAT_REPAY_COMPILING and plan.info.catalog.dtype == "bfloat16"
         if plan.gpu or "enforce_eager" in args or not repaid:
@@ -208,7 +211,10 @@ class Job:
             )
 
     def loader(self) -> "Loader":
-        """A service may run where the corpus cannot be reached, so it gets the files' bytes."""
+        """Returns the function that turns rows into requests.
+
+        A service gets each file's bytes instead of its path, because it may not be able to reach the corpus.
+        """
         return partial(
             rows_to_requests,
             refer=self.settings.service is None,

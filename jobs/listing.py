@@ -25,7 +25,7 @@ _IDS = pa.schema({"id": pa.string()})
 class CorpusListing:
     rows: Dataset
     count: int
-    """Of the rows within the job's limit."""
+    """The number of rows within the job's limit."""
     has_more: bool
     """Whether `rows` may go on past the limit."""
 
@@ -68,13 +68,13 @@ def list_corpus(
 
 
 def first_rows(rows: Dataset, limit: int | None) -> Dataset:
-    """The same rows on every run, whichever read task finishes first."""
+    """Returns the first `limit` rows, which are the same on every run whichever read task ends first."""
     return configured(rows) if limit is None else configured(rows, ordered=True).limit(limit)
 
 
 @ray.remote(num_cpus=0)
 def _ids_of(block: pa.Table) -> pa.Table:
-    """Runs where the block lies, so that the driver's memory does not grow with the rows."""
+    """Returns a block's ids. It is a Ray task, so that the rows never pass through the driver."""
     return block.select(["id"])
 
 

@@ -1,4 +1,4 @@
-"""The Ray Data pipeline that drives pending rows through the engines, and the tally of what comes back."""
+"""The Ray Data pipeline that sends pending rows to the engines, and counts the results."""
 
 import math
 import secrets
@@ -24,11 +24,11 @@ from vlmtap.types.engine_info import EngineInfo
 from vlmtap.types.record import Failure
 
 ROWS_BEFORE_JUDGING = 200
-"""The share of failed rows means little before this many have run."""
+"""A job checks its share of failed rows only after this many rows."""
 
 _MOST_ENGINE_BATCHES = 64
 _BATCHES_PER_REPLICA = 8
-"""With fewer, the replica that finishes first would stand idle for long."""
+"""Each replica gets at least this many batches, so that none is idle for long at the end."""
 
 
 @dataclass
@@ -97,7 +97,7 @@ class FeederPipeline:
                 with closing(self._outcomes(batches, feeders, cluster_state, alone=False)) as outcomes:
                     drain(outcomes)
                 if job_counts.suspects:
-                    # Each stays a batch. Regrouped, rows that are already in a shard would be stored twice.
+                    # Keep the batches as they were, or rows that are in a shard would be stored twice.
                     suspects = configured(ray.data.from_arrow_refs(job_counts.suspects))
                     with closing(self._outcomes(suspects, 1, cluster_state, alone=True)) as outcomes:
                         drain(outcomes)
@@ -105,7 +105,10 @@ class FeederPipeline:
             cluster_state.clear()
 
     def _default_size(self, pending: int) -> int:
-        """A shard's worth of pooled rows. A replica cuts a batch that proves larger, or slower."""
+        """Returns a batch size that fills one shard with pooled rows.
+
+        A replica splits a batch that turns out larger or slower than that.
+        """
         batch, replicas = self.info.batch_size, self.info.replicas
         row_bytes = sum(4 * column.width for column in self.target.manifest.columns)
         size = min(SHARD_BYTES // row_bytes, _MOST_ENGINE_BATCHES * batch)
@@ -142,6 +145,6 @@ class FeederPipeline:
 
 
 def _feeder_cpus(feeders: int) -> float:
-    """Feeders must leave a whole CPU for the read tasks, or those never run and the job hangs."""
+    """Returns each feeder's CPU share. They leave one CPU for the read tasks, or the job would hang."""
     spare = max(0.0, ray.available_resources().get("CPU", 0) - 1)
     return math.floor(100 * min(0.25, spare / (2 * feeders))) / 100

@@ -1,4 +1,4 @@
-"""What a job would store, worked out from a few rows and no weights."""
+"""`--dry-run`: estimates what a job would store, from its first rows and without weights."""
 
 from dataclasses import dataclass
 from statistics import fmean
@@ -21,7 +21,7 @@ from vlmtap.types.record import Column
 class ColumnSize:
     column: Column
     row_counts: list[int] | None
-    """Feature rows in each sampled request. None if only the engine can count them."""
+    """The number of feature rows in each sampled request. None if only the engine can count them."""
 
     @property
     def shape(self) -> str:

@@ -1,4 +1,4 @@
-"""Keeps a job's progress line moving between receipts, and says what the job waits for."""
+"""Updates a job's progress bar while batches are running, and shows what the job waits for."""
 
 import threading
 from collections import Counter, deque
@@ -10,14 +10,14 @@ from tqdm import tqdm
 from vlmtap.deployments.batch import Activity
 from vlmtap.jobs.pipeline import JobCounts
 
-_LOOK_EVERY_S = 2
-_LOOKS_REMEMBERED = 5
+_POLL_EVERY_S = 2
+_POLLS_REMEMBERED = 5
 
 
 class Progress:
     def __init__(self, bar: tqdm, job_counts: JobCounts, activities: Callable[[], list[Activity]]) -> None:
         self._bar, self._job_counts, self._activities = bar, job_counts, activities
-        self._waits: deque[list[str]] = deque(maxlen=_LOOKS_REMEMBERED)
+        self._waits: deque[list[str]] = deque(maxlen=_POLLS_REMEMBERED)
         self._lock = threading.Lock()
 
     @contextmanager
@@ -25,8 +25,8 @@ class Progress:
         done = threading.Event()
 
         def follow() -> None:
-            while not done.wait(_LOOK_EVERY_S):
-                self.look()
+            while not done.wait(_POLL_EVERY_S):
+                self.poll()
 
         threading.Thread(target=follow, name="progress", daemon=True).start()
         try:
@@ -34,8 +34,8 @@ class Progress:
         finally:
             done.set()
 
-    def look(self) -> None:
-        # Read first: a batch that is in the tally has left its replica's count.
+    def poll(self) -> None:
+        # Read the totals first, so that a batch that ends in between is not counted twice.
         settled = self._job_counts.stored + self._job_counts.failed
         activities = self._activities()
         self._waits.append([activity.waits_for for activity in activities] or ["input"])
@@ -46,7 +46,7 @@ class Progress:
 
     def _show(self, rows: int) -> None:
         with self._lock:
-            waits = Counter(cause for look in list(self._waits) for cause in look).most_common(1)
+            waits = Counter(cause for poll in list(self._waits) for cause in poll).most_common(1)
             remarks = [f"{self._job_counts.failed:,} failed"] * bool(self._job_counts.failed)
             self._bar.set_postfix_str(
                 ", ".join(remarks + [f"waits for {cause}" for cause, _ in waits]), False

@@ -11,7 +11,7 @@ from vlmtap.errors import VlmtapError
 
 
 def configured(dataset: Dataset, ordered: bool = False) -> Dataset:
-    """A copy with the job's execution settings. The caller's own dataset keeps its own."""
+    """Returns a copy with the job's execution settings, and leaves the caller's dataset unchanged."""
     dataset = Dataset.copy(dataset, _deep_copy=True)
     context = dataset.context
     context.enable_progress_bars = False
@@ -44,7 +44,7 @@ def plain_errors() -> Iterator[None]:
 
 @contextmanager
 def ray_logs(verbose: bool) -> Iterator[None]:
-    """Ray Data and Serve log to the console whatever level `ray.init` was given."""
+    """Silences Ray Data and Serve unless `verbose`. They ignore the level that `ray.init` was given."""
     loggers = [] if verbose else [logging.getLogger(name) for name in ("ray.data", "ray.serve")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:

@@ -53,7 +53,7 @@ def rows_to_requests(
                     images.append(ImageFile(blob))
                 else:
                     data, stage = fetch(blob), "decode"
-                    images += _unpacked(blob, data)
+                    images += _images_in(blob, data)
                     stage = "read"
             if frame_settings and images:
                 images = [_video(images, row)]
@@ -74,17 +74,17 @@ def rows_to_requests(
         except (VlmtapError, ValueError, TypeError) as error:
             return Failure(row["id"], stage, unicode_text(str(error)))
 
-    def waits(fields: dict[str, Any]) -> bool:
+    def needs_fetch(fields: dict[str, Any]) -> bool:
         return fields["data"] is None and not (refer and _is_plain_file(fields))
 
     with ThreadPoolExecutor(_FETCH_THREADS) as threads:
-        drafts = [
+        pending = [
             threads.submit(build_request, row).result
-            if any(map(waits, row["images"] or ()))
+            if any(map(needs_fetch, row["images"] or ()))
             else partial(build_request, row)
             for row in batch.to_pylist()
         ]
-        results = [finish() for finish in drafts]
+        results = [finish() for finish in pending]
     return [x for x in results if isinstance(x, Request)], [x for x in results if isinstance(x, Failure)]
 
 
@@ -92,7 +92,7 @@ def _is_plain_file(fields: dict[str, Any]) -> bool:
     return all(fields[name] is None for name in ("data", "embeddings", "dtype"))
 
 
-def _unpacked(blob: Any, data: bytes) -> list[Image]:
+def _images_in(blob: Any, data: bytes) -> list[Image]:
     if "embeddings" in blob:
         from vlmtap.corpus.rows.embeddings import load_embeddings  # torch takes seconds to import
 
@@ -114,7 +114,7 @@ def _with_prompt(settings: PromptSettings, prompt: str | None) -> PromptSettings
 
 
 def group_by_image(rows: pa.Table) -> pa.Table:
-    """Images keep the order in which they first appear in this block of rows."""
+    """Puts rows with the same images side by side, so that they can share the engine's caches."""
     if not len(rows) or all(rows[name].null_count == len(rows) for name in _TEXT_COLUMNS):
         return rows
     groups: dict[int, list[int]] = {}

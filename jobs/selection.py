@@ -20,7 +20,7 @@ from vlmtap.store.format.row_digest import DIGEST_LENGTH
 from vlmtap.store.format.scratch import ScratchDatabase
 
 KEYS_PER_PART = 1 << 18
-"""The driver holds one part at a time."""
+"""The keys are split into parts of this size, and the driver holds one part at a time."""
 
 _KEY = np.dtype("S16")
 _DIGEST = np.dtype(f"V{DIGEST_LENGTH // 2}")
@@ -32,7 +32,7 @@ class RowSelection:
     listing: CorpusListing
     count: int
     parts: list[ray.ObjectRef] | None
-    """Each is sorted keys, and their digests or None. With no list, the selection is the whole listing."""
+    """Each part holds sorted keys, and their digests or None. If this is None, every row is selected."""
 
     def rows(self) -> Dataset:
         if self.parts is None:
@@ -45,7 +45,10 @@ class RowSelection:
 def select_rows(
     listing: CorpusListing, scratch: ScratchDatabase, table: str, with_digests: bool = False
 ) -> RowSelection:
-    """`table` has distinct ids of the listing. Its column `digest` can come along as `DIGEST`."""
+    """Selects the rows whose ids are in `table`, which must be distinct ids of the listing.
+
+    With `with_digests`, the table's column `digest` is added to the rows as `DIGEST`.
+    """
     count = scratch.count(table)
     if count == listing.count and not listing.has_more and not with_digests:
         return RowSelection(listing, count, None)
@@ -62,7 +65,7 @@ def select_rows(
 
 @ray.remote(num_cpus=0)
 def _as_part(part: pa.Table) -> tuple[np.ndarray, np.ndarray | None]:
-    """A task, because the pages that the driver itself fills in the object store stay mapped in it."""
+    """Converts a part to NumPy. It is a task, because memory that the driver writes stays mapped in it."""
     digests = _as_array(part["digest"], _DIGEST) if "digest" in part.column_names else None
     return _as_array(part["key"], _KEY), digests
 

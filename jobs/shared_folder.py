@@ -1,4 +1,4 @@
-"""A folder can be a job's output only if every node sees the same one."""
+"""Checks that every node of the cluster sees the same output folder."""
 
 import os
 import tempfile
@@ -12,7 +12,7 @@ from vlmtap.store import open_location
 
 
 def check_shared(output: str) -> None:
-    """`output` is a store's address, however the user spelled it."""
+    """Raises UsageError if `output` is a local folder that some node does not share."""
     folder = open_location(output).url
     nodes = [node for node in ray.nodes() if node["Alive"]]
     if "://" in folder or len(nodes) < 2:

@@ -1,4 +1,4 @@
-"""What a job or a dry run says first: its rows, its columns, its guesses and its first prompt."""
+"""The report that a job prints at its start: its rows, columns and guesses, and its first prompt."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,16 +27,16 @@ _LONGEST_RUN = 3
 class DryRunRow:
     request: Request
     layout: "PromptLayout | None"
-    """None if the model is a service's, whose processor is not at hand."""
+    """The prompt's tokens. None for a job on a service, since the job does not load its processor."""
 
     @property
     def is_counted(self) -> bool:
-        """For a model with no family file, only the engine knows how many tokens an image fills."""
+        """Whether the tokens are counted. For a model with no family file, only the engine can count."""
         return self.layout is not None and len(self.layout.images) >= len(self.request.images)
 
 
 class DryRun:
-    """Takes a job's rows as far as they go without weights."""
+    """Loads and preprocesses a job's rows, without loading the model's weights."""
 
     def __init__(self, job: Job, plan: "EnginePlan | None") -> None:
         self._load, self._plan = job.loader(), plan
@@ -47,7 +47,7 @@ class DryRun:
             self._prompt_processor = PromptProcessor(plan)
 
     def run(self, rows: pa.Table) -> Iterator[DryRunRow]:
-        """The rows that would reach the model. The others add to `failures`."""
+        """Yields the rows that would reach the model, and adds the others to `failures`."""
         requests, unreadable = self._load(rows)
         self.failures += [f"{failure.id!r}: {failure.cause}" for failure in unreadable]
         for request in requests:
@@ -58,9 +58,9 @@ class DryRun:
 
     def describe(self, row: DryRunRow) -> str:
         if self._plan is None or row.layout is None:
-            size, text = "before the service's chat template", _as_written(row.request)
+            size, text = "before the service's chat template", _untemplated_prompt(row.request)
         else:
-            count, text = len(row.layout.token_ids), _as_seen(self._plan, row.layout.token_ids)
+            count, text = len(row.layout.token_ids), _decoded_prompt(self._plan, row.layout.token_ids)
             size = f"{count:,} tokens" + ("" if row.is_counted else ", and an unknown number for its images")
         if len(text) > _LONGEST_SHOWN:
             text = f"{text[: _LONGEST_SHOWN // 2]} [...] {text[-_LONGEST_SHOWN // 2 :]}"
@@ -107,8 +107,8 @@ def describe_first_prompt(job: Job, plan: "EnginePlan | None") -> str:
     return "".join(f"The first rows will fail, such as {failure}" for failure in dry_run.failures[:1])
 
 
-def _as_seen(plan: "EnginePlan", token_ids: list[int]) -> str:
-    """The tokens as text, with a run of one token, such as an image's, written once with its length."""
+def _decoded_prompt(plan: "EnginePlan", token_ids: list[int]) -> str:
+    """Decodes the tokens. A run of one token, such as an image's, is shown once with its length."""
     processor = plan.load_processor(plan.load_family())
     text, plain = "", []
     for token, run in groupby(token_ids):
@@ -119,7 +119,7 @@ def _as_seen(plan: "EnginePlan", token_ids: list[int]) -> str:
     return text + processor.decode(plain)
 
 
-def _as_written(request: Request) -> str:
+def _untemplated_prompt(request: Request) -> str:
     if not isinstance(request.prompt, tuple):
         return str(request.prompt)
     return "\n".join(

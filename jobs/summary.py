@@ -13,7 +13,7 @@ ALREADY_STORED = "already stored"
 
 @dataclass(frozen=True)
 class Summary:
-    """`stored`, `failed` and `skipped` add up to the rows of the input, within the job's limit."""
+    """What a job did. `stored`, `failed` and `skipped` add up to the input's rows, within its limit."""
 
     output: str
     stored: int
@@ -23,12 +23,12 @@ class Summary:
     skipped_rows: dict[str, int]
     """The other rows, counted by the reason why they did not run."""
     seconds: float
-    """From the first row sent to the last row stored, without the engine's start."""
+    """The time from the first row sent to the last row stored, without the engine's start."""
     example_failure: Failure | None = None
     errors: str = "_errors"
     """The folder, within `output`, that lists the failed rows."""
     relabelled: int = 0
-    """Those of the skipped rows whose stored labels were updated."""
+    """The number of skipped rows whose stored labels were updated."""
     skipped_files: dict[str, int] = field(default_factory=dict)
     """The input's files that are no part of a row, counted by extension."""
 
@@ -77,7 +77,7 @@ def count_rows(count: int) -> str:
 
 
 class _LoggedBar(tqdm):
-    """One line per update, for logs such as `ray job logs` that cannot redraw a line."""
+    """A progress bar that prints a line for each update, for logs that cannot redraw a line."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if msg != "":

@@ -56,7 +56,7 @@ class Client:
     def extract(
         self, image: GivenImage | None = None, *, images: Sequence[GivenImage] = (), **fields: Unpack[Fields]
     ) -> Record:
-        """An image is a path, a URL that the service may fetch, bytes, pixels or `Embeddings`."""
+        """Runs one request. An image is a path, a URL for the service, bytes, pixels or `Embeddings`."""
         return _record(self._post(_body(image, images, fields)))
 
     def store(
@@ -172,7 +172,7 @@ def _body(image: GivenImage | None, images: Sequence[GivenImage], fields: Fields
 
 
 def _with_images_encoded(value: Any) -> Any:
-    """An `image_url` part is left as it is, so that it can never name a file of this machine."""
+    """Encodes the images in messages. An `image_url` part is left alone, so it never reads a local file."""
     match value:
         case list() | tuple():
             return [_with_images_encoded(item) for item in value]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class VlmtapError(Exception):
-    """A run cannot go on."""
+    """The base class of vlmtap's errors."""
 
 
 class UsageError(VlmtapError, ValueError):
@@ -16,7 +16,7 @@ class RequestError(VlmtapError):
     """One request failed. Its neighbours and the engine are unaffected."""
 
     stage = "request"
-    """Where, as a store's list of errors calls it."""
+    """The stage at which the request failed, as a store's list of errors names it."""
 
 
 class BadRequestError(RequestError, UsageError):

@@ -43,12 +43,12 @@ class PromptProcessor:
             *self.tokenizer.all_special_ids,
             *(number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special),
         }
-        self._pixels = self._embedding_pixels = self._pixel_maker(None)
+        self._pixels = self._embedding_pixels = self._image_preprocessor(None)
         if (recipe := plan.info.catalog.embedding) and recipe.processor_args:
-            self._embedding_pixels = self._pixel_maker(recipe)
+            self._embedding_pixels = self._image_preprocessor(recipe)
 
     def prepare(self, request: Request) -> PreparedPrompt:
-        """Without a vision family, images are left to the engine and their placeholders stay."""
+        """Tokenises a request and processes its images. Without a family file, vLLM expands the images."""
         if request.images and not self._family.takes_images:
             raise BadRequestError("this is a text model; send no images, or join a vision tower to it")
         prompt, recipe, template_args = request.prompt, self._plan.info.catalog.embedding, {}
@@ -72,7 +72,7 @@ class PromptProcessor:
         return PreparedPrompt(layout, tuple(media.inputs))
 
     def picture(self, image: np.ndarray | bytes) -> PIL.Image.Image:
-        """An image as this engine decodes it, for a model whose images vLLM processes."""
+        """Decodes an image, for a model whose images vLLM processes."""
         return to_picture(image, self._plan.settings.white_level)
 
     def _layout(self, token_ids: list[int], answers: list[int], media: Media, flat: bool) -> PromptLayout:
@@ -88,12 +88,12 @@ class PromptProcessor:
             start, stop = positions[0], positions[-1] + 1
             rotary[:, start:stop] = start + media.offsets
             rotary[:, stop:] += start + media.offsets[1:].max() + 1 - stop
-        spans = self._two_way(positions)
+        spans = self._two_way_spans(positions)
         return PromptLayout(
             token_ids, layouts, positions, np.array(answers, np.int64), spans, media.frame_times, rotary
         )
 
-    def _two_way(self, positions: np.ndarray) -> list[Span]:
+    def _two_way_spans(self, positions: np.ndarray) -> list[Span]:
         if not (self._family.two_way_blocks and len(positions)):
             return []
         runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
@@ -107,7 +107,7 @@ class PromptProcessor:
             )
         return [(int(run[0]), int(run[-1]) + 1) for run in runs]
 
-    def _pixel_maker(self, recipe: EmbeddingRecipe | None) -> ImagePreprocessor | None:
+    def _image_preprocessor(self, recipe: EmbeddingRecipe | None) -> ImagePreprocessor | None:
         if not isinstance(self._family, VisionFamily):
             return None
         given, white_level = self._plan.settings.processor_args, self._plan.settings.white_level
@@ -138,7 +138,7 @@ class PromptProcessor:
         pictures = [file for file in files if isinstance(file, np.ndarray | bytes)]
         processed = iter(pixels.make(pictures) if pictures else ())
         images = [
-            family.from_embeddings(processor, self._checked(file))
+            family.from_embeddings(processor, self._checked_embeddings(file))
             if isinstance(file, Embeddings)
             else next(processed)
             for file in files
@@ -147,7 +147,7 @@ class PromptProcessor:
             images, [image.text for image in images], processor.image_token, (family.filled_token(processor),)
         )
 
-    def _checked(self, image: Embeddings) -> Embeddings:
+    def _checked_embeddings(self, image: Embeddings) -> Embeddings:
         values = torch.as_tensor(image.values)
         if values.ndim != 2 or not values.numel() or not values.is_floating_point():
             raise BadRequestError(
@@ -206,7 +206,7 @@ class PromptProcessor:
         return token_ids, sorted(answers)
 
     def _answer_spans(self, turns: tuple[Message, ...], media: Media, text: str) -> list[Span]:
-        """Where each assistant turn is in `text`, found by rendering again with a marker in its place."""
+        """Finds each assistant turn in `text`, by rendering the chat again with a marker in its place."""
         spans = []
         for index, turn in enumerate(turns):
             if turn.role == "assistant" and not isinstance(turn, Prefill):

@@ -24,7 +24,10 @@ def check_caller(http: Request, settings: ServiceSettings) -> None:
 
 
 def _is_from_another_site(http: Request, settings: ServiceSettings) -> bool:
-    """Any page can make its visitor's browser post a form to an address that only the visitor reaches."""
+    """Whether a page of another site made the browser send this request.
+
+    Any page can make its visitor's browser post a form to an address that only the visitor can reach.
+    """
     # This header stays right behind a proxy, but browsers send it only over HTTPS and to localhost.
     site, origin = http.headers.get("sec-fetch-site"), http.headers.get("origin")
     if site in ("cross-site", "same-site") and http.method == "POST":
@@ -64,7 +67,7 @@ def _check_key(headers: Headers, api_key: str) -> None:
 
 
 def _name_and_port(url: str) -> tuple[str, int | None]:
-    """The name is empty if the URL is malformed, as the origin `null` is."""
+    """Returns a URL's host and port. The host is empty if the URL is malformed, like the origin `null`."""
     try:
         parts = urlsplit(url)
         return (parts.hostname or "").removesuffix("."), parts.port or DEFAULT_PORTS.get(parts.scheme)

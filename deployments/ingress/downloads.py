@@ -30,7 +30,7 @@ class Downloader:
         self._threads = ThreadPoolExecutor(max_requests, "download")
 
     async def fetch(self, urls: Sequence[str]) -> dict[str, bytes]:
-        """Each URL's file. Together they may be as large as a request's body."""
+        """Downloads the URLs. Together, the files may be as large as a request's body."""
         if urls and not self._policy.hosts:
             raise BadRequestError(
                 "this service fetches no URLs; send the file's bytes, or start it with --image-host"

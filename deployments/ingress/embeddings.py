@@ -1,4 +1,4 @@
-"""OpenAI's embeddings protocol and vLLM's additions to it, in terms of features."""
+"""Translates OpenAI's embeddings protocol, with vLLM's additions, to and from feature requests."""
 
 import json
 import re
@@ -18,13 +18,13 @@ from vlmtap.types.settings import validate
 WARNING_HEADER = "X-Vlmtap-Warning"
 
 _TOKEN_VECTORS = 1024
-"""About what a page has, for the limit on a reply's size."""
+"""The estimated number of token vectors of one page, used to limit a reply's size."""
 _VIDEO_DATA_URL = re.compile(r"data:video/[\w.+-]{1,200};base64,", re.IGNORECASE)
 _IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]{1,200};base64,", re.IGNORECASE)
 
 
 def as_features(body: EmbeddingsBody, info: EngineInfo, settings: ServiceSettings) -> list[FeaturesBody]:
-    """One request for each input."""
+    """Returns a feature request for each input."""
     if body.model not in (None, info.catalog.model):
         raise BadRequestError(f"this service runs another model; set model to {info.catalog.model!r}")
     if (count := len(body.inputs)) > settings.max_inputs:

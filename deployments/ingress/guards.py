@@ -1,4 +1,4 @@
-"""What a request must pass before its body is parsed, and how a refusal is worded."""
+"""The limits that apply before a request's body is parsed, and the format of error replies."""
 
 import asyncio
 import json
@@ -25,7 +25,7 @@ def request_capacity(info: EngineInfo, settings: ServiceSettings) -> int:
 
 
 class ConcurrencyLimiter:
-    """Refuses what would otherwise wait in a queue without end."""
+    """Limits the requests in progress, so that no queue can grow without bound."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

@@ -1,4 +1,4 @@
-"""What each POST does, from its body's bytes to its reply."""
+"""The handlers of the POST routes, which take a body's bytes and return the reply."""
 
 import asyncio
 import dataclasses

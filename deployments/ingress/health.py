@@ -1,4 +1,4 @@
-"""What the ingress knows of the engines, without waiting for them or for Serve's controller."""
+"""Tracks the engines' health in the ingress, so that no request waits to learn it."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from vlmtap.deployments.status import POLL_EVERY_S, AppStatus, StatusMonitor
 from vlmtap.errors import UnavailableError
 
 _RESTART_PATIENCE_S = 30
-"""Longer than Serve lets a replica finish its requests when it stops one."""
+"""How long requests wait for a restart. It is longer than Serve gives a replica to finish its work."""
 _SIGHTING_LIFETIME_S = 30
 _FRESH_LOOK_S = 2
 
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class EngineHealth:
-    """Asks the controller, because a call to a busy engine would wait in its queue."""
+    """Polls Serve's controller for the engines' state, since a call to a busy engine would queue."""
 
     def __init__(self, app: str) -> None:
         self._last = AppStatus(0, False)

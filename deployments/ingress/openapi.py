@@ -37,7 +37,7 @@ WARNING = {
 
 
 def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """These error replies, or all."""
+    """Describes the error replies with these statuses, or all of them if none is given."""
     return {
         status: {"model": ErrorReply, "description": _ERRORS[status]}
         | ({"headers": _RETRY_AFTER} if status in (429, 503) else {})

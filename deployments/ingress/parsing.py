@@ -1,4 +1,4 @@
-"""From the bytes of an HTTP body to its checked fields."""
+"""Parses and validates an HTTP body, which is JSON or a form."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -16,15 +16,15 @@ from vlmtap.types import wire
 from vlmtap.types.settings import SettingsT, validate
 
 JSON_FIELDS = ("messages", "prompt_token_ids", "tensors")
-"""In a form, these hold JSON."""
+"""The fields whose values are JSON when they are sent in a form."""
 REPEATED_FIELDS = ("taps", "edits", "stop")
 
 _FORM_CHUNK_BYTES = 1 << 16
 
 _MOST_ITEMS = 50_000
-"""Strings, lists and objects. The longest conversation that a request may hold has half as many."""
+"""The most strings, lists and objects in a body. The longest allowed conversation has half as many."""
 _MOST_VALUES = 2_000_000
-"""Those and numbers, which cost far less."""
+"""The most values in a body, counting numbers too, which cost far less to parse."""
 _MOST_DIGITS = 100
 
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
@@ -38,7 +38,7 @@ def parse_json(kind: type[SettingsT], body: bytes) -> SettingsT:
 
 
 async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], list[bytes]]:
-    """The text fields, and the files sent as `images`."""
+    """Returns a form's text fields, and the files that were sent as `images`."""
 
     async def stream() -> AsyncGenerator[bytes]:
         for start in range(0, len(body), _FORM_CHUNK_BYTES):

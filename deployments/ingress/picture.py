@@ -1,4 +1,4 @@
-"""A picture as the model gets it. Browsers differ from the image policy, on a WebP's rotation for one."""
+"""Renders a picture as the model gets it. A browser can decode it differently, as with WebP rotation."""
 
 import io
 

@@ -1,4 +1,4 @@
-"""From checked fields to an engine's requests, within the service's limits."""
+"""Applies the service's limits to validated requests, and downloads and decodes their images."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,11 +19,11 @@ from vlmtap.types.request import Embeddings, Image, Prompt, Request, Video
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _CHARACTERS_PER_TOKEN = 32
-"""Far above any real text, so that megabytes of it are refused without being tokenised."""
+"""More characters than any real token has, so that a huge text is refused without being tokenised."""
 _MOST_TOKENS_TO_CUT = 50_000
-"""A prompt that will be truncated is tokenised whole first."""
+"""The limit on a prompt that will be truncated, since it is tokenised whole first."""
 _MOST_MESSAGES, _MOST_PARTS = 1024, 4096
-"""Finding each answer renders the whole conversation again, so the work grows with the square of these."""
+"""Limits on a conversation. The work grows with their square, since each answer renders it again."""
 _MOST_TAP_COST = 2
 """A request's operations, such as logits, may be as much work as this many of the longest prompts."""
 
@@ -41,10 +41,10 @@ class RequestBuilder:
     async def build(
         self, bodies: Sequence[FeaturesBody], uploads: Sequence[bytes] = (), *, to_be_cut: bool = False
     ) -> list[Request]:
-        """The requests of one HTTP call. They share its limits on images and pixels."""
+        """Builds the requests of one HTTP call, which share its limits on images and pixels."""
         longest = max(self.max_tokens, _MOST_TOKENS_TO_CUT * to_be_cut)
-        drafts = await in_thread(lambda: [self._draft(body, uploads, longest) for body in bodies])
-        sources = [source for _, own in drafts for source in own]
+        unloaded = await in_thread(lambda: [self._without_images(body, uploads, longest) for body in bodies])
+        sources = [source for _, own in unloaded for source in own]
         if len(sources) > (most := self._settings.max_images):
             raise TooLargeError(f"the request has {len(sources)} images, more than {most} (max_images)")
         named = [
@@ -56,9 +56,9 @@ class RequestBuilder:
         files = await self._downloader.fetch(urls)
         sources = [_downloaded(source, files) for source in sources]
         images = iter(await in_thread(self._images, sources))
-        return [replace(request, images=tuple(islice(images, len(own)))) for request, own in drafts]
+        return [replace(request, images=tuple(islice(images, len(own)))) for request, own in unloaded]
 
-    def _draft(
+    def _without_images(
         self, body: FeaturesBody, uploads: Sequence[bytes], longest: int
     ) -> tuple[Request, list[_Source]]:
         _check_length(body.messages or ())
@@ -73,15 +73,15 @@ class RequestBuilder:
         if _fewest_tokens(request.prompt) + body.max_new_tokens > longest:
             limit = "max_tokens" if longest == self.max_tokens else "the most that can be truncated"
             raise TooLargeError(f"the prompt and max_new_tokens come to more than {longest} tokens ({limit})")
-        sources = [self._limited(one) if isinstance(one, Video) else one for one in sources]
+        sources = [self._with_pixel_limit(one) if isinstance(one, Video) else one for one in sources]
         return request, [ImageEmbeddings(**one) if isinstance(one, dict) else one for one in sources]
 
-    def _limited(self, video: Video) -> Video:
-        """Only the preparer that opens a video can count its pixels. A list of frames becomes a tuple."""
+    def _with_pixel_limit(self, video: Video) -> Video:
+        """Adds the pixel limit to a video, since only the preparer that opens it can count its pixels."""
         return replace(video.mapped(str), max_pixels=self._settings.max_pixels)
 
     def _images(self, sources: Sequence[_Source]) -> list[Image]:
-        """Files stay encoded, which keeps them small on the way to the engine. Only headers are read."""
+        """Decodes base64 and checks the images' sizes from their headers. The files stay compressed."""
         images, pixels = [], 0
         for number, source in enumerate(sources, 1):
             try:

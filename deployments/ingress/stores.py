@@ -29,7 +29,7 @@ _WRITES_AT_ONCE = 16
 
 
 def checked_root(root: str) -> str:
-    """The root as an absolute location, since the ingress runs in another working folder."""
+    """Checks that the root is writable, and makes it absolute, since the ingress has another folder."""
     location = open_location(root, SHORT_RETRY_SECONDS)
     try:
         location.try_write()
@@ -39,7 +39,7 @@ def checked_root(root: str) -> str:
 
 
 class NamedStores:
-    """Each row is a shard named after its id, so a store never holds an id twice."""
+    """Writes rows to stores by name. Each row is a shard named after its id, so no id is stored twice."""
 
     def __init__(self, root: str, info: EngineInfo) -> None:
         self._root, self._info = root.rstrip("/"), info
@@ -122,7 +122,10 @@ class _SharedSession:
 
 
 def _flags_to_match(stored: Manifest, own: Manifest) -> str | None:
-    """A service has many stores, so unlike a job it cannot take its commit or dtype from one."""
+    """Returns the flags with which this service would match the store, or None if there are none.
+
+    A service has many stores, so unlike a job it cannot take its commit or dtype from one of them.
+    """
     on_hub = not str(own.settings.get("model")).startswith("/")
     names = ("revision", "dtype") if on_hub else ("dtype",)
     wanted = {
@@ -136,7 +139,10 @@ def _flags_to_match(stored: Manifest, own: Manifest) -> str | None:
 
 
 def _digest(request: Request, generation: GenerationConfig) -> str:
-    """Tells a retry from another request under the same id. Stores keep it, so it must never change."""
+    """Hashes a request, to tell a retry from another request with the same id.
+
+    Stores keep this digest, so its definition must never change.
+    """
     prompt: object = request.prompt
     if isinstance(request.prompt, tuple):
         prompt = [

@@ -1,4 +1,4 @@
-"""One engine that several threads share. It is restarted if it dies, and the row that kills it is found."""
+"""Runs the engine of a `transform` actor, restarts it if it dies, and finds the row that kills it."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
@@ -13,8 +13,8 @@ from vlmtap.local.loop import LoopThread
 from vlmtap.types.record import Failure, Record
 from vlmtap.types.request import Request
 
-_RESTARTS_IN_VAIN = 16
-"""Halving a batch down to one deadly row takes about ten, with no row finished between them."""
+_MOST_RESTARTS = 16
+"""The most restarts with no row finished between them. Bisecting a batch takes about ten."""
 
 Results = dict[int, Record | Failure]
 
@@ -31,11 +31,11 @@ class Supervisor:
         self._start = start
         self._engine: StartedEngine | None = None
         self._restarts = 0
-        self._turn = asyncio.Lock()
-        self._under_way: set[asyncio.Task[str | None]] = set()
+        self._start_lock = asyncio.Lock()
+        self._running: set[asyncio.Task[str | None]] = set()
         self._thread = LoopThread(self._shut_down)
         try:
-            self._thread.run(self._living())
+            self._thread.run(self._healthy_engine())
         except BaseException:
             self.close()
             raise
@@ -49,13 +49,13 @@ class Supervisor:
 
     async def _run(self, requests: Mapping[int, Request]) -> Results:
         results: Results = {}
-        async with self._turn:
-            attempt = asyncio.create_task(self._attempt(await self._living(), requests, results))
-            self._under_way.add(attempt)
-            attempt.add_done_callback(self._under_way.discard)
+        async with self._start_lock:
+            attempt = asyncio.create_task(self._attempt(await self._healthy_engine(), requests, results))
+            self._running.add(attempt)
+            attempt.add_done_callback(self._running.discard)
         if await attempt is not None:
             # Among other batches, a crash says nothing about whose row caused it.
-            async with self._turn:
+            async with self._start_lock:
                 await self._drain()
                 await asyncio.to_thread(self._bisect, requests, results)
         return results
@@ -66,7 +66,7 @@ class Supervisor:
         async def run(keys: tuple[int, ...], most_crashes: int) -> None:
             for _ in range(most_crashes):
                 crash = await self._attempt(
-                    await self._living(), {key: requests[key] for key in keys}, results
+                    await self._healthy_engine(), {key: requests[key] for key in keys}, results
                 )
                 if crash is None:
                     return
@@ -81,7 +81,7 @@ class Supervisor:
     async def _attempt(
         self, engine: StartedEngine, requests: Mapping[int, Request], results: Results
     ) -> str | None:
-        """Add to `results`. If the engine fails first, say why."""
+        """Runs the requests once and adds to `results`. Returns the cause if the engine crashes."""
 
         async def answer(key: int, request: Request) -> None:
             try:
@@ -100,7 +100,7 @@ class Supervisor:
             crash = unicode_text(str(errors.exceptions[0]))
         return crash
 
-    async def _living(self) -> StartedEngine:
+    async def _healthy_engine(self) -> StartedEngine:
         if self._engine is not None:
             try:
                 self._engine.check_health()
@@ -108,15 +108,15 @@ class Supervisor:
                 await self._drain()
                 self._shut_down()
                 self._restarts += 1
-                if self._restarts > _RESTARTS_IN_VAIN:
+                if self._restarts > _MOST_RESTARTS:
                     raise VlmtapError(f"stopped because the engine dies on every row: {error}") from None
         if self._engine is None:
             self._engine = await self._start()
         return self._engine
 
     async def _drain(self) -> None:
-        if self._under_way:
-            await asyncio.wait(self._under_way)
+        if self._running:
+            await asyncio.wait(self._running)
 
     def _shut_down(self) -> None:
         engine, self._engine = self._engine, None

@@ -1,4 +1,4 @@
-"""From the arguments of `vlmtap.transform` to its stage. All that can be refused is refused here."""
+"""`vlmtap.transform`: checks its arguments on the driver, and builds the Ray Data stage."""
 
 import os
 import sys
@@ -29,13 +29,13 @@ from vlmtap.types.keywords import TransformKeywords
 if TYPE_CHECKING:
     from vlmtap.actors.planning.plan import EnginePlan
 
-_OF_JOBS_ONLY = {
+_UNSUPPORTED_SETTINGS = {
     "service": "starts engines of its own",
     "add_taps": "has no store",
     "redo_changed": "has no store",
 }
-_ACTOR_DEATHS = 3
-"""Ray would send a batch that kills its actor again without end."""
+_MOST_RETRIES = 3
+"""The most retries of a batch that kills its actor. Ray's default is to retry without end."""
 
 
 def transform(
@@ -58,7 +58,7 @@ def transform(
             f"transform takes a Ray Dataset, not {type(dataset).__name__}; "
             "read it with ray.data, or use vlmtap.extract"
         )
-    for name, reason in _OF_JOBS_ONLY.items():
+    for name, reason in _UNSUPPORTED_SETTINGS.items():
         if settings.get(name):
             raise UsageError(f"transform {reason}; drop {name}, or use vlmtap.extract")
     if model is None:
@@ -77,7 +77,9 @@ def transform(
     outputs.check_free(head.columns())
     # Every row is passed on, in its own columns.
     layout = replace(job.corpus.layout, meta_type=None, skips_undownloaded=False)
-    first = _introduce(job, plan, convert_table(first_rows, layout, Origin("", ""), ids_only=False))
+    first = _print_startup_report(
+        job, plan, convert_table(first_rows, layout, Origin("", ""), ids_only=False)
+    )
     start = partial(start_engine, plan, verbose)
     rows = dataset.limit(job.settings.limit) if job.settings.limit else dataset
     # A block is one actor's work, and the engine would run dry between the batches of a large one.
@@ -100,7 +102,10 @@ def transform(
 
 
 def actor_options(plan: "EnginePlan", nodes: Sequence[Node]) -> dict[str, Any]:
-    """Placed as a job's replica is, with no CPU reserved, so that the stages around it can run."""
+    """Returns Ray options that place an actor like a job's replica.
+
+    It reserves no CPU, so that the stages around it can run.
+    """
     placement = place(plan, nodes)
     if placement.spans_nodes:
         raise UsageError(
@@ -108,13 +113,13 @@ def actor_options(plan: "EnginePlan", nodes: Sequence[Node]) -> dict[str, Any]:
             f"{plan.settings.replicas} of that size; lower replicas, tensor_parallel or pipeline_parallel, "
             "or use vlmtap.extract, whose engines can span nodes"
         )
-    options = {**placement.options["ray_actor_options"], "max_task_retries": _ACTOR_DEATHS}
+    options = {**placement.options["ray_actor_options"], "max_task_retries": _MOST_RETRIES}
     if token := os.environ.get("HF_TOKEN"):  # A cluster that already runs does not inherit it.
         options["runtime_env"] = {"env_vars": {"HF_TOKEN": token}}
     return options
 
 
-def _introduce(job: Job, plan: "EnginePlan", rows: pa.Table) -> DryRunRow | None:
+def _print_startup_report(job: Job, plan: "EnginePlan", rows: pa.Table) -> DryRunRow | None:
     """Show what was guessed, and return the first row that would reach the model."""
     parts = column_parts(job.corpus)
     lines = [f"{part}: {source.removesuffix(' (kept in meta)')}" for part, source in parts.items()]
@@ -134,7 +139,7 @@ def _introduce(job: Job, plan: "EnginePlan", rows: pa.Table) -> DryRunRow | None
 
 
 def _batch_rows(plan: "EnginePlan", first: DryRunRow | None) -> int:
-    """The engine's batch, or fewer rows if their features, which wait in memory, would pass a shard's."""
+    """Returns the engine's batch size, or fewer rows if their features would take more than a shard."""
     info = plan.info
     taps = info.catalog.bind(info.default_taps)
     counts = {}

@@ -32,7 +32,7 @@ async def start_engine(plan: "EnginePlan", verbose: bool) -> StartedEngine:
 
 
 class TransformActor:
-    """Ray calls it from several threads, so the next batches fill the engine while one ends."""
+    """Runs batches through one engine. Ray calls it from several threads, which keeps the engine full."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class TransformActor:
     def __call__(self, batch: pa.Table) -> pa.Table:
         self._outputs.check_free(batch.column_names)
         rows = convert_table(batch, self._layout, Origin("", ""), ids_only=False)
-        # A row's place stands in for its id while it is drafted, since ids may repeat.
+        # Ids may repeat, so each row's index stands in for its id while it is loaded.
         ids, places = rows["id"].to_pylist(), [str(place) for place in range(len(rows))]
         requests, unreadable = self._load(rows.drop_columns("id").append_column("id", [places]))
         results = self._supervisor.run({int(x.id): replace(x, id=ids[int(x.id)]) for x in requests})

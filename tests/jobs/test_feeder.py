@@ -109,14 +109,14 @@ def test_a_batch_is_cut_at_a_limit_and_goes_on_after_what_it_stored(target, monk
 def test_progress_counts_rows_under_way_once_and_names_the_commonest_wait():
     job_counts, activities, bar = JobCounts(0, 1), [], progress_bar(100, io.StringIO())
     progress = Progress(bar, job_counts, lambda: activities)
-    progress.look()
+    progress.poll()
     assert (bar.n, bar.postfix) == (0, "waits for input")
     activities[:] = Activity(7, "the store"), Activity(5, "the store"), Activity(1, "preparers")
-    progress.look()
+    progress.poll()
     assert (bar.n, bar.postfix) == (13, "waits for the store")
     job_counts.add(BatchOutcome(stored=9, failed=1))
     del activities[0]
-    progress.look()
+    progress.poll()
     assert (bar.n, bar.postfix) == (16, "1 failed, waits for the store")
 
 

@@ -33,7 +33,7 @@ def engine_logs(verbose: bool) -> Iterator[None]:
 
 
 def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> "EnginePlan":
-    """`force_compilation` holds wherever it is possible, unless the flags say otherwise."""
+    """Plans the engine. `force_compilation` compiles it if it can be, unless the flags say otherwise."""
     settings = take_settings(EngineSettings, vars(args))
     new_tokens = take_settings(SamplingSettings, vars(args)).max_new_tokens
     edit_settings = take_settings(EditSettings, vars(args)).loaded()

@@ -96,7 +96,7 @@ class _SetKey(argparse.Action):
 
 
 class _SetPath(_SetKey):
-    """A folder may be called 12."""
+    """Collects KEY=PATH pairs. A path is never parsed as JSON, since a folder may be called 12."""
 
     def _parse(self, text: str) -> Any:
         return text

@@ -58,5 +58,5 @@ def _describe(column: Column) -> tuple[str, ...]:
 
 
 def _one_line(value: object) -> str:
-    """Ids and prompts may hold line breaks and terminal escapes."""
+    """Escapes a value for one line of a terminal, since ids and prompts may hold control characters."""
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value)

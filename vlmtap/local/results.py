@@ -14,7 +14,7 @@ Submit = Callable[[int, Any], tuple[str, "Future[Record]"]]
 
 
 class OrderedResults:
-    """One result for each row, in order. It can go on after a failed row and after Ctrl-C."""
+    """Yields one result for each row, in order. It can go on after a failed row and after Ctrl-C."""
 
     def __init__(self, rows: Iterator[Any], submit: Submit, read_ahead: int, return_exceptions: bool) -> None:
         self._rows, self._submit = rows, submit

@@ -27,9 +27,9 @@ class Manifest:
     """Whatever changes the numbers. A resumed job must bring the same."""
     columns: tuple[Column, ...]
     meta_type: pa.StructType | None = None
-    """The corpus's own columns."""
+    """The type of `meta`, which holds the corpus's own columns."""
     versions: dict[str, Any] = field(default_factory=dict)
-    """Of the first job's libraries. A resumed job may bring others."""
+    """The versions of the first job's libraries. A resumed job may have others."""
     model_files: ModelFiles | None = None
     """The digests of a local model's files. None in the earliest stores, which did not list them."""
     branch: str | None = None
@@ -37,7 +37,7 @@ class Manifest:
     added: tuple[str, ...] = ()
     """The folders in `_added/`, which hold taps that were added later."""
     architecture: dict[str, int] | None = None
-    """The model's `decoder_blocks` and `deepstack_blocks`. None in a store that version 0.1 made."""
+    """The model's `decoder_blocks` and `deepstack_blocks`. None in a store that did not record them."""
 
     def __post_init__(self) -> None:
         if self.meta_type is not None and not self.meta_type.num_fields:
@@ -68,12 +68,12 @@ class Manifest:
         return json.dumps(content, indent=2).encode() + b"\n"
 
     def differences(self, stored: "Manifest") -> list[str]:
-        """Why a job with this manifest may not add to a store that has `stored`."""
+        """Lists the reasons why a job with this manifest may not add to a store that has `stored`."""
         files, settings = self._compare(stored)
         return [*files, *(text for setting in settings for text in _differences(*setting))]
 
     def explanations(self, stored: "Manifest") -> list[str]:
-        """Reasons and remedies in plain words, for those differences that the user did not choose."""
+        """Explains the differences that come from a changed default, with the remedy for each."""
         files, settings = self._compare(stored)
         if files or any(name == "model" for name, _, _ in settings):
             return []  # Another model explains any of them.

@@ -20,11 +20,11 @@ _MAX_VALUE_BYTES = 2**31 - 2**26  # a Parquet page holds under 2 GiB, the value'
 class _Row(NamedTuple):
     plain: pa.StructArray
     taps: list[np.ndarray | None]
-    """One for each of the taps' fields, in the schema's order. They share the record's memory."""
+    """An array for each tap field, in the schema's order. They share the record's memory."""
 
 
 class PendingRows:
-    """The rows of one row group."""
+    """Collects the records of one Parquet row group."""
 
     def __init__(self, manifest: Manifest) -> None:
         self.nbytes = 0
@@ -39,7 +39,7 @@ class PendingRows:
         return len(self._rows)
 
     def add(self, record: Record) -> None:
-        """A record that does not fit raises a RequestError, and is left out."""
+        """Adds a record. One that does not fit the schema raises a RequestError, and is left out."""
         row = _Row(self._plain(record), [cell for one in self._columns for cell in _cells(record, one)])
         self._rows.append(row)
         self.nbytes += row.plain.get_total_buffer_size() + sum(x.nbytes for x in row.taps if x is not None)
@@ -69,7 +69,7 @@ class PendingRows:
 
 
 def _loses_a_fraction(given: Any, stored: Any) -> bool:
-    """pyarrow turns 1.5 into 1 without a word."""
+    """Whether a float was stored as another whole number, which pyarrow does silently."""
     if isinstance(given, dict) and isinstance(stored, dict):
         return any(_loses_a_fraction(value, stored.get(key)) for key, value in given.items())
     if isinstance(given, list) and isinstance(stored, list):

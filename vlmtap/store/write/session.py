@@ -1,4 +1,4 @@
-"""A job's hold on a store, from taking the lease to reconciling."""
+"""A write session: takes a store's lease, checks its manifest, and rebuilds its index at the end."""
 
 import io
 import logging
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Totals:
-    """Of the whole store, earlier jobs included."""
+    """The numbers of rows in the whole store, including those of earlier jobs."""
 
     stored: int
     failed: int
@@ -89,7 +89,7 @@ class WriteSession:
 
     @property
     def target(self) -> ShardTarget:
-        """What writers need. It is good until `finish` or the end of the session."""
+        """The target for shard writers. It is valid until `finish` or the end of the session."""
         return ShardTarget(self._location.url, self._lease.token, self._manifest)
 
     def check(self) -> None:
@@ -104,7 +104,7 @@ class WriteSession:
         mark_unreconciled(self.target)
 
     def shut_out_writers(self) -> None:
-        """End every earlier `target`. A call that timed out may still be writing."""
+        """Invalidate every earlier `target`, since a call that timed out may still be writing."""
         self._lease.rotate()
         self._location.clean(_UPLOADED)
 
@@ -134,7 +134,7 @@ class WriteSession:
         return Totals(stored=len(index), failed=reconcile_failures(target, index))
 
     def _vet(self, contents: StoreContents) -> StoreContents:
-        """A last check of rows that no index lists yet."""
+        """Lets a subclass check and remove new rows before they enter the index."""
         return contents
 
     def _matching_manifest(self) -> Manifest | None:
