@@ -54,7 +54,7 @@ _CLOCK_TICK_NS = 2 * 10**9
 """On the coarsest file systems, two writes this far apart can leave the same times."""
 _DIGEST_LENGTH = 64
 
-# For a machine whose cache cannot be written.
+# Digests in memory, for a machine whose cache cannot be written.
 _known: dict[str, str] = {}
 
 
@@ -65,7 +65,7 @@ class FileFingerprint:
     folder: Path
     patterns: tuple[str, ...]
     weights: tuple[str, ...] = ()
-    """Patterns, of which only the first that matches counts."""
+    """Patterns of weight files. Only the first pattern that matches a file counts."""
     digests: dict[str, str] = field(default_factory=dict)
 
     def read(self) -> Self:
@@ -116,7 +116,7 @@ def model_files(folder: str, *, converted: bool, load_format: str) -> FileFinger
 
 
 def fetch_optional_files(source: ModelSource) -> None:
-    """transformers goes on with its defaults where it cannot download one of these. This fails instead."""
+    """Downloads the optional files or fails, since transformers would silently use its defaults."""
     tokenizer = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
     for name in ("generation_config.json", *PROCESSOR_FILES, *TEMPLATE_FILES, *tokenizer):
         source.file(name)
@@ -154,7 +154,7 @@ def argument_files(engine_args: dict[str, Any]) -> dict[str, FileFingerprint]:
 def file_digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
     """Each file's BLAKE3 digest, by its name in `folder`."""
     try:
-        digests = {name: _recall(folder / name) for name in sorted(names)}
+        digests = {name: _cached_digest(folder / name) for name in sorted(names)}
         unread = [name for name, digest in digests.items() if digest is None]
         if (size := sum((folder / name).stat().st_size for name in unread)) > _ANNOUNCED_BYTES:
             logging.getLogger(__name__).warning(f"Reading {size / 1e9:.1f} GB in {folder} to identify it")
@@ -165,14 +165,14 @@ def file_digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
     return {name: digest or read[name] for name, digest in digests.items()}
 
 
-def _key(path: Path, status: os.stat_result) -> str:
+def _cache_key(path: Path, status: os.stat_result) -> str:
     # A copy can keep the size and the modification time, but no writer can set the change time back.
     state = path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return hashlib.sha256(ascii(state).encode()).hexdigest()[:32]
 
 
-def _recall(path: Path) -> str | None:
-    key = _key(path, path.stat())
+def _cached_digest(path: Path) -> str | None:
+    key = _cache_key(path, path.stat())
     with suppress(OSError, UnicodeError):
         digest = _known.get(key) or (cache_root() / "digests" / key).read_text()
         if len(digest) == _DIGEST_LENGTH:  # Another process may be writing it.
@@ -185,7 +185,7 @@ def _read(path: Path) -> str:
         started, status = time.time_ns(), os.fstat(file.fileno())
         digest = hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
     if status.st_size >= _REMEMBERED_BYTES and started - status.st_ctime_ns > _CLOCK_TICK_NS:
-        note = cache_root() / "digests" / _key(path, status)
+        note = cache_root() / "digests" / _cache_key(path, status)
         _known[note.name] = digest
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)

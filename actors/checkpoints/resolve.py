@@ -50,11 +50,6 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
     fetch_optional_files(model)
     tower = _find_tower(settings, config, recorded.get("vision_tower"))
     projector = None if settings.projector is None else ProjectorFile.find(settings.projector)
-    identity: dict[str, Any] = {"model": model.name, "revision": model.version()}
-    if tower is not None:
-        identity["vision_tower"] = tower.version()
-    if projector is not None:
-        identity["projector"] = projector.digest
 
     runs_own_code = "auto_map" in config and (settings.trust_remote_code or _needs_own_code(config))
     conversion = _conversion(model, config, tower, projector)
@@ -72,9 +67,14 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
                 "it; copy the folder without its adapter_* files, and pass the copy as --model"
             )
         conversion = WithoutAdapter(model)
+    sources = _local_files(settings, model, tower, projector, converted=conversion is not None)
+    identity: dict[str, Any] = {"model": model.name, "revision": model.commit or _digest(sources["model"])}
+    if tower is not None:
+        identity["vision_tower"] = tower.commit or _digest(sources["vision_tower"])
+    if projector is not None:
+        identity["projector"] = projector.digest
     if _has_revised_conversation(conversion):
         identity["conversation_version"] = chat_templates.VERSION
-    sources = _local_files(settings, model, tower, projector, converted=conversion is not None)
     if adapter is not None:
         if adapter.source.commit is None:
             sources["adapter"] = adapter_files(adapter.source.name)

@@ -1,6 +1,5 @@
 """A checkpoint as its author published it: a folder, or a hub repository pinned to one commit."""
 
-import hashlib
 import json
 import logging
 from contextlib import suppress
@@ -25,7 +24,6 @@ from vlmtap.errors import UsageError, VlmtapError
 ADAPTER_CONFIG = "adapter_config.json"
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class ModelSource:
     def find(
         cls, name: str, revision: str | None = None, role: str = "model", recorded: str | None = None
     ) -> "ModelSource":
-        """A hub repository that has the `recorded` commit stays at it, wherever `revision` has moved."""
+        """Finds a folder or a hub repository. One that has the `recorded` commit stays at that commit."""
         folder = Path(name).expanduser()
         if folder.is_dir():
             if revision is not None:
@@ -53,11 +51,11 @@ class ModelSource:
             raise UsageError(f"{role} {name!r} is not a folder; give a checkpoint folder or a hub name")
         if recorded is not None:
             with suppress(UsageError):  # It is another repository's, which the store then refuses.
-                return cls(name, _keep(name, revision, role, recorded))
-        return cls(name, _pin(name, revision, role))
+                return cls(name, _keep_recorded_commit(name, revision, role, recorded))
+        return cls(name, _resolve_commit(name, revision, role))
 
     def file(self, name: str) -> Path | None:
-        """The file on this machine, downloaded if need be, or None if the checkpoint has no such file.
+        """Returns the file's local path, downloading it if need be, or None if there is no such file.
 
         A file that cannot be fetched is an error, unless the checkpoint is known to lack it.
         """
@@ -95,7 +93,7 @@ class ModelSource:
             return None
 
     def json(self, name: str) -> dict[str, Any]:
-        """The file's object, which is empty if there is no such file."""
+        """Reads a JSON file of the checkpoint. Returns an empty dict if there is no such file."""
         path = self.file(name)
         if path is None:
             return {}
@@ -120,23 +118,6 @@ class ModelSource:
                 return [name]
         raise UsageError(f"{self.name!r} has no {' or '.join(_WEIGHT_FILES)}; name a whole checkpoint")
 
-    def version(self) -> str:
-        """The commit or, for a folder, a digest of its config and of samples of its weights.
-
-        Stores that list no files have only this digest to resume by, so it must never change.
-        """
-        if self.commit is not None:
-            return self.commit
-        digest = hashlib.sha256(Path(self.name, "config.json").read_bytes())
-        for path in sorted(path for path in Path(self.name).iterdir() if path.is_file()):
-            if path.suffix == ".safetensors" or path.match("pytorch_model*.bin"):
-                size = path.stat().st_size
-                with path.open("rb", buffering=0) as file:
-                    for sample in range(_SAMPLES):
-                        file.seek(size * sample // _SAMPLES)
-                        digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest()[:40]
-
 
 def _configs(role: str) -> tuple[str, ...]:
     """The files of which a checkpoint in this role has at least one."""
@@ -156,17 +137,17 @@ def _download_config(name: str, revision: str | None, configs: tuple[str, ...]) 
         return _download_config(name, revision, configs[1:])
 
 
-def _keep(name: str, revision: str | None, role: str, recorded: str) -> str:
-    commit = _pin(name, recorded, role)
+def _keep_recorded_commit(name: str, revision: str | None, role: str, recorded: str) -> str:
+    commit = _resolve_commit(name, recorded, role)
     with suppress(UsageError):  # The commit outlives its branch.
-        if (newest := _pin(name, revision, role)) != commit:
+        if (newest := _resolve_commit(name, revision, role)) != commit:
             logging.getLogger(__name__).warning(
                 f"The {role} {name} is now at commit {newest}; going on with the recorded commit {commit}"
             )
     return commit
 
 
-def _pin(name: str, revision: str | None, role: str) -> str:
+def _resolve_commit(name: str, revision: str | None, role: str) -> str:
     try:
         config = _download_config(name, revision, _configs(role))
     except RevisionNotFoundError:

@@ -71,7 +71,7 @@ def publish(joined, tmp_path, offline_hub):
 
 
 def flip_a_bit(path):
-    """Of the last value, which lies past the last sample of a large file. Size and times stay."""
+    """Changes the file's last value, and keeps its size and times."""
     status, content = path.stat(), bytearray(path.read_bytes())
     content[-4] ^= 1
     path.write_bytes(content)
@@ -227,11 +227,10 @@ def test_the_listed_files_count_and_not_their_summaries(start, joined, tmp_path)
     assert start(**joined).source.identity["revision"] != stored(tmp_path).settings["revision"]
 
 
-def test_a_folder_s_revision_is_part_of_the_format(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "model.safetensors").write_bytes(bytes(range(251)) * 5000)
-    revision = resolve_checkpoint(ModelSettings(model=str(tmp_path))).identity["revision"]
-    assert revision == "a2f1ac2f87cef83f1e92280ac8404d2e8c8dbd9b"
+def test_a_folder_s_revision_covers_every_bit_of_its_weights(model):
+    before = resolve_checkpoint(ModelSettings(model=str(model))).identity["revision"]
+    flip_a_bit(model / "model.safetensors")
+    assert resolve_checkpoint(ModelSettings(model=str(model))).identity["revision"] != before
 
 
 def test_auto_takes_the_store_s_dtype(start, model):
