@@ -89,6 +89,8 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
         # An empty value hides GPUs too, but vLLM then takes Triton for usable, and some models launch it.
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // (plan.ranks * engines_on_node), 1))
+        # A thread that waits for another would spin for a whole time slice, which stalls a busy machine.
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
         for name, value in CPU_ALLOCATOR.items():
             os.environ.setdefault(name, value)
 

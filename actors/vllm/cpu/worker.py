@@ -7,6 +7,7 @@ import psutil
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  # vLLM's own stand-ins for streams, events and pinned memory.
 from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.platforms import current_platform
@@ -19,6 +20,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vlmtap.actors.vllm.cpu import heap
 from vlmtap.actors.vllm.cpu.experts import TorchExperts
+from vlmtap.actors.vllm.cpu.linear import linear
 from vlmtap.actors.vllm.cpu.linear_attention import TorchGatedDeltaNet
 from vlmtap.patching import set_existing
 
@@ -60,6 +62,7 @@ class CpuWorker(Worker):
         )
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
+        set_existing(layer_utils, "default_unquantized_gemm", linear)
         heap.install()
 
     def determine_available_memory(self) -> int:
