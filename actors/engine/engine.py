@@ -171,15 +171,15 @@ class Engine:
                 for request in requests
             ]
             attempts = [self._attempt(one, _NO_LIMITS, skip_prefix_cache=True) for one in prepared]
-            await self._llm.reset_encoder_cache()
-            await self._llm.collective_rpc("begin_self_test", args=(uncompiled,))
-            await self._llm.pause_generation(mode="keep", clear_cache=False)
+            await self._vllm.unless_dead(self._llm.reset_encoder_cache())
+            await self._vllm.ask_ranks("begin_self_test", uncompiled)
+            await self._vllm.unless_dead(self._llm.pause_generation(mode="keep", clear_cache=False))
             runs = [asyncio.create_task(self._run(attempt, 0, token)) for attempt in attempts]
             while self._llm.get_num_unfinished_requests() + sum(run.done() for run in runs) < len(runs):
                 await asyncio.sleep(0.01)
-            await self._llm.resume_generation()
+            await self._vllm.unless_dead(self._llm.resume_generation())
             await asyncio.gather(*runs, return_exceptions=True)
-            await self._llm.collective_rpc("end_self_test")
+            await self._vllm.ask_ranks("end_self_test")
         return [run.result() for run in runs]
 
     async def token_ids(self, text: str) -> list[int]:
@@ -215,7 +215,7 @@ class Engine:
 
     async def stats(self) -> dict[str, Any]:
         """Counters of this process and of each rank. Asking the ranks pauses the engine for a step."""
-        ranks = await self._llm.collective_rpc("capture_stats")
+        ranks = await self._vllm.ask_ranks("capture_stats")
         held = (
             len(self._router) + len(self._admission) + sum(budget.held for budget in self._budgets.values())
         )
@@ -223,7 +223,7 @@ class Engine:
 
     async def reports(self) -> list[RankReport]:
         with self._naming_errors():
-            return msgspec.convert(await self._llm.collective_rpc("capture_report"), list[RankReport])
+            return msgspec.convert(await self._vllm.ask_ranks("capture_report"), list[RankReport])
 
     def shutdown(self) -> None:
         self._receiving.cancel()
@@ -238,11 +238,11 @@ class Engine:
 
     async def _connect(self) -> None:
         """Connect the ranks to the receiver, and use pixel buffers if every rank can open them."""
-        ask_ranks, channel = self._llm.collective_rpc, (self._receiver.address, self._receiver.secret)
-        self._has_logits = any(await ask_ranks("connect_capture", args=channel))
+        ask_ranks, channel = self._vllm.ask_ranks, (self._receiver.address, self._receiver.secret)
+        self._has_logits = any(await ask_ranks("connect_capture", *channel))
         self._bind(self.info.checked_taps)
         with closing(SharedPixelBuffer()) as pixel_buffer:
-            if all(await ask_ranks("reaches_pixel_buffer", args=(pixel_buffer.address,))):
+            if all(await ask_ranks("reaches_pixel_buffer", pixel_buffer.address)):
                 self._admission.use_pixel_buffers(partial(ask_ranks, "capture_stats"))
 
     @contextmanager
@@ -366,5 +366,5 @@ class Engine:
 
     def _on_ranks(self, loop: asyncio.AbstractEventLoop, work: DeferredOps) -> bytes:
         """Have the ranks apply deferred operations. This pauses the engine for a step."""
-        call = self._llm.collective_rpc("apply_deferred_ops", args=(msgspec.msgpack.encode(work),))
+        call = self._vllm.ask_ranks("apply_deferred_ops", msgspec.msgpack.encode(work))
         return b"".join(asyncio.run_coroutine_threadsafe(call, loop).result())

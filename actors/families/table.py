@@ -20,7 +20,7 @@ def stream(output: Any) -> Terms:
 
     A vLLM block may return `(hidden, residual)` and leave their addition to the next norm.
     """
-    terms = output if isinstance(output, tuple) else (output,)
+    terms = output if isinstance(output, tuple | list) else (output,)
     return [term for term in terms if term is not None]
 
 

@@ -1,8 +1,9 @@
 """Wraps vLLM's async engine, converting between its types and errors and vlmtap's."""
 
+import asyncio
 import hashlib
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ from vlmtap.actors.vllm.request_metadata import NAN_LOGITS, capture_plan_args
 from vlmtap.errors import BadRequestError, CaptureError, NotFiniteError, UnavailableError
 from vlmtap.types.generation import GenerationConfig
 from vlmtap.types.request import Request
+
+_HEALTH_POLL_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,21 @@ class VllmClient:
 
     async def render(self, prompt: PackedPrompt) -> tuple[Any, PromptLayout]:
         return await inputs.render_with_vllm(self.llm.renderer, prompt)
+
+    async def ask_ranks(self, method: str, *args: object) -> list[Any]:
+        """Call a method of every rank's worker."""
+        return await self.unless_dead(self.llm.collective_rpc(method, args=args))
+
+    async def unless_dead(self, answer: Awaitable[Any]) -> Any:
+        """Await the engine core's answer to a call. vLLM would wait for ever if the core died meanwhile."""
+        call = asyncio.ensure_future(answer)
+        try:
+            while not (await asyncio.wait([call], timeout=_HEALTH_POLL_S))[0]:
+                if self.llm.errored:
+                    raise EngineDeadError()
+            return call.result()
+        finally:
+            call.cancel()
 
     async def complete(
         self,

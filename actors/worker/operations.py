@@ -106,8 +106,8 @@ class Operations:
                 case Op("cols"):
                     columns = _columns(op, rows.device)
                     rows, indices = rows[:, columns], None if indices is None else indices[:, columns]
-                case Op("l2" | "softmax" | "logsoftmax"):
-                    rows = _BY_COLUMN[op.name](rows)
+                case Op(name) if name in _BY_COLUMN:
+                    rows = _BY_COLUMN[name](rows)
                 case _:
                     rows, indices = self._module(op)(rows), None
         if indexed and indices is not None:

@@ -19,7 +19,8 @@ def blocks(page, language):
 def commands(page):
     """The arguments of each `vlmtap` command in the page's shell blocks."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    found = (re.search(r"(?:^|\s)vlmtap (\w.*)", line) for line in lines if not line.startswith("kubectl"))
+    lines = [line for line in lines if not line.startswith(("kubectl", "uv run deptry"))]
+    found = (re.search(r"(?:^|\s)vlmtap (\w.*)", line) for line in lines)
     return [shlex.split(command[1], comments=True) for command in found if command]
 
 

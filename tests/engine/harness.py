@@ -76,7 +76,7 @@ class RunningEngine:
         """Call one of the methods that preload.py gives the workers."""
         if ON_GPU:
             pytest.skip("a GPU's engine is spawned, and lacks the methods that break it")
-        return self.run(self.engine._llm.collective_rpc(method, args=args))
+        return self.run(self.engine._vllm.ask_ranks(method, *args))
 
     def stats(self):
         return self.run(self.engine.stats())

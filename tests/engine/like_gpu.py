@@ -55,8 +55,9 @@ def configuring():
         update(config)
         if (compilation := config.compilation_config).mode == CompilationMode.VLLM_COMPILE:
             compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
-            compilation.cudagraph_capture_sizes = GRAPH_SIZES
-            compilation.max_cudagraph_capture_size = GRAPH_SIZES[-1]
+            if not compilation.cudagraph_capture_sizes:  # vLLM resolves a config more than once.
+                compilation.cudagraph_capture_sizes = GRAPH_SIZES
+                compilation.max_cudagraph_capture_size = GRAPH_SIZES[-1]
 
     with mock.patch.multiple(
         TorchCpuPlatform,
@@ -79,7 +80,7 @@ def running():
 
     stats, batches = CaptureWorker.capture_stats, [0]
 
-    def read_tickets(batch):
+    def read_metadata(batch):
         batches.append(len(batch))
         return request_metadata.read_image_metadata(batch)
 
@@ -89,7 +90,7 @@ def running():
     with ExitStack() as patches:
         for owner, name, value in [
             (cudagraph_utils, "graph_capture", lambda *_: nullcontext(SimpleNamespace(stream=None))),
-            (encoder, "read_image_metadata", read_tickets),
+            (encoder, "read_image_metadata", read_metadata),
             (CaptureWorker, "capture_stats", more_stats),
         ]:
             patches.enter_context(mock.patch.object(owner, name, value))

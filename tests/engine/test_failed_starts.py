@@ -1,5 +1,9 @@
 """An engine that cannot work does not start, and says why in its own words."""
 
+import asyncio
+from types import SimpleNamespace
+from unittest import mock
+
 import psutil
 import pytest
 import torch
@@ -44,6 +48,20 @@ def test_the_core_is_killed_as_it_starts(tmp_path, monkeypatch):
     start = processes._Process.start
     monkeypatch.setattr(processes._Process, "start", lambda core: (start(core), core.kill()))
     assert "killed for lack of memory" in failed_start(build("llama", tmp_path, layers=1))
+
+
+def test_a_call_to_the_ranks_ends_if_the_core_dies_before_it_answers(monkeypatch):
+    from vlmtap.actors.vllm import client
+
+    async def never_answered(method, args):
+        llm.errored = True
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(client, "_HEALTH_POLL_S", 0.01)
+    llm = SimpleNamespace(errored=False, collective_rpc=never_answered)
+    call = client.VllmClient(llm, None, mock.Mock()).ask_ranks("capture_stats")
+    with pytest.raises(client.EngineDeadError):
+        asyncio.run(asyncio.wait_for(call, 30))
 
 
 def test_vllm_refuses_an_argument(tmp_path):

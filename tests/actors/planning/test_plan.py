@@ -290,6 +290,35 @@ def test_padding_to_a_square_has_a_limit(tmp_path, monkeypatch):
         measure(padding, Request("row", "<image>", (picture(16_000, 10),), ("final",)))
 
 
+# The family interface is public, so this plugin must keep working unchanged.
+PLUGIN = """
+from vlmtap.actors.families import DecoderTable, Site
+
+
+class Granite(DecoderTable):
+    model_types = ("granite",)
+
+    def block(self, index):
+        width, keys = self.config.hidden_size, self.kv_heads * self.head_size
+        return {
+            "mid": Site("post_attention_layernorm", width, reads_input=True, read=list),
+            "mlp": Site("mlp", width, paths=("mlp",)),
+            "k": Site("self_attn.qkv_proj", keys, fused=1, units=self.kv_heads),
+        }
+"""
+
+
+def test_an_installed_plugin_adds_a_decoders_points(tmp_path, monkeypatch):
+    (info := tmp_path / "acme-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[vlmtap.families]\ngranite = released_plugin:Granite\n")
+    (tmp_path / "released_plugin.py").write_text(PLUGIN)
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = EngineSettings(model=str(build("granite", tmp_path / "model")))
+    points = plan_engine(settings, ["layer.0.k:all"], False, gpu=False).info.catalog.points
+    assert points["layer.0.k"].width < points["layer.1.mid"].width == points["final"].width
+
+
 def test_a_package_can_add_a_family(monkeypatch):
     class Mine(families.Llava):
         architectures = ("MyModel",)

@@ -9,7 +9,7 @@ from itertools import islice
 
 from vlmtap.corpus.columns.roles import KEY
 from vlmtap.corpus.columns.value_kinds import holding_images
-from vlmtap.corpus.file_types import LOOSE, kind_of
+from vlmtap.corpus.file_types import LOOSE, MANIFEST_KINDS, kind_of
 from vlmtap.corpus.readers.arrow import sample_parquet
 from vlmtap.corpus.readers.parts import FilePart, FolderPart
 from vlmtap.corpus.readers.sample import sample_tables
@@ -66,7 +66,7 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
             if _holds_other_images(kind, f"{folder.root}/{name}", images):
                 raise _several_kinds(source, [images[0], name])
         stems = {_stem(name) for name in images}
-        others = [name for kind, name in found if kind in ("csv", "json") and _stem(name) not in stems]
+        others = [name for kind, name in found if kind in MANIFEST_KINDS and _stem(name) not in stems]
         others += [name for kind, name in found if kind == "videos"]
         return "images", [name for _, name in containers] + [
             name for name in others if not name.endswith(_BOOKKEEPING)
@@ -75,14 +75,14 @@ def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
     if stem and not (containers or counts["csv"]) and {f"{stem}.json", f"{stem}.info.json"} & set(names):
         return "videos", []  # Each video has a JSON sidecar.
     # A manifest beside videos is the corpus, since it may hold a question for each.
-    for tier in (("images", *_CONTAINERS), ("json", "csv"), ("videos",)):
+    for tier in (("images", *_CONTAINERS), MANIFEST_KINDS, ("videos",)):
         kinds = [kind for kind in tier if counts[kind]]
         if len(kinds) > 1:
             raise _several_kinds(
                 source, [next(name for other, name in found if other == kind) for kind in kinds]
             )
         if kinds:
-            manifests = [name for kind, name in found if kind in ("json", "csv") and kinds[0] != kind]
+            manifests = [name for kind, name in found if kind in MANIFEST_KINDS and kinds[0] != kind]
             return kinds[0], [name for name in manifests if not name.endswith(_BOOKKEEPING)]
     if not folder.pattern:
         raise UsageError(f"{source} holds no images; if {found[0][1]} lists them, pass that file")

@@ -7,7 +7,7 @@ from itertools import islice
 from vlmtap.corpus.columns.roles import plain_name
 from vlmtap.corpus.columns.value_kinds import first_item
 from vlmtap.corpus.detect.locate import CorpusFiles
-from vlmtap.corpus.file_types import kind_of
+from vlmtap.corpus.file_types import MANIFEST_KINDS, kind_of
 from vlmtap.corpus.readers.csv_cells import holds_media
 from vlmtap.corpus.readers.parts import FilePart
 from vlmtap.corpus.readers.zips import manifest_heads
@@ -29,7 +29,7 @@ def manifest_to_read_instead(path: str, found: CorpusFiles) -> str | None:
     Any other manifest of questions beside the images raises a UsageError.
     """
     first = found.parts[0]
-    manifests = [name for name in found.others if kind_of(name) in ("json", "csv")][:_MANIFESTS_TRIED]
+    manifests = [name for name in found.others if kind_of(name) in MANIFEST_KINDS][:_MANIFESTS_TRIED]
     asking = [name for name in manifests if _has_questions(f"{found.root}/{name}")]
     if first.kind == "zip" and len(asking) == 1:
         return f"{found.root}/{asking[0]}"

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from vlmtap.corpus.columns.roles import KEY
-from vlmtap.corpus.file_types import LOOSE, is_video, kind_of
+from vlmtap.corpus.file_types import LOOSE, MANIFEST_KINDS, is_video, kind_of
 from vlmtap.corpus.readers.arrow import convert_text, read_parquet
 from vlmtap.corpus.readers.captions import with_captions
 from vlmtap.corpus.readers.delimited import read_delimited
@@ -94,7 +94,7 @@ class FilePart:
 
     def split(self, settings: CorpusSettings, run: Map) -> list["FilePart"]:
         """Split a large manifest into parts that can be read in parallel, and give the same rows."""
-        if self.kind not in ("json", "csv", "txt"):
+        if self.kind not in (*MANIFEST_KINDS, "txt"):
             return [self]
         try:
             spans = find_spans(self.origin.location, self.kind == "json", settings, run)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from vlmtap.corpus.columns.roles import KEY
-from vlmtap.corpus.file_types import is_image, kind_of, open_corpus_file
+from vlmtap.corpus.file_types import MANIFEST_KINDS, is_image, kind_of, open_corpus_file
 from vlmtap.corpus.schema import Blob, BlobValue, DamagedFileError, Entry, unicode_text
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.io.locations import is_hidden
@@ -77,7 +77,7 @@ def manifest_heads(location: str) -> Iterator[tuple[str, bytes]]:
     with _open_members(location) as members:
         stems = {posixpath.splitext(member.name)[0] for member in members if is_image(member.name)}
         for member in members:
-            if kind_of(member.name) in ("json", "csv") and posixpath.splitext(member.name)[0] not in stems:
+            if kind_of(member.name) in MANIFEST_KINDS and posixpath.splitext(member.name)[0] not in stems:
                 with suppress(*_DAMAGE), member.archive.open(member.info) as file:
                     yield member.name, file.read(_HEAD_BYTES)
 
