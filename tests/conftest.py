@@ -48,7 +48,9 @@ def pytest_collection_modifyitems(config, items):
         return not item.get_closest_marker("gpu_only")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    # Slow files go first, so that no worker is left with one at the end.
+    slow = {item.path for item in items if any(map(item.get_closest_marker, ("engine", "cluster")))}
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path not in slow)
     if config.getoption("--gpu"):
         import torch
 
