@@ -43,6 +43,8 @@ else:
 
 
 class CaptureWorker(Worker):
+    """One rank. vLLM calls its overrides, and the replica calls its other public methods with `ask_ranks`."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._load_scope = LoadScope(**self.vllm_config.additional_config[KEY])
@@ -250,6 +252,7 @@ class CaptureWorker(Worker):
             self._last_block.install(decoder.layers[last].get_submodule(mlp))
 
     def _announce(self, step: StepLayout) -> None:
+        """Tell the recorder whose rows the decoder's batch holds. A request with no plan gets the key -1."""
         segments = [
             BatchSegment(
                 self._keys.get(request_id, -1), start, int(step.computed[n]), int(step.starts[n + 1]) - start

@@ -172,7 +172,7 @@ _BY_COLUMN: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "softmax": lambda rows: rows.softmax(-1),
     "logsoftmax": lambda rows: rows.log_softmax(-1),
 }
-"""These leave each value in its column."""
+"""These leave each result in its input's column, though they may read the whole row to compute it."""
 
 
 def _listed(op: Op) -> Sequence[int | str]:
