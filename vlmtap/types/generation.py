@@ -24,6 +24,8 @@ _ALWAYS_UNSUPPORTED: dict[str, object] = {
     "exponential_decay_length_penalty": None,
 }
 _UNSUPPORTED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "top_h": None}
+_MOST_SUPPRESSED = 1024
+"""The size of vLLM's table of logit biases. A request with more would end the engine."""
 
 TRANSFORMERS_DEFAULTS = {"top_k": 50}
 """The values that transformers' `generate` uses for settings that the checkpoint omits."""
@@ -58,6 +60,12 @@ class GenerationConfig:
 
     def check(self, max_new_tokens: int, temperature: float) -> None:
         """Refuse a request whose tokens would not be those of transformers' `generate`."""
+        if max_new_tokens and len(self.suppress_tokens) > _MOST_SUPPRESSED:
+            raise BadRequestError(
+                f"this model has {len(self.suppress_tokens)} suppress_tokens, and vLLM can apply at most "
+                f"{_MOST_SUPPRESSED}; to generate without them, use the engine argument "
+                'override_generation_config={"suppress_tokens":null}'
+            )
         for name in self.unsupported if max_new_tokens else ():
             if temperature or name in _ALWAYS_UNSUPPORTED:
                 raise BadRequestError(
