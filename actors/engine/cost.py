@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from vlmtap.actors.engine.tap_groups import AttentionGroup, LogprobGroup, TapGroup
 from vlmtap.actors.worker.operations import projection_length
-from vlmtap.taps.parser import Op
+from vlmtap.taps.parser import Op, is_whole_logits
 from vlmtap.taps.shapes import OpSizes, Shape
 from vlmtap.types.catalog import Catalog
 
@@ -54,7 +54,7 @@ def _chain_costs(ops: Sequence[Op], shapes: Sequence[Shape], rows: int) -> list[
     """The cost of each operation of one tap, on `rows` rows of one point."""
     costs, widths = [], [shape.width for shape in shapes]
     for index, op in enumerate(ops):
-        if op.name == "logits" and index + 1 < len(ops) and ops[index + 1].name == "cols":
+        if op.name == "logits" and not is_whole_logits(ops, index):
             widths[index + 1] = widths[index + 2]  # Only those columns are computed.
         inputs, outputs = widths[index], widths[index + 1]
         if op.name in ("logits", "head"):

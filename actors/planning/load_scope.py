@@ -8,6 +8,7 @@ from vlmtap.actors.families import Family
 from vlmtap.actors.protocol import space_of
 from vlmtap.errors import UsageError
 from vlmtap.taps.edits import Tensors
+from vlmtap.taps.parser import is_whole_logits
 from vlmtap.types.catalog import LOGPROB, BoundEdit, BoundTap, Catalog, EditCapacity
 from vlmtap.types.settings import EngineSettings
 
@@ -124,9 +125,7 @@ def restrict_catalog(whole: Catalog, load_scope: LoadScope) -> Catalog:
 
 
 def _needs_whole_logits(tap: BoundTap) -> bool:
-    names = [op.name for op in tap.ops]
-    following = (after for name, after in zip(names, [*names[1:], None], strict=False) if name == "logits")
-    return tap.point.name == LOGPROB or any(after != "cols" for after in following)
+    return tap.point.name == LOGPROB or any(is_whole_logits(tap.ops, at) for at in range(len(tap.ops)))
 
 
 def _source(point: str) -> str:

@@ -25,6 +25,8 @@ from vlmtap.types.generation import GenerationConfig
 from vlmtap.types.request import Request
 
 _HEALTH_POLL_S = 1.0
+_NEVER = -1e20
+"""A logit bias that no temperature can overcome."""
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,7 @@ class VllmClient:
             top_k=generation.top_k,
             top_p=generation.top_p,
             min_tokens=min(generation.min_new_tokens, sampling.max_new_tokens),
-            logit_bias=dict.fromkeys(generation.suppress_tokens, -100.0)
-            or None,  # The most that vLLM allows.
+            logit_bias=dict.fromkeys(generation.suppress_tokens, _NEVER) or None,
             allowed_token_ids=None if only_token is None else [only_token],
             logprobs=0 if scored and sampling.max_new_tokens else None,
             stop=list(sampling.stop),

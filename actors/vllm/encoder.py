@@ -8,6 +8,7 @@ import torch
 from vlmtap.actors import pixel_buffer
 from vlmtap.actors.families import VisionFamily
 from vlmtap.actors.families.base import EMBEDDINGS_INPUT, FEATURES_INPUT
+from vlmtap.actors.families.table import first
 from vlmtap.actors.pixel_scaling import SCALING_INPUT, normalised
 from vlmtap.actors.vllm.inputs import element
 from vlmtap.actors.vllm.request_metadata import (
@@ -57,9 +58,9 @@ def wrap_encoder(
             images = [family.project(model, features) for features in inputs[FEATURES_INPUT]]
         else:
             images = list(family.encode(encode, inputs))
-        if recorder.is_active("image_embeds"):
-            for rows in images:
-                recorder.record("image_embeds", rows)
+        for rows in images:
+            if recorder.is_active("image_embeds"):  # A failure ends it for the rest of the batch.
+                recorder.observe("image_embeds", first, rows)
         recorder.finish_image_batch()
         return images
 

@@ -9,7 +9,7 @@ import torch
 
 from vlmtap.actors.worker.device import rows_at_once, total_memory, upload
 from vlmtap.taps.heads import Head
-from vlmtap.taps.parser import Op, split_at_pool
+from vlmtap.taps.parser import Op, is_whole_logits, split_at_pool
 
 _HEAD_COPY_FRACTION = 1 / 16
 
@@ -85,7 +85,7 @@ class Operations:
                 width = max(width, len(self.heads[str(op.args[0])].weight))
             elif op.name == "cols":
                 width = max(width, len(_listed(op)))
-            elif op.name == "logits" and not _starts_with_cols(ops[index + 1 :]):
+            elif is_whole_logits(ops, index):
                 width = max(width, self._output.vocabulary)
         return width
 
@@ -98,7 +98,7 @@ class Operations:
         rows = rows.float() if ops else rows
         while pending:
             match op := pending.pop(0):
-                case Op("logits") if _starts_with_cols(pending):
+                case Op("logits") if not is_whole_logits([op, *pending], 0):
                     rows, indices = self._output.columns(rows, _columns(pending.pop(0), rows.device)), None
                 case Op("top", (int() as count,)):
                     rows, picked = rows.topk(count)
@@ -150,15 +150,9 @@ def projection_length(ops: Sequence[Op]) -> int:
     """
     before = split_at_pool(ops)[0]
     ends = (
-        index + 1
-        for index, op in enumerate(before)
-        if op.name == "head" or (op.name == "logits" and not _starts_with_cols(before[index + 1 :]))
+        index + 1 for index, op in enumerate(before) if op.name == "head" or is_whole_logits(before, index)
     )
     return max(ends, default=0)
-
-
-def _starts_with_cols(ops: Sequence[Op]) -> bool:
-    return bool(ops) and ops[0].name == "cols"
 
 
 def _unit_rows(rows: torch.Tensor) -> torch.Tensor:

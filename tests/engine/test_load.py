@@ -43,6 +43,7 @@ CAT, DOG = picture(90, 60, seed=1), picture(60, 90, seed=2)
 def model(tmp_path_factory):
     folder = build("qwen2_vl", tmp_path_factory.mktemp("model"))
     config = json.loads((file := folder / "generation_config.json").read_text())
+    config["suppress_tokens"] = list(range(0, 200, 2))
     file.write_text(
         json.dumps(config | {"do_sample": True, "repetition_penalty": 3.0, "top_k": 2, "top_p": 1e-3})
     )
@@ -89,6 +90,7 @@ def test_the_checkpoints_generation_config_is_applied(engine, model):
         )
     )
     assert [record.output_token_ids for record in records] == [greedy, sampled] and greedy != plain
+    assert generate(do_sample=False, suppress_tokens=[1])[0, prompt.shape[1] :].tolist() != greedy
 
 
 def test_the_context_is_as_long_as_the_kv_cache_holds(engine):

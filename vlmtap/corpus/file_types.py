@@ -26,7 +26,7 @@ _SUFFIXES = {
 _LFS_START = b"version https://git-lfs"
 
 MANIFEST_KINDS = ("json", "csv")
-"""The kinds of text file that list rows with named columns. `FilePart.split` cuts large ones into spans."""
+"""The kinds of text file that list rows with named columns."""
 LOOSE = ("images", "videos")
 """The kinds of corpus in which each file is one row."""
 

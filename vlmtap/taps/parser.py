@@ -130,6 +130,11 @@ class Tap:
         return f"{self.name}={self.unnamed}" if self.name else self.unnamed
 
 
+def is_whole_logits(ops: Sequence[Op], index: int) -> bool:
+    """Whether that operation computes the logit of every token. Before `+cols`, it computes only those."""
+    return ops[index].name == "logits" and [op.name for op in ops[index + 1 : index + 2]] != ["cols"]
+
+
 def split_at_pool(ops: Sequence[Op]) -> tuple[tuple[Op, ...], str | None, tuple[Op, ...]]:
     """Return the operations before the pool, the pool's name or None, and the operations after it."""
     for place, op in enumerate(ops):

@@ -1,5 +1,6 @@
 """Collectives between CPU ranks. Sums use shared memory, since gloo's TCP halves the speed of decoding."""
 
+import platform
 import tempfile
 import time
 from typing import Any
@@ -17,7 +18,8 @@ class SharedMemoryCommunicator(DeviceCommunicatorBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         on_one_node = self.unique_name.startswith("tp") and all(in_the_same_node_as(self.cpu_group))
-        self._board = self._shared_board() if on_one_node else None
+        # The board relies on x86's order of writes.
+        self._board = self._shared_board() if on_one_node and platform.machine() == "x86_64" else None
 
     def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
         return super().all_reduce(input_.clone()) if self._board is None else self._board.sum(input_)

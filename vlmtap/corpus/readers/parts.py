@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from vlmtap.corpus.columns.roles import KEY
-from vlmtap.corpus.file_types import LOOSE, MANIFEST_KINDS, is_video, kind_of
+from vlmtap.corpus.file_types import LOOSE, is_video, kind_of
 from vlmtap.corpus.readers.arrow import convert_text, read_parquet
 from vlmtap.corpus.readers.captions import with_captions
 from vlmtap.corpus.readers.delimited import read_delimited
@@ -32,6 +32,9 @@ from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.errors import UsageError
 from vlmtap.io import locations
+
+_LINE_READERS = {"json": read_json, "csv": read_delimited, "txt": read_delimited}
+"""The kinds of file that can be cut into spans of lines, each with its reader."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ class FilePart:
 
     def split(self, settings: CorpusSettings, run: Map) -> list["FilePart"]:
         """Split a large manifest into parts that can be read in parallel, and give the same rows."""
-        if self.kind not in (*MANIFEST_KINDS, "txt"):
+        if self.kind not in _LINE_READERS:
             return [self]
         try:
             spans = find_spans(self.origin.location, self.kind == "json", settings, run)
@@ -125,7 +128,7 @@ class FilePart:
             return read_tar(location, settings, skipped, sample)
         if self.kind == "zip":
             return read_zip(location, skipped)
-        return (read_json if self.kind == "json" else read_delimited)(location, settings, skipped, self.span)
+        return _LINE_READERS[self.kind](location, settings, skipped, self.span)
 
 
 CorpusPart = FolderPart | FilePart
