@@ -72,3 +72,23 @@ def test_an_urgent_request_passes_the_rows_that_wait_for_room(new_engine, monkey
 
     asyncio.run(scenario())
     assert admitted == ["http", *["job"] * 9]
+
+
+def test_counting_a_prompts_tokens_waits_for_a_free_preparer(new_engine, monkeypatch):
+    """`truncate_prompt_tokens` needs the count, for which the prompt's images are decoded."""
+    preparing, peaks = set(), []
+
+    async def prepare(self, request, lease):
+        preparing.add(request.id)
+        await asyncio.sleep(0)
+        peaks.append(len(preparing))
+        preparing.remove(request.id)
+        return SimpleNamespace(layout=request.id)
+
+    async def scenario():
+        shared = new_engine()
+        return await asyncio.gather(*(shared.layout(Request(name, [1])) for name in "abcdef"))
+
+    monkeypatch.setattr(admission.Admission, "prepare", prepare)
+    assert asyncio.run(scenario()) == list("abcdef")
+    assert max(peaks) == admission._THREADS
