@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,7 @@ _MEMORY_ARGS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_bloc
 def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmClient":
     _set_environment(plan, spans_nodes, engines_on_node)
     from vllm import AsyncEngineArgs
+    from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -57,6 +59,8 @@ def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmCl
         # vLLM configures logging, which would close every handler of this process.
         replaced(logging, "shutdown", lambda handlers: None),
         replaced(spawn, "get_preparation_data", partial(_without_script, spawn.get_preparation_data)),
+        # vLLM inspects a new architecture in a slow subprocess, only to keep CUDA out of this one.
+        nullcontext() if plan.gpu else replaced(registry, "_run_in_subprocess", lambda inspect: inspect()),
     ):
         config = AsyncEngineArgs(**args).create_engine_config()
         if plan.settings.engine_args.get("max_model_len", FIT_TO_MEMORY) == FIT_TO_MEMORY:

@@ -7,13 +7,11 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from tests.engine import processes
 from tests.engine.harness import running_engine
 from tests.tiny import build
-from tests.tiny.tokenizer import byte_tokenizer
 from vlmtap.actors.checkpoints import Checkpoint
 from vlmtap.actors.engine import engine
 from vlmtap.errors import UsageError, VlmtapError
@@ -77,25 +75,15 @@ def test_the_model_overflows_on_any_prompt(tmp_path):
     assert "overflows float16 on this request; use --dtype bfloat16" in failed_start(model, dtype="float16")
 
 
-def test_a_kernel_fails_in_the_first_step(tmp_path):
-    tokenizer = byte_tokenizer()
-    config = hf.Qwen3NextConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        layer_types=["linear_attention", "full_attention"],
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        num_experts=2,
-        num_experts_per_tok=1,
-        linear_num_key_heads=2,
-        linear_num_value_heads=2,
-        max_position_embeddings=1024,
-    )
-    hf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    assert "BF16" in failed_start(tmp_path).upper().replace("BFLOAT16", "BF16")
+def test_a_kernel_fails_in_the_first_step(tmp_path, monkeypatch):
+    check = engine.check_first_request
+
+    async def fail_first(started):
+        await started._vllm.ask_ranks("fail_next_step")
+        await check(started)
+
+    monkeypatch.setattr(engine, "check_first_request", fail_first)
+    assert failed_start(build("llama", tmp_path, layers=1)) == "ArithmeticError: a kernel failed"
 
 
 @pytest.mark.parametrize("when", ["before", pytest.param("after", marks=pytest.mark.full)])
