@@ -23,7 +23,7 @@ pytestmark = pytest.mark.cluster
 KILLED_AFTER_ONE_SHARD = """
 import os, signal, sys
 import vlmtap
-from vlmtap.jobs import redo
+from vlmtap.jobs.resume import redo
 
 def change_one_and_die(change, target, work):
     change(target, *next(iter(work)))

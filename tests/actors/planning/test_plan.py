@@ -239,7 +239,7 @@ def test_preparers_keep_within_the_cpu_quota_and_a_bound(plan, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(128))
     monkeypatch.setattr(joblib, "cpu_count", lambda: 8)
     assert preparer_count(plan(gpu=True), engines_on_node=1) == 6
-    with pytest.raises(UsageError, match=r"preparers: .* 64"):
+    with pytest.raises(UsageError, match="preparers must be at most 64"):
         take_settings(EngineSettings, {"model": "any", "preparers": 10_000})
 
 
@@ -315,8 +315,8 @@ def test_an_installed_plugin_adds_a_decoders_points(tmp_path, monkeypatch):
     (tmp_path / "released_plugin.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(tmp_path)
     settings = EngineSettings(model=str(build("granite", tmp_path / "model")))
-    points = plan_engine(settings, ["layer.0.k:all"], False, gpu=False).info.catalog.points
-    assert points["layer.0.k"].width < points["layer.1.mid"].width == points["final"].width
+    points = plan_engine(settings, ["layer.0.k:all", "layer.0.mid"], False, gpu=False).info.catalog.points
+    assert points["layer.0.k"].width < points["layer.0.mid"].width == points["embed"].width
 
 
 def test_a_package_can_add_a_family(monkeypatch):
