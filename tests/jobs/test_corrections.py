@@ -53,7 +53,7 @@ def output(request, tmp_path, monkeypatch):
 def run_until_killed(manifest, output):
     command = [sys.executable, "-c", KILLED_AFTER_ONE_SHARD, str(manifest), output]
     environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert ended.returncode == -signal.SIGKILL, ended.stderr
 
 

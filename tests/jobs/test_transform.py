@@ -50,7 +50,8 @@ class NotedEngine(MockEngine):
 
 
 async def start_mock(folder, plan, verbose):
-    return NotedEngine(folder / "".join([str(os.getpid()), *(f".gpu{gpu}" for gpu in ray.get_gpu_ids())]))
+    gpus = ray.get_gpu_ids() if ray.is_initialized() else []  # Asking would start a cluster.
+    return NotedEngine(folder / "".join([str(os.getpid()), *(f".gpu{gpu}" for gpu in gpus)]))
 
 
 @pytest.fixture(scope="module")
