@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from vlmtap.errors import StoreError
 
-_LIMITS = {"memory_limit": "192MB", "threads": 1}
-"""About a million rows fill this memory, and more spill to disk. Each thread would need as much."""
+_LIMITS = {"memory_limit": "512MB", "threads": 1}
+"""What does not fit spills to disk. With 192 MB, DuckDB cannot group ten million ids at all."""
 _READERS = 16
 BATCH_ROWS = 1 << 16
 
