@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ import msgspec
 
 from vlmtap.actors.engine.admission import Admission, RequestLease
 from vlmtap.actors.engine.first_use_check import refuse_unverifiable, verify_on_first_use
-from vlmtap.actors.engine.limits import BUDGET_BYTES, ByteBudget, check_limits, most_tokens
+from vlmtap.actors.engine.limits import BUDGET_BYTES, ByteBudget, check_limits, fitted_to_context, most_tokens
 from vlmtap.actors.engine.outputs import OutputReceiver, OutputRouter
 from vlmtap.actors.engine.record_builder import RecordBuilder
 from vlmtap.actors.engine.self_test import check_first_request
@@ -30,6 +30,7 @@ from vlmtap.types.catalog import BoundEdit, BoundTap
 from vlmtap.types.engine_info import Limits, check_token_limit
 from vlmtap.types.record import PreparedInput, Record, RunRequest
 from vlmtap.types.request import Request
+from vlmtap.types.streaming import AnswerStream
 
 if TYPE_CHECKING:
     from vlmtap.actors.vllm.client import VllmClient
@@ -52,6 +53,7 @@ class _Prepared:
     lease: RequestLease
     rendered: Any
     """vLLM's input, if vLLM's own processor made it, as it does for a model with no family file."""
+    answer: AnswerStream | None
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class _Attempt:
     builder: RecordBuilder
     engine_input: Any
     lease: RequestLease
+    answer: AnswerStream | None
 
 
 class Engine:
@@ -136,11 +139,17 @@ class Engine:
 
     @asynccontextmanager
     async def admit(
-        self, request: Request, limits: Limits = _NO_LIMITS, *, urgent: bool = False
+        self,
+        request: Request,
+        limits: Limits = _NO_LIMITS,
+        *,
+        urgent: bool = False,
+        answer: AnswerStream | None = None,
     ) -> AsyncIterator[RunRequest]:
         """Preprocess a request, reserve memory for its pixels and features, and yield a function to run it.
 
         The memory stays reserved until the block ends, so a slow consumer of records slows admission down.
+        `answer` receives the generated tokens. A request that has one needs no taps.
         """
         self.info.generation.check(request.sampling.max_new_tokens, request.sampling.temperature)
         async with AsyncExitStack() as held:
@@ -149,7 +158,7 @@ class Engine:
             async with self._admission.preparer_slot(request, urgent):
                 lease = held.enter_context(self._admission.leasing(request))
                 with self._naming_errors(), self._in_stage("preparing"):
-                    prepared = await self._prepare(request, limits, lease)
+                    prepared = await self._prepare(request, limits, lease, answer)
                     attempt = self._attempt(prepared, limits)
                 size = attempt.builder.feature_bytes + prepared.prompt.nbytes
                 await held.enter_async_context(self._budgets[urgent].hold(size))
@@ -266,8 +275,10 @@ class Engine:
             taps, self._admission.prompt_processor.tokenizer, self.info.catalog.op_sizes.vocabulary
         )
 
-    async def _prepare(self, request: Request, limits: Limits, lease: RequestLease) -> _Prepared:
-        taps = self._bind(request.taps)
+    async def _prepare(
+        self, request: Request, limits: Limits, lease: RequestLease, answer: AnswerStream | None = None
+    ) -> _Prepared:
+        taps = () if answer and not request.taps else self._bind(request.taps)
         edits = self.info.catalog.bind_edits(
             request.edit_settings.edits, request.edit_settings.tensors, request.sampling.max_new_tokens
         )
@@ -275,8 +286,10 @@ class Engine:
         if prompt.pictures:
             rendered, layout = await self._vllm.render(prompt)
             prompt = replace(prompt, layout=layout)
+        if answer and answer.options.fit_to_context:
+            request = fitted_to_context(request, len(prompt.layout.token_ids), most_tokens(limits, self.info))
         self._check(request, taps, edits, prompt.layout, limits)
-        return _Prepared(request, taps, edits, prompt, lease, rendered)
+        return _Prepared(request, taps, edits, prompt, lease, rendered, answer)
 
     def _attempt(self, prepared: _Prepared, limits: Limits, skip_prefix_cache: bool = False) -> _Attempt:
         key, prompt, stages = next(self._keys), prepared.prompt, self.plan.settings.pipeline_parallel
@@ -293,7 +306,7 @@ class Engine:
         )
         check_limits(builder, limits, self.info)
         engine_input = prepared.rendered or self._vllm.engine_input(prompt, key, builder.needs_tower)
-        return _Attempt(prepared.request, builder, engine_input, prepared.lease)
+        return _Attempt(prepared.request, builder, engine_input, prepared.lease, prepared.answer)
 
     def _check(
         self,
@@ -333,8 +346,11 @@ class Engine:
         return record
 
     async def _run_until_finite(self, prepared: _Prepared, attempt: _Attempt, priority: int) -> Record:
-        with suppress(NotFiniteError):
+        try:
             return await self._run(attempt, priority)
+        except NotFiniteError as error:
+            if attempt.answer and attempt.answer.started:
+                raise error.explained(self.info.catalog.dtype) from None
         # An overflow can spread back to the blocks of a prefix, which another request may have cached.
         self._counts["repeats"] += 1
         try:
@@ -354,6 +370,7 @@ class Engine:
                 builder.scores_output,
                 priority,
                 only_token,
+                attempt.answer,
             )
             attempt.lease.on_ranks = earlier or done.aborted
             await pending.complete(done.token_ids)

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from vlmtap.actors.engine.cost import prompt_cost
 from vlmtap.actors.engine.record_builder import RecordBuilder
 from vlmtap.errors import TooLargeError
 from vlmtap.types.engine_info import EngineInfo, Limits
+from vlmtap.types.request import Request
 
 BUDGET_BYTES = 1 << 30
 
@@ -37,6 +39,12 @@ class ByteBudget:
 
 def most_tokens(limits: Limits, info: EngineInfo) -> int:
     return min(info.max_tokens, limits.max_tokens or info.max_tokens)
+
+
+def fitted_to_context(request: Request, prompt_tokens: int, most: int) -> Request:
+    """Lower `max_new_tokens` to what fits after the prompt. If nothing fits, the token limit refuses it."""
+    new_tokens = min(request.sampling.max_new_tokens, max(most - prompt_tokens, 1))
+    return replace(request, sampling=request.sampling.model_copy(update={"max_new_tokens": new_tokens}))
 
 
 def check_limits(builder: RecordBuilder, limits: Limits, info: EngineInfo) -> None:

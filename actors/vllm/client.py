@@ -3,8 +3,8 @@
 import asyncio
 import hashlib
 import secrets
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +23,12 @@ from vlmtap.actors.vllm.request_metadata import NAN_LOGITS, capture_plan_args
 from vlmtap.errors import BadRequestError, CaptureError, NotFiniteError, UnavailableError
 from vlmtap.types.generation import GenerationConfig
 from vlmtap.types.request import Request
+from vlmtap.types.streaming import AnswerOptions, AnswerStream, Delta
 
 _HEALTH_POLL_S = 1.0
 _NEVER = -1e20
 """A logit bias that no temperature can overcome."""
+_NO_OPTIONS = AnswerOptions()
 
 
 @dataclass(frozen=True)
@@ -79,16 +81,21 @@ class VllmClient:
         scored: bool,
         priority: int,
         only_token: int | None,
+        answer: AnswerStream | None = None,
     ) -> Completion:
         """Run one request to its end, with its capture plan in the sampling parameters.
 
         `scored` asks for the log-probabilities of the sampled tokens. `only_token` forces every one of them.
+        `answer` is given the tokens too, at the end or as they come.
         """
-        sampling = request.sampling
+        sampling, options = request.sampling, answer.options if answer else _NO_OPTIONS
         seed = hashlib.shake_256(f"{sampling.seed}:{request.id}".encode()).digest(4)
         generation = (
             self._generation if sampling.max_new_tokens and only_token is None else GenerationConfig()
         )
+        if answer and sampling.max_new_tokens:
+            generation = options.override(generation)
+        scored = scored or options.top_logprobs is not None
         params = SamplingParams(
             max_tokens=max(sampling.max_new_tokens, 1),  # vLLM refuses 0, so one is sampled and dropped.
             temperature=sampling.temperature,
@@ -99,28 +106,32 @@ class VllmClient:
             min_tokens=min(generation.min_new_tokens, sampling.max_new_tokens),
             logit_bias=dict.fromkeys(generation.suppress_tokens, _NEVER) or None,
             allowed_token_ids=None if only_token is None else [only_token],
-            logprobs=0 if scored and sampling.max_new_tokens else None,
+            logprobs=(options.top_logprobs or 0) if scored and sampling.max_new_tokens else None,
             stop=list(sampling.stop),
             detokenize=sampling.max_new_tokens > 0 or bool(sampling.stop),
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA if options.incremental else RequestOutputKind.FINAL_ONLY,
             extra_args=capture_plan_args(capture_plan),
         )
         # An edited request must not share prefix-cache blocks with any other.
         if capture_plan.changes:
             engine_input = engine_input | {"cache_salt": secrets.token_hex(16)}
         stream = self.llm.generate(engine_input, params, str(capture_plan.key), priority=priority)
-        *_, result = [result async for result in stream]
+        *earlier, result = await _collect(stream, answer)
         output = result.outputs[0]
         if output.stop_reason == NAN_LOGITS:
             if sampling.max_new_tokens:
                 raise NotFiniteError("the logits are not finite")
         elif output.finish_reason not in ("stop", "length"):
             raise UnavailableError(f"the engine gave up on the request: {output.finish_reason}")
-        token_ids = list(output.token_ids)[: sampling.max_new_tokens]
-        scores = [step[token].logprob for token, step in zip(token_ids, output.logprobs or (), strict=False)]
+        if answer:
+            answer.put(_delta(output) if sampling.max_new_tokens else Delta([], "", [], "length"))
+        parts = [*(one.outputs[0] for one in earlier), output]
+        token_ids = [token for part in parts for token in part.token_ids][: sampling.max_new_tokens]
+        steps = (step for part in parts for step in part.logprobs or ())
+        scores = [step[token].logprob for token, step in zip(token_ids, steps, strict=False)]
         return Completion(
             token_ids,
-            output.text if token_ids else "",
+            "".join(part.text for part in parts) if token_ids else "",
             result.num_cached_tokens or 0,
             scores,
             isinstance(output.stop_reason, str),
@@ -139,3 +150,19 @@ class VllmClient:
         except CaptureError:
             check_health()
             raise
+
+
+async def _collect(stream: AsyncGenerator[Any], answer: AnswerStream | None) -> list[Any]:
+    """Return all of vLLM's results for a request, and pass on those before the last as they come."""
+    results = []
+    async with aclosing(stream):
+        async for result in stream:
+            results.append(result)
+            if answer and not result.finished:
+                answer.put(_delta(result.outputs[0]))
+    return results
+
+
+def _delta(output: Any) -> Delta:
+    logprobs = [{token: one.logprob for token, one in step.items()} for step in output.logprobs or ()]
+    return Delta(list(output.token_ids), output.text, logprobs, output.finish_reason)

@@ -116,7 +116,7 @@ ContentPart = Annotated[
 
 
 class MessageBody(Settings):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "query", "document"]
     content: Annotated[
         Annotated[str, Tag("text")] | Annotated[list[ContentPart], FAIL_FAST, Tag("parts")], _text_or("parts")
     ]

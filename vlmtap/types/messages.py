@@ -20,6 +20,7 @@ _VIDEO_OPTIONS = (
 )
 _PART_TYPES = ("image", "image_url", "video", "video_url", "audio", "audio_url", "text")
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
+_ROLES |= {"query": "query", "document": "document"}  # The two turns of a reranker's pair.
 
 
 def build_prompt(
@@ -147,7 +148,7 @@ def _place_images(turns: list[Turn], count: int) -> list[Turn]:
     if marked:
         raise BadRequestError(f"the text has {marked} {_IMAGE_TOKEN} but the row has {count} image(s)")
     for index, (role, content) in enumerate(turns):
-        if role == "user":
+        if role in ("user", "document"):
             return [*turns[:index], (role, [*[None] * count, *content]), *turns[index + 1 :]]
     raise BadRequestError("the conversation has no user turn to hold the image")
 
