@@ -8,7 +8,8 @@ import numpy as np
 
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.actors.protocol import Space
-from vlmtap.taps.parser import PROMPT_SELECTIONS, Sample, Selection, Slice
+from vlmtap.errors import BadRequestError
+from vlmtap.taps.parser import Box, Indices, Match, Sample, Selection, Slice, keeps_only_prompt
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def candidates(
             certain = False
         if selection == "before" and open_ended:
             certain = False  # The prompt's last row is kept only if a generated token follows it.
-        open_ended = open_ended and selection not in PROMPT_SELECTIONS
+        open_ended = open_ended and not keeps_only_prompt(selection)
     return kept, certain
 
 
@@ -80,6 +81,8 @@ def _narrow(kept: np.ndarray, selection: Selection, rows: PointPositions) -> np.
             # A hash, not a library's generator, so that the same rows are drawn in every release.
             keys = np.frombuffer(hashlib.shake_256(rows.sample_key.encode()).digest(8 * len(kept)), "<u8")
             return kept[np.sort(np.argsort(keys, kind="stable")[:count])]
+        case Indices() | Match() | Box():
+            raise BadRequestError(f"the selection {selection} is not available yet")
         case "all":
             return kept
         case "before":

@@ -15,9 +15,11 @@ from vlmtap.errors import RequestError, UsageError
 from vlmtap.local.requests import build_request, row_fields
 from vlmtap.local.results import OrderedResults
 from vlmtap.local.thread import EngineThread
+from vlmtap.types.engine_info import EngineInfo
 from vlmtap.types.keyword_errors import errors_name_keywords
 from vlmtap.types.keywords import LoadKeywords
 from vlmtap.types.record import Record
+from vlmtap.types.request import Request
 from vlmtap.types.settings import EditSettings, EngineSettings, check_keywords, take_settings
 
 _BATCHES_AHEAD = 2
@@ -58,15 +60,24 @@ class LocalEngine:
     """An engine in this process. Several threads may use it at once, and their requests share its batch."""
 
     def __init__(self, thread: EngineThread) -> None:
-        self._thread, self._info = thread, thread.engine.info
+        self._thread = thread
         weakref.finalize(self, thread.stop)
+
+    @property
+    def info(self) -> EngineInfo:
+        """The engine's points, heads, defaults and limits."""
+        return self._thread.engine.info
+
+    def run(self, request: Request) -> Record:
+        """Runs a request that is already built, as `vlmtap.stream` does."""
+        return self._thread.extract(request)
 
     def extract(
         self, image: GivenImage | None = None, *, images: Sequence[GivenImage] = (), **fields: Unpack[Fields]
     ) -> Record:
         """Runs one request. An image is a path, an s3, http or data URL, bytes, pixels or `Embeddings`."""
         with errors_name_keywords():
-            request = build_request({"image": image, "images": images, **fields}, self._info)
+            request = build_request({"image": image, "images": images, **fields}, self.info)
             return self._thread.run(self._thread.engine.extract(request))
 
     def map(
@@ -90,7 +101,7 @@ class LocalEngine:
         shared = {name: value for name, value in shared.items() if value is not None}
         row_fields({}, shared)  # Refuse an unknown keyword before any row is read.
 
-        read_ahead = _BATCHES_AHEAD * self._info.batch_size
+        read_ahead = _BATCHES_AHEAD * self.info.batch_size
         return OrderedResults(iter(rows), partial(self._submit, shared), read_ahead, return_exceptions)
 
     def close(self) -> None:
@@ -104,7 +115,7 @@ class LocalEngine:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<vlmtap engine: {self._info.catalog.model}, {self._info.catalog.dtype}>"
+        return f"<vlmtap engine: {self.info.catalog.model}, {self.info.catalog.dtype}>"
 
     def _submit(self, defaults: dict[str, Any], number: int, row: Any) -> tuple[str, "Future[Record]"]:
         defaults = {"id": str(number), **defaults}
@@ -112,7 +123,7 @@ class LocalEngine:
         try:
             fields = row_fields(row, defaults)
             name = fields["id"]
-            return name, self._thread.submit(self._thread.engine.extract(build_request(fields, self._info)))
+            return name, self._thread.submit(self._thread.engine.extract(build_request(fields, self.info)))
         except RequestError as error:
             failed: Future[Record] = Future()
             failed.set_exception(error)

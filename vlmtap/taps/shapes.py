@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from vlmtap.errors import BadRequestError
-from vlmtap.taps.parser import POOLS, Op, Slice
+from vlmtap.taps.parser import POOLS, STORAGE_OPS, Op, Slice
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,17 @@ class Shape:
     """What the columns mean. `+norm` accepts `stream`, and `+logits` accepts `stream` or `normed`."""
     one_row: bool
     indexed: bool = False
+    head_size: int | None = None
+    """The number of columns of each attention head, if the columns are whole heads side by side."""
 
 
 def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
     """Check that `op` can be applied, and return it with the shape of its result.
 
-    In the returned operation, negative and open-ended column indices are resolved.
+    In the returned operation, negative and open-ended column indices are resolved, and `+heads` has become
+    the `+cols` that does the same.
     """
+    _require(op.name not in STORAGE_OPS, f"{op} is not available yet")
     if op.name in POOLS:
         _require(not shape.one_row, f"{op} has only one row to pool; select more tokens, or drop it")
         return op, replace(shape, one_row=True, indexed=False)
@@ -68,7 +72,14 @@ def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
             return op, Shape(count, "other", shape.one_row, indexed=True)
         case Op("cols"):
             op, width = _resolve_columns(op, shape)
+            return op, replace(shape, width=width, columns="other", head_size=None)
+        case Op("heads"):
+            op, width = _resolve_heads(op, shape)
             return op, replace(shape, width=width, columns="other")
+        case Op("merge"):
+            _require(not shape.one_row, f"{op} has only one row to merge; select more tokens, or drop it")
+            _require(not shape.indexed, f"{op} cannot average the rows of +topK, whose columns differ")
+            _require(shape.width > 1, f"{op} normalises its rows, which leaves only the sign of one column")
         case Op("l2"):
             _require(shape.width > 1, "+l2 of one column leaves only its sign")
         case Op("softmax" | "logsoftmax"):
@@ -90,6 +101,22 @@ def _resolve_columns(op: Op, shape: Shape) -> tuple[Op, int]:
             _require(-shape.width <= column < shape.width, f"{op} gets only {shape.width} columns")
     columns = tuple(column if isinstance(column, str) else column % shape.width for column in op.args)
     return replace(op, args=columns), len(columns)
+
+
+def _resolve_heads(op: Op, shape: Shape) -> tuple[Op, int]:
+    """Translate `+heads` into `+cols`, and return that with its number of columns."""
+    if (size := shape.head_size) is None:
+        raise BadRequestError(f"{op} takes whole attention heads, such as the rows of layer.N.q, k, v or z")
+    heads = range(shape.width // size)
+    if op.span:
+        kept = heads[op.span.start : op.span.stop]
+        _require(bool(kept), f"{op} selects none of the {len(heads)} heads")
+        return Op("cols", span=Slice(kept.start * size, kept.stop * size)), len(kept) * size
+    listed = [int(head) for head in op.args]
+    _require(all(-len(heads) <= head < len(heads) for head in listed), f"{op} gets only {len(heads)} heads")
+    _require(len({heads[head] for head in listed}) == len(listed), f"{op} names a head twice")
+    columns = tuple(heads[head] * size + offset for head in listed for offset in range(size))
+    return Op("cols", columns), len(columns)
 
 
 def _stream(op_sizes: OpSizes) -> str:

@@ -37,6 +37,11 @@ class Column:
     def has_indices(self) -> bool:
         return parse_tap(self.tap).has_indices
 
+    @cached_property
+    def compact(self) -> str | None:
+        """`half`, `int8` or `bits`, if its values are stored and sent in that form. A record holds floats."""
+        return parse_tap(self.tap).compact
+
 
 @dataclass(frozen=True)
 class InputHashes:
