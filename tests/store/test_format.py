@@ -165,8 +165,8 @@ def test_what_cannot_be_opened_says_why(folder):
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(StoreError, match=f"{shard.name} cannot be read"):
         len(open_store(folder))
-    (folder / "_vlmtap.json").write_text('{"format_version": 2}')
-    with pytest.raises(UsageError, match=r"format 2.*upgrade"):
+    (folder / "_vlmtap.json").write_text('{"format_version": 3}')
+    with pytest.raises(UsageError, match=r"format 3.*upgrade"):
         open_store(folder)
     (folder / "_vlmtap.json").write_text("{")
     with pytest.raises(UsageError, match="damaged"):

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from vlmtap.cli.output import print_table
 from vlmtap.store import open_store
+from vlmtap.store.format.packing import stored_dtype
 from vlmtap.types.record import Column
 
 
@@ -54,7 +55,7 @@ def _describe_addition(added: dict[str, Any]) -> str:
 
 def _describe(column: Column) -> tuple[str, ...]:
     shape = f"[{column.width}]" if column.one_row else f"[rows, {column.width}]"
-    return column.name, column.tap, shape, column.dtype
+    return column.name, column.tap, shape, stored_dtype(column)
 
 
 def _one_line(value: object) -> str:

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 
 from vlmtap.errors import UsageError
 from vlmtap.store.backends.folder import explain_os_errors
-from vlmtap.store.format.token_row_group import CARRIERS, Rows
+from vlmtap.store.format.packing import CARRIERS, widen_bfloat16
+from vlmtap.store.format.token_row_group import Rows
 from vlmtap.store.read.scan import ColumnScan
 from vlmtap.types.record import Column
 from vlmtap.types.settings import DType
@@ -71,7 +72,7 @@ def _write(scan: ColumnScan, dtype: DType, path: Path, ids_path: Path) -> tuple[
         file.write(header(column, dtype, 0))
         for piece in scan:
             features = piece.pop("features")
-            file.write((features if dtype == column.dtype else _widen_bfloat16(features)).data)
+            file.write((features if dtype == column.dtype else widen_bfloat16(features)).data)
             rows, requests = rows + len(features), requests + len(set(piece["ids"]))
             labels = pa.concat_tables([labels, _labels(piece, schema)])
             # The writer keeps every row group's metadata, so the groups must not be small.
@@ -89,10 +90,6 @@ def _labels(piece: Rows, schema: pa.Schema) -> pa.Table:
     if (indices := piece.get("indices")) is not None:
         arrays.append(pa.FixedSizeListArray.from_arrays(indices.ravel(), indices.shape[1]))
     return pa.table(arrays, schema=schema)
-
-
-def _widen_bfloat16(bits: np.ndarray) -> np.ndarray:
-    return np.left_shift(bits.view("<u2"), 16, dtype=np.uint32).view("<f4")
 
 
 def _npy_header(column: Column, dtype: DType, rows: int) -> bytes:

@@ -16,7 +16,8 @@ from vlmtap.types.identity import ModelFiles, compare
 from vlmtap.types.record import Column
 
 MANIFEST = "_vlmtap.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest version that can be read. Version 2 adds compact columns, and only a store with one has it."""
 VIDEO = "video"
 """The setting that a store of videos has. Its shards then hold each frame's time."""
 
@@ -52,10 +53,14 @@ class Manifest:
     def meta_columns(self) -> dict[str, str]:
         return {item.name: str(item.type) for item in self.meta_type or ()}
 
+    @property
+    def format_version(self) -> int:
+        return 2 if any(column.compact for column in self.columns) else 1
+
     def to_json(self) -> bytes:
         meta_schema = pa.schema(list(self.meta_type or ())).serialize()
         content = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             "settings": self.settings,
             "columns": [asdict(column) for column in self.columns],
             "meta_schema": base64.b64encode(meta_schema).decode(),

@@ -14,9 +14,10 @@ from vlmtap.store.backends.base import Location
 from vlmtap.store.backends.urls import open_location
 from vlmtap.store.format.footer import footer_ids, other_setting
 from vlmtap.store.format.manifest import Manifest
+from vlmtap.store.format.packing import is_packed, row_dtype
+from vlmtap.store.format.pages import ROW_COUNT_MISMATCH
 from vlmtap.store.format.parquet import CheckedFile, open_parquet
 from vlmtap.store.format.schema import shard_schema
-from vlmtap.store.format.token_row_group import CARRIERS, ROW_COUNT_MISMATCH
 
 SHARDS = "part-"
 REPLACEMENTS = "_redo/part-"
@@ -65,12 +66,15 @@ def _plain_type(field: pa.Field) -> str:
 def checked_rows(table: pa.Table, manifest: Manifest) -> pa.Table:
     """Return `table`, after checking that each `[rows, width]` value has one row for each position.
 
-    Such a tap is stored as binary, so its type does not show its width.
+    Such a tap, like a packed vector, is stored as binary, so its type does not show its width.
     """
     names = set(table.column_names)
     for column in manifest.columns:
-        if {column.name, positions := f"_positions_{column.name}"} <= names:
-            row_bytes = column.width * CARRIERS[column.dtype].itemsize
+        row_bytes = row_dtype(column).itemsize
+        if column.one_row and is_packed(column) and column.name in names:
+            if pc.any(pc.not_equal(pc.binary_length(table[column.name]), row_bytes)).as_py():
+                raise pa.ArrowInvalid("a packed vector has the wrong size")
+        elif {column.name, positions := f"_positions_{column.name}"} <= names:
             counts = pc.list_value_length(table[positions]).cast(pa.int64())
             if pc.binary_length(table[column.name]) != pc.multiply(counts, row_bytes):
                 raise pa.ArrowInvalid(ROW_COUNT_MISMATCH)

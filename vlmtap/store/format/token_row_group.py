@@ -3,11 +3,14 @@
 import json
 import zlib
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vlmtap.store.format.packing import CARRIERS as CARRIERS
+from vlmtap.store.format.packing import is_packed, row_dtype, unpack
 from vlmtap.store.format.pages import ROW_COUNT_MISMATCH, is_plain, read_pages
 from vlmtap.store.format.parquet import CheckedFile
 from vlmtap.types.record import Column
@@ -18,14 +21,15 @@ Rows = dict[str, np.ndarray]
 A per-token tap also has `positions` and `is_image`, and a top-k tap has `indices`.
 """
 
-# The NumPy dtype that holds each stored dtype. NumPy has no bfloat16, so int16 holds its bits.
-CARRIERS: dict[str, np.dtype] = {
-    "float32": np.dtype("<f4"),
-    "float16": np.dtype("<f2"),
-    "bfloat16": np.dtype("<i2"),
-}
-
 _BATCH_BYTES = 1 << 20
+
+
+class StoredRun(NamedTuple):
+    """The stored bytes of several consecutive ids, with the number of token rows that each id has."""
+
+    ids: np.ndarray
+    counts: np.ndarray
+    data: memoryview
 
 
 class TokenRowGroup:
@@ -48,15 +52,32 @@ class TokenRowGroup:
         """Yield one page at a time, so that it is still in the CPU's cache when the caller copies it."""
         if not self.rows:
             return
-        labels, width, carrier = self._labels(), self._column.width, CARRIERS[self._column.dtype]
-        values = row = 0
-        for count, data in self._pages((self._counts * width * carrier.itemsize).tolist()):
-            features = np.frombuffer(data, carrier).reshape(-1, width)
+        labels, row = self._labels(), 0
+        for run in self.stored_runs():
+            features = unpack(run.data, self._column)
             span = slice(row, row + len(features))
-            values, row = values + count, span.stop
+            row = span.stop
             rows = {"features": features} | {label: array[span] for label, array in labels.items()}
             yield rows if self._kept is None else {key: x[self._kept[span]] for key, x in rows.items()}
-        if values != len(self._counts):
+
+    def stored_runs(self) -> Iterator[StoredRun]:
+        """Yield the rows as they are stored, including those of the ids in `skip`.
+
+        A run is a page. A page of packed rows is split, since its floats are up to 32 times its size.
+        """
+        if not self._counts.any():
+            return
+        lengths, first = self._counts * row_dtype(self._column).itemsize, 0
+        float_bytes = 4 * self._column.width * int(self._counts.max())
+        step = max(_BATCH_BYTES // float_bytes, 1) if is_packed(self._column) else len(lengths)
+        for count, data in self._pages(lengths.tolist()):
+            for start in range(first, first + count, step):
+                own = slice(start, min(start + step, first + count))
+                size = int(lengths[own].sum())
+                yield StoredRun(self._ids[own], self._counts[own], data[:size])
+                data = data[size:]
+            first += count
+        if first != len(lengths):
             raise pa.ArrowInvalid("a row group lacks rows")  # `open_parquet` names the file
 
     def _labels(self) -> Rows:

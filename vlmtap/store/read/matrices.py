@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vlmtap.errors import UsageError
-from vlmtap.store.format.schema import shard_schema
+from vlmtap.store.format.schema import shard_schema, unpacked
 from vlmtap.store.read.shard_set import ShardSet
 from vlmtap.types.record import Column
 
@@ -61,6 +61,7 @@ def read_matrix(
 
     def fill(layers: list[int], table: pa.Table) -> None:
         rows = np.array([places.get(row_id, -1) for row_id in table["id"].to_pylist()])
+        table = unpacked(table, columns)
         for layer in layers:
             vectors = table[fields[layer]].combine_chunks()
             own = rows[vectors.is_valid().to_numpy(zero_copy_only=False)]
@@ -94,4 +95,5 @@ def read_fields(shards: ShardSet, fields: Sequence[str], order: RowOrder) -> pa.
         lambda group: group.cast(schema), fields, set(order.ids) if order.chosen else None
     )
     table = pa.concat_tables([schema.empty_table(), *groups])
-    return table.drop_columns("id").take(pc.index_in(pa.array(order.ids, pa.string()), table["id"]))
+    table = table.drop_columns("id").take(pc.index_in(pa.array(order.ids, pa.string()), table["id"]))
+    return unpacked(table, shards.manifest.columns)

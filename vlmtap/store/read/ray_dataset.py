@@ -10,7 +10,7 @@ import ray.data
 from vlmtap.errors import UsageError
 from vlmtap.store.backends.base import Location
 from vlmtap.store.format.manifest import Manifest
-from vlmtap.store.format.schema import shard_schema, tap_fields
+from vlmtap.store.format.schema import shard_schema, tap_fields, unpacked
 from vlmtap.store.format.shards import read_row_groups, read_shard_ids
 from vlmtap.store.read.row_cache import RowCache
 from vlmtap.store.read.shard_set import ShardSet
@@ -64,8 +64,9 @@ def to_ray(rows: ShardSet, additions: Sequence[ShardSet], columns: Sequence[str]
     wanted = list(dict.fromkeys(["id", *(schema.names if columns is None else columns)]))
     if unknown := [name for name in wanted if name not in schema.names]:
         raise UsageError(f"{rows.url} has no column {unknown[0]!r}; it has {', '.join(schema.names)}")
+    taps = [tap for one in (rows, *additions) for tap in one.manifest.columns]
     if not rows.shards:
-        return ray.data.from_arrow(schema.empty_table().select(wanted))
+        return ray.data.from_arrow(unpacked(schema.empty_table().select(wanted), taps))
 
     own_fields = [name for name in wanted if name in own.names]
     shards = {
@@ -81,7 +82,7 @@ def to_ray(rows: ShardSet, additions: Sequence[ShardSet], columns: Sequence[str]
 
     def read(batch: dict[str, Sequence[_Shard]]) -> Iterator[pa.Table]:
         for shard in batch["item"]:
-            yield from (table.select(wanted) for table in shard.tables())
+            yield from (unpacked(table.select(wanted), taps) for table in shard.tables())
 
     return ray.data.from_items(list(shards.values())).map_batches(read, batch_size=None)
 

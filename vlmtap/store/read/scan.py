@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vlmtap.store.backends.base import Location
 from vlmtap.store.format.manifest import Manifest
-from vlmtap.store.format.schema import tap_fields
+from vlmtap.store.format.schema import tap_fields, unpacked
 from vlmtap.store.format.shards import open_shard, read_row_groups
 from vlmtap.store.format.token_row_group import Rows, TokenRowGroup
 from vlmtap.types.record import Column
@@ -30,7 +30,7 @@ class ColumnScan:
         for table in read_row_groups(
             self.location, self.manifest, shard, self.shards[shard], ["id", *fields]
         ):
-            for batch in table.drop_null().to_batches():
+            for batch in unpacked(table.drop_null(), [self.column]).to_batches():
                 arrays = (
                     batch[field].flatten().to_numpy().reshape(-1, self.column.width) for field in fields
                 )

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from vlmtap.errors import BadRequestError, CaptureError, TooLargeError
 from vlmtap.store.format.manifest import Manifest
+from vlmtap.store.format.packing import is_packed, pack
 from vlmtap.store.format.schema import plain_fields, shard_schema
 from vlmtap.types.record import Column, Record
 
@@ -20,7 +21,7 @@ _MAX_VALUE_BYTES = 2**31 - 2**26  # a Parquet page holds under 2 GiB, the value'
 class _Row(NamedTuple):
     plain: pa.StructArray
     taps: list[np.ndarray | None]
-    """An array for each tap field, in the schema's order. They share the record's memory."""
+    """An array for each tap field, in the schema's order. Most share the record's memory."""
 
 
 class PendingRows:
@@ -87,9 +88,10 @@ def _cells(record: Record, column: Column) -> list[np.ndarray | None]:
 
     rows = () if column.one_row else (0 if positions is None else len(positions),)
     features = _checked(values, name, (*rows, column.width), column.dtype)
-    cells: list[np.ndarray | None] = [features]
+    stored = pack(features, column) if is_packed(column) else features
+    cells: list[np.ndarray | None] = [stored]
     if not column.one_row:
-        if features.nbytes > _MAX_VALUE_BYTES:
+        if stored.nbytes > _MAX_VALUE_BYTES:
             raise TooLargeError(f"{name} is past Parquet's 2 GB for one value; select fewer rows")
         cells.append(_checked(positions, f"the positions of {name}", rows, "int32"))
         cells.append(_checked(record.patches.get(name), f"the patches of {name}", (*rows, 4), "int32"))
@@ -128,6 +130,8 @@ def tap_array(kind: pa.DataType, cells: Sequence[Any]) -> pa.Array | pa.ChunkedA
     return pa.ListArray.from_arrays(offsets, values, mask=missing).cast(kind)
 
 
-def _blob(values: np.ndarray) -> pa.Array:
+def _blob(values: np.ndarray | None) -> pa.Array:
+    if values is None:
+        return pa.nulls(1, pa.large_binary())
     offsets = pa.py_buffer(np.array([0, values.nbytes], np.int64))
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(values.ravel())])
