@@ -7,6 +7,7 @@ from pathlib import Path
 from vlmtap.errors import UsageError
 from vlmtap.store import Store, open_store
 from vlmtap.store.export.arrays import export_column
+from vlmtap.store.export.lance import export_lancedb
 from vlmtap.store.read.column_names import ColumnResolver
 from vlmtap.store.read.store import count_failed, require_complete, scan_column
 from vlmtap.types.record import Column
@@ -15,13 +16,14 @@ from vlmtap.types.record import Column
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("store", metavar="STORE", help="a folder, or s3://bucket/prefix")
     parser.add_argument(
-        "file", metavar="FILE", help="a local NAME.npy or NAME.safetensors, or a folder for speculators"
+        "file", metavar="FILE", help="a local NAME.npy or NAME.safetensors, or a folder for --format"
     )
     parser.add_argument("--column", metavar="NAME", help="the tap's column, if the store has several")
     parser.add_argument(
         "--format",
-        choices=["speculators"],
-        help="write a draft model's training data; --column then takes a range's name, or NAME,NAME,...",
+        choices=["lancedb", "speculators"],
+        help="lancedb writes a database with a vector index. speculators writes a draft model's training "
+        "data; --column then takes a range's name, or NAME,NAME,...",
     )
     parser.add_argument(
         "--partial",
@@ -34,7 +36,9 @@ def run(args: argparse.Namespace) -> int:
     if "://" in args.file:
         raise UsageError(f"cannot write to {args.file}; export to a local file, then copy it there")
     store = open_store(args.store, partial=args.partial)
-    export = _export_speculators if args.format else _export_matrix
+    export = {"lancedb": _export_lancedb, "speculators": _export_speculators, None: _export_matrix}[
+        args.format
+    ]
     export(store, args.column, Path(args.file).expanduser(), args.partial)
     return 0
 
@@ -61,6 +65,18 @@ def _export_speculators(store: Store, columns: str | None, path: Path, partial: 
         print(f"{missing:,} of {len(store):,} ids were left out: they have no answer, or lack an added tap")
 
 
+def _export_lancedb(store: Store, column: str | None, path: Path, partial: bool) -> None:
+    _check_rows(store, [ColumnResolver(store.url, store.columns).one(column)], partial)
+    done = export_lancedb(store, scan_column(store, column), path)
+    print(f"{path}: the table {done.table}, with {done.rows:,} rows and a cosine index")
+    _report_missing(store, done.rows)
+
+
+def _report_missing(store: Store, exported: int) -> None:
+    if missing := len(store) - exported:
+        print(f"{missing:,} of {len(store):,} ids have no row: the tap selected nothing, or was not added")
+
+
 def _export_matrix(store: Store, column: str | None, path: Path, partial: bool) -> None:
     _check_rows(store, [ColumnResolver(store.url, store.columns).one(column)], partial)
     scan = scan_column(store, column)
@@ -69,5 +85,4 @@ def _export_matrix(store: Store, column: str | None, path: Path, partial: bool) 
     print(f"{done.ids_path}: the id {'and the top-k indices ' * scan.column.has_indices}of each row")
     if done.dtype != scan.column.dtype:
         print(f".npy has no {scan.column.dtype}, so the values were widened, exactly; safetensors keeps it")
-    if missing := len(store) - done.requests:
-        print(f"{missing:,} of {len(store):,} ids have no row: the tap selected nothing, or was not added")
+    _report_missing(store, done.requests)
