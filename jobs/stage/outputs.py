@@ -66,9 +66,10 @@ class OutputColumns:
 
 
 def _tap_columns(column: Column) -> dict[str, _TapColumn]:
-    """The same columns as in a store, except that a matrix is a list of float32 rows instead of bytes."""
+    """The same columns as in a store, except that features are always lists of float32, and never bytes."""
     features, *others = tap_fields(column)
-    kind = features.type if column.one_row else pa.list_(pa.list_(pa.float32(), column.width))
+    vector = pa.list_(pa.float32(), column.width)
+    kind = vector if column.one_row else pa.list_(vector)
     columns = {features.name: _TapColumn("features", column.name, kind)}
     for field in others:
         attribute = field.name.split("_")[1]  # The name is _ATTRIBUTE_TAP.

@@ -14,6 +14,7 @@ from vlmtap.errors import UsageError
 from vlmtap.types.settings import PromptSettings
 
 _OUTPUTS = ("prompt_token_ids", "output_token_ids", "output_text")
+_PACKED = (b"scaled_int8", b"sign_bits")
 
 
 def holds_features(field: pa.Field) -> bool:
@@ -58,6 +59,10 @@ def choose_store_columns(
                 f"name a [rows, width] column with --embeddings-column (it has {names})"
             )
         name = candidates[0]
+    if any(field.name == name and field.metadata[b"dtype"] in _PACKED for field in taps):
+        raise UsageError(
+            f"{name} is stored as +int8 or +bits, which cannot be fed back; extract it without that"
+        )
     # Do not append a stored answer: it belongs to a prompt that the store does not keep.
     settings = settings.with_answer_use(replace(settings.answer_use, selected=False))
     columns = choose_columns(sample, settings.model_copy(update={"embeddings_column": name}), prompt_settings)
