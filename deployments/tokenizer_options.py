@@ -11,7 +11,7 @@ from vlmtap.actors.preprocess.chat_template import needs_special_tokens, render_
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.deployments.threads import in_thread
 from vlmtap.errors import BadRequestError
-from vlmtap.types.embedding import embedding_points
+from vlmtap.types.recipe import recipe_points
 from vlmtap.types.request import Message, Request
 
 
@@ -41,9 +41,9 @@ class Retokenizer:
     async def token_ids(self, request: Request, options: TokenizerOptions) -> list[int] | None:
         """Returns the prompt's new token ids, or None if the options change nothing."""
         token_ids = None
-        if request.video or embedding_points(request.taps):
+        if request.video or recipe_points(request.taps):
             raise BadRequestError(
-                "a video, and the tap embedding, have their own prompt; "
+                "a video, and the taps embedding and score, have their own prompt; "
                 "drop truncate_prompt_tokens and the template's flags"
             )
         if options.changes_template and isinstance(request.prompt, tuple):

@@ -21,9 +21,9 @@ from vlmtap.store.backends.urls import absolute_url
 from vlmtap.store.format.manifest import read_manifest
 from vlmtap.store.write.new_manifest import build_manifest
 from vlmtap.taps.parser import DEFAULT_TAP, parse_tap
-from vlmtap.types.embedding import embedding_points
 from vlmtap.types.engine_info import EngineInfo
 from vlmtap.types.identity import compare
+from vlmtap.types.recipe import recipe_points
 from vlmtap.types.record import Column
 from vlmtap.types.settings import (
     EditSettings,
@@ -135,9 +135,9 @@ class Job:
             if self.settings.add_taps:
                 raise UsageError(f"{self.output} is not a store to add taps to; drop --add-taps to make one")
             return self
-        if self.settings.add_taps and bool(embedding_points(self.taps)) != ("embedding" in stored.settings):
+        if self.settings.add_taps and bool(recipe_points(self.taps)) != ("embedding" in stored.settings):
             raise UsageError(
-                "the tap embedding changes the prompt, which a store's taps share; use a new output"
+                "embedding and score change the prompt, which a store's taps share; use a new output"
             )
         check_resumable(self.output, stored, self.corpus)
         layout = self.corpus.layout.continuing(stored.meta_type)

@@ -11,7 +11,6 @@ from vlmtap.corpus.detect.description import column_parts, guesses
 from vlmtap.errors import RequestError
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.summary import count_rows
-from vlmtap.types.embedding import EMBEDDING
 from vlmtap.types.engine_info import EngineInfo, check_token_limit
 from vlmtap.types.request import Request
 
@@ -93,9 +92,9 @@ def describe_corpus(job: Job, rows: int) -> str:
 
 
 def default_tap_note(job: Job, info: EngineInfo) -> list[str]:
-    if job.named_taps or not info.catalog.embedding:
+    if job.named_taps or not (recipe := info.catalog.recipe):
         return []
-    return [f"The tap is {EMBEDDING}, with the prompt that this checkpoint's authors define"]
+    return [f"The tap is {recipe.point}, with the prompt that this checkpoint's authors define"]
 
 
 def describe_first_prompt(job: Job, plan: "EnginePlan | None") -> str:

@@ -24,11 +24,13 @@ _FORMAT = 2
 _INDEX = "model.safetensors.index.json"
 
 
-class Conversion(Protocol):
-    """Describes how to convert a checkpoint. It is picklable, so each node can fill its own cache."""
-
+class MetadataWriter(Protocol):
     def write_metadata(self, folder: Path) -> None:
-        """Save the config, the generation config and the processor."""
+        """Save the small files, such as the config, the generation config and the processor."""
+
+
+class Conversion(MetadataWriter, Protocol):
+    """Describes how to convert a checkpoint. It is picklable, so each node can fill its own cache."""
 
     def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
         """Yield the converted weights, for the config that `write_metadata` saved."""
@@ -42,7 +44,7 @@ def cache_folder(*inputs: object) -> Path:
     return cache_root() / hashlib.sha256(json.dumps([_FORMAT, *inputs]).encode()).hexdigest()[:24]
 
 
-def write_metadata(conversion: Conversion, folder: Path, check_sources: Callable[[], None]) -> None:
+def write_metadata(conversion: MetadataWriter, folder: Path, check_sources: Callable[[], None]) -> None:
     if folder.exists():
         return
     with _staging(folder) as staging:

@@ -1,5 +1,6 @@
 """`Checkpoint`: the resolved model files that an engine loads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,21 +9,24 @@ from vlmtap.actors.checkpoints.cache import Conversion, write_metadata, write_we
 from vlmtap.actors.checkpoints.completeness import check_weights
 from vlmtap.actors.checkpoints.fingerprint import FileFingerprint
 from vlmtap.actors.checkpoints.source import ModelSource
-from vlmtap.types.embedding import EmbeddingRecipe
 from vlmtap.types.identity import ModelFiles
+from vlmtap.types.recipe import EMBEDDING, Recipe
 
 
 @dataclass(frozen=True)
-class Embedder:
-    """The embedding that a checkpoint's authors define, if there is one."""
+class Pooler:
+    """The embedding or the score that a checkpoint's authors define, if there is one."""
 
-    recipe: EmbeddingRecipe | None = None
+    recipe: Recipe | None = None
     heads: dict[str, str] = field(default_factory=dict)
     """The path of each head that the recipe's tap names."""
     files: tuple[tuple[ModelSource, str], ...] = ()
     """Those heads' files, which each node downloads for itself."""
+    writers: tuple[Callable[[], None], ...] = ()
+    """Functions that write the heads that have no file of their own into a node's cache."""
     refusal: str | None = None
-    """Why vlmtap cannot compute the embedding that the checkpoint defines, if it cannot."""
+    """Why vlmtap cannot compute `refused_point`, which the checkpoint defines, if it cannot."""
+    refused_point: str = EMBEDDING
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Checkpoint:
     checks_weights: bool = True
     needs_head: bool = True
     """Whether an output head that cannot be loaded stops the engine, or only the requests that read it."""
-    embedder: Embedder = field(default_factory=Embedder)
+    pooler: Pooler = field(default_factory=Pooler)
 
     @property
     def files(self) -> ModelFiles:
@@ -60,8 +64,10 @@ class Checkpoint:
         Return the reason why the output head is unusable, or None if it is fine.
         """
         self.check_unchanged()
-        for source, name in self.embedder.files:
+        for source, name in self.pooler.files:
             source.file(name)
+        for write in self.pooler.writers:
+            write()
         if self.conversion is not None:
             write_metadata(self.conversion, Path(self.path), self.check_unchanged)
             write_weights(self.conversion, Path(self.path), self.check_unchanged)

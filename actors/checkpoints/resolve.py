@@ -3,22 +3,22 @@
 import hashlib
 import json
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from transformers import CONFIG_MAPPING
 
 from vlmtap.actors.checkpoints.cache import Conversion, cache_folder, write_metadata
-from vlmtap.actors.checkpoints.checkpoint import Checkpoint
+from vlmtap.actors.checkpoints.checkpoint import Checkpoint, Pooler
 from vlmtap.actors.checkpoints.completeness import uses_default_loader
 from vlmtap.actors.checkpoints.convert import chat_templates
 from vlmtap.actors.checkpoints.convert.internvl import OriginalInternVL
 from vlmtap.actors.checkpoints.convert.joined import JoinedLlava
 from vlmtap.actors.checkpoints.convert.new_projector import MODEL_TYPES, NewProjector
 from vlmtap.actors.checkpoints.convert.original_llava import DECODERS, OriginalLlava
+from vlmtap.actors.checkpoints.convert.own_head import CLASSIFIER_HEAD
 from vlmtap.actors.checkpoints.convert.projector import ProjectorFile
 from vlmtap.actors.checkpoints.convert.tarsier import TarsierCheckpoint
-from vlmtap.actors.checkpoints.convert.unwrapped import UnwrappedEmbedder, is_wrapped
+from vlmtap.actors.checkpoints.convert.unwrapped import UnwrappedModel, find_wrapped
 from vlmtap.actors.checkpoints.embedding.detect import find_embedder
 from vlmtap.actors.checkpoints.fingerprint import (
     FileFingerprint,
@@ -32,6 +32,7 @@ from vlmtap.actors.checkpoints.fingerprint import (
 from vlmtap.actors.checkpoints.lora.adapter import MERGE_IT_YOURSELF, NO_ADAPTER, Adapter, is_adapter
 from vlmtap.actors.checkpoints.lora.merged import MergedAdapter
 from vlmtap.actors.checkpoints.lora.without_adapter import WithoutAdapter
+from vlmtap.actors.checkpoints.score.detect import find_scorer
 from vlmtap.actors.checkpoints.source import ADAPTER_CONFIG, ModelSource
 from vlmtap.errors import UsageError
 from vlmtap.types.settings import EngineSettings, ModelSettings
@@ -53,13 +54,16 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
 
     runs_own_code = "auto_map" in config and (settings.trust_remote_code or _needs_own_code(config))
     conversion = _conversion(model, config, tower, projector)
+    unwrapped = conversion if isinstance(conversion, UnwrappedModel) else None
     if adapter is not None:
-        if conversion is not None:
+        if conversion is not unwrapped:
             raise UsageError(
                 f"an adapter's base must load unconverted, and {model.name!r} as given here does not; "
                 f"{MERGE_IT_YOURSELF}"
             )
-        conversion = MergedAdapter(model, adapter)
+        if adapter.config.get("task_type") == "SEQ_CLS":  # Its base is often a language model.
+            unwrapped = UnwrappedModel(model, CLASSIFIER_HEAD)
+        conversion = MergedAdapter(model, adapter, unwrapped)
     elif conversion is None and model.has(ADAPTER_CONFIG):
         if runs_own_code:
             raise UsageError(
@@ -81,7 +85,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
         version = adapter.source.commit or _digest(sources["adapter"])
         identity |= {"adapter": adapter.source.name, "adapter_revision": version}
     plain = uses_default_loader(_engine_args(settings))
-    embedder_in = partial(find_embedder, model, adapter.source if adapter else None, config)
+    published = list(dict.fromkeys([adapter.source, model] if adapter else [model]))
     if conversion is None:
         if _needs_own_code(config) and not settings.trust_remote_code:
             raise UsageError(f"{model.name!r} runs its own Python code; allow that with --trust-remote-code")
@@ -91,7 +95,7 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
             identity,
             sources=sources,
             checks_weights=plain and not runs_own_code,
-            embedder=embedder_in(model.name),
+            pooler=_find_pooler(published, config, model, None),
         )
 
     folder = cache_folder(
@@ -103,14 +107,27 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
         identity,
         conversion=conversion,
         sources=sources,
-        checks_weights=plain and not (runs_own_code and isinstance(conversion, MergedAdapter)),
-        embedder=embedder_in(str(folder)),
+        checks_weights=plain
+        and not (runs_own_code and isinstance(conversion, MergedAdapter) and not unwrapped),
     )
     write_metadata(conversion, folder, checkpoint.check_unchanged)
+    converted = ModelSource(str(folder), None)
+    checkpoint = replace(checkpoint, pooler=_find_pooler(published, config, converted, unwrapped))
     if isinstance(conversion, MergedAdapter | WithoutAdapter):  # It samples as the model itself does.
         return checkpoint
-    suppressed = ModelSource(str(folder), None).json("generation_config.json").get("suppress_tokens") or ()
+    suppressed = converted.json("generation_config.json").get("suppress_tokens") or ()
     return replace(checkpoint, suppress_tokens=tuple(suppressed))
+
+
+def _find_pooler(
+    published: list[ModelSource],
+    config: dict[str, Any],
+    loaded: ModelSource,
+    unwrapped: UnwrappedModel | None,
+) -> Pooler:
+    """Find the score or the embedding that the files of the adapter or the model, `published`, define."""
+    scorer = find_scorer(published, config, loaded, unwrapped.head_layers if unwrapped else ())
+    return scorer or find_embedder(published, config, loaded.name)
 
 
 def _find_model(settings: ModelSettings, recorded: dict[str, Any]) -> tuple[ModelSource, Adapter | None]:
@@ -233,8 +250,8 @@ def _conversion(
         return TarsierCheckpoint(model, projector)
     if "mm_vision_tower" in config and "vision_config" not in config and "auto_map" not in config:
         raise UsageError(f"{architecture} cannot be converted; the LLaVAs that can are {', '.join(DECODERS)}")
-    if projector is None and is_wrapped(config):
-        return UnwrappedEmbedder(model)
+    if projector is None and (unwrapped := find_wrapped(model, config)):
+        return unwrapped
     if projector is None:
         return OriginalInternVL(model) if architecture == "InternVLChatModel" else None
     if config.get("model_type") not in MODEL_TYPES:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from vlmtap.actors.checkpoints.checkpoint import Embedder
+from vlmtap.actors.checkpoints.checkpoint import Pooler
 from vlmtap.actors.families import Family, VisionFamily
 from vlmtap.taps.shapes import HeadShape, OpSizes
 from vlmtap.types.catalog import LOGPROB, Catalog, Point
-from vlmtap.types.embedding import EMBEDDING
+from vlmtap.types.recipe import EMBEDDING, SCORE
 from vlmtap.types.settings import DType
 
 _REFUSED_MODULES = {
@@ -48,18 +48,22 @@ def build_catalog(
     return catalog
 
 
-def with_embedding(catalog: Catalog, embedder: Embedder, family: Family) -> Catalog:
-    """Add the checkpoint's `embedding` point to the catalog, or else the reason why it has none."""
-    if embedder.recipe is None:
-        cause = f"cannot be made: {embedder.refusal}" if embedder.refusal else "is not defined by its authors"
-        catalog.refusals[rf"{EMBEDDING}(\..*)?"] = (
-            f"the embedding of {catalog.model} {cause}; "
-            "for one vector, tap final:last+l2 or final:image:mean+l2"
-        )
-        # A checkpoint that defines an embedding never falls back on another vector.
-        return replace(catalog, default_tap=EMBEDDING) if embedder.refusal else catalog
-    recipe = replace(embedder.recipe, takes_images=family.takes_images)
-    return replace(catalog, embedding=recipe, default_tap=EMBEDDING)
+def with_recipe(catalog: Catalog, pooler: Pooler, family: Family) -> Catalog:
+    """Add the checkpoint's `embedding` or `score` to the catalog, and the reason why it lacks the other."""
+    fixes = {
+        EMBEDDING: "for one vector, tap final:last+l2 or final:image:mean+l2",
+        SCORE: "for the logits of some answers, tap final:last+logits+cols[...]",
+    }
+    for point, fix in fixes.items():
+        is_refused = pooler.refusal and point == pooler.refused_point
+        cause = f"cannot be made: {pooler.refusal}" if is_refused else "is not defined by its authors"
+        if pooler.recipe is None or pooler.recipe.point != point:
+            catalog.refusals[rf"{point}(\..*)?"] = f"the {point} of {catalog.model} {cause}; {fix}"
+    if pooler.recipe is None:
+        # A checkpoint that defines an output never falls back on another one.
+        return replace(catalog, default_tap=pooler.refused_point) if pooler.refusal else catalog
+    recipe = replace(pooler.recipe, takes_images=family.takes_images)
+    return replace(catalog, recipe=recipe, default_tap=recipe.point)
 
 
 def refuse_attention(catalog: Catalog) -> None:

@@ -10,7 +10,7 @@ import torch
 from vlmtap.actors.checkpoints import Checkpoint, check_vocabulary, resolve_checkpoint
 from vlmtap.actors.checkpoints.source import ModelSource
 from vlmtap.actors.families import Family, VisionFamily, find_family
-from vlmtap.actors.planning.catalog import build_catalog, refuse_attention, with_embedding
+from vlmtap.actors.planning.catalog import build_catalog, refuse_attention, with_recipe
 from vlmtap.actors.planning.context_length import choose_context_length, rope_identity
 from vlmtap.actors.planning.engine_args import (
     check_engine_args,
@@ -100,7 +100,7 @@ def plan_engine(
     check_engine_version()
     check_engine_args(settings.engine_args)
     source = resolve_checkpoint(settings, recorded)
-    for name, path in source.embedder.heads.items():
+    for name, path in source.pooler.heads.items():
         paths[name], heads[name] = Path(path), read_head(name, path).shape()
     settings = settings.model_copy(update={"heads": paths})
     family = _load_family(source, settings)
@@ -112,7 +112,7 @@ def plan_engine(
 
     dtype = _choose_dtype(family, settings, gpu, bfloat16)
     catalog = build_catalog(family, settings.model, source.revision, dtype, heads)
-    catalog = with_embedding(catalog, source.embedder, family)
+    catalog = with_recipe(catalog, source.pooler, family)
     if settings.engine_args.get("kv_cache_dtype", "auto") not in ("auto", dtype):
         refuse_attention(catalog)
     bound = None if taps is None else catalog.bind(taps or [catalog.default_tap])

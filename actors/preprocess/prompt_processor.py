@@ -21,8 +21,9 @@ from vlmtap.actors.preprocess.tokenizer_cache import CachingTokenizer
 from vlmtap.actors.protocol import Span
 from vlmtap.errors import BadRequestError, TooLargeError, failing_at
 from vlmtap.io.images import check_thinness
-from vlmtap.types.embedding import EmbeddingRecipe
+from vlmtap.types.recipe import Recipe, accepted_args
 from vlmtap.types.request import Embeddings, ImageSlot, Message, Prefill, Request, Video
+from vlmtap.types.score import refuse_pair
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,21 @@ class PromptProcessor:
             *self.tokenizer.all_special_ids,
             *(number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special),
         }
-        self._pixels = self._embedding_pixels = self._image_preprocessor(None)
-        if (recipe := plan.info.catalog.embedding) and recipe.processor_args:
-            self._embedding_pixels = self._image_preprocessor(recipe)
+        self._pixels = self._recipe_pixels = self._image_preprocessor(None)
+        if (recipe := plan.info.catalog.recipe) and recipe.processor_args:
+            self._recipe_pixels = self._image_preprocessor(recipe)
 
     def prepare(self, request: Request) -> PreparedPrompt:
         """Tokenises a request and processes its images. Without a family file, vLLM expands the images."""
         if request.images and not self._family.takes_images:
             raise BadRequestError("this is a text model; send no images, or join a vision tower to it")
-        prompt, recipe, template_args = request.prompt, self._plan.info.catalog.embedding, {}
+        prompt, recipe, template_args = request.prompt, self._plan.info.catalog.recipe, {}
         if recipe and (role := recipe.role(request)):
-            prompt, template_args = recipe.prompt(request, role), recipe.template_args(role)
+            prompt, template_args = recipe.prompt(request, role, self.tokenizer), recipe.template_args(role)
         else:
             recipe = None
-        media = self._media(request, self._embedding_pixels if recipe else self._pixels)
+            refuse_pair(prompt)
+        media = self._media(request, self._recipe_pixels if recipe else self._pixels)
         answers: list[int] = []
         if isinstance(prompt, list):
             token_ids = self._expand_ids(prompt, media)
@@ -67,7 +69,10 @@ class PromptProcessor:
         if not token_ids:
             raise BadRequestError("the prompt is empty")
         if recipe and len(token_ids) > (most := recipe.most_tokens or self.tokenizer.model_max_length):
-            raise TooLargeError(f"this model embeds at most {most} tokens, not {len(token_ids)}; send fewer")
+            raise TooLargeError(f"this model takes at most {most} tokens, not {len(token_ids)}; send fewer")
+        if recipe:
+            token_ids = token_ids[: recipe.unpadded_length(token_ids)]
+            answers = [position for position in answers if position < len(token_ids)]
         layout = self._layout(token_ids, answers, media, bool(recipe and recipe.flat_positions))
         return PreparedPrompt(layout, tuple(media.inputs))
 
@@ -107,7 +112,7 @@ class PromptProcessor:
             )
         return [(int(run[0]), int(run[-1]) + 1) for run in runs]
 
-    def _image_preprocessor(self, recipe: EmbeddingRecipe | None) -> ImagePreprocessor | None:
+    def _image_preprocessor(self, recipe: Recipe | None) -> ImagePreprocessor | None:
         if not isinstance(self._family, VisionFamily):
             return None
         given, white_level = self._plan.settings.processor_args, self._plan.settings.white_level
@@ -222,9 +227,8 @@ class PromptProcessor:
         return spans
 
     def _render(self, turns: tuple[Message, ...], media: Media, template_args: dict[str, Any]) -> str:
-        template = str(self._processor.chat_template)
         options = {"add_generation_prompt": turns[-1].role != "assistant"}
-        options |= {name: value for name, value in template_args.items() if name in template}
+        options |= accepted_args(template_args, self._processor.chat_template)
         return render_chat(
             self._processor,
             turns,

@@ -21,7 +21,6 @@ from vlmtap.deployments.tokenizer_options import TokenizerOptions
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.io.images import pixel_count
 from vlmtap.types import wire
-from vlmtap.types.embedding import EMBEDDING
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
 from vlmtap.types.settings import validate
@@ -91,8 +90,9 @@ class Handlers:
             for point in catalog.points.values()
             if point.listed
         }
-        if catalog.embedding and "final" in points:
-            points[EMBEDDING] = PointReply(width=catalog.bind([EMBEDDING])[0].column.width, per_token=True)
+        if catalog.recipe and "final" in points:
+            (own,) = catalog.bind([catalog.recipe.point])
+            points[catalog.recipe.point] = PointReply(width=own.column.width, per_token=True)
         return TapsReply(
             model=catalog.model,
             revision=catalog.revision,

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from tests.tiny.families import FAMILIES, TEXT_ONLY
 
-__all__ = ["FAMILIES", "TEXT_ONLY", "build", "picture", "randomise"]
+__all__ = ["FAMILIES", "TEXT_ONLY", "build", "picture", "randomise", "with_tokens"]
 
 _NORMS_THAT_ADD_ONE = ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 
@@ -32,6 +33,19 @@ def build(
     model.save_pretrained(folder, save_original_format=not new_names)
     processor.save_pretrained(folder)
     return Path(folder)
+
+
+def with_tokens(folder, tokens) -> Path:
+    """Add these tokens to a checkpoint's vocabulary, and draw its weights again."""
+    processor = AutoProcessor.from_pretrained(folder)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer.add_tokens(tokens)
+    model = getattr(transformers, AutoConfig.from_pretrained(folder).architectures[0]).from_pretrained(folder)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    randomise(model)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
 
 
 @torch.no_grad()

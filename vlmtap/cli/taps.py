@@ -8,7 +8,6 @@ from vlmtap.cli.flags import add_settings_flags
 from vlmtap.cli.output import print_table
 from vlmtap.taps.parser import TAP_FORM
 from vlmtap.types.catalog import Catalog
-from vlmtap.types.embedding import EMBEDDING
 from vlmtap.types.settings import EngineSettings, ModelSettings, take_settings
 
 _BLOCK = re.compile(r"(?<=\.)\d+(?=\.|$)")
@@ -44,9 +43,9 @@ def point_table(catalog: Catalog) -> list[tuple[str, ...]]:
         (name, _span(numbers), str(width), "token" if per_token else "patch", module)
         for (name, width, per_token, module), numbers in blocks.items()
     ]
-    if catalog.embedding:
-        (column,) = (bound.column for bound in catalog.bind([EMBEDDING]))
-        rows.append((EMBEDDING, "", str(column.width), "request" if column.one_row else "token", ""))
+    if recipe := catalog.recipe:
+        (column,) = (bound.column for bound in catalog.bind([recipe.point]))
+        rows.append((recipe.point, "", str(column.width), "request" if column.one_row else "token", ""))
     return [("point", "N", "width", "one row per", "module"), *rows]
 
 

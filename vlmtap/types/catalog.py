@@ -13,8 +13,10 @@ from vlmtap.taps.edits import Edit, Tensors, named_tensors, parse_edit, tensor_d
 from vlmtap.taps.head_points import check_head_point
 from vlmtap.taps.parser import DEFAULT_TAP, IMAGE_SELECTIONS, TOKEN_SELECTIONS, Op, Slice, Tap, parse_tap
 from vlmtap.taps.shapes import OpSizes, Shape, shape_after
-from vlmtap.types.embedding import EMBEDDING_POINTS, EmbeddingRecipe
+from vlmtap.types.embedding import EmbeddingRecipe
+from vlmtap.types.recipe import Recipe
 from vlmtap.types.record import Column
+from vlmtap.types.score import ScoreRecipe
 from vlmtap.types.settings import DType
 
 LOGPROB = "logprob"
@@ -57,8 +59,8 @@ class BoundTap:
     """The tap's operations, with their column indices resolved."""
     shapes: tuple[Shape, ...] = ()
     """The shape before each of `ops`, and after the last."""
-    recipe: EmbeddingRecipe | None = None
-    """Set if the user tapped `embedding`. `tap` is then the tap that the model's authors define."""
+    recipe: Recipe | None = None
+    """Set if the user tapped `embedding` or `score`. `tap` is then the one that the authors define."""
     normalises: bool = False
     """The tap's only `+OP` is `+l2`, which is then left out of `ops`.
 
@@ -128,10 +130,19 @@ class Catalog:
     edit_capacity: EditCapacity | None = None
     only_editable: dict[str, Point] = field(default_factory=dict)
     """The points that a compiled engine can edit, even if it cannot tap them."""
-    embedding: EmbeddingRecipe | None = None
+    recipe: Recipe | None = None
+    """How the model's authors compute its `embedding` or its `score`, if it has either."""
     default_tap: str = DEFAULT_TAP
     deepstack_blocks: int = 0
     """How many of the first decoder blocks have image features added to their output, as in Qwen3-VL."""
+
+    @property
+    def embedding(self) -> EmbeddingRecipe | None:
+        return self.recipe if isinstance(self.recipe, EmbeddingRecipe) else None
+
+    @property
+    def score(self) -> ScoreRecipe | None:
+        return self.recipe if isinstance(self.recipe, ScoreRecipe) else None
 
     @property
     def architecture(self) -> dict[str, int]:
@@ -227,10 +238,10 @@ class Catalog:
         ]
 
     def _bind(self, tap: Tap) -> BoundTap:
-        if self.embedding and tap.point in EMBEDDING_POINTS:
-            bound = self._bind_point(self.embedding.expand(tap), normalises=False)
+        if self.recipe and tap.point in self.recipe.spellings:
+            bound = self._bind_point(self.recipe.expand(tap), normalises=False)
             column = replace(bound.column, name=tap.column_name, tap=tap.unnamed)
-            return replace(bound, column=column, recipe=self.embedding)
+            return replace(bound, column=column, recipe=self.recipe)
         return self._bind_point(tap, normalises=tap.plus_ops == (Op("l2"),))
 
     def _bind_point(self, tap: Tap, normalises: bool) -> BoundTap:

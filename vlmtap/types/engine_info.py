@@ -6,9 +6,9 @@ from typing import Any, Literal
 from vlmtap.errors import TooLargeError
 from vlmtap.taps.parser import DEFAULT_TAP
 from vlmtap.types.catalog import Catalog
-from vlmtap.types.embedding import EMBEDDING
 from vlmtap.types.generation import GenerationConfig
 from vlmtap.types.identity import ModelFiles
+from vlmtap.types.recipe import EMBEDDING, SCORE
 from vlmtap.types.settings import EditSettings
 
 
@@ -34,8 +34,8 @@ class EngineInfo:
 
     @property
     def checked_taps(self) -> tuple[str, ...]:
-        """The taps that the engine tests at start-up. If its default embedding is refused, `final:last`."""
-        refused = self.default_taps == (EMBEDDING,) and self.catalog.embedding is None
+        """The taps that the engine tests at start-up. If its default tap is refused, `final:last`."""
+        refused = self.default_taps in ((EMBEDDING,), (SCORE,)) and self.catalog.recipe is None
         return (DEFAULT_TAP,) if refused else self.default_taps
 
 

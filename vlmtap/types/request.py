@@ -20,7 +20,7 @@ class ImageSlot:
 
 @dataclass(frozen=True)
 class Message:
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "query", "document"]
     content: tuple[str | ImageSlot, ...]
 
 

@@ -4,11 +4,27 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from vlmtap.errors import UsageError
+
+
+def attaches_adapter(identity: Mapping[str, Any], merged: str) -> bool:
+    """Whether `identity` names an adapter that peft can attach to its base, in the class of `merged`.
+
+    An adapter that was trained on a retriever or a classifier fits only that class, which has another head.
+    The merged checkpoint is then the reference.
+    """
+    if "adapter" not in identity:
+        return False
+    from peft import PeftConfig
+
+    base, _ = PreTrainedConfig.get_config_dict(identity["model"], revision=identity["revision"])
+    adapter = PeftConfig.from_pretrained(identity["adapter"], revision=identity["adapter_revision"])
+    same_class = base.get("architectures") == AutoConfig.from_pretrained(merged).architectures
+    return same_class and adapter.task_type != "SEQ_CLS"
 
 
 def attach_adapter(model: Any, identity: Mapping[str, Any], merged: str) -> None:

@@ -8,11 +8,12 @@ import torch
 
 from vlmtap.errors import BadRequestError
 from vlmtap.io.images import decode_image
-from vlmtap.types.embedding import EmbeddingRecipe, Role
+from vlmtap.types.recipe import Recipe, Role, accepted_args
 from vlmtap.types.request import Embeddings, Image, ImageFile, Message, Prefill, Prompt, Video
 from vlmtap.verify.video import open_video, with_sampling
 
 _MARK = "\ue000"  # a private-use character, which no template writes
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
 def open_image(image: Image) -> Any:
@@ -34,13 +35,21 @@ class PromptEncoder:
         self._slot = "image"
         self.follow(None, None)
 
-    def follow(self, recipe: EmbeddingRecipe | None, role: Role | None) -> None:
-        """Encode the following prompts by this embedding recipe, or in the ordinary way if it is None."""
+    def follow(self, recipe: Recipe | None, role: Role | None) -> None:
+        """Encode the following prompts by this recipe, or in the ordinary way if it is None."""
         self.recipe = recipe
         self._template_args = recipe.template_args(role) if recipe and role else {}
 
     def encode(self, prompt: Prompt, images: list[Any]) -> tuple[dict[str, Any], set[int]]:
         """The model's inputs, and the positions of the supplied answers."""
+        inputs, answer = self._encode(prompt, images)
+        if self.recipe is None:
+            return inputs, answer
+        length = self.recipe.unpadded_length(inputs["input_ids"][0].tolist())
+        inputs |= {name: inputs[name][:, :length] for name in _TOKEN_INPUTS if name in inputs}
+        return inputs, {position for position in answer if position < length}
+
+    def _encode(self, prompt: Prompt, images: list[Any]) -> tuple[dict[str, Any], set[int]]:
         self._slot = "video" if images and isinstance(images[0], dict) else "image"
         if images and self._text_only:
             raise BadRequestError("this model takes no images")
@@ -107,11 +116,7 @@ class PromptEncoder:
         if isinstance(messages[-1], Prefill):
             return self._processor.apply_chat_template(turns, tokenize=False, continue_final_message=True)
         options = {"add_generation_prompt": messages[-1].role != "assistant"}
-        options |= {
-            name: value
-            for name, value in self._template_args.items()
-            if name in str(self._processor.chat_template)
-        }
+        options |= accepted_args(self._template_args, self._processor.chat_template)
         return self._processor.apply_chat_template(turns, tokenize=False, **options)
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:

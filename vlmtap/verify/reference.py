@@ -14,7 +14,7 @@ from vlmtap.types.catalog import LOGPROB, BoundEdit, BoundTap
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
 from vlmtap.types.settings import DType
-from vlmtap.verify.adapter import attach_adapter
+from vlmtap.verify.adapter import attach_adapter, attaches_adapter
 from vlmtap.verify.edits import RowChange, changing, plan_changes
 from vlmtap.verify.forward import ForwardPass, hooks_for
 from vlmtap.verify.hooks import recording
@@ -71,9 +71,8 @@ class Reference:
         If the engine's `identity` names an adapter, load its base and attach it unmerged.
         """
         checkpoint, identity = str(checkpoint), identity or {}
-        base, commit = (
-            (identity["model"], identity["revision"]) if "adapter" in identity else (checkpoint, revision)
-        )
+        attaches = attaches_adapter(identity, checkpoint)
+        base, commit = (identity["model"], identity["revision"]) if attaches else (checkpoint, revision)
         self.model, loading = model_class(checkpoint, revision).from_pretrained(
             base, dtype=dtype, revision=commit, output_loading_info=True
         )
@@ -81,7 +80,7 @@ class Reference:
         # engine refuses what reads an output head that is missing.
         if missing := sorted(key for key in loading["missing_keys"] if "head." not in key):
             raise UsageError(f"transformers finds no {missing[0]} in {checkpoint}, so it cannot be the judge")
-        if "adapter" in identity:
+        if attaches:
             attach_adapter(self.model, identity, checkpoint)
         self.processor = transformers.AutoProcessor.from_pretrained(
             checkpoint, revision=revision, trust_remote_code=False
@@ -115,7 +114,7 @@ class Reference:
         recipe = next((bound.recipe for bound in taps if bound.recipe), None)
         self._encoder.follow(recipe, role := recipe.role(request) if recipe else None)
         if recipe and role:
-            request = replace(request, prompt=recipe.prompt(request, role))
+            request = replace(request, prompt=recipe.prompt(request, role, self._encoder.tokenizer))
         hooks = {name for bound in taps for name in hooks_for(bound.point)}
         seed, changes = f"{request.sampling.seed}:{request.id}", []
         if edits:

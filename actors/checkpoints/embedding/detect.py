@@ -4,36 +4,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlmtap.actors.checkpoints.checkpoint import Embedder
-from vlmtap.actors.checkpoints.convert.unwrapped import HEAD_FILE, TOKEN_HEADS
+from vlmtap.actors.checkpoints.checkpoint import Pooler
+from vlmtap.actors.checkpoints.convert.own_head import RETRIEVER_HEADS
+from vlmtap.actors.checkpoints.embedding.late_interaction import QWEN_IMAGE, late_interaction_recipe
 from vlmtap.actors.checkpoints.embedding.sentence_transformers import read_sentence_transformers
 from vlmtap.actors.checkpoints.source import ModelSource
 from vlmtap.errors import UsageError
-from vlmtap.types.embedding import EmbeddingRecipe, PromptTemplates, ResizeRule
+from vlmtap.types.embedding import EmbeddingRecipe, PromptTemplates
+from vlmtap.types.recipe import ResizeRule
 
 _LAST = "final:last+l2"
-_TOKEN_VECTORS = "final:prompt+head[embedding_1]+l2"
-_QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
-_QWEN_PAGE = f"<|im_start|>user\n{_QWEN_IMAGE}Describe the image.<|im_end|><|endoftext|>"
-_SMOL_PAGE = "<|im_start|>User:<image>Describe the image.<end_of_utterance>\nAssistant:"
-_QUERY_PADDING = 10
 
 
-def find_embedder(
-    model: ModelSource, adapter: ModelSource | None, config: dict[str, Any], folder: str
-) -> Embedder:
-    """Return the checkpoint's own embedding, if any. `folder` is its path after any conversion."""
-    architectures, named = config.get("architectures") or [""], adapter or model
-    name = Path(named.name).name.lower()
-    if architectures[0] in TOKEN_HEADS:
-        head = {"embedding_1": str(Path(folder, HEAD_FILE))}
-        return Embedder(_late_interaction(model, architectures[0]), head)
+def find_embedder(sources: list[ModelSource], config: dict[str, Any], folder: str) -> Pooler:
+    """Return the checkpoint's own embedding, if any.
+
+    `sources` are any adapter and then the model. `folder` is the model's path after any conversion.
+    """
+    architectures, name = config.get("architectures") or [""], Path(sources[0].name).name.lower()
+    if layers := RETRIEVER_HEADS.get(architectures[0]):
+        source = next((one for one in sources if one.has("processor_config.json")), sources[-1])
+        heads = {layer.name: str(Path(folder, layer.file)) for layer in layers}
+        return Pooler(late_interaction_recipe(source, config, folder), heads)
     if "GmeQwen2VL" in architectures or (name.startswith("gme-") and config["model_type"] == "qwen2_vl"):
-        return Embedder(_gme(config))
+        return Pooler(_gme(config))
     try:
-        listed = next(filter(None, map(read_sentence_transformers, dict.fromkeys([named, model]))), None)
+        listed = next(filter(None, map(read_sentence_transformers, sources)), None)
     except UsageError as error:
-        listed = Embedder(refusal=str(error))
+        listed = Pooler(refusal=str(error))
     if listed and listed.recipe:
         return listed
     if "qwen3-vl-embedding" in name:
@@ -43,8 +41,8 @@ def find_embedder(
     elif "vlm2vec" in name and config["model_type"] in ("qwen2_vl", "llava_next"):
         recipe = _vlm2vec(config["model_type"])
     else:
-        return listed or Embedder()
-    return Embedder(recipe)
+        return listed or Pooler()
+    return Pooler(recipe)
 
 
 def _qwen3_vl_embedding() -> EmbeddingRecipe:
@@ -72,7 +70,7 @@ def _gme(config: dict[str, Any]) -> EmbeddingRecipe:
         _LAST,
         wording,
         wording,
-        _QWEN_IMAGE,
+        QWEN_IMAGE,
         flat_positions=True,
         processor_args=second.processor_args,
         most_tokens=config.get("max_length") or 1800,
@@ -109,22 +107,3 @@ def _vlm2vec(model_type: str) -> EmbeddingRecipe:
             recipe, image_mark="<|image_pad|>", processor_args=ResizeRule(28, 4, 1280).processor_args
         )
     return recipe
-
-
-def _late_interaction(model: ModelSource, architecture: str) -> EmbeddingRecipe:
-    """Return the recipe of a ColPali-style model, which has a vector for each token.
-
-    Images keep Qwen-VL's rotary positions, as in colpali-engine. The port in transformers 5 drops them.
-    """
-    if architecture == "ColQwen2ForRetrieval":  # transformers' own; the others are colpali-engine's.
-        saved = model.json("processor_config.json")
-        padding = model.json("tokenizer_config.json").get("pad_token") or "<|endoftext|>"
-        page, start = saved.get("visual_prompt_prefix") or _QWEN_PAGE, saved.get("query_prefix") or "Query: "
-        end = (padding["content"] if isinstance(padding, dict) else padding) * _QUERY_PADDING + "\n"
-    elif architecture == "ColIdefics3":
-        page, start, end = _SMOL_PAGE, "", "<end_of_utterance>" * _QUERY_PADDING
-    else:
-        page, start, end = _QWEN_PAGE, "", "<|endoftext|>" * _QUERY_PADDING
-    page, start, end = (text.replace("{", "{{").replace("}", "}}") for text in (page, start, end))
-    query = PromptTemplates(f"{start}{{text}}{end}", page)
-    return EmbeddingRecipe(_TOKEN_VECTORS, query, PromptTemplates(image=page))

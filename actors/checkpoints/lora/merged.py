@@ -1,4 +1,4 @@
-"""Merges a LoRA adapter into a model that is in transformers' layout."""
+"""Merges a LoRA adapter into a model that is in transformers' layout, a retriever or a classifier."""
 
 import json
 import logging
@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
+from vlmtap.actors.checkpoints.convert.own_head import MetaModelWithHead, head_weight_name
+from vlmtap.actors.checkpoints.convert.unwrapped import UnwrappedModel
 from vlmtap.actors.checkpoints.fingerprint import PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES
 from vlmtap.actors.checkpoints.lora.adapter import MERGE_IT_YOURSELF, Adapter
 from vlmtap.actors.checkpoints.meta_model import MetaModel, is_quantised, model_class
@@ -28,15 +30,20 @@ _SHARD_BYTES = 1 << 30
 class MergedAdapter:
     model: ModelSource
     adapter: Adapter
+    unwrapped: UnwrappedModel | None = None
+    """The conversion that the model needs first. The adapter may also change or supply its head."""
 
     def write_metadata(self, folder: Path) -> None:
-        _check_base(self.model)
-        config, _, _ = self._plan()
+        self._check_base()
+        config, _, changes = self._plan()
         for name in ("config.json", "generation_config.json"):
             _copy(self.model, name, folder)
-        if config.to_dict() != self._base_config().to_dict():
+        if self.unwrapped or config.to_dict() != self._base_config().to_dict():
             config.save_pretrained(folder)
         self._write_processor(folder)
+        if self.unwrapped:
+            head = {name: changes.apply(name, tensor) for name, tensor in self._head().items()}
+            self.unwrapped.finish_metadata(folder, config, head)
 
     def shards(self, config: dict[str, Any]) -> Iterator[WeightShard]:
         logging.getLogger(__name__).warning(
@@ -44,9 +51,9 @@ class MergedAdapter:
         )
         _, meta_model, changes = self._plan()
         twins = meta_model.twins if changes.names & meta_model.twins.keys() else {}
-        pending = changes.names | twins.keys()
+        pending = (changes.names | twins.keys()) - self._head().keys()
         tied: dict[str, torch.Tensor] = {}
-        for shard in read_shards(self.model):
+        for shard in self.unwrapped.shards(config) if self.unwrapped else read_shards(self.model):
             names = {key: meta_model.name(key) or key for key in shard.tensors}
             if pending.isdisjoint(names.values()):
                 yield shard
@@ -64,7 +71,34 @@ class MergedAdapter:
             )
         yield from _in_shards(_untie(twins, tied, changes))
 
+    def _check_base(self) -> None:
+        name, config = self.model.name, self.model.json("config.json")
+        if is_quantised(config):
+            raise UsageError(
+                f"{name!r} is quantised, so no adapter can be merged into it; name the unquantised model "
+                "with --model, and the adapter with --adapter"
+            )
+        if self.unwrapped is None and model_class(config) is None:
+            raise UsageError(f"transformers lacks the adapter's base, {name!r}; {MERGE_IT_YOURSELF}")
+
+    def _head(self) -> Tensors:
+        """The weights of the model's own head before any LoRA. Those that the adapter saved whole prevail."""
+        if self.unwrapped is None:
+            return {}
+        return self.unwrapped.read_head() | {
+            name: tensor
+            for key, tensor in self.adapter.tensors().items()
+            if (name := head_weight_name(self.unwrapped.head_layers, key.replace(".modules_to_save.", ".")))
+        }
+
+    def _meta_model(self, config: PreTrainedConfig) -> MetaModel:
+        if self.unwrapped is None:
+            return MetaModel(config)
+        return MetaModelWithHead(config, self.unwrapped.head_layers, self._head())
+
     def _base_config(self) -> PreTrainedConfig:
+        if self.unwrapped:
+            return self.unwrapped.config()
         return AutoConfig.from_pretrained(
             self.model.name, revision=self.model.commit, trust_remote_code=False
         )
@@ -74,14 +108,14 @@ class MergedAdapter:
         from vlmtap.actors.checkpoints.lora.deltas import LoraDeltas  # peft takes seconds to import
 
         config = self._base_config()
-        meta_model = MetaModel(config)
+        meta_model = self._meta_model(config)
         changes = LoraDeltas(self.adapter, meta_model)
         text, embeddings = config.get_text_config(), meta_model.model.get_input_embeddings()
         name = next(name for name, module in meta_model.model.named_modules() if module is embeddings)
         saved = changes.replaced.get(f"{name}.weight")
         if saved is not None and len(saved) != text.vocab_size:  # Training resized the vocabulary.
             text.vocab_size = len(saved)
-            meta_model = MetaModel(config)
+            meta_model = self._meta_model(config)
             changes = LoraDeltas(self.adapter, meta_model)
         changes.check()
         if changes.names & meta_model.twins.keys():
@@ -108,17 +142,6 @@ class MergedAdapter:
             nested = model.json("processor_config.json")
             if nested.pop("image_processor", None):  # It would hide the adapter's.
                 (folder / "processor_config.json").write_text(json.dumps(nested))
-
-
-def _check_base(model: ModelSource) -> None:
-    config = model.json("config.json")
-    if is_quantised(config):
-        raise UsageError(
-            f"{model.name!r} is quantised, so no adapter can be merged into it; name the unquantised model "
-            "with --model, and the adapter with --adapter"
-        )
-    if model_class(config) is None:
-        raise UsageError(f"transformers lacks the adapter's base, {model.name!r}; {MERGE_IT_YOURSELF}")
 
 
 def _copy(source: ModelSource, name: str, folder: Path) -> None:

@@ -15,7 +15,8 @@ from tests.tiny.embedders import colqwen2
 from vlmtap.actors.planning.plan import plan_engine
 from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
 from vlmtap.errors import BadRequestError
-from vlmtap.types.embedding import ResizeRule, as_query
+from vlmtap.types.embedding import as_query
+from vlmtap.types.recipe import ResizeRule
 from vlmtap.types.request import ImageSlot, Message, Request, Video
 from vlmtap.types.settings import DEFAULT_PROMPT, EngineSettings
 from vlmtap.verify.reference import Reference

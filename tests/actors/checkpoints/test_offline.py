@@ -29,7 +29,7 @@ def original(tmp_path_factory):
 def test_a_whole_download_loads(original, offline_hub):
     offline_hub(original)
     checkpoint = resolve_checkpoint(SETTINGS)
-    assert (checkpoint.embedder.recipe.tap, checkpoint.materialise()) == ("final:last", None)
+    assert (checkpoint.pooler.recipe.tap, checkpoint.materialise()) == ("final:last", None)
 
 
 @pytest.mark.parametrize(

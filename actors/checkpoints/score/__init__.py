@@ -1,0 +1,1 @@
+"""Recognises rerankers, reward models and classifiers, and reads how their authors compute a score."""
