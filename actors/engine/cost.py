@@ -38,6 +38,8 @@ def taps_cost(tap_groups: Sequence[TapGroup], op_sizes: OpSizes, tokens: int) ->
             total += points * rows * tokens * (op_sizes.width + 3 * _ELEMENT_COST * bound.point.width)
             rows = tokens
         costs = _chain_costs(bound.ops, bound.shapes, rows)
+        if bound.tap.merge_factor:  # Clustering compares every pair of rows.
+            total += points * rows**2 * (2 * bound.column.width + 8 * _ELEMENT_COST)
         shared = projection_length(bound.ops)
         total += points * (rows * bound.point.width + sum(costs[shared:]))
         # The ranks run a projection once for all the chains that start with it on the same rows.

@@ -22,6 +22,7 @@ from vlmtap.actors.planning.plan import EnginePlan
 from vlmtap.actors.planning.token_names import with_token_ids
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.actors.preprocess.packed_prompt import PackedPrompt
+from vlmtap.actors.preprocess.selections import with_matches
 from vlmtap.actors.protocol import DeferredOps, RankReport, space_of
 from vlmtap.actors.vllm.error_relay import WorkerErrorRelay
 from vlmtap.actors.vllm.launch import launch
@@ -285,6 +286,7 @@ class Engine:
         prompt, rendered = await self._admission.prepare(request, lease), None
         if prompt.pictures:
             rendered, layout = await self._vllm.render(prompt)
+            layout = with_matches(layout, request, self._admission.prompt_processor.tokenizer)
             prompt = replace(prompt, layout=layout)
         if answer and answer.options.fit_to_context:
             request = fitted_to_context(request, len(prompt.layout.token_ids), most_tokens(limits, self.info))

@@ -8,6 +8,8 @@ import torch
 
 from vlmtap.actors.engine.cost import taps_cost
 from vlmtap.actors.engine.edit_specs import edit_specs_for
+from vlmtap.actors.engine.merging import MOST_MERGED_ROWS, merged_count, merging_bytes
+from vlmtap.actors.engine.storage_ops import apply_storage_ops
 from vlmtap.actors.engine.tap_groups import (
     LAST_STAGE_OPS,
     LogprobGroup,
@@ -19,7 +21,7 @@ from vlmtap.actors.families.layout import NO_PATCH
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.actors.protocol import CapturePlan, DeferredOps, RowRange, TensorInfo, space_of
 from vlmtap.actors.worker.operations import Operations
-from vlmtap.errors import NotFiniteError
+from vlmtap.errors import NotFiniteError, TooLargeError
 from vlmtap.taps.shapes import OpSizes
 from vlmtap.types.catalog import BoundEdit, BoundTap
 from vlmtap.types.record import Record
@@ -66,7 +68,7 @@ class RecordBuilder:
         """The largest size that the finished record can have."""
         self.feature_bytes = sum(
             max(_accumulated_bytes(one), self._record_bytes(one)) for one in self._tap_groups
-        )
+        ) + max(map(self._merging_bytes, self._tap_groups), default=0)
         """The most bytes that the replica holds for it. Rows that the replica pools count unpooled."""
         self.scores_output = any(isinstance(tap_group, LogprobGroup) for tap_group in self._tap_groups)
         self.needs_ranks = any(map(_needs_ranks, self._tap_groups))
@@ -123,6 +125,8 @@ class RecordBuilder:
                 names = [tap.column.name for tap in tap_group.taps]
                 record.positions |= dict.fromkeys(names, torch.from_numpy(positions.astype(np.int32)))
                 record.patches |= dict.fromkeys(names, torch.from_numpy(patches[positions]))
+            for tap in tap_group.taps:
+                apply_storage_ops(record, tap)
         return record
 
     def cost(self, op_sizes: OpSizes) -> int:
@@ -138,7 +142,19 @@ class RecordBuilder:
         }
 
     def _most_rows(self, tap_group: TapGroup) -> int:
-        return 1 if tap_group.bound.column.one_row else len(tap_group.positions(self._new_tokens))
+        rows = 1 if tap_group.bound.column.one_row else len(tap_group.positions(self._new_tokens))
+        return merged_count(rows, tap_group.bound.tap.merge_factor or 1)
+
+    def _merging_bytes(self, tap_group: TapGroup) -> int:
+        """The memory that `+mergeK` needs for one of the group's taps. Refuses too many rows."""
+        if not tap_group.bound.tap.merge_factor:
+            return 0
+        if (rows := len(tap_group.positions(self._new_tokens))) > MOST_MERGED_ROWS:
+            raise TooLargeError(
+                f"tap '{tap_group.bound.column.tap}': +mergeK takes at most {MOST_MERGED_ROWS} rows, not "
+                f"{rows}; select fewer, or have the processor scale the images down"
+            )
+        return merging_bytes(rows)
 
     def _record_bytes(self, tap_group: TapGroup) -> int:
         column = tap_group.bound.column
@@ -148,7 +164,7 @@ class RecordBuilder:
 
 def _accumulated_bytes(tap_group: TapGroup) -> int:
     values = sum(math.prod(accumulator.shape) for accumulator in tap_group.accumulators)
-    return values * getattr(torch, tap_group.bound.column.dtype).itemsize
+    return values * getattr(torch, tap_group.bound.computed_dtype).itemsize
 
 
 def _needs_ranks(tap_group: TapGroup) -> bool:
@@ -188,7 +204,7 @@ def _store_values(record: Record, tap_group: TapGroup, values: torch.Tensor) -> 
     if tap_group.bound.normalises:
         # The squares of large values overflow in float32, and the row would come out as zeros.
         values = torch.nn.functional.normalize(values.double(), dim=-1)
-    features = _split_points(values.to(getattr(torch, column.dtype)), column.one_row)
+    features = _split_points(values.to(getattr(torch, tap_group.bound.computed_dtype)), column.one_row)
     record.features |= {tap.column.name: features[members[tap.point.name]] for tap in tap_group.taps}
     if column.has_indices:
         picked = _split_points(indices.view(torch.int32), column.one_row)

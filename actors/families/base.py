@@ -12,6 +12,7 @@ import PIL.Image
 import torch
 
 from vlmtap.actors.families.layout import ImageLayout, tiled, unplaced
+from vlmtap.actors.families.regions import WHOLE, Resizing
 from vlmtap.actors.families.table import DecoderTable, Site
 from vlmtap.errors import BadRequestError
 from vlmtap.types.request import Embeddings
@@ -32,6 +33,8 @@ class ImageInput:
     layout: ImageLayout
     source: str | None = None
     """A string that identifies everything `inputs` was made from. If set, it is hashed in their place."""
+    picture_size: tuple[int, int] | None = None
+    """The width and height of the picture that the processor was given. None for embeddings and video."""
 
     @property
     def nbytes(self) -> int:
@@ -185,6 +188,20 @@ class VisionFamily(Family):
         `texts` holds the text into which the processor expanded each image's placeholder.
         """
         raise NotImplementedError
+
+    def tile_regions(self, resizing: Resizing) -> np.ndarray:
+        """Return `[tiles, 4]`: the part of the picture that each tile shows, which `box[...]` needs.
+
+        Override this if the processor crops, pads or tiles the picture.
+        """
+        if resizing.tiles > 1 or resizing.options.get("do_center_crop"):
+            raise resizing.unknown()
+        return WHOLE
+
+    @property
+    def tile_coverage(self) -> float:
+        """The share of a tile's side that its patches cover. A tower drops the pixels that are left over."""
+        return 1.0
 
     def resize_frame(
         self, scaler: Any, frame: torch.Tensor, count: int, options: dict[str, Any]

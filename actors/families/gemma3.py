@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch.nn.functional import gelu
 
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.llama import Llama
+from vlmtap.actors.families.regions import WHOLE, Resizing
 from vlmtap.actors.families.table import Site
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.types.request import Embeddings
@@ -74,6 +76,15 @@ class Gemma3(VisionFamily):
                 ImageInput({"pixel_values": tiles, "num_patches": torch.tensor(len(tiles))}, text, layout)
             )
         return images
+
+    def tile_regions(self, resizing: Resizing) -> np.ndarray:
+        """The whole picture comes first. With pan and scan, crops along its longer side follow."""
+        regions, crops = WHOLE.repeat(resizing.tiles, 0), resizing.tiles - 1
+        if crops:
+            axis, length = int(resizing.height > resizing.width), max(resizing.width, resizing.height)
+            edges = np.minimum(np.arange(crops + 1) * -(-length // crops) / length, 1)
+            regions[1:, axis], regions[1:, axis + 2] = edges[:-1], edges[1:]
+        return regions
 
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
         tokens = self.config.mm_tokens_per_image

@@ -4,10 +4,12 @@ import re
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
+from vlmtap.actors.families.regions import WHOLE, Resizing, grid_regions
 from vlmtap.errors import BadRequestError
 from vlmtap.types.request import Embeddings, StoredEmbeddings
 
@@ -44,6 +46,15 @@ class Idefics3(VisionFamily):
             layout = ImageLayout({"vision": vision, "projector": tokens, "image_embeds": tokens})
             images.append(ImageInput(inputs, text, layout))
         return images
+
+    def tile_regions(self, resizing: Resizing) -> np.ndarray:
+        """The picture is stretched over a grid of tiles, which their markers name. The thumbnail is last."""
+        markers = re.findall(r"<row_(\d+)_col_(\d+)>", resizing.text)
+        return np.concatenate([grid_regions(*map(int, markers[-1])), WHOLE]) if markers else WHOLE
+
+    @property
+    def tile_coverage(self) -> float:
+        return self._patch_side * self.config.vision_config.patch_size / self.config.vision_config.image_size
 
     def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
         texts = [processor.image_token * self._token_side**2] * batch["pixel_values"].shape[1]

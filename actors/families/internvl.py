@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
+from vlmtap.actors.families.regions import WHOLE, Resizing, grid_regions
 from vlmtap.errors import UsageError
 from vlmtap.types.request import Embeddings
 from vlmtap.types.settings import FrameSettings
@@ -49,6 +51,20 @@ class InternVL(VisionFamily):
             layout = ImageLayout({"vision": patches, "projector": tokens, "image_embeds": tokens})
             images.append(ImageInput(inputs, text, layout))
         return images
+
+    def tile_regions(self, resizing: Resizing) -> np.ndarray:
+        """The picture is stretched over a grid of tiles. The thumbnail is last."""
+        from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
+
+        if resizing.tiles == 1:
+            return WHOLE
+        options, tile = resizing.options, tuple(self.config.vision_config.image_size)
+        columns, rows = get_optimal_tiled_canvas(
+            (resizing.height, resizing.width), tile, options["min_patches"], options["max_patches"]
+        )
+        if rows * columns + 1 != resizing.tiles:
+            raise resizing.unknown()
+        return np.concatenate([grid_regions(rows, columns), WHOLE])
 
     def split_video(self, processor: Any, batch: Any) -> list[ImageInput]:
         texts = [processor.image_token * processor.image_seq_length] * len(batch["pixel_values"])

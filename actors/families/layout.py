@@ -15,6 +15,17 @@ class ImageLayout:
     """For each space that the image passes through, `[rows, 3]`: tile, patch row and patch column."""
     engine_rows: dict[Space, np.ndarray] = field(default_factory=dict)
     """For each space whose rows the engine permutes, `[rows]`: each row's index in the engine's tensor."""
+    tile_regions: np.ndarray | None = None
+    """`[tiles, 4]`: the part of the picture that each tile's patches cover. Set only if a `box` needs it."""
+
+    def centres(self, space: Space) -> np.ndarray:
+        """Return `[rows, 2]`: the x and y of each row's patch in the picture, or NaN if it has no patch."""
+        assert self.tile_regions is not None
+        tile, cells = self.patches[space][:, 0], self.patches[space][:, [2, 1]]
+        # A video's frame has one region, and the frame's number as its tile.
+        regions = self.tile_regions[tile.clip(0, len(self.tile_regions) - 1)]
+        within = (cells + 0.5) / (cells.max(0) + 1)
+        return np.where(cells < 0, np.nan, regions[:, :2] + within * (regions[:, 2:] - regions[:, :2]))
 
     def count(self, space: Space) -> int:
         return len(self.patches.get(space, ()))

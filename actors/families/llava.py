@@ -7,6 +7,7 @@ import torch
 
 from vlmtap.actors.families.base import FEATURES_INPUT, ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
+from vlmtap.actors.families.regions import WHOLE, Resizing, centred, padded_to_square
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.types.request import Embeddings
 
@@ -69,6 +70,31 @@ class Llava(VisionFamily):
         layout = self.tile_layout(1)
         text = processor.image_token * layout.count("image_embeds")
         return [ImageInput({"pixel_values": pixels[None]}, text, layout) for pixels in batch["pixel_values"]]
+
+    def tile_regions(self, resizing: Resizing) -> np.ndarray:
+        """Follow the processor, which may pad to a square, then resizes, and may then crop the centre."""
+        options, width, height, region = resizing.options, resizing.width, resizing.height, WHOLE
+        # Other processors pad a batch, not the picture.
+        if options.get("do_pad") and options["image_processor_type"].startswith("LlavaImageProcessor"):
+            region = padded_to_square(width, height)
+            width = height = max(width, height)
+        if not options.get("do_center_crop"):
+            return region
+        if options.get("do_resize"):
+            size = {name: side for name, side in dict(options["size"]).items() if side}
+            if size.keys() == {"width", "height"}:
+                width, height = size["width"], size["height"]
+            elif size.keys() == {"shortest_edge"}:
+                short = min(width, height)
+                width, height = (size["shortest_edge"] * side // short for side in (width, height))
+            else:
+                raise resizing.unknown()
+        crop = centred(WHOLE, (width, height), (self.config.vision_config.image_size,) * 2)
+        return np.tile(region[:, :2], 2) + crop * np.tile(region[:, 2:] - region[:, :2], 2)
+
+    @property
+    def tile_coverage(self) -> float:
+        return self.side * self.config.vision_config.patch_size / self.config.vision_config.image_size
 
     def check_tiles(self, pixels: torch.Tensor) -> None:
         size = self.config.vision_config.image_size

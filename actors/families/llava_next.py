@@ -10,6 +10,7 @@ import torch
 from vlmtap.actors.families.base import ImageInput, VisionFamily
 from vlmtap.actors.families.layout import NO_PATCH, ImageLayout, tiled, unplaced
 from vlmtap.actors.families.llava import Llava
+from vlmtap.actors.families.regions import WHOLE, Resizing, centred, grid_regions, padded_to_square
 from vlmtap.errors import UsageError
 from vlmtap.types.request import Embeddings
 from vlmtap.types.settings import FrameSettings
@@ -42,6 +43,22 @@ class LlavaNext(Llava):
             layout = ImageLayout({**patches, "image_embeds": rows})
             images.append(ImageInput(inputs, processor.image_token * len(rows), layout))
         return images
+
+    def tile_regions(self, resizing: Resizing) -> np.ndarray:
+        """The thumbnail is stretched. The other tiles cut up a canvas with the picture at its centre."""
+        from transformers.image_processing_utils import get_patch_output_size, select_best_resolution
+        from transformers.image_utils import ChannelDimension
+
+        options, tile = resizing.options, self.config.vision_config.image_size
+        if options.get("do_center_crop") and set(filter(None, dict(options["size"]).values())) != {tile}:
+            raise resizing.unknown()
+        if resizing.tiles == 1:
+            return padded_to_square(resizing.width, resizing.height)
+        size = resizing.height, resizing.width
+        height, width = select_best_resolution(size, options["image_grid_pinpoints"])
+        inner = get_patch_output_size(np.empty((0, *size)), (height, width), ChannelDimension.FIRST)
+        tiles = grid_regions(height // tile, width // tile)
+        return np.concatenate([WHOLE, centred(tiles, inner[::-1], (width, height))])
 
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
         # Features from before the projector do not say how their tiles are unpadded.

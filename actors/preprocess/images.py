@@ -116,7 +116,8 @@ class ImagePreprocessor:
         elif batch["pixel_values"].is_floating_point():  # Stacking several images' tiles makes them float.
             batch["pixel_values"] = batch["pixel_values"].to(torch.uint8)
         texts = [entry["replacement"] for entry in batch["text_replacement_offsets"][0]]
-        return self._family.split(self._processor, batch, texts)
+        images = zip(self._family.split(self._processor, batch, texts), pictures, strict=True)
+        return [replace(image, picture_size=picture.size) for image, picture in images]
 
     def _pads_to_squares(self, count: int) -> bool:
         scaler = self._processor.image_processor

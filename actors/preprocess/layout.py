@@ -21,6 +21,8 @@ class PromptLayout:
     """The time of each video frame. If it is not empty, `images` holds the frames of one video."""
     rotary: np.ndarray | None = None
     """`[3, tokens]` rotary positions, if they differ from those that the model computes for images."""
+    matches: dict[str, np.ndarray] = field(default_factory=dict)
+    """The positions that each of the request's `match` selections finds, by its text."""
 
     def patches(self, space: Space) -> np.ndarray:
         """Return `[rows, 4]`: the image, tile, patch row and patch column of each row in `space`."""
@@ -31,6 +33,14 @@ class PromptLayout:
             for n, image in enumerate(self.images)
         ]
         return np.concatenate([np.empty((0, 4)), *numbered]).astype(np.int32)
+
+    def centres(self, space: Space) -> np.ndarray:
+        """Return `[rows, 2]`: the x and y of each row's patch in its picture, or NaN if it has no patch."""
+        if space != "tokens":
+            return np.concatenate([np.empty((0, 2)), *(image.centres(space) for image in self.images)])
+        centres = np.full((len(self.token_ids), 2), np.nan)
+        centres[self.image_positions] = self.centres("image_embeds")
+        return centres
 
     def in_engine(self, space: Space, positions: np.ndarray) -> np.ndarray:
         """Map positions in `space` to row indices in the engine's tensor, whose order may differ."""

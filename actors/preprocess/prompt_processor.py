@@ -17,6 +17,7 @@ from vlmtap.actors.preprocess.files import fetch_media, to_picture
 from vlmtap.actors.preprocess.images import ImagePreprocessor
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.actors.preprocess.media import Media, video_media
+from vlmtap.actors.preprocess.selections import with_matches, with_tile_regions
 from vlmtap.actors.preprocess.tokenizer_cache import CachingTokenizer
 from vlmtap.actors.protocol import Span
 from vlmtap.errors import BadRequestError, TooLargeError, failing_at
@@ -74,6 +75,9 @@ class PromptProcessor:
             token_ids = token_ids[: recipe.unpadded_length(token_ids)]
             answers = [position for position in answers if position < len(token_ids)]
         layout = self._layout(token_ids, answers, media, bool(recipe and recipe.flat_positions))
+        arguments = (recipe.processor_args if recipe else {}) | self._plan.settings.processor_args
+        layout = with_tile_regions(layout, request, media.inputs, self._family, self._processor, arguments)
+        layout = with_matches(layout, request, self.tokenizer)
         return PreparedPrompt(layout, tuple(media.inputs))
 
     def picture(self, image: np.ndarray | bytes) -> PIL.Image.Image:

@@ -22,6 +22,7 @@ class FeaturesReply(Settings):
         description="each such row's image, tile, patch row and patch column; -1 where one does not apply"
     )
     indices: dict[str, list[int] | list[list[int]]] = Field(description="the columns of a top-k tap's values")
+    scales: dict[str, float | list[float]] = Field({}, description="what each row of +int8 is multiplied by")
     columns: dict[str, Column]
     prompt_token_ids: list[int]
     output_token_ids: list[int]

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import pairwise
 
 from vlmtap.errors import BadRequestError
@@ -169,6 +169,11 @@ class Tap:
     def storage_ops(self) -> tuple[Op, ...]:
         """The `+mergeK` and the compact form that end the chain, if it has them."""
         return tuple(op for op in self.ops if op.name in STORAGE_OPS)
+
+    @property
+    def without_storage_ops(self) -> "Tap":
+        """The tap whose result is merged or rounded."""
+        return replace(self, ops=self.ops[: len(self.ops) - len(self.storage_ops)])
 
     @property
     def compact(self) -> str | None:

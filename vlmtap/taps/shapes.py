@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from vlmtap.errors import BadRequestError
-from vlmtap.taps.parser import POOLS, STORAGE_OPS, Op, Slice
+from vlmtap.taps.parser import POOLS, Op, Slice
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,6 @@ def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
     In the returned operation, negative and open-ended column indices are resolved, and `+heads` has become
     the `+cols` that does the same.
     """
-    _require(op.name not in STORAGE_OPS, f"{op} is not available yet")
     if op.name in POOLS:
         _require(not shape.one_row, f"{op} has only one row to pool; select more tokens, or drop it")
         return op, replace(shape, one_row=True, indexed=False)

@@ -11,7 +11,7 @@ from typing import Any
 from vlmtap.errors import BadRequestError
 from vlmtap.taps.edits import Edit, Tensors, named_tensors, parse_edit, tensor_digest
 from vlmtap.taps.head_points import check_head_point
-from vlmtap.taps.parser import DEFAULT_TAP, IMAGE_SELECTIONS, TOKEN_SELECTIONS, Op, Slice, Tap, parse_tap
+from vlmtap.taps.parser import DEFAULT_TAP, IMAGE_SELECTIONS, TOKEN_SELECTIONS, Box, Match, Op, Slice, Tap, parse_tap
 from vlmtap.taps.shapes import OpSizes, Shape, shape_after
 from vlmtap.types.embedding import EmbeddingRecipe
 from vlmtap.types.recipe import Recipe
@@ -56,7 +56,7 @@ class BoundTap:
     point: Point
     column: Column
     ops: tuple[Op, ...] = ()
-    """The tap's operations, with their column indices resolved."""
+    """The tap's operations up to any `+mergeK` or compact form, with their column indices resolved."""
     shapes: tuple[Shape, ...] = ()
     """The shape before each of `ops`, and after the last."""
     recipe: Recipe | None = None
@@ -66,6 +66,8 @@ class BoundTap:
 
     The rows leave the ranks in the model's dtype, and the replica normalises them in float64.
     """
+    computed_dtype: DType = "float32"
+    """The dtype of the result of `ops`. It is the column's, unless the result is merged or rounded."""
 
     @property
     def reads_head(self) -> bool:
@@ -76,7 +78,7 @@ class BoundTap:
     def kind(self) -> str:
         """A key that is equal for taps which differ only in their block."""
         tap = replace(self.tap, point=re.sub(r"[0-9]+", "", self.point.name))
-        return f"{self.point.width} {self.point.units} {self.column.dtype} {tap.unnamed}"
+        return f"{self.point.width} {self.point.units} {self.computed_dtype} {tap.unnamed}"
 
 
 @dataclass(frozen=True)
@@ -242,7 +244,7 @@ class Catalog:
             bound = self._bind_point(self.recipe.expand(tap), normalises=False)
             column = replace(bound.column, name=tap.column_name, tap=tap.unnamed)
             return replace(bound, column=column, recipe=self.recipe)
-        return self._bind_point(tap, normalises=tap.plus_ops == (Op("l2"),))
+        return self._bind_point(tap, normalises=tap.without_storage_ops.plus_ops == (Op("l2"),))
 
     def _bind_point(self, tap: Tap, normalises: bool) -> BoundTap:
         """Bind a tap of one real point, filling in its default selections."""
@@ -262,15 +264,18 @@ class Catalog:
                     f"tap '{tap}': {selection} does not apply to {tap.point}; "
                     f"use all, {', '.join(own)}, A..B or sampleK"
                 )
-        if point.name == LOGPROB and "image" in tap.selections:
+            if isinstance(selection, Match) and not point.per_token:
+                raise BadRequestError(f"tap '{tap}': the rows of {tap.point} are patches, which spell no text")
+        if point.name == LOGPROB and any(one == "image" or isinstance(one, Box) for one in tap.selections):
             raise BadRequestError(f"tap '{tap}': the tokens that an image fills have no probability")
         ops, shapes = self._chain(tap, point)
-        if normalises:
-            ops, shapes = ops[:-1], shapes[:-1]
+        count = len(ops) - len(tap.storage_ops) - normalises
+        ops, shapes = ops[:count], shapes[: count + 1]
         computed = tap.one_row or ops or point.is_attention or point.name == LOGPROB
-        dtype: DType = "float32" if computed else self.dtype
+        computed_dtype: DType = "float32" if computed else self.dtype
+        dtype: DType = "float16" if tap.compact == "half" else "float32" if tap.storage_ops else computed_dtype
         column = Column(tap.column_name, tap.unnamed, shapes[-1].width, dtype, tap.one_row, point.per_token)
-        return BoundTap(tap, point, column, ops, shapes, normalises=normalises)
+        return BoundTap(tap, point, column, ops, shapes, normalises=normalises, computed_dtype=computed_dtype)
 
     def _chain(self, tap: Tap, point: Point) -> tuple[tuple[Op, ...], tuple[Shape, ...]]:
         """Check the tap's operations, and return them with the shapes between them."""

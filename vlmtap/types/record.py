@@ -27,7 +27,10 @@ class Column:
     """The tap with its defaults filled in, without its name."""
     width: int
     dtype: DType
-    """The model's dtype for rows that are stored as captured or only normalised, and otherwise float32."""
+    """The model's dtype for rows that are stored as captured or only normalised, and otherwise float32.
+
+    It is float16 after `+half`.
+    """
     one_row: bool
     """The shape is `[width]`, not `[rows, width]`."""
     per_token: bool

@@ -11,6 +11,7 @@ import torch
 
 from vlmtap import errors
 from vlmtap.errors import BadRequestError
+from vlmtap.taps.compact import Packed, pack, unpack
 from vlmtap.types.record import Column, Record
 
 JSON = "application/json"
@@ -28,6 +29,7 @@ ERROR_STATUS: dict[type[errors.VlmtapError], int] = {
 """The HTTP status of each error. The first match wins, so subclasses come before their bases."""
 
 _PARTS = ("positions", "patches", "indices")
+_CODED_FORMS = ("int8", "bits")
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int32")}
 
 
@@ -49,9 +51,13 @@ _Reply = TypeVar("_Reply", Column, Record, Stored)
 
 def encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
     """Encode a tensor for JSON. `data` is base64 of the little-endian values in row-major order."""
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    if dtype not in _DTYPES:
+    if (dtype := str(tensor.dtype).removeprefix("torch.")) not in _DTYPES:
         raise BadRequestError(f"a {dtype} tensor cannot be sent; convert it to float32")
+    return _encode(tensor)
+
+
+def _encode(tensor: torch.Tensor) -> dict[str, Any]:
+    dtype = str(tensor.dtype).removeprefix("torch.")
     data = (
         tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data if tensor.numel() else b""
     )
@@ -79,29 +85,35 @@ def decode_base64(text: str, what: str) -> bytes:
 
 
 def record_to_json(record: Record) -> bytes:
+    features, scales = _packed_features(record)
     body = _description(record) | {
-        "features": {
-            name: None if tensor is None else encode_tensor(tensor)
-            for name, tensor in record.features.items()
-        },
+        "features": {name: _encode(features[name]) if name in features else None for name in record.features},
         "positions": {name: tensor.tolist() for name, tensor in record.positions.items()},
         "patches": {name: tensor.tolist() for name, tensor in record.patches.items()},
         "indices": {name: tensor.tolist() for name, tensor in record.indices.items()},
     }
+    if scales:
+        body["scales"] = {name: tensor.tolist() for name, tensor in scales.items()}
     return json.dumps(body, separators=(",", ":")).encode()
 
 
 def record_to_safetensors(record: Record) -> bytes:
     """Encode a record as a safetensors file.
 
-    Each tap has the tensor `NAME`, and may have `NAME.positions`, `NAME.patches` and `NAME.indices`. The
-    other fields are JSON in the metadata.
+    Each tap has the tensor `NAME`, and may have `NAME.positions`, `NAME.patches`, `NAME.indices` and
+    `NAME.scales`. The other fields are JSON in the metadata.
     """
-    tensors = {name: tensor for name, tensor in record.features.items() if tensor is not None}
+    tensors, scales = _packed_features(record)
+    tensors |= {f"{name}.scales": tensor for name, tensor in scales.items()}
     for part in _PARTS:
         tensors |= {f"{name}.{part}": tensor for name, tensor in getattr(record, part).items()}
     # safetensors refuses tensors that share memory, as the positions of two taps may.
-    owned = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    owned, storages = {}, set()
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage().data_ptr()
+        shared = storage in storages or not tensor.is_contiguous()
+        owned[name] = tensor.clone(memory_format=torch.contiguous_format) if shared else tensor
+        storages.add(storage)
     return safetensors.torch.save(owned, {"record": json.dumps(_description(record))})
 
 
@@ -112,7 +124,7 @@ def record_from_safetensors(data: bytes) -> Record:
     columns = {name: from_fields(Column, fields) for name, fields in description.pop("columns").items()}
     rows: dict[str, Any] = {
         "columns": columns,
-        "features": {name: tensors.get(name) for name in columns},
+        "features": {name: _unpacked(tensors, name, column) for name, column in columns.items()},
     }
     for part in _PARTS:
         rows[part] = {name: tensors[key] for name in columns if (key := f"{name}.{part}") in tensors}
@@ -123,6 +135,28 @@ def from_fields(kind: type[_Reply], fields: dict[str, Any]) -> _Reply:
     """Build a dataclass from a reply, ignoring any fields that a newer service has added."""
     known = {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+def _packed_features(record: Record) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """Return the features that have a value, each in its compact form if it has one, and their scales."""
+    features = {name: tensor for name, tensor in record.features.items() if tensor is not None}
+    scales = {}
+    for name, column in record.columns.items():
+        if name in features and column.compact in _CODED_FORMS:
+            packed = pack(features[name].numpy(), column.compact)
+            features[name] = torch.from_numpy(packed.codes)
+            if packed.scales is not None:
+                scales[name] = torch.from_numpy(packed.scales)
+    return features, scales
+
+
+def _unpacked(tensors: dict[str, torch.Tensor], name: str, column: Column) -> torch.Tensor | None:
+    values, scales = tensors.get(name), tensors.get(f"{name}.scales")
+    # Floats need no unpacking, so the tap is not parsed. A newer service may know taps that this code lacks.
+    if values is None or values.is_floating_point() or column.compact is None:
+        return values
+    packed = Packed(values.numpy(), None if scales is None else scales.numpy())
+    return torch.from_numpy(unpack(packed, column.compact, column.width))
 
 
 def _description(record: Record) -> dict[str, Any]:
