@@ -14,6 +14,7 @@ from vlmtap.jobs.listing import first_rows
 from vlmtap.jobs.resume.backlog import count_corpus_rows
 from vlmtap.jobs.startup_report import DryRun, default_tap_note, describe_corpus
 from vlmtap.jobs.summary import count_rows
+from vlmtap.taps.compact import packed_row_bytes
 from vlmtap.types.record import Column
 
 
@@ -37,6 +38,8 @@ class ColumnSize:
         counts = [1] if self.column.one_row else self.row_counts
         if counts is None:
             return None
+        if self.column.compact:
+            return fmean(counts) * packed_row_bytes(self.column.compact, self.column.width)
         return fmean(counts) * self.column.width * (4 if self.column.dtype == "float32" else 2)
 
 
@@ -50,7 +53,12 @@ class Preview:
 
     def table(self) -> list[tuple[str, ...]]:
         cells = [
-            (size.column.name, size.shape, size.column.dtype, _format_bytes(size.mean_bytes, self.rows))
+            (
+                size.column.name,
+                size.shape,
+                size.column.compact or size.column.dtype,
+                _format_bytes(size.mean_bytes, self.rows),
+            )
             for size in self.sizes
         ]
         return [("column", "shape", "dtype", "size"), *cells]

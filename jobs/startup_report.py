@@ -77,6 +77,11 @@ class DryRun:
         check_token_limit(
             len(layout.token_ids), len(layout.image_positions), request.sampling.max_new_tokens, most
         )
+        if DryRunRow(request, layout).is_counted:
+            from vlmtap.actors.engine.record_builder import RecordBuilder
+
+            # This refuses what depends on the row's tokens, such as an index that is out of range.
+            RecordBuilder(0, request, self._plan.info.catalog.bind(request.taps), layout)
         return layout
 
 

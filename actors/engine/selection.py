@@ -10,7 +10,16 @@ import numpy as np
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.actors.protocol import Space
 from vlmtap.errors import BadRequestError
-from vlmtap.taps.parser import Box, Indices, Match, Sample, Selection, Slice, counts_from_the_end, keeps_only_prompt
+from vlmtap.taps.parser import (
+    Box,
+    Indices,
+    Match,
+    Sample,
+    Selection,
+    Slice,
+    counts_from_the_end,
+    keeps_only_prompt,
+)
 
 _EDGE = 1e-5
 """A patch's centre that is this near to an edge lies on it, whichever way it was rounded."""

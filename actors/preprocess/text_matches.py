@@ -44,7 +44,8 @@ def _spell(token_ids: Sequence[int], images: set[int], tokenizer: Any) -> tuple[
     stream, length, first_waiting = DecodeStream(skip_special_tokens=False), 0, 0
     for position, token in enumerate(token_ids):
         piece = "\0" if position in images else stream.step(tokenizer.backend_tokenizer, token)
-        if not piece:
+        if not piece:  # It is a part of a character, or else a first space that the tokenizer drops.
+            first_waiting += first_waiting == position and not tokenizer.decode([token])
             continue
         if position not in images:
             spans[first_waiting : position + 1] = length, length + len(piece)

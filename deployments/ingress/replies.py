@@ -10,7 +10,7 @@ from vlmtap.types.settings import DType, Settings
 
 class Tensor(Settings):
     shape: list[int]
-    dtype: DType
+    dtype: DType | Literal["int8", "uint8"] = Field(description="int8 after +int8, and uint8 after +bits")
     data: str = Field(description="base64 of the little-endian values, row after row")
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from vlmtap.errors import UsageError
 from vlmtap.store.format.schema import FRAME_TIMES, PLAIN_FIELDS, tap_fields
 from vlmtap.store.write.encoding import tap_array
+from vlmtap.taps.compact import pack
 from vlmtap.types.record import Column, Failure, Record
 
 ERROR = "error"
@@ -15,18 +17,31 @@ ERROR = "error"
 
 @dataclass(frozen=True)
 class _TapColumn:
-    """The column of one of a tap's tensors: its features, positions, patches or indices."""
+    """The column of one of a tap's tensors: its features, scales, positions, patches or indices."""
 
     attribute: str
-    """The attribute of a `Record` that holds the tensor."""
-    tap: str
+    """The attribute of a `Record` that holds the tensor, or `scales`, which come from its features."""
+    column: Column
     type: pa.DataType
 
     def array(self, records: Sequence[Record | None]) -> pa.Array:
-        tensors = [None if one is None else getattr(one, self.attribute).get(self.tap) for one in records]
-        # float32 holds every 16-bit value, and neither Arrow nor NumPy has bfloat16.
-        cells = [None if x is None else (x.float() if x.is_floating_point() else x).numpy() for x in tensors]
+        cells = [None if record is None else self._cell(record) for record in records]
+        if self.type == pa.float32():
+            return pa.array([None if cell is None else cell.item() for cell in cells], self.type)
         return tap_array(self.type, cells)
+
+    def _cell(self, record: Record) -> np.ndarray | None:
+        tensors = record.features if self.attribute == "scales" else getattr(record, self.attribute)
+        if (tensor := tensors.get(self.column.name)) is None:
+            return None
+        if not tensor.is_floating_point():
+            return tensor.numpy()
+        # float32 holds every 16-bit value, and neither Arrow nor NumPy has bfloat16.
+        values = tensor.float().numpy()
+        if self.column.compact is None:
+            return values
+        packed = pack(values, self.column.compact)
+        return packed.scales if self.attribute == "scales" else packed.codes
 
 
 class OutputColumns:
@@ -66,12 +81,15 @@ class OutputColumns:
 
 
 def _tap_columns(column: Column) -> dict[str, _TapColumn]:
-    """The same columns as in a store, except that features are always lists of float32, and never bytes."""
+    """The same columns as in a store, except that the values are lists of numbers instead of bytes."""
     features, *others = tap_fields(column)
-    vector = pa.list_(pa.float32(), column.width)
-    kind = vector if column.one_row else pa.list_(vector)
-    columns = {features.name: _TapColumn("features", column.name, kind)}
+    number = {None: pa.float32(), "half": pa.float16(), "int8": pa.int8(), "bits": pa.uint8()}[column.compact]
+    row = pa.list_(number, -(-column.width // 8) if column.compact == "bits" else column.width)
+    columns = {features.name: _TapColumn("features", column, row if column.one_row else pa.list_(row))}
+    if column.compact == "int8":
+        scales = pa.float32() if column.one_row else pa.list_(pa.float32())
+        columns[f"_scales_{column.name}"] = _TapColumn("scales", column, scales)
     for field in others:
         attribute = field.name.split("_")[1]  # The name is _ATTRIBUTE_TAP.
-        columns[field.name] = _TapColumn(attribute, column.name, field.type)
+        columns[field.name] = _TapColumn(attribute, column, field.type)
     return columns

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from vlmtap.taps.edits import parse_edit
-from vlmtap.taps.parser import DEFAULT_TAP, Tap, parse_tap
+from vlmtap.taps.parser import DEFAULT_TAP, Box, Match, Selection, Tap, counts_from_the_end, parse_tap
 
 IMAGE_POINTS = ("vision.", "projector", "image_embeds")
 _SELECTIONS_PAST_THE_QUESTION = {"last", "last_step", "prompt", "text", "generated"}
@@ -28,7 +28,7 @@ class AnswerUse:
     @classmethod
     def of(cls, taps: Sequence[str], edits: Sequence[str]) -> Self:
         tapped = {text: _tapped_tokens(parse_tap(text)) for text in taps or [DEFAULT_TAP]}
-        edited = {text: set(map(str, parse_edit(text).place.selections)) for text in edits}
+        edited = {text: _names(parse_edit(text).place.selections) for text in edits}
         tokens = tapped | edited
         affected = (
             text
@@ -49,7 +49,14 @@ def _tapped_tokens(tap: Tap) -> set[str]:
     if tap.point.startswith(IMAGE_POINTS):
         return set()
     if tap.point.endswith(".attention"):
-        return set(map(str, (*tap.selections, *(tap.queries or ["last"]))))
-    names = set(map(str, tap.selections or ["last"]))
+        return _names(tap.selections) | _names(tap.queries or ["last"])
+    names = _names(tap.selections or ["last"])
     # A pool over all tokens would include the answer. Without a pool, each token keeps its own row.
     return {"prompt"} if names == {"all"} and tap.one_row else names
+
+
+def _names(selections: Sequence[Selection]) -> set[str]:
+    """Name the selections. One that has no name is given that of the tokens among which it chooses."""
+    names = {"image" if isinstance(one, Box) else str(one) for one in selections}
+    open_ended = (one for one in selections if isinstance(one, Match) or counts_from_the_end(one))
+    return names | {"prompt"} if "image" not in names and any(open_ended) else names

@@ -11,7 +11,17 @@ from typing import Any
 from vlmtap.errors import BadRequestError
 from vlmtap.taps.edits import Edit, Tensors, named_tensors, parse_edit, tensor_digest
 from vlmtap.taps.head_points import check_head_point
-from vlmtap.taps.parser import DEFAULT_TAP, IMAGE_SELECTIONS, TOKEN_SELECTIONS, Box, Match, Op, Slice, Tap, parse_tap
+from vlmtap.taps.parser import (
+    DEFAULT_TAP,
+    IMAGE_SELECTIONS,
+    TOKEN_SELECTIONS,
+    Box,
+    Match,
+    Op,
+    Slice,
+    Tap,
+    parse_tap,
+)
 from vlmtap.taps.shapes import OpSizes, Shape, shape_after
 from vlmtap.types.embedding import EmbeddingRecipe
 from vlmtap.types.recipe import Recipe
@@ -265,7 +275,9 @@ class Catalog:
                     f"use all, {', '.join(own)}, A..B or sampleK"
                 )
             if isinstance(selection, Match) and not point.per_token:
-                raise BadRequestError(f"tap '{tap}': the rows of {tap.point} are patches, which spell no text")
+                raise BadRequestError(
+                    f"tap '{tap}': the rows of {tap.point} are patches, which spell no text"
+                )
         if point.name == LOGPROB and any(one == "image" or isinstance(one, Box) for one in tap.selections):
             raise BadRequestError(f"tap '{tap}': the tokens that an image fills have no probability")
         ops, shapes = self._chain(tap, point)
@@ -273,7 +285,9 @@ class Catalog:
         ops, shapes = ops[:count], shapes[: count + 1]
         computed = tap.one_row or ops or point.is_attention or point.name == LOGPROB
         computed_dtype: DType = "float32" if computed else self.dtype
-        dtype: DType = "float16" if tap.compact == "half" else "float32" if tap.storage_ops else computed_dtype
+        dtype: DType = (
+            "float16" if tap.compact == "half" else "float32" if tap.storage_ops else computed_dtype
+        )
         column = Column(tap.column_name, tap.unnamed, shapes[-1].width, dtype, tap.one_row, point.per_token)
         return BoundTap(tap, point, column, ops, shapes, normalises=normalises, computed_dtype=computed_dtype)
 

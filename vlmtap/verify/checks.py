@@ -8,7 +8,7 @@ from vlmtap.types.request import Request
 from vlmtap.types.settings import DType
 from vlmtap.verify.compare import Comparison, compare
 from vlmtap.verify.reference import Reference
-from vlmtap.verify.replay import Replay, head_input
+from vlmtap.verify.replay import Replay, head_input, storage_input
 
 
 def default_taps(catalog: Catalog) -> tuple[str, ...]:
@@ -43,10 +43,11 @@ def without_head_readers(taps: Sequence[str], catalog: Catalog) -> tuple[str, ..
 
 
 def with_head_inputs(taps: Sequence[str], catalog: Catalog) -> tuple[str, ...]:
-    """Add the `head_input` of each tap that has a `+head`, unless it is among the taps already."""
+    """Add each tap's `head_input` and `storage_input`, unless they are among the taps already."""
     bound = catalog.bind(taps)
     there = {None, *(one.column.tap for one in bound)}
-    inputs = dict.fromkeys(text for one in bound if (text := head_input(one.tap)) not in there)
+    wanted = (text for one in bound for text in (head_input(one.tap), storage_input(one.column)))
+    inputs = dict.fromkeys(text for text in wanted if text not in there)
     return (*taps, *(f"head_input_{number}={text}" for number, text in enumerate(inputs)))
 
 

@@ -1,7 +1,7 @@
 """Turns the tensors that hooks recorded in transformers into each point's rows, in vlmtap's order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -36,6 +36,8 @@ class ForwardPass:
     """Qwen-VL: frames, patch rows and patch columns of each image."""
     unpadded: list[int] | None = None
     """Gemma 4: the indices of the tower's rows that are patches and not padding."""
+    found: dict[str, dict[str, set[int]]] = field(default_factory=dict)
+    """For `tokens`, `vision`, `projector` and `image_embeds`, the rows of each `match` and `box`."""
 
     def rows(self, point: Point) -> PointRows:
         if point.is_attention:
@@ -49,7 +51,7 @@ class ForwardPass:
     def scored_rows(self, logits: Callable[[torch.Tensor], torch.Tensor]) -> PointRows:
         """Return each token's log-probability as `[tokens, 1]`, including that of the last token sampled."""
         tokens, hidden = self.prompt_ids + self.output_ids, self._joined("final")
-        absent, scores = {0, *self._image_positions()}, torch.zeros(len(tokens), 1)
+        absent, scores = {0, *self.image_positions()}, torch.zeros(len(tokens), 1)
         for chunk in torch.tensor(
             [at for at in range(len(tokens)) if at not in absent], dtype=torch.long
         ).split(256):
@@ -81,17 +83,17 @@ class ForwardPass:
     def _joined(self, name: str) -> torch.Tensor:
         return torch.cat([call.flatten(0, -2) for call in self.calls[name]])
 
-    def _image_positions(self) -> list[int]:
+    def image_positions(self) -> list[int]:
         if not self.has_images:
             return []
         filled = self.model.config.image_token_id, getattr(self.model.config, "video_token_id", None)
         return [at for at, token in enumerate(self.prompt_ids) if token in filled]
 
     def token_rows(self, values: torch.Tensor) -> PointRows:
-        prompt, image = set(range(len(self.prompt_ids))), set(self._image_positions())
+        prompt, image = set(range(len(self.prompt_ids))), set(self.image_positions())
         generated = range(len(prompt), len(values))
         groups = {"prompt": prompt, "image": image, "text": prompt - image, "answer": self.answer}
-        return PointRows(values, {**groups, "generated": generated})
+        return PointRows(values, {**groups, "generated": generated, **self.found.get("tokens", {})})
 
     def _tower_rows(self, name: str) -> PointRows:
         values = self._joined(name)
@@ -106,10 +108,11 @@ class ForwardPass:
             tile_rows = self.calls["vision.0"][0].shape[-2]
             if int(tile_rows**0.5) ** 2 + 1 == tile_rows == self.calls[name][0].shape[-2]:
                 class_rows = range(0, len(values), tile_rows)
-        return PointRows(values, {"cls": class_rows, "patches": set(range(len(values))) - set(class_rows)})
+        groups = {"cls": class_rows, "patches": set(range(len(values))) - set(class_rows)}
+        return PointRows(values, {**groups, **self.found.get(name.partition(".")[0], {})})
 
     def _image_embeds(self) -> PointRows:
-        values = self._joined("embed")[self._image_positions()]
+        values = self._joined("embed")[self.image_positions()]
 
         def equal_to(row: torch.Tensor) -> set[int]:
             return set((values == row).all(dim=1).nonzero().flatten().tolist())
@@ -124,9 +127,8 @@ class ForwardPass:
         }
         newline = getattr(self.model.base_model, "image_newline", None)
         patches = set(range(len(values))) - class_rows - (set() if newline is None else equal_to(newline))
-        return PointRows(
-            torch.cat([values, *self.calls[DEEPSTACK]], dim=1), {"cls": class_rows, "patches": patches}
-        )
+        groups = {"cls": class_rows, "patches": patches, **self.found.get("image_embeds", {})}
+        return PointRows(torch.cat([values, *self.calls[DEEPSTACK]], dim=1), groups)
 
 
 def _packed_order(grids: list[list[int]], config: Any, merged: bool) -> list[int]:

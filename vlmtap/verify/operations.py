@@ -10,7 +10,7 @@ import torch
 
 from vlmtap.taps.heads import Head
 from vlmtap.taps.parser import Op
-from vlmtap.types.catalog import BoundTap
+from vlmtap.types.catalog import BoundTap, Point
 from vlmtap.verify.hooks import locate
 
 _KEEP_COLUMNS = ("l2", "softmax", "logsoftmax")
@@ -37,8 +37,11 @@ class ReferenceOps:
     heads: Mapping[str, Head]
 
     def apply(self, bound: BoundTap, selected: torch.Tensor) -> tuple[torch.Tensor | None, TopColumns | None]:
-        """Apply a tap's operations to `[rows, width]`. Return the feature, and its top-k's choice if any."""
-        tap = bound.tap
+        """Apply a tap's operations, short of merging and rounding, to `[rows, width]`.
+
+        Return the feature, and its top-k's choice if any.
+        """
+        tap = bound.tap.without_storage_ops
         if tap.one_row and not len(selected):
             return None, None
         rows, picked = selected.float(), None
@@ -50,6 +53,9 @@ class ReferenceOps:
                     rows.gather(1, columns),
                     TopColumns(picked.among, picked.columns.gather(1, columns)),
                 )
+            elif op.name == "heads":
+                heads = rows.unflatten(1, (-1, self._head_size(bound.point)))
+                rows = heads[:, slice(op.span.start, op.span.stop) if op.span else list(op.args)].flatten(1)
             elif op.name == "cols":
                 kept = (
                     slice(op.span.start, op.span.stop) if op.span else [self._column(one) for one in op.args]
@@ -87,6 +93,12 @@ class ReferenceOps:
             case "logsoftmax":
                 return rows.log_softmax(-1)
         raise NotImplementedError(f"the reference has no {op}")
+
+    def _head_size(self, point: Point) -> int:
+        if point.is_attention:
+            return 1
+        block, _ = locate(self.model, point.name.rpartition(".")[0])
+        return block.self_attn.head_dim
 
     def _column(self, column: int | str) -> int:
         return self._tokens[column] if isinstance(column, str) else column

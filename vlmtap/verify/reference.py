@@ -10,6 +10,7 @@ import transformers
 
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.taps.heads import read_head
+from vlmtap.taps.parser import Box, Match, Tap
 from vlmtap.types.catalog import LOGPROB, BoundEdit, BoundTap
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
@@ -19,9 +20,12 @@ from vlmtap.verify.edits import RowChange, changing, plan_changes
 from vlmtap.verify.forward import ForwardPass, hooks_for
 from vlmtap.verify.hooks import recording
 from vlmtap.verify.operations import ReferenceOps
+from vlmtap.verify.patch_centres import patch_centres, rows_in_box
 from vlmtap.verify.prompts import PromptEncoder, open_image
-from vlmtap.verify.replay import Replay, engine_rows
+from vlmtap.verify.replay import Replay, engine_rows, head_input, storage_input
 from vlmtap.verify.selection import select
+from vlmtap.verify.storage_ops import apply_storage_ops
+from vlmtap.verify.text_matches import matching_tokens
 
 _CACHED_PASSES = 32
 _SAMPLING_SETTINGS = ("repetition_penalty", "min_new_tokens", "suppress_tokens")
@@ -85,7 +89,8 @@ class Reference:
         self.processor = transformers.AutoProcessor.from_pretrained(
             checkpoint, revision=revision, trust_remote_code=False
         )
-        self._encoder = PromptEncoder(self.processor, dict(processor_args or {}))
+        self._processor_args = dict(processor_args or {})
+        self._encoder = PromptEncoder(self.processor, self._processor_args)
         self._end_tokens = self.model.generation_config.eos_token_id or self._encoder.tokenizer.eos_token_id
         # These settings could forbid a forced token, so they apply only to free generation.
         own = self.model.generation_config
@@ -117,10 +122,13 @@ class Reference:
             request = replace(request, prompt=recipe.prompt(request, role, self._encoder.tokenizer))
         hooks = {name for bound in taps for name in hooks_for(bound.point)}
         seed, changes = f"{request.sampling.seed}:{request.id}", []
+        places = [*(bound.tap for bound in taps), *(one.edit.place for one in edits)]
+        found = self._find(request, places)
         if edits:
             plain = self._cached_pass(request, {name for one in edits for name in hooks_for(one.point)}, [])
+            plain = replace(plain, found=found)
             changes = plan_changes(edits, request, plain, seed)
-        done = self._cached_pass(request, hooks, output_token_ids, changes)
+        done = replace(self._cached_pass(request, hooks, output_token_ids, changes), found=found)
         features, positions, indices, ranked = {}, {}, {}, {}
         for bound in taps:
             name, point = bound.column.name, bound.point
@@ -129,8 +137,11 @@ class Reference:
             if point.is_attention:
                 queries = select(rows, bound.tap.queries, seed)
                 values, kept = values[queries].float().mean(0), kept if queries else []
-            selected = engine_rows(engine, bound.tap, values[kept]) if engine else values[kept]
+            selected = engine_rows(engine, head_input(bound.tap), values[kept]) if engine else values[kept]
             features[name], picked = self._operations.apply(bound, selected)
+            if bound.tap.storage_ops and (result := features[name]) is not None:
+                result = engine_rows(engine, storage_input(bound.column), result) if engine else result
+                features[name], kept = apply_storage_ops(bound.tap, result, kept)
             if picked is not None:
                 indices[name] = picked.columns.int()
                 claimed = engine.indices.get(name) if engine else None
@@ -154,6 +165,32 @@ class Reference:
             indices=indices,
             ranked=ranked,
         )
+
+    def _find(self, request: Request, places: Sequence[Tap]) -> dict[str, dict[str, set[int]]]:
+        """Find the rows of each `match` and `box`, as `ForwardPass.found` holds them."""
+        selections = {one for place in places for one in (*place.selections, *place.queries)}
+        matches = [one for one in selections if isinstance(one, Match)]
+        boxes = [one for one in selections if isinstance(one, Box)]
+        if not (matches or boxes):
+            return {}
+        measures = bool(boxes and request.images)
+        done = self._cached_pass(request, {"vision.0", "projector"} if measures else set(), [])
+        centres = dict.fromkeys(("vision", "projector", "image_embeds"), torch.empty(0, 2))
+        if measures:
+            images = [open_image(image) for image in request.images]
+            inputs, _ = self._encoder.encode(request.prompt, images)
+            recipe = self._encoder.recipe
+            arguments = (recipe.processor_args if recipe else {}) | self._processor_args
+            centres = patch_centres(done, inputs, images, self.processor, arguments)
+        image = done.image_positions()
+        centres["tokens"] = torch.full((len(done.prompt_ids), 2), torch.nan, dtype=torch.float64)
+        if measures:
+            centres["tokens"][image] = centres["image_embeds"]
+        found = {space: {str(box): rows_in_box(box, xy) for box in boxes} for space, xy in centres.items()}
+        for match in matches:
+            tokens = matching_tokens(match.text, done.prompt_ids, set(image), self._encoder.tokenizer)
+            found["tokens"][str(match)] = tokens
+        return found
 
     def _cached_pass(
         self, request: Request, hooks: set[str], forced: list[int] | None, changes: Sequence[RowChange] = ()

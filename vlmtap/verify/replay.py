@@ -1,11 +1,11 @@
-"""The reference's result, and the rows that it takes from the engine's record to check a head."""
+"""The reference's result, and the rows that it takes from the engine's record to check an operation."""
 
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from vlmtap.taps.parser import Tap
-from vlmtap.types.record import Record
+from vlmtap.taps.parser import Tap, parse_tap
+from vlmtap.types.record import Column, Record
 
 
 @dataclass(repr=False)
@@ -25,9 +25,18 @@ def head_input(tap: Tap) -> str | None:
     return replace(tap, ops=(), has_pool_field=False).unnamed if tap.heads else None
 
 
-def engine_rows(engine: Record, tap: Tap, own: torch.Tensor) -> torch.Tensor:
-    """Return the engine's rows for the tap's `head_input`, or `own` if it has none of that shape."""
-    wanted = head_input(tap)
+def storage_input(column: Column) -> str | None:
+    """For a tap that is merged or rounded, return the same tap before that. Otherwise return None.
+
+    The least difference in a value can change its sign, its code or its cluster, so this too is checked
+    separately.
+    """
+    tap = parse_tap(column.tap)
+    return tap.without_storage_ops.unnamed if tap.storage_ops else None
+
+
+def engine_rows(engine: Record, wanted: str | None, own: torch.Tensor) -> torch.Tensor:
+    """Return the engine's rows for the tap `wanted`, or `own` if it has none of that shape."""
     for name, column in engine.columns.items():
         rows = engine.features.get(name)
         if column.tap == wanted and rows is not None and rows.numel() == own.numel():

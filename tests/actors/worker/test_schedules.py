@@ -27,7 +27,9 @@ CATALOG = Catalog("model", None, "float32", POINTS, {})
 NAMES = ["all", "last", "last_step", "prompt", "image", "text", "generated", "answer", "before"]
 
 bounds = st.just("") | st.integers(-6, 6).map(str)
-selections = st.sampled_from([*NAMES, "sample1", "sample3"]) | st.builds("{}..{}".format, bounds, bounds)
+selections = st.sampled_from([*NAMES, "sample1", "sample3", "0", "-1", "0,-1"]) | st.builds(
+    "{}..{}".format, bounds, bounds
+)
 taps = st.tuples(st.lists(selections, min_size=1, max_size=3), st.sampled_from(["", ":mean", ":max"]))
 cases = st.fixed_dictionaries(
     {
@@ -56,6 +58,10 @@ def naive_positions(chain, kinds):
             kept = kept[-1:]
         elif word == "before":
             kept = [position - 1 for position in kept if position]
+        elif word in ("0", "-1"):
+            kept = [kept[int(word)]] if kept else []
+        elif word == "0,-1":
+            kept = sorted({*kept[:1], *kept[-1:]})
         elif word.startswith("sample"):
             stream = hashlib.shake_256(b"0:row").digest(8 * len(kept))
             keys = {p: int.from_bytes(stream[8 * n : 8 * n + 8], "little") for n, p in enumerate(kept)}
@@ -126,7 +132,7 @@ def check_schedule(requests, ranks, seed):
             expected = (
                 torch.stack([activation(key, p) for p in positions]) if positions else torch.empty(0, WIDTH)
             )
-            if pool or "last" in chain or "last_step" in chain:
+            if pool or {"last", "last_step", "0", "-1"} & set(chain):
                 expected = (expected.mean(0) if pool == ":mean" else expected.amax(0)) if positions else None
             else:
                 assert record.positions[f"t{n}"].tolist() == positions
