@@ -1,4 +1,4 @@
-"""`+mergeK`: clusters a tap's rows and averages each cluster, as ColPali's hierarchical token pooling does."""
+"""`+mergeK`: clusters a tap's rows and averages each cluster, as ColPali's token pooling does."""
 
 import numpy as np
 

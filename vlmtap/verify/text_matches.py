@@ -1,6 +1,5 @@
 """The reference for `match[...]`, which decodes every prefix of the prompt's text."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Container, Sequence
@@ -26,9 +25,9 @@ def matching_tokens(text: str, token_ids: Sequence[int], image: Container[int], 
         prefixes = [prefix[len(prefixes[0]) :] for prefix in prefixes]
         characters, start = _matching_characters(text, prefixes[-1]), 0
         for position, prefix in zip(positions, prefixes[1:], strict=True):
-            stop = max(start, len(os.path.commonprefix([prefix, prefixes[-1]])))
-            ends_inside_a_character = not prefixes[-1].startswith(prefix)
-            if characters.intersection(range(start, stop + ends_inside_a_character)):
+            complete = prefixes[-1].startswith(prefix)  # Otherwise it ends inside a character.
+            stop = max(start, len(prefix) if complete else len(prefix.rstrip("\ufffd")))
+            if characters.intersection(range(start, stop + (not complete))):
                 found.add(position)
             start = stop
     return found
