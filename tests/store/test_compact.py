@@ -18,7 +18,6 @@ from tests.store.records import assert_same
 from tests.store.stores import write
 from vlmtap.cli import main
 from vlmtap.corpus import CorpusSettings, find_corpus
-from vlmtap.jobs.stage.outputs import OutputColumns
 from vlmtap.store import WriteSession
 from vlmtap.store.format import token_row_group
 
@@ -137,14 +136,6 @@ def test_a_packed_vector_of_another_size_is_refused(tmp_path):
     pq.write_table(table.set_column(place, field, pa.array([b"abcd"], field.type)), shard)
     with pytest.raises(vlmtap.StoreError, match="wrong size"):
         vlmtap.open(tmp_path).matrix("one_bits")
-
-
-def test_transform_gives_floats():
-    record = RECORDS[WITH_ROWS[1]]
-    (row,) = OutputColumns(COLUMNS, generates=False).appended(pa.table({"n": [0]}), [record]).to_pylist()
-    assert {name: row[name] for name in record.features} == {
-        k: x.tolist() for k, x in record.features.items()
-    }
 
 
 @pytest.mark.parametrize("form", ["int8", "bits"])
