@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from vlmtap.local.engine import LocalEngine, load
     from vlmtap.store import Store
     from vlmtap.store import open_store as open
+    from vlmtap.streaming.create import stream
+    from vlmtap.streaming.dataset import Stream
+    from vlmtap.tools.statistics import Statistics, statistics
     from vlmtap.types.record import Record
     from vlmtap.types.request import Embeddings
 
@@ -34,8 +37,10 @@ __all__ = [
     "LocalEngine",
     "Record",
     "RequestError",
+    "Statistics",
     "Store",
     "StoreError",
+    "Stream",
     "Summary",
     "TooLargeError",
     "UnavailableError",
@@ -44,6 +49,8 @@ __all__ = [
     "extract",
     "load",
     "open",
+    "statistics",
+    "stream",
     "transform",
 ]
 
@@ -54,11 +61,15 @@ _LAZY = {
     "Embeddings": ("vlmtap.types.request", "Embeddings"),
     "LocalEngine": ("vlmtap.local.engine", "LocalEngine"),
     "Record": ("vlmtap.types.record", "Record"),
+    "Statistics": ("vlmtap.tools.statistics", "Statistics"),
     "Store": ("vlmtap.store", "Store"),
+    "Stream": ("vlmtap.streaming.dataset", "Stream"),
     "Summary": ("vlmtap.jobs.summary", "Summary"),
     "extract": ("vlmtap.jobs.extraction", "extract"),
     "load": ("vlmtap.local.engine", "load"),
     "open": ("vlmtap.store", "open_store"),
+    "statistics": ("vlmtap.tools.statistics", "statistics"),
+    "stream": ("vlmtap.streaming.create", "stream"),
     "transform": ("vlmtap.jobs.stage.transform", "transform"),
 }
 

@@ -1,6 +1,7 @@
 """A client of the HTTP service. It needs neither Ray nor vLLM."""
 
 import asyncio
+import json
 import os
 import random
 import time
@@ -57,7 +58,7 @@ class Client:
         self, image: GivenImage | None = None, *, images: Sequence[GivenImage] = (), **fields: Unpack[Fields]
     ) -> Record:
         """Runs one request. An image is a path, a URL for the service, bytes, pixels or `Embeddings`."""
-        return _record(self._post(_body(image, images, fields)))
+        return _record(self._post(request_body(image, images, fields)))
 
     def store(
         self,
@@ -68,7 +69,7 @@ class Client:
         **fields: Unpack[Fields],
     ) -> wire.Stored:
         """Have the service write the row, under its `id`, to the store of this name."""
-        return _stored(self._post(_body(image, images, fields) | {"store": name}))
+        return _stored(self._post(request_body(image, images, fields) | {"store": name}))
 
     def _post(self, body: dict[str, Any]) -> httpx.Response:
         deadline = time.monotonic() + self._retry_for
@@ -103,7 +104,7 @@ class AsyncClient:
     async def extract(
         self, image: GivenImage | None = None, *, images: Sequence[GivenImage] = (), **fields: Unpack[Fields]
     ) -> Record:
-        body = await asyncio.to_thread(_body, image, images, fields)
+        body = await asyncio.to_thread(request_body, image, images, fields)
         return await asyncio.to_thread(_record, await self._post(body))
 
     async def store(
@@ -114,7 +115,7 @@ class AsyncClient:
         images: Sequence[GivenImage] = (),
         **fields: Unpack[Fields],
     ) -> wire.Stored:
-        body = await asyncio.to_thread(_body, image, images, fields)
+        body = await asyncio.to_thread(request_body, image, images, fields)
         return _stored(await self._post(body | {"store": name}))
 
     async def _post(self, body: dict[str, Any]) -> httpx.Response:
@@ -138,15 +139,20 @@ class AsyncClient:
         await self.close()
 
 
-def _connection(url: str, api_key: str | None, timeout: float) -> dict[str, Any]:
+def request_headers(url: str, api_key: str | None) -> dict[str, str]:
+    """Check a service's URL, and return the headers of every request to it."""
     if not url.startswith(("http://", "https://")):
         raise UsageError(f"{url!r} is not the URL of a service; write it as http://127.0.0.1:8000")
     headers = {"Accept": wire.SAFETENSORS}
     if api_key := api_key or os.environ.get("VLMTAP_API_KEY"):
         headers["Authorization"] = f"Bearer {api_key}"
+    return headers
+
+
+def _connection(url: str, api_key: str | None, timeout: float) -> dict[str, Any]:
     return {
         "base_url": url,
-        "headers": headers,
+        "headers": request_headers(url, api_key),
         "timeout": httpx.Timeout(timeout, connect=min(timeout, 10), pool=None),
         "limits": httpx.Limits(max_connections=512),
     }
@@ -158,7 +164,7 @@ def listed_images(image: GivenImage | None, images: Sequence[GivenImage]) -> Seq
     return images if image is None else [image]
 
 
-def _body(image: GivenImage | None, images: Sequence[GivenImage], fields: Fields) -> dict[str, Any]:
+def request_body(image: GivenImage | None, images: Sequence[GivenImage], fields: Fields) -> dict[str, Any]:
     body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
     if "tensors" in body:  # With no edits of its own, a request may mean them for the service's.
         edits = body.get("edits")
@@ -231,15 +237,19 @@ def _stored(response: httpx.Response) -> wire.Stored:
 def _expect(response: httpx.Response, status: int, media_type: str) -> None:
     if (response.status_code, response.headers.get("content-type")) == (status, media_type):
         return
+    kind = UnavailableError if response.status_code in _OVERLOADED else VlmtapError
+    raise error_in_reply(response.content) or kind(
+        f"{response.url} answered {response.status_code}: {' '.join(response.text[:200].split())}"
+    )
+
+
+def error_in_reply(content: bytes) -> VlmtapError | None:
+    """Return the error that the service describes, or None if the reply is another's, such as a proxy's."""
     try:
-        reply = response.json()["error"]
-        error = {kind.__name__: kind for kind in wire.ERROR_STATUS}[reply["type"]](reply["message"])
-    except (ValueError, KeyError, TypeError):  # not the service's own reply, but a proxy's
-        kind = UnavailableError if response.status_code in _OVERLOADED else VlmtapError
-        error = kind(
-            f"{response.url} answered {response.status_code}: {' '.join(response.text[:200].split())}"
-        )
-    raise error
+        reply = json.loads(content)["error"]
+        return {kind.__name__: kind for kind in wire.ERROR_STATUS}[reply["type"]](reply["message"])
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _unreachable(url: httpx.URL, error: httpx.TransportError) -> UnavailableError:

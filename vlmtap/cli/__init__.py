@@ -20,6 +20,7 @@ _COMMANDS = {
     "inspect": "describe a store",
     "export": "write one tap of a store as a .npy or safetensors matrix, with its ids",
     "search": "find a store's nearest rows to an image or a text",
+    "top": "list and draw the examples in which a latent is strongest",
 }
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vlmtap.store.format.packing import CARRIERS as CARRIERS
 from vlmtap.store.format.packing import is_packed, row_dtype, unpack
 from vlmtap.store.format.pages import ROW_COUNT_MISMATCH, is_plain, read_pages
 from vlmtap.store.format.parquet import CheckedFile

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     from vlmtap.store.read.dataset import RowDataset
     from vlmtap.store.read.shuffle.dataset import ShuffledTokens
+    from vlmtap.store.read.top_examples import Examples
 
 Names = str | Sequence[str]
 
@@ -224,6 +225,28 @@ class Store:
                 "let it finish, or stop it"
             )
         return ShuffledTokens(scan, batch_size, seed, buffer_bytes, rank, world_size)
+
+    def top_examples(
+        self, column: str | None = None, *, latents: Iterable[int] | None = None, k: int = 16
+    ) -> "dict[int, Examples]":
+        """Return, for each latent, the `k` ids in which it is strongest, in one pass over the store.
+
+        Each latent's result has `ids`, `positions` and `values`, with the strongest first. An id comes once,
+        with the position of its largest value. A value of exactly zero is never an example.
+
+        Args:
+            column: The tap's column. It can be left out if the store has only one.
+            latents: Indices into the tap's width or, for a top-k tap, into the width that it chose from. The
+                default is every latent that has an example.
+            k: The number of examples for each latent.
+        """
+        from vlmtap.store.read.top_examples import TopExamples
+
+        scan = scan_column(self, column)
+        top = TopExamples(scan.column, latents, k)
+        for rows in scan:
+            top.add(rows)
+        return top.result()
 
     def errors(self) -> list[Failure]:
         """Return the rows that failed, sorted by id, each with its newest cause.

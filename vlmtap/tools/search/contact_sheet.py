@@ -11,7 +11,7 @@ from vlmtap.io.images import decode_image
 from vlmtap.tools.search.neighbours import Hit
 
 _SUFFIXES = (".png", ".jpg", ".jpeg")
-_SIDE, _CAPTION, _GAP, _COLUMNS = 192, 40, 12, 6
+SIDE, _CAPTION, _GAP, _COLUMNS = 192, 40, 12, 6
 
 
 def check_sheet(path: Path, image_root: Path | None, has_meta: bool) -> None:
@@ -37,20 +37,24 @@ def draw_sheet(
         cells = [(_card(query), "query", "")]
     for rank, (hit, picture) in enumerate(zip(hits, pictures, strict=True), 1):
         cells.append((picture, f"{rank}.  {hit.cosine:.4f}", hit.id))
+    save_grid(path, cells)
+    return sum(picture is None for picture in pictures)
 
-    width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
+
+def save_grid(path: Path, cells: Sequence[tuple[Image.Image | None, str, str]]) -> None:
+    """Save square pictures in a grid, each above its title and id."""
+    width, height = SIDE + _GAP, SIDE + _CAPTION + _GAP
     columns = min(len(cells), _COLUMNS)
     sheet = Image.new("RGB", (_GAP + columns * width, _GAP + -(-len(cells) // columns) * height), "white")
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
     for index, (picture, title, name) in enumerate(cells):
         left, top = _GAP + index % columns * width, _GAP + index // columns * height
         sheet.paste(picture or _card("no image"), (left, top))
-        draw.text((left, top + _SIDE + 4), f"{title}\n{_tail(name, font)}", "black", font)
+        draw.text((left, top + SIDE + 4), f"{title}\n{_tail(name, font)}", "black", font)
     try:
         sheet.save(path)
     except OSError as error:
         raise UsageError(f"cannot write the sheet {path}: {error.strerror or error}") from None
-    return sum(picture is None for picture in pictures)
 
 
 def _thumbnail(path: Path, white_level: int | None) -> Image.Image | None:
@@ -58,13 +62,13 @@ def _thumbnail(path: Path, white_level: int | None) -> Image.Image | None:
         picture = Image.fromarray(decode_image(path.read_bytes(), white_level))
     except (OSError, BadRequestError):
         return None
-    scale = _SIDE / max(picture.size)
+    scale = SIDE / max(picture.size)
     fitted = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
-    return ImageOps.pad(fitted, (_SIDE, _SIDE), color="whitesmoke")
+    return ImageOps.pad(fitted, (SIDE, SIDE), color="whitesmoke")
 
 
 def _card(text: str) -> Image.Image:
-    card = Image.new("RGB", (_SIDE, _SIDE), "whitesmoke")
+    card = Image.new("RGB", (SIDE, SIDE), "whitesmoke")
     lines = textwrap.fill(text, width=22, max_lines=9, placeholder="...")
     ImageDraw.Draw(card).text((8, 8), lines, "black", ImageFont.load_default(15))
     return card
@@ -73,7 +77,7 @@ def _card(text: str) -> Image.Image:
 def _tail(name: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> str:
     """As much of a name's end as fits under its image."""
     name = " ".join(name.split())
-    shown = name[-_SIDE:]
-    while font.getlength(f"...{shown}") > _SIDE:
+    shown = name[-SIDE:]
+    while font.getlength(f"...{shown}") > SIDE:
         shown = shown[1:]
     return name if shown == name else f"...{shown}"

@@ -37,6 +37,14 @@ def shuffled_batches(
         places = places[size:]
 
 
+def take_rows(rows: Rows, places: np.ndarray) -> Rows:
+    """Return a copy of the rows at `places`."""
+    taken = _empty_like(rows, len(places))
+    for name, values in rows.items():
+        _gather(values, places, taken[name])
+    return taken
+
+
 class _Buffer:
     def __init__(self, pieces: Iterator[Rows], capacity: int) -> None:
         self._pieces = pieces
@@ -91,4 +99,4 @@ def _empty(count: int, like: np.ndarray) -> np.ndarray:
         return np.empty(count, like.dtype)
     # Arrow's allocator reuses large blocks, where NumPy's has the kernel clear new pages for each.
     block = pa.allocate_buffer(count * like.shape[1] * like.itemsize)
-    return np.frombuffer(block, like.dtype).reshape(count, -1)
+    return np.frombuffer(block, like.dtype).reshape(count, like.shape[1])

@@ -3,19 +3,21 @@
 import os
 from collections.abc import Iterator
 from numbers import Integral
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from vlmtap.errors import UsageError
-from vlmtap.store.format.token_row_group import CARRIERS
+from vlmtap.store.format.packing import CARRIERS
+from vlmtap.store.format.token_row_group import Rows
 from vlmtap.store.read.scan import ColumnScan
 from vlmtap.store.read.shuffle.buffer import shuffled_batches
 from vlmtap.store.read.shuffle.partition import RankPartition, overlaps
 from vlmtap.store.read.shuffle.prefetch import read_ahead
 from vlmtap.store.read.shuffle.row_group_ranges import find_row_group_ranges, read_row_group_range
+from vlmtap.types.record import Column
 
 _RANGES_IN_BUFFER = 32
 _MOST_AHEAD_BYTES = 12 << 20
@@ -24,7 +26,7 @@ _LABEL_BYTES = 32
 
 
 class TokenBatch(TypedDict):
-    """One batch of `Store.shuffled`, with a row for each token."""
+    """One batch of `Store.shuffled` or `vlmtap.stream`, with a row for each token."""
 
     features: torch.Tensor
     """`[rows, width]` features, in the model's dtype."""
@@ -51,16 +53,9 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         rank: int,
         world_size: int,
     ) -> None:
-        _check_whole("batch_size", batch_size, 1)
-        _check_whole("seed", seed, 0)
-        value_bytes = CARRIERS[scan.column.dtype].itemsize + 4 * scan.column.has_indices
-        row_bytes = scan.column.width * value_bytes + _LABEL_BYTES
-        self._capacity = int(buffer_bytes // row_bytes)
-        if self._capacity < batch_size:
-            raise UsageError(
-                f"a batch of {batch_size:,} rows needs {batch_size * row_bytes:,} bytes of buffer; "
-                "raise buffer_bytes, or lower batch_size"
-            )
+        check_whole("batch_size", batch_size, 1)
+        check_whole("seed", seed, 0)
+        self._capacity = buffer_capacity(scan.column, buffer_bytes, batch_size)
         self._scan, self._seed = scan, seed
         self._ahead_bytes = min(int(buffer_bytes) // 8, _MOST_AHEAD_BYTES)
         self._group_ranges = find_row_group_ranges(scan, self._capacity // _RANGES_IN_BUFFER)
@@ -76,7 +71,7 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch, which selects the order of the next pass. Give every rank the same number."""
-        _check_whole("epoch", epoch, 0)
+        check_whole("epoch", epoch, 0)
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
@@ -96,19 +91,33 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
             for piece in read_row_group_range(self._scan, permuted[index], rows)
         )
         rng = np.random.default_rng([self._seed, epoch, wanted.stop])
-        dtype = getattr(torch, self._scan.column.dtype)
         for batch in shuffled_batches(
             read_ahead(pieces, self._ahead_bytes), len(wanted), sizes, self._capacity, rng
         ):
-            tensors = TokenBatch(
-                features=torch.from_numpy(batch["features"]).view(dtype),
-                ids=batch["ids"],
-                positions=torch.from_numpy(batch["positions"]),
-                is_image=torch.from_numpy(batch["is_image"]),
-            )
-            if "indices" in batch:
-                tensors["indices"] = torch.from_numpy(batch["indices"])
-            yield tensors
+            yield as_batch(batch, self._scan.column)
+
+
+def buffer_capacity(column: Column, buffer_bytes: int, batch_size: int) -> int:
+    """Return how many token rows a shuffle buffer holds. It must hold a batch."""
+    row_bytes = column.width * (CARRIERS[column.dtype].itemsize + 4 * column.has_indices) + _LABEL_BYTES
+    if buffer_bytes // row_bytes < batch_size:
+        raise UsageError(
+            f"a batch of {batch_size:,} rows needs {batch_size * row_bytes:,} bytes of buffer; "
+            "raise buffer_bytes, or lower batch_size"
+        )
+    return int(buffer_bytes // row_bytes)
+
+
+def as_batch(rows: Rows, column: Column) -> TokenBatch:
+    """Turn the arrays of numbers into tensors, without a copy."""
+    batch = {name: values if name == "ids" else torch.from_numpy(values) for name, values in rows.items()}
+    return cast(TokenBatch, batch | {"features": feature_tensor(rows, column)})
+
+
+def feature_tensor(rows: Rows, column: Column) -> torch.Tensor:
+    """Return the features as a tensor. They are copied only if their array is read-only."""
+    values = torch.from_numpy(np.require(rows["features"], requirements="W"))
+    return values if values.is_floating_point() else values.view(getattr(torch, column.dtype))
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -129,6 +138,6 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def _check_whole(name: str, value: object, least: int) -> None:
+def check_whole(name: str, value: object, least: int) -> None:
     if not isinstance(value, Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
