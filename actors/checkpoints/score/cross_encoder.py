@@ -10,6 +10,7 @@ from vlmtap.actors.checkpoints.checkpoint import Pooler
 from vlmtap.actors.checkpoints.embedding.sentence_transformers import (
     FIRST_MODULE,
     MODEL_SETTINGS,
+    MODULE_LIST,
     chat_args,
     check_first_module,
     read_modules,
@@ -27,8 +28,9 @@ _GENERATING_TASKS = ("text-generation", "any-to-any")
 
 
 def is_cross_encoder(source: ModelSource) -> bool:
-    saved_as = source.json(MODEL_SETTINGS).get("model_type")
-    return saved_as == "CrossEncoder" or (saved_as is None and _older_activation(source) is not None)
+    if source.has(MODULE_LIST):
+        return source.json(MODEL_SETTINGS).get("model_type") == "CrossEncoder"
+    return _older_activation(source) is not None
 
 
 def read_cross_encoder(source: ModelSource, classifier: Pooler | None, checkpoint: ModelSource) -> Pooler:

@@ -19,7 +19,7 @@ from vlmtap.types.recipe import SCORE, ResizeRule
 from vlmtap.types.score import ScoreRecipe
 
 _QWEN_RERANKER = re.compile(r"qwen3-(vl-)?reranker")
-_QWEN_RELEASE = re.compile(rf"{_QWEN_RERANKER.pattern}-[0-9.]+b")
+_QWEN_RELEASE = re.compile(rf"{_QWEN_RERANKER.pattern}-[0-9.]+b(-seq-cls)?")
 _QWEN_JUDGE = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
     'Note that the answer can only be "yes" or "no".'
@@ -53,7 +53,9 @@ def _scorer(
     # Qwen's releases also load in sentence-transformers, but their authors' code defines their score.
     if not _QWEN_RELEASE.fullmatch(names[0]) and (saved := next(filter(is_cross_encoder, sources), None)):
         return read_cross_encoder(saved, classifier, checkpoint)
-    if any(map(_QWEN_RERANKER.search, names)) and config.get("model_type") in ("qwen3", "qwen3_vl"):
+    # An adapter keeps its base's prompt, unless it was trained with another head.
+    is_named = any(map(_QWEN_RERANKER.search, names[:1] if classifier else names))
+    if is_named and config.get("model_type") in ("qwen3", "qwen3_vl"):
         return _qwen_reranker(config["model_type"], classifier, checkpoint)
     return classifier
 

@@ -1,6 +1,7 @@
 """The point `score`: the converted checkpoint, its heads and its prompt, against the authors' libraries."""
 
-import json
+import pickle
+import shutil
 from dataclasses import replace
 
 import PIL.Image
@@ -21,9 +22,14 @@ from tests.tiny.scorers import (
     qwen3_vl_score,
     qwen_reranker,
 )
+from vlmtap.actors.checkpoints import resolve_checkpoint
+from vlmtap.actors.checkpoints.checkpoint import Pooler
+from vlmtap.actors.checkpoints.fingerprint import PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES
 from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
 from vlmtap.errors import BadRequestError, UsageError
+from vlmtap.taps.heads import read_head
 from vlmtap.types.request_fields import RequestFields
+from vlmtap.types.settings import ModelSettings
 from vlmtap.verify.reference import Reference
 
 PAGE, PHOTO = picture(120, 90, seed=1), picture(70, 100, seed=2)
@@ -94,6 +100,13 @@ def test_qwen3_reranker_follows_its_authors_even_with_a_module_list(tmp_path):
     logits = model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1]
     expected = logits[tokenizer.convert_tokens_to_ids(["no", "yes"])].softmax(0)[1]
     assert_close(output_of(folder)(messages=pair()), expected)
+
+    copy = hf.AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    no, yes = model.lm_head.weight[tokenizer.convert_tokens_to_ids(["no", "yes"])]
+    copy.score.weight.copy_(yes - no)
+    for part in (copy, tokenizer):
+        part.save_pretrained(tmp_path / "Qwen3-Reranker-0.6B-seq-cls")
+    assert_close(output_of(tmp_path / "Qwen3-Reranker-0.6B-seq-cls")(messages=pair()), expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
@@ -196,14 +209,33 @@ def test_a_cross_encoder_that_pools(tmp_path):
     assert_close(output_of(folder)(messages=pair()), theirs.predict((QUERY, DOCUMENT)))
 
 
+def test_each_node_writes_the_fixed_heads(tmp_path, cache):
+    plan = planned(qwen_reranker("qwen3", tmp_path / "Qwen3-Reranker-0.6B"))
+    shutil.rmtree(cache)
+    pickle.loads(pickle.dumps(plan)).source.materialise()
+    assert (
+        read_head("score_1", str(plan.settings.heads["score_1"])).shape()
+        == plan.info.catalog.op_sizes.heads["score_1"]
+    )
+
+
+def test_a_cache_without_sentence_transformers_files_serves_offline(tmp_path, offline_hub):
+    snapshot = offline_hub(build("qwen3", tmp_path / "plain", layers=1), listed=False)
+    absent = snapshot.parents[1] / ".no_exist" / snapshot.name
+    absent.mkdir(parents=True)
+    for name in ("modules.json", "adapter_config.json", *PROCESSOR_FILES, *TEMPLATE_FILES, *TOKENIZER_FILES):
+        if not (snapshot / name).exists():
+            (absent / name).touch()
+    assert resolve_checkpoint(ModelSettings(model="org/plain")).pooler == Pooler()
+
+
 def test_what_has_no_score_says_why(tmp_path):
     folder, _, _ = classifier("qwen3", tmp_path)
     with pytest.raises(BadRequestError, match=r"the score of .* is not defined by its authors"):
         planned(tmp_path / "base").info.catalog.bind(["score"])
     with pytest.raises(BadRequestError, match=r"the embedding of .* is not defined by its authors"):
         planned(folder).info.catalog.bind(["embedding"])
-    settings = {"model_type": "CrossEncoder", "activation_fn": "own.Activation"}
-    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    edit_json(folder / "config.json", sentence_transformers={"activation_fn": "own.Activation"})
     info = planned(folder).info
     assert (info.default_taps, info.checked_taps) == (("score",), ("final:last",))
     with pytest.raises(BadRequestError, match=r"its activation is own\.Activation"):
