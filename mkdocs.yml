@@ -62,6 +62,7 @@ nav:
       - how-to/edits.md
       - how-to/video.md
       - how-to/embeddings.md
+      - how-to/scores.md
       - how-to/checkpoints.md
       - how-to/service.md
       - how-to/deploy.md
@@ -86,6 +87,7 @@ nav:
       - reference/models.md
       - reference/checkpoints.md
       - reference/embeddings.md
+      - reference/scores.md
       - reference/engine.md
   - About:
       - architecture.md
