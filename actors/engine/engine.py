@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from vlmtap.actors.engine.added_heads import with_added_head
 from vlmtap.actors.engine.admission import Admission, RequestLease
 from vlmtap.actors.engine.first_use_check import refuse_unverifiable, verify_on_first_use
 from vlmtap.actors.engine.limits import BUDGET_BYTES, ByteBudget, check_limits, fitted_to_context, most_tokens
@@ -87,6 +89,7 @@ class Engine:
         self._has_logits = self._has_output_head_weights = False
         self._output_head_error: str | None = None
         self._keys = itertools.count()
+        self._adding_head = asyncio.Lock()
         # Urgent requests have queues of their own, so that they never wait behind a job's rows.
         self._budgets = {urgent: ByteBudget(BUDGET_BYTES) for urgent in (False, True)}
         self._in_flight = {
@@ -191,6 +194,14 @@ class Engine:
             await asyncio.gather(*runs, return_exceptions=True)
             await self._vllm.ask_ranks("end_self_test")
         return [run.result() for run in runs]
+
+    async def add_head(self, name: str, path: Path) -> None:
+        """Load another head on every rank, for the requests that come after."""
+        async with self._adding_head:
+            with self._naming_errors():
+                catalog = await with_added_head(self.info.catalog, name, path, self._vllm.ask_ranks)
+            self.info = replace(self.info, catalog=catalog)
+            self._bind.cache_clear()
 
     async def token_ids(self, text: str) -> list[int]:
         return (await self.layout(Request("text", text))).token_ids

@@ -28,6 +28,7 @@ from vlmtap.actors.vllm.output_head import find_operations
 from vlmtap.actors.vllm.request_metadata import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE, read_capture_plan
 from vlmtap.actors.vllm.runner import CaptureRunner, StepLayout
 from vlmtap.actors.worker import hooks
+from vlmtap.actors.worker.added_heads import load_added_head
 from vlmtap.actors.worker.buffers import CaptureBuffers
 from vlmtap.actors.worker.device import PEAK_BYTES, noting_syncs, use_full_float32
 from vlmtap.actors.worker.editor import Editor, EditSlots
@@ -35,6 +36,8 @@ from vlmtap.actors.worker.last_block import LastBlockPruner
 from vlmtap.actors.worker.outputs import OutputSender
 from vlmtap.actors.worker.recorder import Recorder
 from vlmtap.actors.worker.tracker import BatchSegment, ColumnShard
+from vlmtap.errors import UsageError
+from vlmtap.taps.shapes import HeadShape
 
 if current_platform.device_type == "cpu":
     from vlmtap.actors.vllm.cpu.worker import CpuWorker as Worker
@@ -139,6 +142,20 @@ class CaptureWorker(Worker):
         """Connect to the replica's receiver, and return whether this rank can compute logits."""
         self._sender.connect(address, secret)
         return self._operations.output is not None
+
+    def add_head(self, name: str, path: str, shape: dict[str, Any]) -> str | None:
+        """Load a head whose `HeadShape` is `shape`. Return the reason if this rank cannot."""
+        # vLLM measures the activations only on a GPU, and only if it sized the KV cache itself.
+        reserved = PEAK_BYTES + int(getattr(self, "peak_activation_memory", 0))
+        try:
+            head = load_added_head(name, path, HeadShape(**shape), self.device, reserved)
+        except UsageError as error:
+            return str(error)
+        self._operations.heads[name] = head
+        return None
+
+    def drop_head(self, name: str) -> None:
+        self._operations.heads.pop(name, None)
 
     def reaches_pixel_buffer(self, address: pixel_buffer.BufferAddress) -> bool:
         return pixel_buffer.can_reach(address)

@@ -1,6 +1,6 @@
 """Applies a tap's operations to float32 `[rows, width]`. Their shape rules are in vlmtap/taps/shapes.py."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -61,7 +61,8 @@ class OutputHead:
 class Operations:
     """Applies operations with this rank's weights. `Operations()` can apply those that need none."""
 
-    heads: Mapping[str, Head] = field(default_factory=dict)
+    heads: dict[str, Head] = field(default_factory=dict)
+    """The user's heads. `add_head` adds to them while the engine runs."""
     norm: Callable[[torch.Tensor], torch.Tensor] | None = None
     output: OutputHead | None = None
     join: Join = torch.Tensor.contiguous

@@ -94,7 +94,7 @@ def test_the_checkpoints_generation_config_is_applied(engine, model):
 
 
 def test_the_context_is_as_long_as_the_kv_cache_holds(engine):
-    most = engine._info.max_tokens
+    most = engine.info.max_tokens
     assert 1900 < most <= 2048
     assert len(engine.extract(prompt_token_ids=[40] * (most - 1)).features["rows"]) == most - 1
     with pytest.raises(vlmtap.TooLargeError, match=f"limit of {most} tokens"):

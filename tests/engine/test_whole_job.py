@@ -169,7 +169,7 @@ def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_pat
 
     # A mirror of the hub may give the same files another commit.
     manifest = json.loads((output / "_vlmtap.json").read_text())
-    manifest["settings"]["revision"] = engine._info.catalog.revision
+    manifest["settings"]["revision"] = engine.info.catalog.revision
     (output / "_vlmtap.json").write_text(json.dumps(manifest))
     plan = plan_engine(EngineSettings(model=SMOLVLM, **settings), taps + new_taps, False, gpu=False)
     with connect(new=True), own_engines(build_engine(plan), "both jobs") as app:

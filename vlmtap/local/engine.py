@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 from vlmtap.actors.planning.hardware import machine_has_gpus
@@ -103,6 +104,12 @@ class LocalEngine:
 
         read_ahead = _BATCHES_AHEAD * self.info.batch_size
         return OrderedResults(iter(rows), partial(self._submit, shared), read_ahead, return_exceptions)
+
+    def add_head(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Loads a linear layer or an autoencoder, which later requests can name as in `+head[NAME]`."""
+        if not isinstance(name, str) or not isinstance(path, str | os.PathLike):
+            raise UsageError('add_head takes a name and the path of a saved head: add_head("sae", PATH)')
+        self._thread.run(self._thread.engine.add_head(name, Path(path)))
 
     def close(self) -> None:
         """End the engine's processes, and free their memory."""

@@ -212,6 +212,11 @@ class Tap:
         return f"{self.name}={self.unnamed}" if self.name else self.unnamed
 
 
+def is_name(text: str) -> bool:
+    """Whether the text can name a column or a head."""
+    return bool(_NAME.fullmatch(text))
+
+
 def is_whole_logits(ops: Sequence[Op], index: int) -> bool:
     """Whether that operation computes the logit of every token. Before `+cols`, it computes only those."""
     return ops[index].name == "logits" and [op.name for op in ops[index + 1 : index + 2]] != ["cols"]
@@ -243,7 +248,7 @@ def parse_tap(text: str) -> Tap:
     head, *written_ops = split_outside_brackets(text.strip(), "+")
     *names, head = split_outside_brackets(head, "=")
     name = "=".join(names) if names else None
-    if name is not None and not _NAME.fullmatch(name):
+    if name is not None and not is_name(name):
         raise refuse("a name starts with a letter and holds only letters, digits and underscores")
     place, *fields = split_outside_brackets(head, ":")
     match = _PLACE.fullmatch(place)
@@ -346,7 +351,7 @@ def _parse_op(written: str, refuse: _Refuse) -> Op:
         if argument is not None or not (merge := _MERGE.fullmatch(name)) or int(merge[1]) < 2:
             raise refuse("write it as +mergeK, where K is 2 or more; +merge3 leaves a third of the rows")
         return Op("merge", (int(merge[1]),))
-    if name == "head" and argument and _NAME.fullmatch(argument):
+    if name == "head" and argument and is_name(argument):
         return Op(name, (argument,))
     if name == "head" and _INDICES.fullmatch(argument or ""):
         raise refuse(f"+head applies a head that you give; for attention heads, write +heads[{argument}]")

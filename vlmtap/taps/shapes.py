@@ -61,7 +61,10 @@ def shape_after(op: Op, shape: Shape, op_sizes: OpSizes) -> tuple[Op, Shape]:
             _require(fits, f"+logits takes {_stream(op_sizes)}")
             return op, Shape(op_sizes.vocabulary, "vocabulary", shape.one_row)
         case Op("head", (str() as name,)):
-            _require(name in op_sizes.heads, f"the engine has no head {name!r}; give it --head {name}=PATH")
+            _require(
+                name in op_sizes.heads,
+                f"the engine has no head {name!r}; give it --head {name}=PATH, or call add_head after load",
+            )
             head = op_sizes.heads[name]
             _require(head.inputs == shape.width, f"{op} takes {head.inputs} columns, and gets {shape.width}")
             columns: Literal["stream", "other"] = "stream" if head.outputs == op_sizes.width else "other"
