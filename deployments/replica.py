@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 import ray
 from ray import serve
@@ -27,6 +27,7 @@ from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.types.engine_info import EngineInfo, ImageView, Limits
 from vlmtap.types.record import PreparedInput, Record, RunRequest
 from vlmtap.types.request import Request
+from vlmtap.types.streaming import AnswerOptions, AnswerStream, Delta
 
 _REPORT_EVERY_S = 1
 
@@ -57,7 +58,18 @@ class EngineReplica:
         return self._engine.info
 
     async def extract(self, request: Request, limits: Limits | None = None) -> Record:
-        admission = self._engine.admit(request, limits or Limits(), urgent=True)
+        return await self._run(request, limits or Limits())
+
+    async def generate(
+        self, request: Request, limits: Limits, options: AnswerOptions
+    ) -> AsyncIterator[Delta]:
+        answer = AnswerStream(options)
+        async with aclosing(answer.deltas(self._run(request, limits, answer))) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def _run(self, request: Request, limits: Limits, answer: AnswerStream | None = None) -> Record:
+        admission = self._engine.admit(request, limits, urgent=True, answer=answer)
         async with self._metrics.measure(admission, "http") as run:
             return await run()
 

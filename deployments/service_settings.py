@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
@@ -30,13 +30,27 @@ class ServiceSettings(Settings):
     image_hosts: tuple[str, ...] = Field(
         (), description="HOST[:PORT] or *.DOMAIN from which image URLs may be fetched"
     )
+    image_root: str | None = Field(
+        None, min_length=1, description="a folder whose images any caller may name with file:// URLs"
+    )
     store_root: str | None = Field(
         None, min_length=1, description="a folder or s3://bucket/prefix under which requests may store rows"
+    )
+    hidden_states_dir: str | None = Field(
+        None,
+        min_length=1,
+        description="a folder in which speculators' draft-model trainer gets hidden states",
+    )
+    hidden_states_layers: tuple[int, ...] = Field(
+        (), description="one of speculators' target layer ids; 2, n//2 and n-3 of n blocks if unset"
+    )
+    hidden_states_mb: int = Field(
+        10_000, ge=1, description="the most that waits in that folder, in megabytes"
     )
     max_body_mb: int = Field(64, ge=1, description="the largest request body, in megabytes")
     max_images: int = Field(16, ge=0, description="the most images in a request")
     max_pixels: int = Field(80_000_000, ge=1, description="the most pixels in a request's images together")
-    max_inputs: int = Field(256, ge=1, description="the most inputs in a request to /v1/embeddings")
+    max_inputs: int = Field(256, ge=1, description="the most inputs, documents or answers in a request")
     max_taps: int = Field(256, ge=1, description="the most taps in a request, with ranges expanded")
     max_tokens: int | None = Field(
         None, ge=1, description="the most prompt and new tokens in a request, if fewer than the model's"
@@ -73,6 +87,12 @@ class ServiceSettings(Settings):
         if values.get("api_key") is not None and declined:
             raise ValueError("give --api-key or --no-api-key, not both")
         return values
+
+    @model_validator(mode="after")
+    def _check_hidden_states(self) -> Self:
+        if self.hidden_states_layers and self.hidden_states_dir is None:
+            raise ValueError("--hidden-states-layer needs --hidden-states-dir")
+        return self
 
     def is_safe_on(self, host: str) -> bool:
         """Whether the service may listen on this address."""

@@ -24,11 +24,12 @@ class TokenizerOptions:
     add_special_tokens: bool | None = None
     most_tokens: int | None = None
     cut_side: Literal["left", "right"] = "right"
+    enable_thinking: bool | None = None
 
     @property
     def changes_template(self) -> bool:
-        chosen = (self.add_generation_prompt, self.add_special_tokens)
-        return self.continue_final_message or chosen != (None, None)
+        chosen = (self.add_generation_prompt, self.add_special_tokens, self.enable_thinking)
+        return self.continue_final_message or any(flag is not None for flag in chosen)
 
 
 class Retokenizer:
@@ -71,11 +72,13 @@ class Retokenizer:
         opens_answer = options.add_generation_prompt
         if opens_answer is None:
             opens_answer = turns[-1].role != "assistant" and not options.continue_final_message
+        thinking = {} if options.enable_thinking is None else {"enable_thinking": options.enable_thinking}
         text = render_chat(
             processor,
             turns,
             add_generation_prompt=opens_answer,
             continue_final_message=options.continue_final_message,
+            **thinking,
         )
         add_start = options.add_special_tokens
         if add_start is None:

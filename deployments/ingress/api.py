@@ -1,6 +1,7 @@
 """The HTTP routes, over any backend."""
 
 from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
@@ -16,7 +17,13 @@ from starlette.requests import ClientDisconnect
 
 from vlmtap.deployments.ingress import access, guards, openapi, replies, schema
 from vlmtap.deployments.ingress.backend import Backend
+from vlmtap.deployments.ingress.completions.handlers import CompletionHandlers
+from vlmtap.deployments.ingress.completions.schema import ChatBody, CompletionBody, RenderBody
+from vlmtap.deployments.ingress.dispatcher import Dispatcher
+from vlmtap.deployments.ingress.event_stream import EventStream
 from vlmtap.deployments.ingress.handlers import Handlers
+from vlmtap.deployments.ingress.pooling import PoolingBody
+from vlmtap.deployments.ingress.rerank import RerankBody
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.errors import UnavailableError, VlmtapError
 from vlmtap.types import wire
@@ -58,18 +65,23 @@ def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
     async def check_caller(http: Request) -> None:
         access.check_caller(http, settings)
 
-    routes = APIRouter(prefix="/v1", dependencies=[Depends(check_caller)], responses=openapi.errors(401, 403))
-    handlers = Handlers(backend, settings)
+    routes = APIRouter(dependencies=[Depends(check_caller)], responses=openapi.errors(401, 403))
+    dispatcher = Dispatcher(backend, settings)
+    handlers, generation = Handlers(dispatcher, settings), CompletionHandlers(dispatcher, settings)
 
     async def answer(
         http: Request, handle: Callable[[Headers, bytes], Coroutine[Any, Any, Response]]
     ) -> Response:
-        with handlers.admission.slot():
+        with ExitStack() as held:
+            held.enter_context(dispatcher.admission.slot())
             content = await guards.read_body(http, settings.max_body_mb)
-            return await guards.while_connected(http, handle(http.headers, content))
+            response = await guards.while_connected(http, handle(http.headers, content))
+            if isinstance(response, EventStream):  # Its work is done while it is sent.
+                response.held = held.pop_all()
+            return response
 
     @routes.post(
-        "/features",
+        "/v1/features",
         openapi_extra=openapi.request_body(schema.FeaturesBody),
         responses={
             200: {"model": replies.FeaturesReply, "content": openapi.SAFETENSORS_REPLY},
@@ -82,7 +94,7 @@ def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
         return await answer(http, handlers.features)
 
     @routes.post(
-        "/embeddings",
+        "/v1/embeddings",
         openapi_extra=openapi.request_body(schema.EmbeddingsBody),
         responses={200: {"model": replies.EmbeddingsReply, "headers": openapi.WARNING}, **openapi.errors()},
     )
@@ -91,7 +103,57 @@ def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
         return await answer(http, handlers.embeddings)
 
     @routes.post(
-        "/detokenize",
+        "/pooling",
+        openapi_extra=openapi.request_body(PoolingBody),
+        responses={200: {"model": replies.PoolingReply, "content": openapi.BYTES_REPLY}, **openapi.errors()},
+    )
+    async def pooling(http: Request) -> Response:
+        """Token vectors, one vector or a score for each input, as vLLM's clients expect."""
+        return await answer(http, handlers.pooling)
+
+    @routes.post("/rerank", include_in_schema=False)
+    @routes.post("/v2/rerank", include_in_schema=False)
+    @routes.post(
+        "/v1/rerank",
+        openapi_extra=openapi.request_body(RerankBody),
+        responses={200: {"model": replies.RerankReply}, **openapi.errors()},
+    )
+    async def rerank(http: Request) -> Response:
+        """Order documents by their relevance to a query, as vLLM's clients expect."""
+        return await answer(http, handlers.rerank)
+
+    @routes.post(
+        "/v1/chat/completions",
+        openapi_extra=openapi.request_body(ChatBody),
+        responses={200: {"model": replies.ChatReply, "content": openapi.EVENTS_REPLY}, **openapi.errors()},
+    )
+    async def chat_completions(http: Request) -> Response:
+        """Answer a conversation, as OpenAI's clients expect, with optional taps and edits."""
+        return await answer(http, generation.chat)
+
+    @routes.post(
+        "/v1/chat/completions/render",
+        openapi_extra=openapi.request_body(RenderBody),
+        responses={200: {"model": replies.RenderReply}, **openapi.errors()},
+    )
+    async def render(http: Request) -> Response:
+        """The token ids of a conversation, with its images expanded. The model does not run."""
+        return await answer(http, generation.render)
+
+    @routes.post(
+        "/v1/completions",
+        openapi_extra=openapi.request_body(CompletionBody),
+        responses={
+            200: {"model": replies.CompletionReply, "content": openapi.EVENTS_REPLY},
+            **openapi.errors(),
+        },
+    )
+    async def completions(http: Request) -> Response:
+        """Continue or score raw texts, as OpenAI's clients expect, with optional taps and edits."""
+        return await answer(http, generation.completions)
+
+    @routes.post(
+        "/v1/detokenize",
         openapi_extra=openapi.request_body(schema.DetokenizeBody),
         responses={200: {"model": replies.DetokenizeReply}, **openapi.errors()},
     )
@@ -100,7 +162,7 @@ def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
         return await answer(http, handlers.detokenize)
 
     @routes.post(
-        "/picture",
+        "/v1/picture",
         openapi_extra=openapi.FILE_BODY,
         response_class=Response,
         responses={200: {"content": openapi.PICTURE_REPLY}, **openapi.errors(400, 403, 408, 413, 429)},
@@ -109,20 +171,20 @@ def _model_routes(backend: Backend, settings: ServiceSettings) -> APIRouter:
         """An image file as the model's processor gets it, upright and opaque, and scaled down to be shown."""
         return await answer(http, handlers.picture)
 
-    @routes.get("/models")
+    @routes.get("/v1/models")
     async def models() -> replies.ModelsReply:
         """The served model, as OpenAI's clients expect."""
         return await handlers.models()
 
-    @routes.get("/taps")
+    @routes.get("/v1/taps")
     async def taps() -> replies.TapsReply:
         """The model, its points and the service's limits."""
         return await handlers.describe()
 
-    @routes.get("/image-view", responses=openapi.errors(400, 429, 503))
+    @routes.get("/v1/image-view", responses=openapi.errors(400, 429, 503))
     async def image_view() -> ImageView:
         """How to lay a reply's `patches` over the picture."""
-        with handlers.admission.slot():
+        with dispatcher.admission.slot():
             return await backend.image_view()
 
     return routes

@@ -1,17 +1,23 @@
 """What the HTTP routes need from the rest of the service."""
 
+from collections.abc import AsyncGenerator
 from typing import Protocol
 
 from vlmtap.deployments.tokenizer_options import TokenizerOptions
 from vlmtap.types.engine_info import EngineInfo, ImageView, Limits
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
+from vlmtap.types.streaming import AnswerOptions, Delta
 
 
 class Backend(Protocol):
     info: EngineInfo
 
     async def extract(self, request: Request, limits: Limits) -> Record: ...
+
+    def generate(self, request: Request, limits: Limits, options: AnswerOptions) -> AsyncGenerator[Delta]: ...
+
+    async def prompt_token_ids(self, request: Request) -> list[int]: ...
 
     async def tokenize(self, request: Request, options: TokenizerOptions) -> list[int] | None: ...
 

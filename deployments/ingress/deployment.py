@@ -1,7 +1,9 @@
 """The HTTP API as a Serve deployment that calls the engine by handle."""
 
 import asyncio
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI
@@ -12,8 +14,10 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, 
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
 from vlmtap.deployments.ingress.api import build_api
+from vlmtap.deployments.ingress.completions.hidden_states import checked_folder, hidden_state_taps
 from vlmtap.deployments.ingress.guards import request_capacity
 from vlmtap.deployments.ingress.health import EngineHealth
+from vlmtap.deployments.ingress.local_files import checked_image_root
 from vlmtap.deployments.ingress.stores import checked_root
 from vlmtap.deployments.metrics import upload_seconds
 from vlmtap.deployments.proxy import keep_to_loopback, proxy_host
@@ -24,6 +28,7 @@ from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.types.engine_info import EngineInfo, ImageView, Limits
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
+from vlmtap.types.streaming import AnswerOptions, Delta
 
 _SPARE_REQUESTS = 1000
 """Serve lets this many more in than the API accepts, so that refusals and health checks never queue."""
@@ -40,6 +45,23 @@ class HandleBackend:
 
     async def extract(self, request: Request, limits: Limits) -> Record:
         return await self._result(self._engine.extract.remote(request, limits))
+
+    async def generate(
+        self, request: Request, limits: Limits, options: AnswerOptions
+    ) -> AsyncGenerator[Delta]:
+        response = self._engine.options(stream=True).generate.remote(request, limits, options)
+        try:
+            while delta := await self._awaited(anext(response, None)):
+                yield delta
+        except BaseException:
+            response.cancel()
+            raise
+
+    async def prompt_token_ids(self, request: Request) -> list[int]:
+        # An engine prepares only a request with taps. These have no prompt of their own.
+        taps = tuple(tap for tap in self.info.default_taps if not self.info.catalog.bind([tap])[0].recipe)
+        request = replace(request, taps=taps or ("final",))
+        return (await self._result(self._engine.prepared_input.remote(request))).token_ids
 
     async def tokenize(self, request: Request, options: TokenizerOptions) -> list[int] | None:
         return await self._result(self._engine.tokenize.remote(request, options))
@@ -64,7 +86,15 @@ class HandleBackend:
         return await self._health.is_ready()
 
     async def _result(self, response: DeploymentResponse) -> Any:
-        answer = asyncio.ensure_future(response)
+        try:
+            return await self._awaited(response)
+        except (asyncio.CancelledError, UnavailableError):
+            response.cancel()
+            raise
+
+    async def _awaited(self, result: Awaitable[Any]) -> Any:
+        """Waits for a result from the engine, and turns Ray's errors into vlmtap's."""
+        answer = asyncio.ensure_future(result)
         try:
             # Serve holds a call for as long as there is no replica.
             while not (await asyncio.wait([answer], timeout=_CHECK_EVERY_S))[0]:
@@ -81,9 +111,7 @@ class HandleBackend:
             self._health.check_worth_waiting()
             raise UnavailableError("the engine stopped and is being restarted; try again") from error
         finally:
-            if not answer.done():
-                response.cancel()
-                answer.cancel()
+            answer.cancel()
 
 
 class Ingress:
@@ -103,8 +131,7 @@ class Ingress:
 def bind_ingress(engine: Application, info: EngineInfo, settings: ServiceSettings) -> Application:
     if host := proxy_host():  # If Serve is up already, the refusal can come before any weights load.
         _check_host(host, settings)
-    if settings.store_root is not None:
-        settings = settings.model_copy(update={"store_root": checked_root(settings.store_root)})
+    settings = _with_checked_folders(settings, info)
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         name="ingress",
@@ -116,6 +143,19 @@ def bind_ingress(engine: Application, info: EngineInfo, settings: ServiceSetting
         graceful_shutdown_wait_loop_s=0.2,
     )
     return ingress.bind(engine, info, settings)
+
+
+def _with_checked_folders(settings: ServiceSettings, info: EngineInfo) -> ServiceSettings:
+    """Refuses a folder or a layer that cannot be used, before any weights load."""
+    if settings.hidden_states_dir is not None:
+        hidden_state_taps(info.catalog, settings.hidden_states_layers)
+    checks = {
+        "store_root": checked_root,
+        "image_root": checked_image_root,
+        "hidden_states_dir": checked_folder,
+    }
+    given = {name: check(folder) for name, check in checks.items() if (folder := getattr(settings, name))}
+    return settings.model_copy(update=given)
 
 
 def _check_host(host: str, settings: ServiceSettings) -> None:

@@ -1,10 +1,11 @@
-"""Fetching image URLs, from the hosts that the operator allows and from no other."""
+"""Fetching image URLs, from the hosts and the folder that the operator allows and from no other."""
 
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from vlmtap.deployments.ingress.local_files import is_file_url, read_file
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.io.download import Download, DownloadPolicy, HostNotAllowedError
@@ -28,10 +29,15 @@ class Downloader:
         )
         # Slow hosts must not use up the threads that parse other requests.
         self._threads = ThreadPoolExecutor(max_requests, "download")
+        self._root = settings.image_root
+
+    def handles(self, text: str) -> bool:
+        """Whether the text is a URL for `fetch`, and not an image's own data."""
+        return is_web_url(text) or (self._root is not None and is_file_url(text))
 
     async def fetch(self, urls: Sequence[str]) -> dict[str, bytes]:
         """Downloads the URLs. Together, the files may be as large as a request's body."""
-        if urls and not self._policy.hosts:
+        if any(map(is_web_url, urls)) and not self._policy.hosts:
             raise BadRequestError(
                 "this service fetches no URLs; send the file's bytes, or start it with --image-host"
             )
@@ -49,6 +55,9 @@ class Downloader:
         return files
 
     async def _download(self, url: str, room: int) -> bytes:
+        if self._root is not None and is_file_url(url):
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads, read_file, url, self._root, room + 1)
         download = Download(url, replace(self._policy, max_bytes=room))
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, download.read)

@@ -5,53 +5,78 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from vlmtap.deployments.ingress.downloads import is_web_url
 from vlmtap.deployments.ingress.schema import EmbeddingsBody, FeaturesBody, MessageBody, MixedInput
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.deployments.tokenizer_options import TokenizerOptions
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.types import wire
+from vlmtap.types.catalog import BoundTap
 from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.recipe import SCORE
 from vlmtap.types.record import Record
 from vlmtap.types.settings import validate
 
 WARNING_HEADER = "X-Vlmtap-Warning"
 
-_TOKEN_VECTORS = 1024
-"""The estimated number of token vectors of one page, used to limit a reply's size."""
 _VIDEO_DATA_URL = re.compile(r"data:video/[\w.+-]{1,200};base64,", re.IGNORECASE)
 _IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]{1,200};base64,", re.IGNORECASE)
 
 
-def as_features(body: EmbeddingsBody, info: EngineInfo, settings: ServiceSettings) -> list[FeaturesBody]:
-    """Returns a feature request for each input."""
-    if body.model not in (None, info.catalog.model):
-        raise BadRequestError(f"this service runs another model; set model to {info.catalog.model!r}")
-    if (count := len(body.inputs)) > settings.max_inputs:
-        raise TooLargeError(f"the request has {count} inputs, more than {settings.max_inputs} (max_inputs)")
-    tap = body.tap or info.default_taps[0].removesuffix("+l2") + "+l2" * (body.use_activation is not False)
+def embedding_tap(body: EmbeddingsBody, info: EngineInfo) -> str:
+    """Returns the tap for /v1/embeddings, which must give one vector."""
+    if body.tap is None and info.default_taps[0] == SCORE:
+        raise BadRequestError(
+            "this model gives scores, not embeddings; use /v1/rerank or /pooling, or set tap"
+        )
+    tap, bound = choose_tap(body, info, info.default_taps[0])
+    if not bound.column.one_row:
+        raise BadRequestError(
+            f"tap {tap!r} does not give one vector, and OpenAI's clients would join its rows into one; "
+            "use /pooling for token vectors, or set tap to one such as final:last+l2"
+        )
+    return tap
+
+
+def choose_tap(body: EmbeddingsBody, info: EngineInfo, default: str) -> tuple[str, BoundTap]:
+    """Returns the request's tap, or else `default` scaled to length 1, cut to the request's dimensions."""
+    scaled = "+l2" * (body.use_activation is not False)
+    tap = body.tap or (default if default == SCORE else default.removesuffix("+l2") + scaled)
     bound, *others = info.catalog.bind([tap])
-    if bound.recipe and body.dimensions and body.dimensions < bound.column.width:
-        tap += f"+cols[..{body.dimensions}]" + "+l2" * (body.use_activation is not False)
+    if tap == SCORE and not scaled:
+        raise BadRequestError(
+            "the tap score is the authors' number, with its activation; drop use_activation"
+        )
+    if bound.recipe and tap != SCORE and body.dimensions and body.dimensions < bound.column.width:
+        tap += f"+cols[..{body.dimensions}]" + scaled
         (bound,) = info.catalog.bind([tap])
-    if others or not (bound.column.one_row or bound.recipe):
+    if others:
         raise BadRequestError(f"tap {tap!r} does not give one vector; set tap to one such as final:last+l2")
     if bound.column.has_indices:
         raise BadRequestError(f"tap {tap!r} has indices, which an embedding cannot hold; use /v1/features")
-    width = bound.column.width
-    if body.dimensions not in (None, width):
+    if body.dimensions not in (None, width := bound.column.width):
         raise BadRequestError(
             f"tap {tap!r} has {width} dimensions; drop dimensions, or cut it with "
             f"+cols[..{body.dimensions}]+l2 if the model was trained for that"
         )
-    rows = 1 if bound.column.one_row else _TOKEN_VECTORS
-    if count * rows * width * 4 > settings.max_reply_mb * MEGABYTE:
+    return tap, bound
+
+
+def as_features(
+    body: EmbeddingsBody, tap: str, info: EngineInfo, settings: ServiceSettings
+) -> list[FeaturesBody]:
+    """Returns a feature request for each input."""
+    if len(body.inputs) * info.catalog.bind([tap])[0].column.width * 4 > settings.max_reply_mb * MEGABYTE:
         raise TooLargeError(f"the vectors come to more than {settings.max_reply_mb} MB (max_reply_mb)")
     return [validate(FeaturesBody, _fields(one) | {"taps": [tap]}) for one in body.inputs]
 
 
-def tokenizing(body: EmbeddingsBody, max_tokens: int) -> TokenizerOptions:
+def tokenizing(body: EmbeddingsBody, tap: BoundTap, max_tokens: int) -> TokenizerOptions:
     most = body.truncate_prompt_tokens
+    if most == -1 and tap.recipe:
+        most = None  # Benchmarks always send it. The authors' prompt is never cut, so a long one is refused.
     if most is not None and not 0 < most < max_tokens:
         most = max(max_tokens - 1, 1)  # An engine samples one token even if none is asked for.
     template = (body.add_generation_prompt, body.continue_final_message, body.add_special_tokens)
@@ -69,15 +94,27 @@ def warnings(body: EmbeddingsBody) -> dict[str, str]:
 
 def reply(records: Sequence[Record], body: EmbeddingsBody, info: EngineInfo) -> bytes:
     data = []
+    for index, vector in enumerate(vectors(records)):
+        values = wire.encode_tensor(vector)["data"] if body.encoding_format == "base64" else vector.tolist()
+        data.append({"object": "embedding", "index": index, "embedding": values})
+    fields = {"object": "list", "data": data, "model": info.catalog.model, "usage": usage(records)}
+    return json.dumps(fields).encode()
+
+
+def vectors(records: Sequence[Record]) -> list[torch.Tensor]:
+    """Returns the only feature of each record, in float32."""
+    found = []
     for index, record in enumerate(records):
         ((name, vector),) = record.features.items()
         if vector is None:
             raise BadRequestError(f"tap '{record.columns[name].tap}' selects no row of input {index}")
-        values = wire.encode_tensor(vector)["data"] if body.encoding_format == "base64" else vector.tolist()
-        data.append({"object": "embedding", "index": index, "embedding": values})
+        found.append(vector.float())
+    return found
+
+
+def usage(records: Sequence[Record]) -> dict[str, int]:
     tokens = sum(len(record.prompt_token_ids) for record in records)
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return json.dumps({"object": "list", "data": data, "model": info.catalog.model, "usage": usage}).encode()
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
 def _fields(one: str | list[int] | list[MessageBody] | MixedInput) -> dict[str, Any]:

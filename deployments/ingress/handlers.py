@@ -3,35 +3,38 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import TypeVar
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 
-from vlmtap.deployments.ingress import embeddings, guards, parsing, picture
-from vlmtap.deployments.ingress.backend import Backend
+from vlmtap.deployments.ingress import embeddings, parsing, picture, pooling, rerank
+from vlmtap.deployments.ingress.dispatcher import Dispatcher
 from vlmtap.deployments.ingress.replies import ModelReply, ModelsReply, PointReply, TapsReply
-from vlmtap.deployments.ingress.request_builder import RequestBuilder
 from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
 from vlmtap.deployments.ingress.stores import NamedStores
 from vlmtap.deployments.service_settings import ServiceSettings
 from vlmtap.deployments.threads import in_thread
-from vlmtap.deployments.tokenizer_options import TokenizerOptions
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.io.images import pixel_count
 from vlmtap.types import wire
+from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.fingerprint import FINGERPRINT_HEADER, fingerprint
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
 from vlmtap.types.settings import validate
 
+_Body = TypeVar("_Body", bound=EmbeddingsBody)
+
 
 class Handlers:
-    def __init__(self, backend: Backend, settings: ServiceSettings) -> None:
-        self._backend, self._info, self._settings = backend, backend.info, settings
-        self._builder = RequestBuilder(self._info, settings)
+    def __init__(self, dispatcher: Dispatcher, settings: ServiceSettings) -> None:
+        self._dispatcher, self._builder, self._settings = dispatcher, dispatcher.builder, settings
+        self._backend, self._info = dispatcher.backend, dispatcher.backend.info
+        self._fingerprint = {FINGERPRINT_HEADER: fingerprint(self._info)}
         self._stores = NamedStores(settings.store_root, self._info) if settings.store_root else None
-        self.admission = guards.ConcurrencyLimiter(guards.request_capacity(self._info, settings))
         self._started = int(time.time())
         self._decoding = asyncio.Lock()  # The largest picture takes most of a gigabyte.
 
@@ -45,20 +48,34 @@ class Handlers:
         (request,) = await self._builder.build([body], uploads)
         if body.store is not None:
             return await self._store(body.store, request)
-        record = await self._extract(request)
+        record = await self._dispatcher.extract(request)
         if "safetensors" in headers.get("accept", "").lower():
             data = await in_thread(wire.record_to_safetensors, record)
-            return Response(data, media_type=wire.SAFETENSORS)
-        return Response(await in_thread(wire.record_to_json, record), media_type=wire.JSON)
+            return Response(data, headers=self._fingerprint, media_type=wire.SAFETENSORS)
+        return Response(
+            await in_thread(wire.record_to_json, record), headers=self._fingerprint, media_type=wire.JSON
+        )
 
     async def embeddings(self, _: Headers, content: bytes) -> Response:
         body = await in_thread(parsing.parse_json, EmbeddingsBody, content)
-        bodies = await in_thread(embeddings.as_features, body, self._info, self._settings)
-        options = embeddings.tokenizing(body, await self._max_tokens())
-        requests = await self._builder.build(bodies, to_be_cut=options.most_tokens is not None)
-        records = await self._extract_all(requests, options)
+        records = await self._embed(body, embeddings.embedding_tap)
         data = await in_thread(embeddings.reply, records, body, self._info)
         return Response(data, headers=embeddings.warnings(body), media_type=wire.JSON)
+
+    async def pooling(self, _: Headers, content: bytes) -> Response:
+        body = await in_thread(parsing.parse_json, pooling.PoolingBody, content)
+        response = await in_thread(
+            pooling.reply, await self._embed(body, pooling.choose_tap), body, self._info
+        )
+        response.headers.update(embeddings.warnings(body))
+        return response
+
+    async def rerank(self, _: Headers, content: bytes) -> Response:
+        body, catalog = await in_thread(parsing.parse_json, rerank.RerankBody, content), self._info.catalog
+        self._dispatcher.check_call(body.model, len(body.documents))
+        requests = await self._builder.build(await in_thread(rerank.as_features, body, catalog))
+        records = await self._dispatcher.extract_all(rerank.to_run(requests, catalog))
+        return await in_thread(lambda: JSONResponse(rerank.reply(records, body, catalog)))
 
     async def picture(self, _: Headers, content: bytes) -> Response:
         async with self._decoding:
@@ -78,7 +95,9 @@ class Handlers:
 
     async def models(self) -> ModelsReply:
         model = ModelReply(
-            id=self._info.catalog.model, created=self._started, max_model_len=await self._max_tokens()
+            id=self._info.catalog.model,
+            created=self._started,
+            max_model_len=await self._dispatcher.max_tokens(),
         )
         return ModelsReply(data=[model])
 
@@ -104,40 +123,29 @@ class Handlers:
             head_digests={name: head.digest for name, head in catalog.op_sizes.heads.items()},
             heads={name: (head.inputs, head.outputs) for name, head in catalog.op_sizes.heads.items()},
             can_generate=self._info.can_generate,
-            limits=limits | {"max_tokens": await self._max_tokens(), "max_requests": self.admission.capacity},
+            limits=limits
+            | {
+                "max_tokens": await self._dispatcher.max_tokens(),
+                "max_requests": self._dispatcher.admission.capacity,
+            },
             points=points,
         )
 
-    async def _max_tokens(self) -> int:
-        return min(self._builder.max_tokens, await self._backend.max_tokens())
+    async def _embed(self, body: _Body, choose_tap: Callable[[_Body, EngineInfo], str]) -> list[Record]:
+        self._dispatcher.check_call(body.model, len(body.inputs))
+        tap = await in_thread(choose_tap, body, self._info)
+        bodies = await in_thread(embeddings.as_features, body, tap, self._info, self._settings)
+        options = embeddings.tokenizing(
+            body, self._info.catalog.bind([tap])[0], await self._dispatcher.max_tokens()
+        )
+        requests = await self._builder.build(bodies, to_be_cut=options.most_tokens is not None)
+        return await self._dispatcher.extract_all(requests, options)
 
     async def _store(self, name: str, request: Request) -> Response:
         if self._stores is None:
             raise BadRequestError("this service stores nothing; drop store, or start it with --store-root")
-        record = await self._extract(request)
+        record = await self._dispatcher.extract(request)
         started = time.monotonic()
         stored = await self._stores.write(name, request, record)
         self._backend.record_upload(time.monotonic() - started)
         return JSONResponse(dataclasses.asdict(stored), 201)
-
-    async def _extract(self, request: Request) -> Record:
-        return await self._backend.extract(request, self._builder.engine_limits)
-
-    async def _extract_all(self, requests: Sequence[Request], options: TokenizerOptions) -> list[Record]:
-        """Runs as many at once as there are free slots, up to a batch. The call already holds one."""
-        with self.admission.slots(min(len(requests), self._info.batch_size) - 1) as more:
-            turns = asyncio.Semaphore(1 + more)
-
-            async def extract(request: Request) -> Record:
-                async with turns:
-                    if options.changes_template or options.most_tokens is not None:
-                        token_ids = await self._backend.tokenize(request, options)
-                        request = dataclasses.replace(request, prompt=token_ids or request.prompt)
-                    return await self._extract(request)
-
-            tasks = [asyncio.create_task(extract(request)) for request in requests]
-            try:
-                return await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()

@@ -6,10 +6,14 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from vlmtap.deployments.ingress.completions.schema import ChatBody, CompletionBody, RenderBody
 from vlmtap.deployments.ingress.embeddings import WARNING_HEADER
+from vlmtap.deployments.ingress.event_stream import EVENTS
 from vlmtap.deployments.ingress.parsing import JSON_FIELDS, REPEATED_FIELDS
 from vlmtap.deployments.ingress.picture import JPEG
+from vlmtap.deployments.ingress.pooling import BYTES, PoolingBody
 from vlmtap.deployments.ingress.replies import ErrorReply
+from vlmtap.deployments.ingress.rerank import RerankBody
 from vlmtap.deployments.ingress.schema import DetokenizeBody, EmbeddingsBody, FeaturesBody
 from vlmtap.types import wire
 
@@ -24,13 +28,15 @@ _ERRORS = {
     413: "The request is past a limit, which the message names.",
     429: "The service is full.",
     500: "The capture or the store failed.",
-    503: "No engine is running.",
+    503: "No engine is running, or the folder of hidden states is full.",
 }
 _RETRY_AFTER = {"Retry-After": {"description": "seconds to wait", "schema": {"type": "integer"}}}
 
 SAFETENSORS_REPLY = {wire.SAFETENSORS: {"schema": _FILE}}
+BYTES_REPLY = {BYTES: {"schema": _FILE}}
+EVENTS_REPLY = {EVENTS: {"schema": {"type": "string"}}}
 PICTURE_REPLY = {JPEG: {"schema": _FILE}}
-FILE_BODY = {"requestBody": {"required": True, "content": {"application/octet-stream": {"schema": _FILE}}}}
+FILE_BODY = {"requestBody": {"required": True, "content": {BYTES: {"schema": _FILE}}}}
 WARNING = {
     WARNING_HEADER: {"description": "an input may not mean what was intended", "schema": {"type": "string"}}
 }
@@ -56,7 +62,8 @@ def request_body(kind: type[BaseModel]) -> dict[str, Any]:
 
 
 def describe(api: FastAPI, needs_key: bool) -> dict[str, Any]:
-    kinds = (FeaturesBody, EmbeddingsBody, DetokenizeBody)
+    kinds: list[type[BaseModel]] = [FeaturesBody, EmbeddingsBody, PoolingBody, RerankBody, DetokenizeBody]
+    kinds += [ChatBody, RenderBody, CompletionBody]
     _, found = models_json_schema([(kind, "validation") for kind in kinds], ref_template=_REFERENCE)
     schemas = found["$defs"]
     document = FastAPI.openapi(api)
@@ -64,7 +71,7 @@ def describe(api: FastAPI, needs_key: bool) -> dict[str, Any]:
     if needs_key:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for path, operations in document["paths"].items():
-            for operation in operations.values() if path.startswith("/v1/") else ():
+            for operation in operations.values() if path != "/healthz" else ():
                 operation["security"] = [{"key": []}]
     return document
 

@@ -31,10 +31,14 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def parse_json(kind: type[SettingsT], body: bytes) -> SettingsT:
+    return validate(kind, parse_object(body))
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
     fields = _load_json(body, "the body")
     if not isinstance(fields, dict):
         raise BadRequestError("the body must be a JSON object; /docs lists its fields")
-    return validate(kind, fields)
+    return fields
 
 
 async def parse_form(headers: Headers, body: bytes) -> tuple[dict[str, Any], list[bytes]]:

@@ -33,9 +33,7 @@ class FeaturesReply(Settings):
 class Embedding(Settings):
     object: Literal["embedding"]
     index: int
-    embedding: list[float] | list[list[float]] | str = Field(
-        description="numbers, a row of them for each token, or base64 of little-endian float32"
-    )
+    embedding: list[float] | str = Field(description="numbers, or base64 of little-endian float32")
 
 
 class Usage(Settings):
@@ -99,3 +97,91 @@ class Error(Settings):
 
 class ErrorReply(Settings):
     error: Error
+
+
+class PoolingOutput(Settings):
+    object: Literal["pooling"]
+    index: int
+    data: list[float] | list[list[float]] | str = Field(
+        description="numbers, a row of them for each token, or base64 of little-endian embed_dtype"
+    )
+
+
+class PoolingReply(Settings):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    data: list[PoolingOutput]
+    usage: Usage
+
+
+class RerankDocument(Settings):
+    text: str | None
+    multi_modal: list[dict[str, Any]] | None
+
+
+class RerankResult(Settings):
+    index: int = Field(description="the document's place in the request")
+    relevance_score: float
+    document: RerankDocument | None = None
+
+
+class RerankReply(Settings):
+    id: str
+    model: str
+    results: list[RerankResult] = Field(description="the best first")
+    usage: Usage
+
+
+class GenerationUsage(Usage):
+    completion_tokens: int
+
+
+class Choice(Settings):
+    index: int
+    finish_reason: Literal["stop", "length"]
+    logprobs: dict[str, Any] | None = Field(description="in the form that OpenAI's API has for this route")
+    token_ids: list[int] = Field([], description="with return_token_ids")
+    record: FeaturesReply | None = Field(None, description="with taps")
+
+
+class CompletionChoice(Choice):
+    text: str
+    prompt_token_ids: list[int] = Field([], description="with return_token_ids")
+
+
+class ChatMessage(Settings):
+    role: Literal["assistant"]
+    content: str
+
+
+class ChatChoice(Choice):
+    message: ChatMessage
+
+
+class HiddenStatesFile(Settings):
+    hidden_states_path: str
+
+
+class GenerationReply(Settings):
+    id: str
+    created: int
+    model: str
+    usage: GenerationUsage
+    kv_transfer_params: HiddenStatesFile | None = Field(None, description="for speculators' client")
+
+
+class CompletionReply(GenerationReply):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class ChatReply(GenerationReply):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    prompt_token_ids: list[int] = Field([], description="with return_token_ids")
+
+
+class RenderReply(Settings):
+    token_ids: list[int]

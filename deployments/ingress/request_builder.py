@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 
-from vlmtap.deployments.ingress.downloads import Downloader, is_web_url
+from vlmtap.deployments.ingress.downloads import Downloader
 from vlmtap.deployments.ingress.guards import request_capacity
+from vlmtap.deployments.ingress.local_files import is_file_url
 from vlmtap.deployments.ingress.schema import FeaturesBody, ImageEmbeddings, MessageBody
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.deployments.threads import in_thread
@@ -50,7 +51,7 @@ class RequestBuilder:
         named = [
             one for source in sources for one in (source.files if isinstance(source, Video) else [source])
         ]
-        urls = [source for source in named if isinstance(source, str) and is_web_url(source)]
+        urls = [source for source in named if isinstance(source, str) and self._downloader.handles(source)]
         if len(urls) > most:
             raise TooLargeError(f"the request has {len(urls)} URLs, more than {most} (max_images)")
         files = await self._downloader.fetch(urls)
@@ -63,7 +64,8 @@ class RequestBuilder:
     ) -> tuple[Request, list[_Source]]:
         _check_length(body.messages or ())
         request, sources = body.to_request(self._info, uploads)
-        if len(request.taps) > (most := self._settings.max_taps) or len(self._bind(request.taps)) > most:
+        most, has_taps = self._settings.max_taps, request.taps or body.needs_taps
+        if len(request.taps) > most or (has_taps and len(self._bind(request.taps)) > most):
             raise TooLargeError(f"the request has more than {most} taps (max_taps); split it")
         if (
             len(self._info.catalog.bind_edits(request.edit_settings.edits, request.edit_settings.tensors))
@@ -140,6 +142,7 @@ def _image(source: _Source) -> Image:
     try:
         return wire.decode_base64(source, "it")
     except BadRequestError as error:
+        other_way = ", or start it with --image-root" if is_file_url(source) else ""
         raise BadRequestError(
-            f"{error}; the service opens no path, so send the file's bytes as base64 or a data URL"
+            f"{error}; the service opens no path, so send the file's bytes as base64 or a data URL{other_way}"
         ) from None

@@ -1,7 +1,7 @@
 """The bodies of requests."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
@@ -50,13 +50,13 @@ GivenTensor = Annotated[
 ]
 
 
-def _text_or(other: str) -> Discriminator:
+def text_or(other: str) -> Discriminator:
     """With a discriminator, an error is about the form that was sent, not about every form."""
     return Discriminator(lambda value: "text" if isinstance(value, str) else other)
 
 
 ImageBody = Annotated[
-    Annotated[str, Tag("text")] | Annotated[ImageEmbeddings, Tag("embeddings")], _text_or("embeddings")
+    Annotated[str, Tag("text")] | Annotated[ImageEmbeddings, Tag("embeddings")], text_or("embeddings")
 ]
 
 
@@ -89,7 +89,7 @@ class ImagePart(Settings):
 VideoBody = Annotated[
     Annotated[str, Tag("text")]
     | Annotated[list[str], FAIL_FAST, Field(min_length=1, max_length=4096), Tag("frames")],
-    _text_or("frames"),
+    text_or("frames"),
 ]
 
 
@@ -118,7 +118,7 @@ ContentPart = Annotated[
 class MessageBody(Settings):
     role: Literal["system", "developer", "user", "assistant", "query", "document"]
     content: Annotated[
-        Annotated[str, Tag("text")] | Annotated[list[ContentPart], FAIL_FAST, Tag("parts")], _text_or("parts")
+        Annotated[str, Tag("text")] | Annotated[list[ContentPart], FAIL_FAST, Tag("parts")], text_or("parts")
     ]
 
 
@@ -126,6 +126,7 @@ class FeaturesBody(RequestFields):
     """Give the text in one of three ways: `prompt`, `messages` or `prompt_token_ids`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "What is a cat?"}]})
+    needs_taps: ClassVar[bool] = True
 
     images: Annotated[tuple[ImageBody, ...], FAIL_FAST] = Field(
         (), description="base64 files, data URLs, URLs on allowed hosts, or embeddings"
@@ -158,6 +159,13 @@ class FeaturesBody(RequestFields):
         return self
 
 
+class PlainTextBody(FeaturesBody):
+    """A prompt from OpenAI's or vLLM's protocol, in which `<image>` is only text."""
+
+    text_marks_images: ClassVar[bool] = False
+    needs_taps: ClassVar[bool] = False
+
+
 class MixedInput(Settings):
     """An image, a text, or both."""
 
@@ -181,7 +189,7 @@ def _input_kind(value: Any) -> str:
     return "text" if isinstance(value, str) else "object"
 
 
-def _as_inputs(value: Any) -> Any:
+def as_inputs(value: Any) -> Any:
     is_one = not isinstance(value, list) or (value and (isinstance(value[0], int) or _is_turn(value[0])))
     return [value] if is_one else value
 
@@ -199,13 +207,13 @@ Inputs = Annotated[
     list[Input],
     FAIL_FAST,
     Field(min_length=1),
-    BeforeValidator(_as_inputs, json_schema_input_type=Input | list[Input]),
+    BeforeValidator(as_inputs, json_schema_input_type=Input | list[Input]),
 ]
 Conversations = Annotated[
     list[Conversation],
     FAIL_FAST,
     Field(min_length=1),
-    BeforeValidator(_as_inputs, json_schema_input_type=Conversation | list[Conversation]),
+    BeforeValidator(as_inputs, json_schema_input_type=Conversation | list[Conversation]),
 ]
 
 

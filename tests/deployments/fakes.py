@@ -22,6 +22,7 @@ from vlmtap.types.catalog import Catalog, Point
 from vlmtap.types.engine_info import EngineInfo, ImageView
 from vlmtap.types.record import Record
 from vlmtap.types.settings import EngineSettings
+from vlmtap.types.streaming import Delta
 
 POINTS = [
     Point(name, 8, True, editable=True) for name in ("final", *(f"layer.{block}" for block in range(4)))
@@ -47,7 +48,7 @@ def record_for(request):
     generator = torch.Generator().manual_seed(0)
     record = Record(request.id, {}, {}, {}, {}, [5, 6, 7], [8], "é <b>")
     positions = torch.arange(3, dtype=torch.int32)
-    for bound in CATALOG.bind(request.taps):
+    for bound in CATALOG.bind(request.taps) if request.taps else ():
         name, count = bound.column.name, 0 if "generated" in bound.tap.selections else 3
         rows = torch.randn(8, count, generator=generator).T * 70_000
         record.columns[name] = bound.column
@@ -87,6 +88,26 @@ class FakeBackend:
             finally:
                 self.cancelled.set()
         return record_for(request)
+
+    async def generate(self, request, limits, options):
+        """Plays the finished record back. The likeliest tokens are the sampled one and those after it."""
+        self.options, self.limits = options, limits
+        record = await self.extract(request, limits)
+        tokens, count = record.output_token_ids, options.top_logprobs
+        ranks = range(0 if count is None else max(count, 1))
+        steps = [{token + rank: -1.0 - rank for rank in ranks} for token in tokens if ranks]
+        early = max(len(tokens) - 1, 0) if options.incremental else 0
+        for at in range(early):
+            yield Delta(tokens[at : at + 1], record.output_text[at : at + 1], steps[at : at + 1])
+            await self.after_token()
+        reason = "length" if len(tokens) == request.sampling.max_new_tokens else "stop"
+        yield Delta(tokens[early:], record.output_text[early:], steps[early:], reason, record)
+
+    async def after_token(self):
+        pass
+
+    async def prompt_token_ids(self, request):
+        return [5, 6, 7]
 
     async def max_tokens(self):
         return self.fitted_tokens or self.info.max_tokens
@@ -147,7 +168,7 @@ class ColorBackend(FakeBackend):
         said = bytes(token % 256 for token in answer if token != self.END).decode(errors="ignore")
         record = Record(request.id, {}, {}, {}, {}, [0] * len(colors) + given, answer, said)
         patches = torch.tensor(patches + [[-1] * 4] * len(letters), dtype=torch.int32)
-        for bound in self.info.catalog.bind(request.taps):
+        for bound in self.info.catalog.bind(request.taps) if request.taps else ():
             step = -1 if bound.point.name == "final" else 1
             rows = torch.tensor(colors + [letter[::step] for letter in letters], dtype=torch.float32)
             self._fill(record, bound, rows.view(-1, 3), patches)
@@ -190,7 +211,10 @@ class ReferenceBackend(FakeBackend):
         settings = EngineSettings(model=str(checkpoint), dtype="float32", **settings)
         plan = plan_engine(settings, None, generate=True, gpu=False, edit_settings=edit_settings)
         self.info, self.prompt_processor = plan.info, PromptProcessor(plan)
-        self.reference = Reference(plan.checkpoint, "float32", settings.processor_args, heads=settings.heads)
+        plan.source.materialise()
+        self.reference = Reference(
+            plan.checkpoint, "float32", settings.processor_args, heads=plan.settings.heads
+        )
         self._detokenizer, self._retokenizer = Detokenizer(plan), Retokenizer(plan, self._layout)
 
     async def _layout(self, request):
@@ -202,7 +226,7 @@ class ReferenceBackend(FakeBackend):
         if isinstance(request.prompt, list):  # The reference wants one placeholder an image.
             request = replace(request, prompt=self._unexpanded(request, layout))
         taps, edits = (
-            catalog.bind(request.taps),
+            catalog.bind(request.taps) if request.taps else (),
             catalog.bind_edits(request.edit_settings.edits, request.edit_settings.tensors),
         )
         record = self.reference.extract(request, taps, edits=edits)
@@ -211,6 +235,9 @@ class ReferenceBackend(FakeBackend):
             patches = np.pad(layout.patches(space_of(bound.point.name)), more, constant_values=-1)
             record.patches[bound.column.name] = torch.from_numpy(patches)[record.positions[bound.column.name]]
         return record
+
+    async def prompt_token_ids(self, request):
+        return (await self._layout(request)).token_ids
 
     def _unexpanded(self, request, layout):
         text = "".join(map(chr, layout.token_ids))

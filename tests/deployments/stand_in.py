@@ -12,7 +12,9 @@ from types import SimpleNamespace
 
 from tests.deployments.fakes import INFO, fake_plan, record_for
 from vlmtap.deployments import app, replica
-from vlmtap.errors import TooLargeError, UnavailableError, UsageError
+from vlmtap.errors import CaptureError, TooLargeError, UnavailableError, UsageError
+from vlmtap.types.record import PreparedInput
+from vlmtap.types.streaming import Delta
 
 
 class ChangedModelError(UsageError):
@@ -43,12 +45,14 @@ class EngineDouble:
         return cls(notes)
 
     @asynccontextmanager
-    async def admit(self, request, limits=None, **_):
+    async def admit(self, request, limits=None, answer=None, **_):
         if request.id == "large":
             raise TooLargeError(f"more than {limits.max_tokens} tokens")
-        yield lambda: self._run(request)
+        yield lambda: self._run(request, answer)
 
-    async def _run(self, request):
+    async def _run(self, request, answer):
+        if answer:
+            return await self._answer(request, answer)
         if request.id == "die":
             os._exit(1)
         if request.id == "slow":
@@ -58,6 +62,25 @@ class EngineDouble:
             finally:
                 (self._notes / "cancelled").touch()
         return record_for(request)
+
+    async def _answer(self, request, answer):
+        """OpenAI's requests have no id, so their prompt says how they go."""
+        if request.prompt == "large":
+            raise TooLargeError("the prompt is too long")
+        if answer.options.incremental:
+            answer.put(Delta([7], "so ", []))
+        if request.prompt == "fail":
+            raise CaptureError("a rank failed")
+        if request.prompt == "slow":
+            try:
+                await asyncio.Event().wait()
+            finally:
+                (self._notes / "answer cancelled").touch()
+        answer.put(Delta([8], "it is", [], "stop"))
+        return record_for(request)
+
+    async def prepared_input(self, request):
+        return PreparedInput([5, 6, 7], None)
 
     async def layout(self, request):
         return SimpleNamespace(token_ids=[5, 6, 7], images=request.images, image_positions=[0])

@@ -6,10 +6,12 @@ import os
 import socket
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+import openai
 import psutil
 import pytest
 import ray
@@ -21,6 +23,7 @@ from ray.exceptions import OutOfMemoryError
 
 import vlmtap
 from tests.deployments.fakes import INFO, fake_plan, png, record_for
+from tests.deployments.speculators_client import IGNORE_DEPRECATION
 from tests.deployments.stand_in import Replica
 from vlmtap.client import Client
 from vlmtap.deployments import app
@@ -105,6 +108,25 @@ def test_a_hang_up_reaches_the_engine(service):
             wait_until(lambda: metric("vlmtap_queue_rows", source="http", stage="running") == 1)
     wait_until((service.notes / "cancelled").exists)
     wait_until(lambda: metric("vlmtap_rows_total", outcome="cancelled") == 1)
+
+
+@IGNORE_DEPRECATION
+def test_an_answer_streams_through_the_proxy_and_so_do_its_errors_and_a_hang_up(service):
+    with openai.OpenAI(base_url=f"{service.url}/v1", api_key="none", max_retries=0) as client:
+        ask = partial(client.completions.create, model="fake", stream=True)
+        assert [chunk.choices[0].text for chunk in ask(prompt="a")] == ["so ", "it is"]
+        assert ask(prompt="a", stream=False).choices[0].text == "it is"
+        with pytest.raises(openai.APIStatusError, match=r"413.*too long"):
+            ask(prompt="large")
+        with pytest.raises(openai.APIError, match=r"^a rank failed$"):
+            list(ask(prompt="fail"))
+        with ask(prompt="slow") as unfinished:
+            assert next(unfinished).choices[0].text == "so "
+    wait_until((service.notes / "answer cancelled").exists)
+    chat = {"messages": [{"role": "user", "content": "a"}]}
+    render = partial(httpx.post, f"{service.url}/v1/chat/completions/render", json=chat, timeout=60)
+    wait_until(lambda: render().status_code != 429)
+    assert render().json() == {"token_ids": [5, 6, 7]}
 
 
 def test_the_engine_s_preparers_count_the_tokens_of_a_prompt_that_is_cut(service):

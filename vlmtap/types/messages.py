@@ -66,7 +66,9 @@ def for_video(prompt_settings: PromptSettings) -> PromptSettings:
     return prompt_settings.model_copy(update={"prompt": text})
 
 
-def parse_turns(value: Any, has_video: bool = False) -> tuple[list[Turn], list[Any]]:
+def parse_turns(
+    value: Any, has_video: bool = False, text_marks_images: bool = True
+) -> tuple[list[Turn], list[Any]]:
     """Parse a conversation in the format of LLaVA, OpenAI or transformers.
 
     Return its turns, and for each image placeholder the image that is written there, or None.
@@ -83,7 +85,8 @@ def parse_turns(value: Any, has_video: bool = False) -> tuple[list[Turn], list[A
             raise BadRequestError(f"unknown speaker {speaker!r}; use one of {', '.join(_ROLES)}")
         content = turn["value"] if turn.get("value") is not None else turn.get("content")
         parts = typed_parts(content)
-        turns.append((role, [piece for part in parts for piece in _parse_part(part, images, has_video)]))
+        pieces = (_parse_part(part, images, has_video, text_marks_images) for part in parts)
+        turns.append((role, [piece for some in pieces for piece in some]))
     return turns, images
 
 
@@ -153,7 +156,7 @@ def _place_images(turns: list[Turn], count: int) -> list[Turn]:
     raise BadRequestError("the conversation has no user turn to hold the image")
 
 
-def _parse_part(part: Any, images: list[Any], has_video: bool) -> list[str | None]:
+def _parse_part(part: Any, images: list[Any], has_video: bool, text_marks_images: bool) -> list[str | None]:
     match part:
         case {"type": "image" | "image_url"}:
             images.append(image_in(part))
@@ -162,6 +165,8 @@ def _parse_part(part: Any, images: list[Any], has_video: bool) -> list[str | Non
             images.append(None if (source := video_in(part)) is None else Video(source))
             return [None]
         case (str() as text) | {"text": str() as text}:
+            if not text_marks_images:
+                return [text]
             pieces = _split_text(with_video_place(text) if has_video else text)
             images += [None] * pieces.count(None)
             return pieces

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -34,6 +34,9 @@ _LONG_STOP = f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters 
 
 
 class RequestFields(PromptSettings, SamplingSettings, FrameSettings, ClipBounds):
+    text_marks_images: ClassVar[bool] = True
+    """Whether `<image>` in the text of a message stands for an image."""
+
     id: str | None = Field(None, min_length=1, max_length=1024, description="names the row")
     images: tuple[Any, ...] = ()
     video: Any = None
@@ -56,7 +59,7 @@ class RequestFields(PromptSettings, SamplingSettings, FrameSettings, ClipBounds)
         if has_video := self.video is not None:
             images.append(Video(self.video))
         if self.messages is not None:
-            turns, written = parse_turns(self._conversation(), has_video)
+            turns, written = parse_turns(self._conversation(), has_video, self.text_marks_images)
             places = sum(image is None for image in written)
             if places != len(images):
                 raise BadRequestError(

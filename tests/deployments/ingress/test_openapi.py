@@ -28,6 +28,7 @@ CHECKS = [
     checks.response_schema_conformance,
 ]
 IMAGE = base64.b64encode(png()).decode()
+CHAT = [{"role": "user", "content": "a"}]
 # Drawn text is seldom a tap or an image, so these make sure that whole replies are checked too.
 VALID = {
     "/v1/features": [
@@ -39,6 +40,16 @@ VALID = {
         {"input": "a", "encoding_format": "base64"},
         {"messages": [{"role": "user", "content": "a"}]},
     ],
+    "/pooling": [
+        {"input": ["a", {"image": IMAGE}]},
+        {"input": "a", "task": "token_embed", "encoding_format": "bytes"},
+    ],
+    "/v1/rerank": [],
+    "/v1/chat/completions": [
+        {"messages": CHAT, "max_tokens": 2, "logprobs": True, "taps": ["final"], "return_token_ids": True}
+    ],
+    "/v1/chat/completions/render": [{"messages": CHAT}],
+    "/v1/completions": [{"prompt": ["a", "b"], "logprobs": 2, "return_token_ids": True}],
     "/v1/detokenize": [{"token_ids": [1, 2**31 - 1]}],
 }
 DOCUMENT = build_api(ColorBackend(), ServiceSettings(api_key=KEY)).openapi()
@@ -58,7 +69,8 @@ def schema():
 
 def test_the_document_is_valid_and_names_the_key(schema):
     schema.validate()
-    assert DOCUMENT["paths"]["/v1/features"]["post"]["security"] == [{"key": []}]
+    for path in ("/v1/features", "/pooling"):
+        assert DOCUMENT["paths"][path]["post"]["security"] == [{"key": []}]
     assert "security" not in DOCUMENT["paths"]["/healthz"]["get"]
 
 
