@@ -48,17 +48,51 @@ class CaptureSpec(msgspec.Struct, frozen=True, array_like=True):
     """For attention, sum the weights over the keys, so that each row becomes `[heads]`."""
 
 
-class EditSpec(msgspec.Struct, frozen=True, array_like=True):
-    """One edit. Each selected row h becomes `scale * h + vector * (add - ablate * (h @ vector))`."""
+class ChangeSpec(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """What all kinds of edit have in common. Their arrays are given as indices into `CapturePlan.blobs`."""
 
     point: str
     rows: int
-    """The index in `CapturePlan.blobs` of the positions to edit, which are ascending int64."""
+    """The positions to edit, as ascending int64."""
+
+
+class EditSpec(ChangeSpec, frozen=True):
+    """Each selected row h becomes `scale * h + vector * (add - ablate * (h @ vector))`."""
+
     vectors: int
-    """The index in `CapturePlan.blobs` of the float32 vectors, `[1, width]` or `[positions, width]`."""
+    """The float32 vectors, `[1, columns]` or `[positions, columns]`."""
     scale: float
     add: float
     ablate: float
+    columns: int | None = None
+    """The int64 columns of the whole point that count as h. None means all of them."""
+
+
+class SubspaceSpec(ChangeSpec, frozen=True):
+    """Each selected row loses its projection on a subspace."""
+
+    basis: int
+    """Orthonormal float32 rows, `[directions, width]`."""
+
+
+class ClampSpec(ChangeSpec, frozen=True):
+    """Each selected row moves along one latent's direction in an autoencoder's decoder."""
+
+    head: str
+    latent: int
+    value: float
+
+
+class BlockSpec(ChangeSpec, frozen=True):
+    """The queries at the selected positions do not attend to some keys."""
+
+    keys: int
+    """The keys' positions, as ascending int64."""
+    heads: int | None = None
+    """The int64 query heads to which this applies, counted over all ranks. None means all of them."""
+
+
+AnyChange = EditSpec | SubspaceSpec | ClampSpec | BlockSpec
 
 
 class CapturePlan(msgspec.Struct, frozen=True, array_like=True):
@@ -70,7 +104,7 @@ class CapturePlan(msgspec.Struct, frozen=True, array_like=True):
     """The first decoder position that is captured. A prefix-cache hit must end before it."""
     skip_prefix_cache: bool = False
     """Evict this prompt's blocks from the prefix cache, and compute them again."""
-    changes: list[EditSpec] = []
+    changes: list[AnyChange] = []
     """The request's edits, in the order in which they apply."""
     blobs: list[bytes] = []
     """The arrays that the edits refer to. An array that several edits share is sent once."""

@@ -25,8 +25,8 @@ def prompt_cost(catalog: Catalog, tokens: int) -> int:
     return tokens * width * (12 * catalog.block_counts["layer"] * width + vocabulary)
 
 
-def taps_cost(tap_groups: Sequence[TapGroup], op_sizes: OpSizes, tokens: int) -> int:
-    """The cost of a request's taps. `tokens` is the length of its prompt plus `max_new_tokens`."""
+def taps_cost(tap_groups: Sequence[TapGroup], op_sizes: OpSizes, max_new_tokens: int) -> int:
+    """The cost of a request's taps."""
     total = 0
     projections: dict[object, int] = {}
     for tap_group in tap_groups:
@@ -35,8 +35,9 @@ def taps_cost(tap_groups: Sequence[TapGroup], op_sizes: OpSizes, tokens: int) ->
         if isinstance(tap_group, LogprobGroup):
             total += rows * op_sizes.vocabulary * (op_sizes.width + 2 * _ELEMENT_COST)
         elif isinstance(tap_group, AttentionGroup):
-            total += points * rows * tokens * (op_sizes.width + 3 * _ELEMENT_COST * bound.point.width)
-            rows = tokens
+            keys = tap_group.end(max_new_tokens)
+            total += points * rows * keys * (op_sizes.width + 3 * _ELEMENT_COST * bound.point.width)
+            rows = max(keys, tap_group.row_count(max_new_tokens))
         costs = _chain_costs(bound.ops, bound.shapes, rows)
         if bound.tap.merge_factor:  # Clustering compares every pair of rows.
             total += points * rows**2 * (2 * bound.column.width + 8 * _ELEMENT_COST)

@@ -131,7 +131,7 @@ class RecordBuilder:
 
     def cost(self, op_sizes: OpSizes) -> int:
         """The estimated work of the taps' operations, in multiply-adds."""
-        return taps_cost(self._tap_groups, op_sizes, len(self._layout.token_ids) + self._new_tokens)
+        return taps_cost(self._tap_groups, op_sizes, self._new_tokens)
 
     def most_rows(self) -> dict[str, int]:
         """The number of rows in each column, if the request generates `max_new_tokens`."""
@@ -142,7 +142,7 @@ class RecordBuilder:
         }
 
     def _most_rows(self, tap_group: TapGroup) -> int:
-        rows = 1 if tap_group.bound.column.one_row else len(tap_group.positions(self._new_tokens))
+        rows = 1 if tap_group.bound.column.one_row else tap_group.row_count(self._new_tokens)
         return merged_count(rows, tap_group.bound.tap.merge_factor or 1)
 
     def _merging_bytes(self, tap_group: TapGroup) -> int:

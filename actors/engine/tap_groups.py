@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -53,6 +54,10 @@ class TapGroup:
         """The selected positions, after `new_tokens` tokens have been sampled."""
         return select(self.bound.tap.selections, self._positions, self.generated(new_tokens))
 
+    def row_count(self, new_tokens: int) -> int:
+        """The length of `positions`, which may be too large to build before the limits are checked."""
+        return len(self.positions(new_tokens))
+
     def generated(self, new_tokens: int) -> int:
         """How many generated tokens have a row. The last token sampled is never fed back, so it has none."""
         return max(new_tokens - 1, 0) if self.space == "tokens" else 0
@@ -102,8 +107,8 @@ class TapGroup:
         else:
             self._pool, self.deferred_ops, width = pool, after, widths[len(before)]
             spec = msgspec.structs.replace(spec, ops=before, indexed=False)
-            partial = msgspec.structs.replace(spec, ops=(*before, Op("max" if pool == "max" else "sum")))
-            self._pooled = self._accumulator(partial, positions[:split], width)
+            summing = msgspec.structs.replace(spec, ops=(*before, Op("max" if pool == "max" else "sum")))
+            self._pooled = self._accumulator(summing, positions[:split], width)
             self._unpooled = self._accumulator(spec, positions[split:], width)
 
     def _poolable(self, positions: np.ndarray, certain: bool) -> int:
@@ -161,36 +166,45 @@ class LogprobGroup(TapGroup):
 class AttentionGroup(TapGroup):
     """Taps of attention weights.
 
-    The ranks capture the queries as rows of `[heads * candidate keys]`, and average them. `collect` reshapes
-    the result to `[points, keys, heads]`.
+    The ranks capture the queries as rows of `[heads * candidate keys]`, and average them unless the tap asks
+    for each query. `collect` reshapes the result to `[points, queries * keys, heads]`.
     """
 
     def positions(self, new_tokens: int) -> np.ndarray:
-        keys = super().positions(new_tokens)
-        return keys if len(self._queries(new_tokens)) else keys[:0]
+        return np.tile(super().positions(new_tokens), self._query_rows(new_tokens))
+
+    def row_count(self, new_tokens: int) -> int:
+        return len(super().positions(new_tokens)) * self._query_rows(new_tokens)
 
     def collect(self, positions: np.ndarray, new_tokens: int, logprobs: Sequence[float]) -> torch.Tensor:
-        weights = (
-            self._joined(self._queries(new_tokens)).view(len(self.points), self.bound.point.width, -1).mT
-        )
-        if not self._sums_keys:
-            return weights[:, torch.from_numpy(self._keys.searchsorted(positions))]
-        return weights / (len(positions) if self.bound.ops[0].name == "mean" else 1)
+        queries = self._context.layout.in_engine(self.space, self._queries(new_tokens))
+        weights = self._joined(queries).unflatten(-1, (self.bound.point.width, -1)).mT
+        if self._sums_keys:
+            return weights[:, 0] / (len(positions) if self.bound.ops[0].name == "mean" else 1)
+        keys = self._keys.searchsorted(super().positions(new_tokens))
+        return weights[:, :, torch.from_numpy(keys)].flatten(1, 2)
 
     def _queries(self, new_tokens: int) -> np.ndarray:
         return select(self.bound.tap.queries, self._positions, self.generated(new_tokens))
 
+    def _query_rows(self, new_tokens: int) -> int:
+        """How many rows the result has for each key."""
+        count = len(self._queries(new_tokens))
+        return count if self.bound.tap.each_query else min(count, 1)
+
     def _plan(self) -> None:
         tap, ops, most = self.bound.tap, self.bound.ops, self.generated(self._context.max_new_tokens)
+        in_engine = partial(self._context.layout.in_engine, self.space)
         self._keys, certain = candidates(tap.selections, self._positions, most)
         # A sum over keys commutes with the mean over queries. Keys that were never generated add zero.
         self._sums_keys = certain and ops[:1] in ((Op("sum"),), (Op("mean"),))
         if len(self._keys):
-            spec = CaptureSpec(
-                self.points, b"", (Op("mean"),), keys=self._keys.tobytes(), sums_keys=self._sums_keys
-            )
+            over_queries = () if tap.each_query else (Op("mean"),)
+            keys = in_engine(self._keys).tobytes()
+            spec = CaptureSpec(self.points, b"", over_queries, keys=keys, sums_keys=self._sums_keys)
             width = self.bound.point.width * (1 if self._sums_keys else len(self._keys))
-            self._add_accumulators(spec, [width] * 2, *candidates(tap.queries, self._positions, most))
+            queries, certain = candidates(tap.queries, self._positions, most)
+            self._add_accumulators(spec, [width] * 2, np.sort(in_engine(queries)), certain)
         self.deferred_ops = ops[self._sums_keys :]
 
 

@@ -14,6 +14,7 @@ import torch
 from vlmtap.actors.families.layout import ImageLayout, tiled, unplaced
 from vlmtap.actors.families.regions import WHOLE, Resizing
 from vlmtap.actors.families.table import DecoderTable, Site
+from vlmtap.actors.families.tower_attention import ReadTowerAttention
 from vlmtap.errors import BadRequestError
 from vlmtap.types.request import Embeddings
 from vlmtap.types.settings import FrameSettings
@@ -130,6 +131,10 @@ class VisionFamily(Family):
         "norm2": "layer_norm2",
         "mlp": "mlp",
     }
+    tower_attention: ClassVar[tuple[str, ReadTowerAttention] | None] = None
+    """For `vision.N.attention`: the module in a block whose arguments give it, and how to read them."""
+    splits_tower_heads: ClassVar[bool] = True
+    """Whether vLLM splits the tower's attention heads over tensor-parallel ranks."""
     stacked_inputs: ClassVar[tuple[str, ...]] = ()
     """Inputs that are batched by stacking. The others are concatenated along dimension 0."""
     host_inputs: ClassVar[tuple[str, ...]] = ()
@@ -147,7 +152,7 @@ class VisionFamily(Family):
         return self.config.vision_config.hidden_size
 
     @property
-    def vision_heads(self) -> int | None:
+    def vision_heads(self) -> int:
         return self.config.vision_config.num_attention_heads
 
     @property
@@ -162,6 +167,15 @@ class VisionFamily(Family):
             for part, module in parts.items():
                 paths = tuple(f"{blocks}.{index}{module}" for blocks in stack.spellings)
                 sites[f"vision.{index}{part}"] = Site(paths[0], self.vision_width, paths=paths, editable=True)
+            if self.tower_attention:
+                module, read = self.tower_attention
+                sites[f"vision.{index}.attention"] = Site(
+                    f"{stack.engine}.{index}.{module}",
+                    self.vision_heads,
+                    units=self.vision_heads if self.splits_tower_heads else 1,
+                    head_size=1,
+                    tower_attention=read,
+                )
         projector = Site(
             self.projector.engine, self.text_config.hidden_size, paths=self.projector.spellings, editable=True
         )

@@ -13,6 +13,7 @@ from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.llama import Llama
 from vlmtap.actors.families.regions import WHOLE, Resizing
 from vlmtap.actors.families.table import Site
+from vlmtap.actors.families.tower_attention import from_encoder_attention
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.types.request import Embeddings
 from vlmtap.types.settings import DType
@@ -43,6 +44,7 @@ class Gemma3(VisionFamily):
         "vision_tower.vision_model.encoder.layers",
         ("model.vision_tower.encoder.layers", "model.vision_tower.vision_model.encoder.layers"),
     )
+    tower_attention = ("self_attn.attn", from_encoder_attention)
     stacked_inputs = host_inputs = ("num_patches",)
 
     @property

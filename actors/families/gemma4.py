@@ -10,6 +10,7 @@ from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.gemma3 import Gemma3Decoder
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.table import DecoderTable, Site
+from vlmtap.actors.families.tower_attention import TowerAttention
 from vlmtap.errors import UsageError
 from vlmtap.types.request import Embeddings
 
@@ -47,6 +48,26 @@ class Gemma4Decoder(Gemma3Decoder):
         return index >= self.config.num_hidden_layers - self.config.num_kv_shared_layers
 
 
+def _read_tower_attention(
+    module: Any,
+    hidden_states: torch.Tensor,
+    position_embeddings: Sequence[torch.Tensor],
+    position_ids: torch.Tensor,
+    **_: object,
+) -> TowerAttention:
+    """Project the rows once more, since this tower passes its rotated queries and keys to no module."""
+    from transformers.models.gemma4.modeling_gemma4 import apply_multidimensional_rope
+
+    cos, sin = position_embeddings
+    queries, keys = (
+        apply_multidimensional_rope(
+            norm(project(hidden_states).unflatten(-1, (-1, module.head_dim))), cos, sin, position_ids
+        )
+        for project, norm in ((module.q_proj, module.q_norm), (module.k_proj, module.k_norm))
+    )
+    return TowerAttention.of_tiles(queries, keys, module.scaling)
+
+
 class Gemma4(VisionFamily):
     architectures: ClassVar[tuple[str, ...]] = ("Gemma4ForConditionalGeneration",)
     tower_blocks = Paths("vision_tower.encoder.layers", ("model.vision_tower.encoder.layers",))
@@ -63,10 +84,8 @@ class Gemma4(VisionFamily):
         # vLLM sizes its memory by this setting, which transformers' config lacks.
         "hf_overrides": {"vision_config": {"default_output_length": 280}},
     }
-
-    @property
-    def vision_heads(self) -> None:
-        """vLLM does not split this tower over ranks."""
+    tower_attention = ("self_attn", _read_tower_attention)
+    splits_tower_heads = False
 
     @property
     def two_way_blocks(self) -> Sequence[int]:

@@ -10,8 +10,19 @@ import torch
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.regions import WHOLE, Resizing, grid_regions
+from vlmtap.actors.families.tower_attention import TowerAttention
 from vlmtap.errors import BadRequestError
 from vlmtap.types.request import Embeddings, StoredEmbeddings
+
+
+def _read_tower_attention(
+    module: Any, hidden_states: torch.Tensor, attention_mask: torch.Tensor | None = None, **_: object
+) -> TowerAttention:
+    """Project the rows once more, since this tower passes its queries and keys to no module."""
+    projected = module.qkv_proj(hidden_states)[0]
+    queries, keys, _values = projected.unflatten(-1, (3, -1, module.head_dim)).unbind(2)
+    key_bias = None if attention_mask is None else attention_mask.flatten()
+    return TowerAttention.of_tiles(queries, keys, module.scale, key_bias)
 
 
 class Idefics3(VisionFamily):
@@ -23,6 +34,7 @@ class Idefics3(VisionFamily):
     tower_blocks = Paths("model.vision_model.encoder.layers", ("vision_model.encoder.layers",))
     projector = Paths("model.connector", ("connector",))
     stacked_inputs = host_inputs = ("num_patches",)
+    tower_attention = ("self_attn", _read_tower_attention)
     takes_video = True
 
     def split(self, processor: Any, batch: Any, texts: list[str]) -> list[ImageInput]:

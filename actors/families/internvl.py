@@ -9,6 +9,7 @@ import torch
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.regions import WHOLE, Resizing, grid_regions
+from vlmtap.actors.families.tower_attention import from_encoder_attention
 from vlmtap.errors import UsageError
 from vlmtap.types.request import Embeddings
 from vlmtap.types.settings import FrameSettings
@@ -25,10 +26,8 @@ class InternVL(VisionFamily):
     stacked_inputs = host_inputs = ("image_num_patches", "image_token_id")
     takes_video = True
     default_framing = FrameSettings(frames=8)  # as in its authors' README
-
-    @property
-    def vision_heads(self) -> None:
-        """vLLM does not split this tower's attention over ranks."""
+    tower_attention = ("attention.attn", from_encoder_attention)
+    splits_tower_heads = False
 
     def check(self, tensor_parallel: int) -> None:
         if (self.config.vision_feature_layer, self.config.vision_feature_select_strategy) != (-1, "default"):

@@ -8,6 +8,7 @@ import torch
 from vlmtap.actors.families.base import FEATURES_INPUT, ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.regions import WHOLE, Resizing, centred, padded_to_square
+from vlmtap.actors.families.tower_attention import from_encoder_attention
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.types.request import Embeddings
 
@@ -24,6 +25,7 @@ class Llava(VisionFamily):
             "vision_tower.encoder.layers",
         ),
     )
+    tower_attention = ("self_attn.attn", from_encoder_attention)
 
     @property
     def side(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
 from vlmtap.actors.families.table import Site
+from vlmtap.actors.families.tower_attention import from_encoder_attention
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.types.request import Embeddings
 
@@ -19,6 +20,7 @@ class Mistral3(VisionFamily):
         "norm2": "ffn_norm",
         "mlp": "feed_forward",
     }
+    tower_attention = ("attention.attn", from_encoder_attention)
     stacked_inputs = ("pixel_values",)
     # A repository may hold Mistral's own format too, which vLLM would prefer.
     engine_args: ClassVar[dict[str, Any]] = dict.fromkeys(

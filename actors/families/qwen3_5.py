@@ -20,7 +20,8 @@ class Qwen35Decoder(Llama):
     def block(self, index: int) -> dict[str, Site]:
         sites = super().block(index)
         if self.config.layer_types[index] == "full_attention":
-            return sites | {"q": replace(sites["q"], width=2 * sites["q"].width)}  # Each head has a gate.
+            gated = replace(sites["q"], width=2 * sites["q"].width, head_size=2 * self.head_size)
+            return sites | {"q": gated}  # Each head's query is followed by its gate.
         kept = {part: site for part, site in sites.items() if not str(site.module).startswith("self_attn")}
         paths = ("linear_attn", "linear_attn.out_proj")
         return {"attn": replace(sites["attn"], module="linear_attn", paths=paths)} | kept

@@ -8,6 +8,7 @@ import torch
 
 from vlmtap.actors.families.base import ImageInput, Paths, VisionFamily
 from vlmtap.actors.families.layout import ImageLayout, tiled
+from vlmtap.actors.families.tower_attention import from_encoder_attention
 from vlmtap.errors import BadRequestError
 from vlmtap.types.request import Embeddings
 from vlmtap.types.settings import FrameSettings
@@ -19,6 +20,7 @@ class Qwen2VL(VisionFamily):
     projector = Paths("visual.merger", ("model.visual.merger",))
     block_parts: ClassVar[dict[str, str]] = {part: part for part in ("norm1", "attn", "norm2", "mlp")}
     stacked_inputs = host_inputs = ("image_grid_thw",)
+    tower_attention = ("attn.attn", from_encoder_attention)
     takes_video = True
     default_framing = FrameSettings(fps=2)  # as in qwen-vl-utils
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from vlmtap.actors.families.tower_attention import ReadTowerAttention
 from vlmtap.types.settings import DType
 
 Terms = Sequence[torch.Tensor]
@@ -64,6 +65,10 @@ class Site:
     """
     skips_hooks: bool = False
     """Whether the model calls `module.forward` directly, which bypasses forward hooks."""
+    head_size: int | None = None
+    """If the point's columns are attention heads side by side, the number of columns that each head has."""
+    tower_attention: ReadTowerAttention | None = None
+    """For a tower's attention weights, gets the queries and keys from a call of `module`."""
 
     def under(self, parent: str) -> "Site":
         def joined(paths: tuple[str, ...]) -> tuple[str, ...]:

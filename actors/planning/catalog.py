@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vlmtap.actors.checkpoints.checkpoint import Pooler
 from vlmtap.actors.families import Family, VisionFamily
+from vlmtap.actors.families.table import Site
 from vlmtap.taps.shapes import HeadShape, OpSizes
 from vlmtap.types.catalog import LOGPROB, Catalog, Point
 from vlmtap.types.recipe import EMBEDDING, SCORE
@@ -68,18 +69,25 @@ def with_recipe(catalog: Catalog, pooler: Pooler, family: Family) -> Catalog:
 
 def refuse_attention(catalog: Catalog) -> None:
     """Remove the attention points, for an engine whose KV cache is quantised."""
-    for name in [name for name, point in catalog.points.items() if point.is_attention]:
+    for name in [name for name, point in catalog.points.items() if point.is_attention and point.per_token]:
         del catalog.points[name]
     catalog.refusals[r"layer\.\d+\.attention"] = (
         "attention weights need keys that are not rounded; drop kv_cache_dtype"
     )
 
 
+def _point(name: str, site: Site, per_token: bool) -> Point:
+    width, head_size = site.width, site.head_size
+    if site.attends:  # Its site reads the queries, which become one weight for each head.
+        width, head_size = site.units, 1
+    return Point(name, width, per_token, site.listed, site.editable, site.units, head_size)
+
+
 def _add_tower(catalog: Catalog, family: VisionFamily) -> None:
     stacks = ["vision", *family.tower_blocks.spellings]
     catalog.block_counts.update(dict.fromkeys(stacks, family.vision_blocks))
     for name, site in family.tower_sites().items():
-        catalog.points[name] = Point(name, site.width, per_token=False, editable=site.editable)
+        catalog.points[name] = _point(name, site, per_token=False)
         catalog.aliases.update(dict.fromkeys(site.paths, name))
 
 
@@ -96,9 +104,7 @@ def _add_decoder(catalog: Catalog, family: Family) -> None:
     else:
         _refuse_missing_parts(catalog, family)
     for name, site in family.table.sites().items():
-        catalog.points[name] = Point(
-            name, site.units if site.attends else site.width, True, site.listed, site.editable, site.units
-        )
+        catalog.points[name] = _point(name, site, per_token=True)
         for root in roots:
             for path in site.paths:
                 catalog.aliases.setdefault(f"{root}.{path}".removesuffix("."), name)

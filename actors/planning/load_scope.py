@@ -28,7 +28,7 @@ class LoadScope:
     edit_slots: dict[str, int] = field(default_factory=dict)
     """For each point, how many edits one request can make in the compiled graph."""
     patches: int = 0
-    """How many of one request's edits may set each row to a different vector. See `EditCapacity`."""
+    """How many of one request's edits may have a different vector for each row. See `EditCapacity`."""
     whole_logits: bool = True
     """Whether a tap may need the logits of the whole vocabulary."""
 
@@ -44,13 +44,19 @@ def choose_load_scope(
     settings: EngineSettings,
     taps: Sequence[BoundTap] | None,
     edits: Sequence[BoundEdit],
+    tensors: Tensors,
     generate: bool,
     gpu: bool,
 ) -> LoadScope:
     """Return the smallest scope that serves these taps and edits. If `taps` is None, it serves any tap."""
     every_block, known = family.text_config.num_hidden_layers, family.table.known
     can_compile = taps is not None and known
-    compiled = not settings.engine_args.get("enforce_eager", not (gpu and can_compile))
+    eager_edit = next((one.edit for one in edits if one.needs_eager_decoder(tensors)), None)
+    compiled = not settings.engine_args.get("enforce_eager", not (gpu and can_compile and not eager_edit))
+    if compiled and eager_edit:
+        raise UsageError(
+            f"a compiled decoder cannot make the edit '{eager_edit}'; drop the engine argument enforce_eager"
+        )
     if compiled and not can_compile:
         raise UsageError(
             "a compiled engine captures only the points that it was started with; declare them with --tap"
@@ -87,7 +93,9 @@ def with_edit_capacity(
     if load_scope.compiled_points is None:
         return load_scope
     room = EditCapacity.needed_by(edits, tensors)
-    slots = {point: 1 for point in load_scope.compiled_points if spare and catalog.points[point].editable}
+    tapped = [catalog.points[name] for name in load_scope.compiled_points]
+    # A spare slot at `mlp_act` would take several times the memory of one in the residual stream.
+    slots = {point.name: 1 for point in tapped if spare and point.editable and point.units == 1}
     return replace(load_scope, edit_slots=slots | room.slots, patches=max(room.patches, bool(slots)))
 
 

@@ -122,7 +122,7 @@ def plan_engine(
         source, needs_head=bound is not None and (generate or any(tap.reads_head for tap in bound))
     )
     edits = catalog.bind_edits(edit_settings.edits, edit_settings.tensors)
-    load_scope = choose_load_scope(family, settings, bound, edits, generate, gpu)
+    load_scope = choose_load_scope(family, settings, bound, edits, edit_settings.tensors, generate, gpu)
     load_scope = with_edit_capacity(load_scope, catalog, edits, edit_settings.tensors, open_to_edits)
     catalog = restrict_catalog(catalog, load_scope)
 
@@ -204,7 +204,7 @@ def _check_ranks(family: Family, settings: EngineSettings) -> None:
         raise UsageError(f"{settings.model} is not a language model with a transformer decoder")
     heads = text.num_attention_heads
     shared = sorted({family.table.key_shape(index)[0] for index in range(text.num_hidden_layers)})
-    tower = family.vision_heads if isinstance(family, VisionFamily) else None
+    tower = family.vision_heads if isinstance(family, VisionFamily) and family.splits_tower_heads else None
     valid = [
         count
         for count in range(1, heads + 1)

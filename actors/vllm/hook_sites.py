@@ -1,17 +1,19 @@
 """Finds the sites of a point table in vLLM's modules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import nn
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vlmtap.actors.families.table import Site, Terms, first
 from vlmtap.actors.worker.hooks import HookSite
 from vlmtap.actors.worker.tracker import ColumnShard
 from vlmtap.errors import UsageError
+from vlmtap.patching import set_existing
 
 _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f")
 
@@ -50,7 +52,17 @@ def find_hook_sites(root: object, sites: dict[str, Site], rank: int, ranks: int)
             read = partial(_fused_part, list(module.output_partition_sizes), site.fused)
         column_shard = ColumnShard(shard, shards, reports=not copy)
         manner = site.reads_input, column_shard, site.editable, site.attends, site.skips_hooks
-        yield HookSite(point, module, site.width // shards, read, *manner)
+        yield HookSite(point, module, site.width // shards, read, *manner, site.tower_attention)
+
+
+def keep_inputs_unquantised(hook_sites: Iterable[HookSite]) -> None:
+    """Make each linear layer whose input is a point quantise that input itself.
+
+    In an FP8 model, the kernel before it would otherwise do so, and the hook would see only the 8 bits.
+    """
+    for hook_site in hook_sites:
+        if hook_site.before and isinstance(hook_site.module, LinearBase):
+            set_existing(hook_site.module, "requires_unquantized_input", True)
 
 
 def _is_absent(module: object) -> bool:

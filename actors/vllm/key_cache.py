@@ -1,8 +1,8 @@
-"""Reads keys back from vLLM's KV cache, so that attention weights can be recomputed."""
+"""Reads keys and values back from vLLM's KV cache, so that attention can be recomputed."""
 
 from collections.abc import Callable, Container
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,11 +11,11 @@ from vlmtap.actors.worker.attention import AttentionLayer, BlockTables
 from vlmtap.errors import CaptureError
 
 _Layout = Callable[[torch.Tensor], torch.Tensor]
-"""From cache blocks `[..., block size, 2 * head size]` to their keys, `[..., block size, head size]`."""
+"""From cache blocks `[..., block size, 2 * head size]` to keys or values, `[..., block size, head size]`."""
 
 
 class KeyCache:
-    """Tracks the KV-cache blocks of the requests that tap attention."""
+    """Tracks the KV-cache blocks of the requests that tap or block attention."""
 
     def __init__(self, runner: Any, modules: dict[str, Any], two_way: Container[str] = ()) -> None:
         """`modules` has vLLM's attention layer for each point."""
@@ -53,10 +53,15 @@ class KeyCache:
         groups = self._runner.kv_cache_config.kv_cache_groups
         number = next(n for n, group in enumerate(groups) if module.layer_name in group.layer_names)
         tables = self._tables(number, groups[number].block_size, blocks.shape[2])
-        keys = partial(_read, _find_layout(module), module)
+        keys = partial(_read, _find_layout(module, "keys"), module)
+        value_layout = cache(partial(_find_layout, module, "values"))  # Only `+block` needs it.
+
+        def values(blocks: torch.Tensor) -> torch.Tensor:
+            return _read(value_layout(), module, blocks)
+
         scoring = kernel.scale, kernel.logits_soft_cap, module.sliding_window, point in self._two_way
         return AttentionLayer(
-            module.num_heads, module.num_kv_heads * module.head_size, keys, tables, *scoring
+            module.num_heads, module.num_kv_heads * module.head_size, keys, tables, *scoring, values
         )
 
     def _make_tables(self, group: int, scheduled_size: int, size: int) -> BlockTables:
@@ -70,19 +75,21 @@ def _read(layout: _Layout, module: Any, blocks: torch.Tensor) -> torch.Tensor:
     return layout(module.kv_cache[blocks]).transpose(1, 2).flatten(2, 3)
 
 
-def _find_layout(module: Any) -> _Layout:
-    """Find out how the attention backend arranges keys within a cache block.
+def _find_layout(module: Any, part: Literal["keys", "values"]) -> _Layout:
+    """Find out how the attention backend arranges keys or values within a cache block.
 
-    Each backend has its own layout, so this has it write numbered keys and looks where they end up.
+    Each backend has its own layout, so this has it write numbered ones and looks where they end up.
     """
     real = module.kv_cache
     heads, rows, size = real.shape[1], real.shape[2], module.head_size
     slots = torch.arange(rows, device=real.device)
 
-    def written(keys: torch.Tensor) -> torch.Tensor:
+    def written(digits: torch.Tensor) -> torch.Tensor:
         block = torch.zeros_like(real[:1])
-        keys = keys.to(real)[:, None].repeat(1, heads, 1)
-        module.impl.do_kv_cache_update(module, keys, torch.zeros_like(keys), block, slots)
+        digits = digits.to(real)[:, None].repeat(1, heads, 1)
+        zeros = torch.zeros_like(digits)
+        keys, values = (digits, zeros) if part == "keys" else (zeros, digits)
+        module.impl.do_kv_cache_update(module, keys, values, block, slots)
         return block[0, -1].long()
 
     numbers = torch.arange(1, rows * size + 1, device=real.device).view(rows, size)
@@ -92,12 +99,13 @@ def _find_layout(module: Any) -> _Layout:
     order = found.flatten().argsort()[-rows * size :].view(rows, size)
     layouts: list[_Layout] = [
         lambda blocks: blocks[..., :size],
+        lambda blocks: blocks[..., size:],
         lambda blocks: blocks.flatten(-2)[..., : rows * size].unflatten(-1, (size, rows)).mT,
         lambda blocks: blocks.flatten(-2)[..., order],
     ]
-    for layout in layouts:  # The first two are views, and so faster.
+    for layout in layouts:  # All but the last are views, and so faster.
         if torch.equal(layout(found), numbers):
             return layout
     raise CaptureError(
-        f"the keys of {type(module.impl).__name__} cannot be read back; choose another backend"
+        f"the {part} of {type(module.impl).__name__} cannot be read back; choose another backend"
     )

@@ -18,7 +18,7 @@ from vllm.platforms import current_platform
 from vlmtap.actors import pixel_buffer
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.planning.load_scope import LoadScope
-from vlmtap.actors.protocol import DeferredOps, RankReport
+from vlmtap.actors.protocol import BlockSpec, DeferredOps, RankReport
 from vlmtap.actors.vllm import early_exit, hook_sites, models
 from vlmtap.actors.vllm.encoder import wrap_encoder
 from vlmtap.actors.vllm.internals import check_internals
@@ -104,7 +104,8 @@ class CaptureWorker(Worker):
                 self._keys[request.req_id] = capture_plan.key
                 self._recorder.open(capture_plan)
                 self._last_block.open(capture_plan)
-                if any(spec.keys is not None for spec in capture_plan.specs):
+                blocks = any(isinstance(change, BlockSpec) for change in capture_plan.changes)
+                if blocks or any(spec.keys is not None for spec in capture_plan.specs):
                     self._key_cache.open(capture_plan.key, request.block_ids)
         self._key_cache.follow(scheduler_output.scheduled_cached_reqs, self._keys)
         self._counts["preemptions"] += len(scheduler_output.preempted_req_ids or ())
@@ -175,7 +176,7 @@ class CaptureWorker(Worker):
         overlapped = self.scheduler_config.async_scheduling
         return {
             **self._counts,
-            "held": sum(len(holder) for holder in holders) + len(self._last_block),
+            "held": sum(map(len, (*holders, self._recorder.knockout, self._last_block))),
             "rows_saved": self._last_block.rows_saved,
             "async_scheduling": overlapped,
             "decoder_blocks": len(self.get_kv_cache_layer_configs()),
@@ -203,7 +204,7 @@ class CaptureWorker(Worker):
         rank, ranks = get_tensor_model_parallel_rank(), self.parallel_config.tensor_parallel_size
         load_scope, runner, config = self._load_scope, self.model_runner, self.vllm_config
         in_decoder = list(hook_sites.find_hook_sites(decoder, family.table.sites(), rank, ranks))
-        eager, compiled, slots = list(in_decoder), [], None
+        eager, compiled, in_slots, slots = list(in_decoder), [], [], None
         if load_scope.compiled_points is not None:
             eager, compiled = (
                 [],
@@ -211,9 +212,11 @@ class CaptureWorker(Worker):
             )
             tokens = runner.max_num_tokens
             recipes = load_scope.patches * tokens + sum(load_scope.edit_slots.values()) * runner.max_num_reqs
-            slots = EditSlots(
-                load_scope.edit_slots, tokens, recipes, family.text_config.hidden_size, self.device
-            )
+            in_slots = [hook_site for hook_site in in_decoder if hook_site.point in load_scope.edit_slots]
+            # The pipeline stages each hold only some of the points.
+            counts = {hook_site.point: load_scope.edit_slots[hook_site.point] for hook_site in in_slots}
+            widest = max((hook_site.width for hook_site in in_slots), default=0)
+            slots = EditSlots(counts, tokens, recipes, widest, self.device)
         column_shards = {}
         if isinstance(family, VisionFamily) and get_pp_group().is_first_rank:
             sites = {name: site for name, site in family.tower_sites().items() if load_scope.reaches(name)}
@@ -229,10 +232,14 @@ class CaptureWorker(Worker):
         attending = {hook_site.point: hook_site.module for hook_site in in_decoder if hook_site.attends}
         two_way = {f"layer.{index}.attention" for index in family.two_way_blocks} & attending.keys()
         self._key_cache = KeyCache(runner, attending, two_way)
+        editable = [hook_site for hook_site in eager + in_slots if hook_site.editable]
         editor = Editor(
-            {hook_site.point: hook_site.width for hook_site in eager + in_decoder if hook_site.editable},
+            {hook_site.point: hook_site.width for hook_site in editable},
             slots,
+            {hook_site.point: hook_site.column_shard for hook_site in editable},
+            self._operations,
         )
+        hook_sites.keep_inputs_unquantised(eager + compiled + in_slots)
         self._recorder = Recorder(
             column_shards, self._sender.send, self._operations, editor, self._key_cache.layer
         )
@@ -240,9 +247,11 @@ class CaptureWorker(Worker):
         for hook_site in eager:
             if hook_site.editable:
                 hooks.attach_editor(hook_site, editor)
+            if hook_site.attends:
+                hooks.attach_knockout(hook_site, self._recorder.knockout)
             hooks.attach(hook_site, self._recorder)
-        for hook_site in in_decoder:
-            if slots is not None and hook_site.point in slots.choices:
+        if slots is not None:
+            for hook_site in in_slots:
                 hooks.attach_slots(hook_site, slots)
         for hook_site in compiled:
             hooks.attach_in_graph(hook_site, self._buffers.add(hook_site.point, hook_site.width))

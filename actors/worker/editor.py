@@ -1,32 +1,45 @@
 """Applies edits during the forward pass.
 
-Rows are chosen by position alone, so a row that is recomputed after preemption is edited again. An edit is
-encoded as a *recipe*: one float32 row that holds its vector, then the factors `scale`, `add` and `ablate` of
-its `EditSpec`.
+Rows are chosen by position alone, so a row that is recomputed after preemption is edited again. An `EditSpec`
+is encoded as a *recipe*: one float32 row that holds its factors `scale`, `add` and `ablate`, then its vector.
+The vector has NaN in each column that the edit leaves alone.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 
 from vlmtap.actors.families.table import Terms
-from vlmtap.actors.protocol import CaptureFailure, CapturePlan, Space, space_of
+from vlmtap.actors.protocol import (
+    BlockSpec,
+    CaptureFailure,
+    CapturePlan,
+    ClampSpec,
+    EditSpec,
+    Space,
+    SubspaceSpec,
+    space_of,
+)
 from vlmtap.actors.worker.device import rows_at_once, upload
-from vlmtap.actors.worker.tracker import BatchSegment, RowCounter
+from vlmtap.actors.worker.operations import Operations
+from vlmtap.actors.worker.tracker import BatchSegment, ColumnShard, RowCounter
 
 _FACTORS = 3
-"""The number of factors at the end of a recipe."""
+"""The number of factors at the start of a recipe."""
 
 
 def apply_recipes(rows: torch.Tensor, recipes: torch.Tensor) -> torch.Tensor:
-    """Apply recipes `[rows, width + 3]` to rows `[rows, width]`. The arithmetic is in float32."""
-    vectors, (scale, add, ablate) = recipes[:, :-_FACTORS], recipes[:, -_FACTORS:].split(1, dim=1)
-    wide = rows.float()
-    along = (wide * vectors).sum(1, keepdim=True)
-    return (scale * wide + vectors * (add - ablate * along)).to(rows.dtype)
+    """Apply recipes `[rows, 3 + width or more]` to rows `[rows, width]`. The arithmetic is in float32."""
+    scale, add, ablate = recipes[:, :_FACTORS].split(1, dim=1)
+    vectors, wide = recipes[:, _FACTORS : _FACTORS + rows.shape[1]], rows.float()
+    left_alone = vectors.isnan()
+    along = torch.where(left_alone, 0, wide * vectors).sum(1, keepdim=True)
+    return torch.where(left_alone, rows, (scale * wide + vectors * (add - ablate * along)).to(rows.dtype))
 
 
 def change_in_graph(terms: Terms, recipes: torch.Tensor, choices: torch.Tensor) -> None:
@@ -72,7 +85,7 @@ class EditSlots:
     """The static tensors from which a compiled graph reads each step's edits.
 
     A point has one slot for each edit that a single request may make there. `change_in_graph` describes the
-    tensors.
+    tensors. `width` is that of the widest point.
     """
 
     def __init__(
@@ -95,21 +108,50 @@ class EditSlots:
             for slot, one in edits.by_slot.items():
                 rows, picks, recipes = one.joined()
                 choices[slot, rows] = start + picks
-                self.recipes[start : (start := start + len(recipes))] = upload(recipes, device)
+                self.recipes[start : start + len(recipes), : recipes.shape[1]] = upload(recipes, device)
+                start += len(recipes)
             self.choices[point].copy_(upload(choices, device))
             self._used.append(point)
 
 
 @dataclass(frozen=True)
+class _Recipes:
+    """The arithmetic of one `EditSpec`, on this rank's columns."""
+
+    factors: tuple[float, float, float]
+    vectors: np.ndarray
+    """`[1, columns]` or `[positions, columns]`."""
+    columns: np.ndarray | slice
+    width: int
+
+    def of(self, first: int, count: int) -> np.ndarray:
+        """Return the recipes for `count` of the edit's positions, or the one that all of them share."""
+        vectors = self.vectors if len(self.vectors) == 1 else self.vectors[first : first + count]
+        recipes = np.full((len(vectors), _FACTORS + self.width), np.nan, np.float32)
+        recipes[:, :_FACTORS] = self.factors
+        recipes[:, _FACTORS:][:, self.columns] = vectors
+        return recipes
+
+
+@dataclass(frozen=True)
+class _WholeRowChange:
+    """A change that reads all of a row's columns, as a `SubspaceSpec` and a `ClampSpec` do."""
+
+    apply: Callable[[torch.Tensor], torch.Tensor]
+    """Maps float32 `[rows, whole width]` to their new values."""
+    widest: int
+    """The most values that it holds for one row."""
+
+
+@dataclass(frozen=True)
 class _Edit:
-    """One decoded `EditSpec`."""
+    """One decoded spec."""
 
     point: str
     slot: int
     """How many of the request's edits of this point come before it."""
     positions: np.ndarray
-    vectors: np.ndarray
-    factors: tuple[float, float, float]
+    change: _Recipes | _WholeRowChange
 
 
 @dataclass
@@ -120,14 +162,18 @@ class _SlotEdits:
     picks: list[np.ndarray] = field(default_factory=list)
     recipes: list[np.ndarray] = field(default_factory=list)
     count: int = 0
+    whole_row_changes: list[tuple[np.ndarray, _WholeRowChange]] = field(default_factory=list)
+    """Each with its rows in the batch. A compiled decoder is never given one."""
 
-    def add(self, change: _Edit, first: int, rows: np.ndarray) -> None:
-        vectors = change.vectors if len(change.vectors) == 1 else change.vectors[first : first + len(rows)]
-        factors = np.tile(np.array(change.factors, np.float32), (len(vectors), 1))
+    def add(self, change: _Recipes | _WholeRowChange, first: int, rows: np.ndarray) -> None:
+        if isinstance(change, _WholeRowChange):
+            self.whole_row_changes.append((rows, change))
+            return
+        recipes = change.of(first, len(rows))
         self.rows.append(rows)
-        self.picks.append(self.count + np.arange(len(rows)) % len(vectors))
-        self.recipes.append(np.hstack([vectors, factors]))
-        self.count += len(vectors)
+        self.picks.append(self.count + np.arange(len(rows)) % len(recipes))
+        self.recipes.append(recipes)
+        self.count += len(recipes)
 
     def joined(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the batch rows to edit, each row's index into the recipes, and the recipes."""
@@ -135,87 +181,35 @@ class _SlotEdits:
 
 
 @dataclass
-class _PointEdits(RowCounter):
-    """The edits to make at one point in the current batch, by slot, and the keys of their requests."""
+class PendingEdits(RowCounter):
+    """The keys of the requests that edit one point in the current batch, and why that failed, if it did."""
 
-    by_slot: dict[int, _SlotEdits] = field(default_factory=lambda: defaultdict(_SlotEdits))
     keys: set[int] = field(default_factory=set)
     failure: str | None = None
 
 
-class Editor:
-    """Holds the edits of the running requests, and applies them when a hook calls `change`."""
+@dataclass
+class _PointEdits(PendingEdits):
+    """The edits to make at one point in the current batch, by slot."""
 
-    def __init__(self, widths: dict[str, int] | None = None, slots: EditSlots | None = None) -> None:
-        """`widths` holds the points that this rank can edit. A compiled decoder is edited through `slots`."""
-        self._widths, self._slots = widths or {}, slots
-        self._edits: dict[int, dict[Space, list[_Edit]]] = {}
-        self._active: dict[str, _PointEdits] = {}
+    by_slot: dict[int, _SlotEdits] = field(default_factory=lambda: defaultdict(_SlotEdits))
 
-    def __len__(self) -> int:
-        return len(self._edits)
 
-    def open(self, capture_plan: CapturePlan) -> None:
-        changes: dict[Space, list[_Edit]] = defaultdict(list)
-        earlier: Counter[str] = Counter()
-        for change in capture_plan.changes:
-            if (point := change.point) in self._widths:
-                positions = np.frombuffer(capture_plan.blobs[change.rows], np.int64)
-                vectors = np.frombuffer(capture_plan.blobs[change.vectors], np.float32).reshape(
-                    -1, self._widths[point]
-                )
-                factors = change.scale, change.add, change.ablate
-                changes[space_of(point)].append(_Edit(point, earlier[point], positions, vectors, factors))
-                earlier[point] += 1
-        if changes:
-            self._edits[capture_plan.key] = changes
+_Pending = TypeVar("_Pending", bound=PendingEdits)
 
-    def close(self, key: int) -> None:
-        self._edits.pop(key, None)
 
-    def expect(self, space: Space, segments: Sequence[BatchSegment]) -> None:
-        """Work out which rows of the next batch to edit."""
-        expected, active = sum(segment.count for segment in segments), {}
-        for segment in segments:
-            for change in self._edits.get(segment.key, {}).get(space, ()):
-                first, stop = change.positions.searchsorted(
-                    [segment.position, segment.position + segment.count]
-                )
-                if first < stop:
-                    if change.point not in active:
-                        active[change.point] = _PointEdits(expected, per_token=space == "tokens")
-                    rows = change.positions[first:stop] + (segment.offset - segment.position)
-                    active[change.point].by_slot[change.slot].add(change, first, rows)
-                    active[change.point].keys.add(segment.key)
-        if space == "tokens" and self._slots is not None:
-            self._slots.fill(active)
-        else:
-            self._active |= active
+class ActiveEdits(Generic[_Pending]):
+    """Keeps track of the points that the current batch edits, and checks that their hooks ran."""
+
+    def __init__(self) -> None:
+        self._active: dict[str, _Pending] = {}
 
     def is_active(self, point: str) -> bool:
         return point in self._active
 
-    def change(self, point: str, *terms: torch.Tensor) -> None:
-        """Edit the sum of `terms` in place.
-
-        An edited value goes into the last term, and zero into the other.
-        """
-        active = self._active[point]
-        flat = [term.view(-1, term.shape[-1]) for term in terms]
-        (count, width), device = flat[0].shape, flat[0].device
-        for _, one in sorted(active.by_slot.items()):
-            rows, picks, recipes = one.joined()
-            here = np.flatnonzero((rows >= active.seen) & (rows < active.seen + count))
-            for start in range(0, len(here), at_once := rows_at_once(width)):
-                places = here[start : start + at_once]
-                used, choices = np.unique(picks[places], return_inverse=True)
-                index = upload(rows[places] - active.seen, device)
-                taken = [term[index] for term in flat]
-                old = _summed(taken)
-                new = apply_recipes(old, upload(recipes[used], device)[upload(choices, device)])
-                for term, values in zip(flat, _as_terms(taken, old, new), strict=True):
-                    term[index] = values
-        active.saw(count)
+    def is_collective(self, point: str) -> bool:
+        """Whether the ranks edit this point together, so that none of them can give up alone."""
+        return False
 
     def fail(self, cause: str, point: str) -> None:
         self._active[point].failure = cause
@@ -234,3 +228,134 @@ class Editor:
             if cause
             for key in ended[point].keys
         ]
+
+
+class Editor(ActiveEdits[_PointEdits]):
+    """Holds the running requests' edits of rows, and applies them when a hook calls `change`."""
+
+    def __init__(
+        self,
+        widths: dict[str, int] | None = None,
+        slots: EditSlots | None = None,
+        column_shards: Mapping[str, ColumnShard] | None = None,
+        operations: Operations | None = None,
+    ) -> None:
+        """`widths` has the points that this rank can edit, each with the number of columns that it holds.
+
+        A compiled decoder is edited through `slots`.
+        """
+        super().__init__()
+        self._widths, self._slots, self._operations = widths or {}, slots, operations or Operations()
+        self._column_shards = dict.fromkeys(self._widths, ColumnShard()) | dict(column_shards or {})
+        self._edits: dict[int, dict[Space, list[_Edit]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._edits)
+
+    def open(self, capture_plan: CapturePlan) -> None:
+        edits: dict[Space, list[_Edit]] = defaultdict(list)
+        earlier: Counter[str] = Counter()
+        for spec in capture_plan.changes:
+            if (point := spec.point) in self._widths and not isinstance(spec, BlockSpec):
+                positions = np.frombuffer(capture_plan.blobs[spec.rows], np.int64)
+                change = self._decode(spec, capture_plan.blobs)
+                edits[space_of(point)].append(_Edit(point, earlier[point], positions, change))
+                earlier[point] += 1
+        if edits:
+            self._edits[capture_plan.key] = edits
+
+    def close(self, key: int) -> None:
+        self._edits.pop(key, None)
+
+    def expect(self, space: Space, segments: Sequence[BatchSegment]) -> None:
+        """Work out which rows of the next batch to edit."""
+        expected, active = sum(segment.count for segment in segments), {}
+        for segment in segments:
+            for edit in self._edits.get(segment.key, {}).get(space, ()):
+                first, stop = edit.positions.searchsorted(
+                    [segment.position, segment.position + segment.count]
+                )
+                if first < stop:
+                    if edit.point not in active:
+                        active[edit.point] = _PointEdits(expected, per_token=space == "tokens")
+                    rows = edit.positions[first:stop] + (segment.offset - segment.position)
+                    active[edit.point].by_slot[edit.slot].add(edit.change, first, rows)
+                    active[edit.point].keys.add(segment.key)
+        if space == "tokens" and self._slots is not None:
+            self._slots.fill(active)
+        else:
+            self._active |= active
+
+    def is_collective(self, point: str) -> bool:
+        gathers = any(one.whole_row_changes for one in self._active[point].by_slot.values())
+        return gathers and self._column_shards[point].shards > 1
+
+    def change(self, point: str, *terms: torch.Tensor) -> None:
+        """Edit the sum of `terms` in place.
+
+        An edited value goes into the last term, and zero into the other.
+        """
+        active = self._active[point]
+        flat = [term.view(-1, term.shape[-1]) for term in terms]
+        count, width = flat[0].shape
+
+        def in_this_call(rows: np.ndarray, widest: int) -> list[np.ndarray]:
+            """Return the indices of the `rows` that the terms hold, in chunks."""
+            here = np.flatnonzero((rows >= active.seen) & (rows < active.seen + count))
+            at_once = rows_at_once(widest)
+            return [here[start : start + at_once] for start in range(0, len(here), at_once)]
+
+        for _, one in sorted(active.by_slot.items()):
+            if one.recipes:
+                rows, picks, recipes = one.joined()
+                for places in in_this_call(rows, width):
+                    _rewrite(flat, rows[places] - active.seen, partial(_follow, recipes, picks[places]))
+            for rows, change in one.whole_row_changes:
+                for places in in_this_call(rows, change.widest):
+                    _rewrite(flat, rows[places] - active.seen, partial(self._on_whole_rows, point, change))
+        active.saw(count)
+
+    def _decode(
+        self, spec: EditSpec | SubspaceSpec | ClampSpec, blobs: Sequence[bytes]
+    ) -> _Recipes | _WholeRowChange:
+        width, column_shard = self._widths[spec.point], self._column_shards[spec.point]
+        whole, start = width * column_shard.shards, width * column_shard.shard
+        if isinstance(spec, ClampSpec):
+            head = self._operations.heads[spec.head]
+            widest = max(whole, len(head.weight) if head.top else 1)
+            return _WholeRowChange(partial(head.clamp, latent=spec.latent, value=spec.value), widest)
+        if isinstance(spec, SubspaceSpec):
+            basis = np.frombuffer(blobs[spec.basis], np.float32).reshape(-1, whole)
+            return _WholeRowChange(partial(_without_subspace, basis), whole)
+        factors, values = (spec.scale, spec.add, spec.ablate), np.frombuffer(blobs[spec.vectors], np.float32)
+        if spec.columns is None:
+            return _Recipes(factors, values.reshape(-1, whole)[:, start : start + width], slice(None), width)
+        columns = np.frombuffer(blobs[spec.columns], np.int64) - start
+        held = (columns >= 0) & (columns < width)
+        return _Recipes(factors, values.reshape(-1, len(columns))[:, held], columns[held], width)
+
+    def _on_whole_rows(self, point: str, change: _WholeRowChange, rows: torch.Tensor) -> torch.Tensor:
+        """Gather the ranks' columns if the point is split, apply the change, and keep this rank's columns."""
+        column_shard = self._column_shards[point]
+        whole = self._operations.join(rows.float()) if column_shard.shards > 1 else rows.float()
+        return change.apply(whole).chunk(column_shard.shards, dim=1)[column_shard.shard].to(rows.dtype)
+
+
+def _rewrite(terms: Terms, rows: np.ndarray, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Replace those rows of the sum of `terms` with what `change` makes of them."""
+    index = upload(rows, terms[0].device)
+    taken = [term[index] for term in terms]
+    old = _summed(taken)
+    for term, values in zip(terms, _as_terms(taken, old, change(old)), strict=True):
+        term[index] = values
+
+
+def _follow(recipes: np.ndarray, picks: np.ndarray, rows: torch.Tensor) -> torch.Tensor:
+    """Apply to each row the recipe that it picks. A recipe that several rows share is uploaded once."""
+    used, choices = np.unique(picks, return_inverse=True)
+    return apply_recipes(rows, upload(recipes[used], rows.device)[upload(choices, rows.device)])
+
+
+def _without_subspace(basis: np.ndarray, rows: torch.Tensor) -> torch.Tensor:
+    directions = upload(basis.copy(), rows.device)  # torch takes only arrays that can be written.
+    return rows - (rows @ directions.T) @ directions

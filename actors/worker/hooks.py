@@ -1,16 +1,20 @@
 """Installs the forward hooks that connect a loaded model to the recorder and the editor."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from vlmtap.actors.families.table import Terms, stream
+from vlmtap.actors.families.tower_attention import ReadTowerAttention
 from vlmtap.actors.worker.buffers import keep
-from vlmtap.actors.worker.editor import Editor, EditSlots, change_in_graph
+from vlmtap.actors.worker.editor import ActiveEdits, Editor, EditSlots, change_in_graph
+from vlmtap.actors.worker.knockout import Knockout
 from vlmtap.actors.worker.recorder import Recorder
 from vlmtap.actors.worker.tracker import ColumnShard
 
@@ -34,10 +38,19 @@ class HookSite:
     """The rows are attention queries. They are read after the module has run and cached this step's keys."""
     skips_hooks: bool = False
     """The model calls the module's `forward` directly, which bypasses hooks."""
+    tower_attention: ReadTowerAttention | None = None
+    """Set for a tower's attention weights, and used in place of `read`."""
 
 
 def attach(hook_site: HookSite, recorder: Recorder) -> Callable[[], None]:
     """Install a hook that records the point, and return a function that removes it."""
+    if (read := hook_site.tower_attention) is not None:
+
+        def observe_call(module: nn.Module, args: Iterable[object], kwargs: dict[str, object]) -> None:
+            if recorder.is_active(hook_site.point):
+                recorder.observe_tower_attention(hook_site.point, partial(read, module, *args, **kwargs))
+
+        return hook_site.module.register_forward_pre_hook(observe_call, with_kwargs=True).remove
     return _hook(
         hook_site,
         recorder.is_active,
@@ -49,13 +62,33 @@ def attach_editor(hook_site: HookSite, editor: Editor) -> None:
     """Install a hook that edits the point. Call this before `attach`, so that a tap sees the edit."""
 
     def change(values: Any) -> None:
-        try:
+        with _failing_requests(editor, hook_site.point):
             editor.change(hook_site.point, *hook_site.read(values))
-        except Exception as error:
-            logging.getLogger(__name__).exception("editing %s failed", hook_site.point)
-            editor.fail(f"editing {hook_site.point} failed: {error!r}", hook_site.point)
 
     _hook(hook_site, editor.is_active, change)
+
+
+def attach_knockout(hook_site: HookSite, knockout: Knockout) -> None:
+    """Install a hook that applies `+block` to the output of an attention layer."""
+
+    def block(_: object, args: Iterable[object], kwargs: dict[str, object], output: torch.Tensor) -> None:
+        if knockout.is_active(hook_site.point):
+            with _failing_requests(knockout, hook_site.point):
+                knockout.apply(hook_site.point, hook_site.read(_tensors(args, kwargs))[0], output)
+
+    hook_site.module.register_forward_hook(block, with_kwargs=True)
+
+
+@contextmanager
+def _failing_requests(edits: ActiveEdits[Any], point: str) -> Iterator[None]:
+    """Turn an error into a failure of the requests that edit this point, so that the engine goes on."""
+    try:
+        yield
+    except Exception as error:
+        if edits.is_collective(point):
+            raise  # The other ranks would wait for this one for ever.
+        logging.getLogger(__name__).exception("editing %s failed", point)
+        edits.fail(f"editing {point} failed: {error!r}", point)
 
 
 def attach_in_graph(hook_site: HookSite, buffer: torch.Tensor) -> None:

@@ -18,7 +18,7 @@ class LastBlockPruner:
     """Wraps the last MLP. It uses only the capture plans, so that all ranks choose the same rows."""
 
     def __init__(self, inner_points: set[str]) -> None:
-        """`inner_points` are inside that MLP. Their hooks expect every row, so tapping one stops pruning."""
+        """`inner_points` are inside that MLP. Their hooks expect every row, so using one stops pruning."""
         self._inner_points = inner_points
         self._first_captured: dict[int, float] = {}
         self._rows: np.ndarray | None = None
@@ -41,7 +41,8 @@ class LastBlockPruner:
         mlp.forward = forward
 
     def open(self, capture_plan: CapturePlan) -> None:
-        if all(self._inner_points.isdisjoint(spec.points) for spec in capture_plan.specs):
+        used = {point for spec in capture_plan.specs for point in spec.points}
+        if self._inner_points.isdisjoint(used | {change.point for change in capture_plan.changes}):
             self._first_captured[capture_plan.key] = (
                 np.inf if capture_plan.first_token is None else capture_plan.first_token
             )

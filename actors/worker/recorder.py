@@ -4,19 +4,23 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from vlmtap.actors.families.table import Terms
+from vlmtap.actors.families.tower_attention import TowerAttention
 from vlmtap.actors.protocol import CaptureFailure, CapturePlan, RowRange, Space, StepOutput
 from vlmtap.actors.worker import attention
 from vlmtap.actors.worker.device import UploadCache, rows_at_once
 from vlmtap.actors.worker.editor import Editor
+from vlmtap.actors.worker.knockout import Knockout
 from vlmtap.actors.worker.operations import Operations
 from vlmtap.actors.worker.outputs import OutputPacker
 from vlmtap.actors.worker.slice_batch import SliceBatch, SliceChunk
+from vlmtap.actors.worker.tower_attention import tower_weights
 from vlmtap.actors.worker.tracker import BatchSegment, CaptureTracker, ColumnShard, RowCounter, SliceKind
 from vlmtap.taps.parser import Op
 
@@ -54,6 +58,7 @@ class Recorder:
     ) -> None:
         """`column_shards` has an entry for each point that this rank holds."""
         self.tracker, self.editor = CaptureTracker(column_shards), Editor() if editor is None else editor
+        self.knockout = Knockout(column_shards, attention_at)
         self._column_shards, self._send = column_shards, send
         self._operations, self._attention_at = operations or Operations(), attention_at
         self._active: dict[str, _PointCaptures] = {}
@@ -63,10 +68,12 @@ class Recorder:
     def open(self, capture_plan: CapturePlan) -> None:
         self.tracker.open(capture_plan)
         self.editor.open(capture_plan)
+        self.knockout.open(capture_plan)
 
     def close(self, key: int) -> None:
         self.tracker.close(key)
         self.editor.close(key)
+        self.knockout.close(key)
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -85,6 +92,8 @@ class Recorder:
     def expect(self, space: Space, segments: Sequence[BatchSegment]) -> None:
         """Announce the layout of the next batch in `space`, and work out which of its rows to capture."""
         self.editor.expect(space, segments)
+        if space == "tokens":
+            self.knockout.expect(segments)
         step_slices, failures = self.tracker.take_slices(space, segments)
         self._packer.fail(failures)
         expected = sum(segment.count for segment in segments)
@@ -109,13 +118,19 @@ class Recorder:
 
     def observe(self, point: str, read: Callable[[Any], Terms], values: object) -> None:
         """Record `read(values)`. An error fails the requests that tap this point, and the engine goes on."""
-        try:
+        with self._failing_requests(point):
             self.record(point, *read(values))
-        except Exception as error:
-            if any(batch.kind.collective for batch in self._active[point].batches):
-                raise  # The other ranks would wait for this one for ever.
-            logging.getLogger(__name__).exception("capturing %s failed", point)
-            self.fail(f"capturing {point} failed: {error!r}", point)
+
+    def observe_tower_attention(self, point: str, read: Callable[[], TowerAttention]) -> None:
+        """Like `observe`, for the attention weights of one call of a tower block."""
+        with self._failing_requests(point):
+            active, call = self._active[point], read()
+            (count, heads, _), longest = call.queries.shape, int(np.diff(call.bounds).max())
+            for batch in active.batches:
+                at_once = rows_at_once(heads * max(longest, batch.kind.keys))
+                for chunk in batch.chunks(active.seen, count, at_once):
+                    self._deliver(point, batch.kind, chunk, tower_weights(call, chunk, batch.kind.keys))
+            active.saw(count)
 
     def record(self, point: str, *terms: torch.Tensor) -> None:
         """Capture the wanted rows of the sum of `terms`, each of which is `[..., width]`.
@@ -133,11 +148,7 @@ class Recorder:
             for chunks in zip(*(batch.chunks(active.seen, count, at_once) for batch in batches), strict=True):
                 projected = self._project(point, batches[0], self._take(flat, chunks[0].rows))
                 for batch, chunk in zip(batches, chunks, strict=True):
-                    rows = self._compute(point, batch, chunk, projected)
-                    if batch.kind.pool:
-                        self._pool(point, batch.kind, chunk, rows)
-                    else:
-                        self._pack(point, batch.kind, chunk.row_ranges, rows)
+                    self._deliver(point, batch.kind, chunk, self._compute(point, batch, chunk, projected))
         active.saw(count)
 
     def fail(self, cause: str, point: str) -> None:
@@ -152,6 +163,22 @@ class Recorder:
         self._packer.fail_if(
             condition, [failure for point in points for failure in self._active[point].failures(cause)]
         )
+
+    @contextmanager
+    def _failing_requests(self, point: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if any(batch.kind.collective for batch in self._active[point].batches):
+                raise  # The other ranks would wait for this one for ever.
+            logging.getLogger(__name__).exception("capturing %s failed", point)
+            self.fail(f"capturing {point} failed: {error!r}", point)
+
+    def _deliver(self, point: str, kind: SliceKind, chunk: SliceChunk, rows: torch.Tensor) -> None:
+        if kind.pool:
+            self._pool(point, kind, chunk, rows)
+        else:
+            self._pack(point, kind, chunk.row_ranges, rows)
 
     def _widest(self, point: str, batch: SliceBatch, width: int) -> int:
         kind = batch.kind
@@ -185,7 +212,9 @@ class Recorder:
         """Apply the operations between projection and pool, or compute attention weights or scores."""
         kind = batch.kind
         if kind.keys:
-            return attention.weights(self._layer(point), rows, chunk, self._uploads)
+            layer = self._layer(point)
+            hidden = partial(self.knockout.hidden, point, layer.heads)
+            return attention.weights(layer, rows, chunk, self._uploads, hidden)
         if kind.scores:
             return self._operations.score(rows, self._uploads.of(chunk.targets, rows.device))
         return self._operations.apply(
@@ -223,7 +252,7 @@ class Recorder:
 
     def _check_row_counts(self, per_token: bool) -> None:
         """End a batch. Fail the requests of each point whose hook saw an unexpected number of rows."""
-        self._packer.fail(self.editor.check_row_counts(per_token))
+        self._packer.fail(self.editor.check_row_counts(per_token) + self.knockout.check_row_counts(per_token))
         for point in [point for point, active in self._active.items() if active.per_token == per_token]:
             if cause := self._active[point].miscount(point):
                 self._packer.fail(self._active[point].failures(cause))

@@ -17,9 +17,17 @@ EDITS = [
     ["layer.*:generated+ablate[T]", "embed:image/sample9+set[T]"],
     ["layer.1.attn:last+scale[-3]", "layer.1.mid:1..+add[T]", "layer.1.mlp:text+scale[0]"],
     ["layer.0.mid:126..129+set[ROWS]", "layer.0.mid+scale[2]", "final:generated/1..+add[T,2]"],
+    ["layer.1.z:1..+heads[1,2]+add[SHORT]", "layer.1.mlp_act+cols[100..228]+set[SHORT]"],
     ["vision.1:patches/..300+add[SHORT]", "projector:sample3+set[ROWS]"],
 ]
-DECLARED_EDITS = EditSettings(edits=EDITS[3], tensors=TENSORS)
+EAGER_EDITS = [
+    ["layer.1+ablate[ROWS]", "layer.0:3..6+add[ROWS,2]"],
+    ["layer.1.z+ablate[T]", "layer.3.mlp_act+cols[100..228]+ablate[SHORT]"],
+    ["layer.1+clamp[sae,417,40]", "layer.2.z:last+clamp[sae,3,8]"],
+    ["layer.1..3.attention[text]:image+block"],
+    ["layer.*.attention:0+block", "layer.1.attention[generated]:image/..300+heads[1,2]+block"],
+]
+DECLARED_EDITS = EditSettings(edits=EDITS[3] + EDITS[4], tensors=TENSORS)
 
 
 def write_heads(folder):
@@ -29,9 +37,8 @@ def write_heads(folder):
     generator, sae = torch.Generator().manual_seed(0), folder / "sae"
     sae.mkdir(exist_ok=True)
     save_file({"weight": noise(384, 7).T.contiguous(), "bias": noise(7)}, folder / "probe.safetensors")
-    save_file(
-        {"W_enc": noise(256, 999), "b_enc": noise(999), "b_dec": noise(256)}, sae / "sae_weights.safetensors"
-    )
+    weights = {"W_enc": noise(256, 999), "b_enc": noise(999), "b_dec": noise(256), "W_dec": noise(999, 256)}
+    save_file(weights, sae / "sae_weights.safetensors")
     (sae / "cfg.json").write_text(json.dumps({"architecture": "standard"}))
     return {"probe": folder / "probe.safetensors", "sae": sae}
 
@@ -61,13 +68,14 @@ def check_operations(running):
 
 def check_logprobs_and_attention(running):
     whole = ["logprob:all", "layer.1.attention[all]:all", "layer.0.attention[image]:text+mean"]
-    whole += ["logprob:text/before"]
+    whole += ["logprob:text/before", "layer.1.attention[text,each]:sample40+heads[1,2]"]
     late = [
         "logprob:answer:mean",
         "final:answer/before+logits+top1",
         "logprob:generated",
         "logprob:last_step",
         "layer.1.attention[last]:image",
+        "layer.0.attention[generated,each]:-9..",
         "layer.*.attention[generated]:image+sum",
         "layer.0.attention[generated]:all+mean",
         "layer.1.attention[last_step]:-4..",
@@ -80,10 +88,11 @@ def check_logprobs_and_attention(running):
     )
 
 
-def check_edits(running):
+def check_edits(running, cases=EDITS, more_taps=()):
     taps = ["layer.0:-3..", "layer.1.mid:last_step", "final:last", "final:generated", "logprob:generated"]
+    taps += more_taps
     plain = ask(taps, CAT, max_new_tokens=3)
-    edited = [ask(taps, CAT, max_new_tokens=3, edits=edits, tensors=TENSORS) for edits in EDITS]
+    edited = [ask(taps, CAT, max_new_tokens=3, edits=edits, tensors=TENSORS) for edits in cases]
     alone = [running.check(request)[0] for request in (edited[-1], plain, *edited)][1:]
     for record in alone[1:]:
         assert (record.features["final_generated"] - alone[0].features["final_generated"]).abs().max() > 0.01

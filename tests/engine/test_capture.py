@@ -32,7 +32,7 @@ LAYOUTS = [
 ]
 POINTS = [
     *(f"{point}:all" for point in ("embed", "layer.*", "final")),
-    *(f"layer.*.{part}:all" for part in ("attn", "mid", "mlp", "mlp_act", "q", "k", "v")),
+    *(f"layer.*.{part}:all" for part in ("attn", "mid", "mlp", "mlp_act", "q", "k", "v", "z")),
     *("vision.*", "projector", "image_embeds"),
 ]
 TOKENS = [
@@ -176,6 +176,32 @@ def test_edits(llava):
     questions.check_edits(llava)
 
 
+def test_blocks_subspaces_and_clamps(llava):
+    taps = ["layer.1.attention[-3..,each]:all", "layer.1.z:last_step+heads[1,2]"]
+    taps += ["vision.1.attention[cls]:patches", "vision.0.attention[sample5,each]:sample7"]
+    questions.check_edits(llava, questions.EAGER_EDITS, taps)
+
+
+def test_ablating_one_head_equals_a_hook_on_the_input_of_o_proj(llava):
+    taps = ["h=final:all"]
+    (alone,) = llava.extract(ask(taps, DOG))
+    shared_steps = count(llava, "shared_steps")
+    ablated, neighbour = llava.extract(ask(taps, CAT, edits=["layer.1.z+heads[2]+scale[0]"]), ask(taps, DOG))
+    assert count(llava, "shared_steps") > shared_steps
+    assert_same(neighbour, alone)
+
+    model = llava.reference.model
+    pixels = llava.reference.processor.image_processor(CAT, return_tensors="pt")["pixel_values"]
+    inputs = {"input_ids": torch.tensor([ablated.prompt_token_ids]), "pixel_values": pixels}
+    o_proj, head = model.get_decoder().layers[1].self_attn.o_proj, torch.arange(2 * 64, 3 * 64)
+    with torch.no_grad():
+        plain = model.model(**inputs).last_hidden_state[0]
+        with o_proj.register_forward_pre_hook(lambda _, args: args[0].index_fill(-1, head, 0)):
+            hooked = model.model(**inputs).last_hidden_state[0]
+    torch.testing.assert_close(ablated.features["h"], hooked, atol=TOLERANCE, rtol=0)
+    assert (hooked - plain).abs().max() > 0.01
+
+
 @one_layout
 def test_patching_one_image_into_another(llava):
     taps = ["rows=embed:image", "final:last"]
@@ -221,6 +247,7 @@ def test_preemption_neither_doubles_nor_drops_rows(llava):
     taps = ["layer.1.v:all", "final:all:mean", "final:generated", "vision.1:patches:mean"]
     taps += ["layer.2.attention[-20..]:sample9", "logprob:all", "layer.1:image:max+norm+logits+top2"]
     edits = {"edits": ["layer.0:600..+add[T]", "projector+scale[2]"], "tensors": questions.TENSORS}
+    edits["edits"] += ["layer.2.attention[600..]:image/..99+block"]
     before = count(llava, "preemptions")
     # Each prompt ends just short of its share of the cache, so that generating overflows it.
     length = len(llava.expected(ask(taps, CAT, prompt="")).prompt_token_ids)

@@ -91,6 +91,16 @@ def test_every_point_and_every_edit(model):
     model.check(ask(taps, *images), ask(["final:all"], *images, edits=edits))
 
 
+def test_blocks_and_the_weights_of_each_query(model):
+    points, images = model.plan.info.catalog.points, IMAGES[1 : 1 if model.name in TEXT_ONLY else 3]
+    layers = [name for name, point in points.items() if point.is_attention and point.per_token]
+    taps = ["final:all", *(f"{layer}[-4..,each]:all" for layer in layers)]
+    taps += ["vision.0.attention[sample9,each]:all"] * bool(images)
+    edits = [f"{layer}:prompt/sample12+block" for layer in layers]
+    edits += [f"{layers[-1]}[generated]:prompt/-3..+heads[1]+block"]
+    model.check(ask(taps, *images, max_new_tokens=3, edits=edits), ask(taps, *images, max_new_tokens=3))
+
+
 def test_cache_hits_that_end_before_inside_and_after_an_image(model):
     images = () if model.name in TEXT_ONLY else IMAGES[:2]
     prompt = "What is the content of this image? " * 40

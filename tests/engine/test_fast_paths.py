@@ -13,7 +13,7 @@ CAT, DOG = picture(400, 300, seed=1), picture(120, 500, seed=2)
 COMPILED = {"enforce_eager": False, "max_num_batched_tokens": 256}
 EVERY_POINT = [
     *(f"{point}:all" for point in ("embed", "layer.*", "final")),
-    *(f"layer.1.{part}:all" for part in ("attn", "mid", "mlp", "mlp_act", "q", "k", "v")),
+    *(f"layer.1.{part}:all" for part in ("attn", "mid", "mlp", "mlp_act", "q", "k", "v", "z")),
     "language_model.layers.0.mlp.act_fn:all",
     "layer.*.attention",
 ]
@@ -43,6 +43,8 @@ def run_compiled(model, taps, **layout):
             questions.check_edits(running)
             with pytest.raises(BadRequestError, match=r"room for 1 edits of embed, not 2"):
                 running.extract(ask(taps, edits=["embed+scale[2]"] * 2))
+            with pytest.raises(BadRequestError, match=r"is compiled.*enforce_eager=true"):
+                running.extract(ask(taps, edits=["layer.0.attention:0+block"]))
         asked = [*taps, "final:generated:mean", "vision.1", "projector"]
         for _ in range(2):
             running.check(ask(asked, CAT, max_new_tokens=4), ask(asked, DOG, prompt="And this one?"))

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig
 
-from tests.actors.worker.step_outputs import tensors
 from vlmtap.actors.families import Llama
 from vlmtap.actors.families.table import stream
 from vlmtap.actors.protocol import CapturePlan, CaptureSpec
@@ -52,26 +51,20 @@ def test_the_stream_is_checked_without_a_sync_and_beside_an_overflow(sums_to_str
     assert bool(step_outputs[0].failures) is not sums_to_stream
 
 
-def test_mlp_act_when_the_activation_is_fused_with_a_rounding_to_fp8(monkeypatch):
-    from vllm.model_executor.models import llama
+def test_mlp_act_is_not_fused_with_a_rounding_to_fp8():
+    from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
+    from vllm.model_executor.layers.linear import LinearBase
 
-    from vlmtap.actors.vllm.hook_sites import find_hook_sites
+    from vlmtap.actors.vllm.hook_sites import find_hook_sites, keep_inputs_unquantised
 
-    class Projection(nn.Module):
-        def forward(self, rows):
-            return rows, None
-
-    mlp = SimpleNamespace(gate_up_proj=Projection(), down_proj=Projection(), act_fn=None)
-    recorder, step_outputs = recording("mlp_act")
+    down_proj = object.__new__(LinearBase)
+    nn.Module.__init__(down_proj)
+    down_proj._input_quant_key = "fp8"
+    assert get_input_quant_key(down_proj) == "fp8"
     site = Llama(LlamaConfig(intermediate_size=WIDTH)).block(0)["mlp_act"]
-    hooks.attach(*find_hook_sites(SimpleNamespace(mlp=mlp), {"mlp_act": site}, 0, 1), recorder)
-    monkeypatch.setattr(llama, "maybe_fused_act_quant", lambda *_: SimpleNamespace(data="8 bits", scale=1))
-    gate, up = torch.randn(2, ROWS, WIDTH)
-    with recorder.step():
-        recorder.expect("tokens", [BatchSegment(1, 0, 0, ROWS)])
-        llama.LlamaMLP.forward(mlp, torch.cat([gate, up], dim=1))
-    assert not step_outputs[0].failures
-    torch.testing.assert_close(tensors(step_outputs[0])[0], (gate * gate.sigmoid() * up)[1:])
+    block = SimpleNamespace(mlp=SimpleNamespace(down_proj=down_proj))
+    keep_inputs_unquantised(find_hook_sites(block, {"mlp_act": site}, 0, 1))
+    assert get_input_quant_key(down_proj) is None
 
 
 def test_keys_are_read_through_a_backend_of_two_kernels():
@@ -111,6 +104,7 @@ def test_keys_are_read_through_a_backend_of_two_kernels():
     layer = KeyCache(runner, {"point": module}).layer("point")
     assert (layer.scale, layer.soft_cap) == (0.25, 30.0)
     assert torch.equal(layer.keys(torch.tensor([[2]]))[0], cache[2, ..., :4])
+    assert torch.equal(layer.values(torch.tensor([[2]]))[0], cache[2, ..., 4:])
 
 
 @pytest.mark.parametrize(("shares_gpu", "budget"), [(True, 9 << 30), (False, None)])

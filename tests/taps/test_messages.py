@@ -18,12 +18,12 @@ def llava():
     "edit", ["layer.3.attention[last]:image+scale[0]", "layer.8..16.attention+scale[0]", "layer.-1.attention"]
 )
 def test_an_edit_of_attention_weights_names_what_can_be_edited(llava, edit):
-    with pytest.raises(UsageError, match=r"attention weights cannot be edited.*layer\.N\.attn"):
+    with pytest.raises(UsageError, match=r"attention weights can only be blocked.*layer\.N\.z"):
         llava.bind_edits([edit], {})
 
 
 def test_a_refused_edit_lists_the_points_of_this_model(llava):
-    with pytest.raises(UsageError, match=r"you can edit vision\.N, .*layer\.N\.mid, layer\.N\.mlp, final$"):
+    with pytest.raises(UsageError, match=r"you can edit vision\.N, .*layer\.N\.mlp_act, layer\.N\.z, final$"):
         llava.bind_edits(["layer.1.q+scale[2]"], {})
     with pytest.raises(UsageError, match=r"you can edit embed, final$"):
         catalog_of(OPTConfig(), "OPTForCausalLM").bind_edits(["layer.1+scale[2]"], {})

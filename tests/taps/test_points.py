@@ -1,6 +1,7 @@
 """An autoencoder is refused on another point than the one that its files name."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -44,15 +45,15 @@ def test_the_files_name_the_point(folder, weights, config, expected, tmp_path):
     named = read_head("h", path).shape()
     assert named.trained_on == expected
     for spelling in (f"{path}@any", f"{path}/@any", f"{path}/h.safetensors@any"):
-        assert read_head("h", spelling).shape() == HeadShape(named.inputs, named.outputs, named.digest)
+        assert read_head("h", spelling).shape() == replace(named, trained_on=None)
 
 
 def test_the_config_of_gemma_scope_2_names_the_point(tmp_path):
     path = write(tmp_path / "layer_9_width_16k", GEMMA_SCOPE)
-    digest = read_head("h", path).shape().digest
+    shape = read_head("h", path).shape()
     config = {"hf_hook_point_in": "model.layers.3.output"}
     (tmp_path / "layer_9_width_16k/config.json").write_text(json.dumps(config))
-    assert read_head("h", path).shape() == HeadShape(6, 12, digest, "model.layers.3.output")
+    assert read_head("h", path).shape() == replace(shape, trained_on="model.layers.3.output")
 
 
 @pytest.fixture(scope="module")

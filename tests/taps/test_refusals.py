@@ -82,7 +82,7 @@ def test_a_chain_binds_and_is_written_as_it_is_read(catalog, tap, width, one_row
         ("logprob:image", "no probability"),
         ("final+head[probe]", "--head probe=PATH"),
         ("vision.1+head[sae]", "takes 4096 columns, and gets 1024"),
-        ("layer.1[last]", "only layer.N.attention takes"),
+        ("layer.1[last]", "vision.N.attention take [QUERIES]"),
         ("layer.1.attention[cls]", "does not apply"),
     ],
 )
@@ -108,7 +108,21 @@ def test_a_senseless_chain(catalog, tap, cause):
         ("logprob+scale[2]", "cannot be edited"),
         ("layer.1+add[V]", "--tensor V=FILE"),
         ("vision.1+add[T]", "a width of 1024"),
-        ("layer.1+add[ROWS]", "must be [width],"),
+        ("layer.1.z+heads[1]+add[ROWS]+cols[0]", "write it as"),
+        ("layer.1.z+heads[32]+scale[0]", "only 32 heads"),
+        ("layer.1+heads[2]+scale[0]", "whole attention heads"),
+        ("layer.1.mlp_act+cols[3,3]+scale[0]", "names a column twice"),
+        ("layer.1.mlp_act+cols[3,4]+set[T]", "2 for the chosen columns, or 11008 for all"),
+        ("layer.1+block", "attention[QUERIES]:KEYS+block"),
+        ("layer.1.attention[text]+block", "the keys to hide"),
+        ("vision.1.attention[cls]:patches+block", "the decoder's attention"),
+        ("layer.1.attention[text,each]:image+block", "write it as"),
+        ("layer.1.attention:image+block[2]", "write it as"),
+        ("layer.1.attention:image+heads[40]+block", "only 32 heads"),
+        ("layer.1+clamp[sae,1]", "write it as"),
+        ("layer.1+clamp[sae,1,inf]", "finite"),
+        ("layer.1+clamp[absent,1,8]", "--head absent=PATH"),
+        ("layer.1+cols[..9]+clamp[sae,1,8]", "whole rows"),
         ("layer.1+ablate[ZERO]", "no direction"),
     ],
 )
@@ -126,7 +140,19 @@ def test_only_edits_that_count_from_the_end_of_generation_are_refused(catalog):
         assert catalog.bind_edits([f"{place}+scale[2]"], {}, max_new_tokens=2)
 
 
-@pytest.mark.parametrize("edit", ["embed+add[T]", "embed:1..+add[T,-1e-9]", "embed+set[T]", "embed+scale[0]"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "embed+add[T]",
+        "embed:1..+add[T,-1e-9]",
+        "embed+set[T]",
+        "embed+scale[1e+20]",
+        'embed:match["a+b"]+scale[0]',
+        "layer.1.z+heads[2,5]+cols[..3]+ablate[T]",
+        "layer.1+clamp[sae,0,0]",
+        "layer.1.attention[text]:image+heads[1]+block",
+    ],
+)
 def test_an_edit_is_written_as_it_is_read(edit):
     assert parse_edit(str(parse_edit(edit))) == parse_edit(edit)
 

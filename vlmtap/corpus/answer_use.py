@@ -28,7 +28,8 @@ class AnswerUse:
     @classmethod
     def of(cls, taps: Sequence[str], edits: Sequence[str]) -> Self:
         tapped = {text: _tapped_tokens(parse_tap(text)) for text in taps or [DEFAULT_TAP]}
-        edited = {text: _names(parse_edit(text).place.selections) for text in edits}
+        places = {text: parse_edit(text).place for text in edits}
+        edited = {text: _names(place.selections) | _names(place.queries) for text, place in places.items()}
         tokens = tapped | edited
         affected = (
             text

@@ -1,27 +1,46 @@
-"""Parses edits, `POINT[:TOKENS]+CHANGE`, and loads the tensors that they name."""
+"""Parses edits, `POINT[:TOKENS][+COLUMNS]+CHANGE`, and loads the tensors that they name."""
 
 import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from vlmtap.errors import BadRequestError
-from vlmtap.taps.parser import PROMPT_SELECTIONS, Sample, Slice, Tap, parse_tap
+from vlmtap.taps.parser import (
+    Op,
+    Selection,
+    Tap,
+    counts_from_the_end,
+    keeps_only_prompt,
+    parse_tap,
+    split_outside_brackets,
+)
 
 Tensors = Mapping[str, np.ndarray]
 """The tensors that edits refer to, by name. Each is float32 `[rows, width]`."""
 
-_EDIT = re.compile(
-    r"(?P<place>[^+=\[]+)\+(?P<change>add|ablate|set|scale)"
-    r"\[\s*(?:(?P<tensor>[A-Za-z]\w*)\s*(?:,|(?=\])))?(?P<factor>[^\]]*)\]",
-    re.ASCII,
+MOST_DIRECTIONS = 1024
+"""The most rows of a subspace. Making them orthonormal takes time that grows with their cube."""
+
+_NAME, _NUMBER = r"\s*(?P<name>[A-Za-z]\w*)\s*", r"(?P<number>[^,\]]+)"
+_CHANGES = {
+    "add": rf"\[{_NAME}(,{_NUMBER})?\]",
+    "ablate": rf"\[{_NAME}\]",
+    "set": rf"\[{_NAME}\]",
+    "scale": rf"\[{_NUMBER}\]",
+    "clamp": rf"\[{_NAME},\s*(?P<latent>[0-9]{{1,9}})\s*,{_NUMBER}\]",
+    "block": "",
+}
+"""The pattern of each change's arguments."""
+_FORMS = (
+    "write it as POINT[:TOKENS], then +heads[...] or +cols[...] to change only those, and then one of "
+    "+add[T], +add[T,S], +ablate[T], +set[T], +scale[S], +clamp[HEAD,LATENT,VALUE] and +block"
 )
-_ATTENTION_WEIGHTS = re.compile(r"layer\.[-0-9.*,]+\.attention\b")
-_FORMS = "write it as POINT[:TOKENS] and one of +add[T], +add[T,S], +ablate[T], +set[T] and +scale[S]"
+_BLOCK_FORM = "layer.N.attention[QUERIES]:KEYS+block"
 
 
 @dataclass(frozen=True)
@@ -31,67 +50,101 @@ class Edit:
     place: Tap
     """The point and the selections, as a tap without operations."""
     change: str
-    """`add`, `ablate`, `set` or `scale`."""
-    tensor: str | None
-    factor: float
+    """`add`, `ablate`, `set`, `scale`, `clamp` or `block`."""
+    tensor: str | None = None
+    factor: float = 1.0
+    """The S of `add` and `scale`, or the value that `clamp` gives its latent."""
+    columns: tuple[Op, ...] = ()
+    """The `+heads` and `+cols` that choose the columns to change. Without any, all columns change."""
+    head: str | None = None
+    """For `clamp`, the autoencoder's name."""
+    latent: int | None = None
 
     def __str__(self) -> str:
-        factor = repr(self.factor) if self.change in ("add", "scale") else None
-        return f"{self.place}+{self.change}[{','.join(filter(None, (self.tensor, factor)))}]"
+        factor = self.factor if self.change in ("add", "scale", "clamp") else None
+        listed = ",".join(
+            str(one) for one in (self.tensor, self.head, self.latent, factor) if one is not None
+        )
+        return f"{replace(self.place, ops=self.columns)}+{self.change}" + (f"[{listed}]" if listed else "")
 
     @property
     def needs_the_end(self) -> bool:
         """Whether the tokens that it selects depend on where generation ends."""
-        for one in self.place.selections:
-            if one in PROMPT_SELECTIONS:
-                return False
-            from_the_end = isinstance(one, Slice) and min(one.start or 0, one.stop or 0) < 0
-            if from_the_end or isinstance(one, Sample) or one in ("last_step", "before"):
-                return True
-        return False
+        return _needs_the_end(self.place.selections) or _needs_the_end(self.place.queries)
 
-    def values(self, tensors: Tensors, width: int) -> np.ndarray:
-        """Return its tensor as `[rows, width]`, after checking the shape. `scale` gets one row of zeros."""
+    def values(self, tensors: Tensors, width: int, columns: np.ndarray | None = None) -> np.ndarray:
+        """Return its tensor as `[rows, changed columns]`, after checking the shape.
+
+        `columns` are those that it changes, or None for all. A change with no tensor gets one row of zeros.
+        """
+        count = width if columns is None else len(columns)
         if self.tensor is None:
-            return np.zeros((1, width), np.float32)
-        if (values := tensors.get(self.tensor)) is None:
+            return np.zeros((1, count), np.float32)
+        values = tensors.get(self.tensor)
+        if values is not None and columns is not None and values.shape[1] == width != count:
+            values = values[:, columns]
+        if values is None:
             problem = (
                 f"no tensor {self.tensor!r} was given; add it to tensors, or as --tensor {self.tensor}=FILE"
             )
-        elif values.shape[1] != width or (len(values) > 1 and self.change != "set"):
-            rows = " or [rows, width]" * (self.change == "set")
+        elif values.shape[1] != count:
+            widths = width if count == width else f"{count} for the chosen columns, or {width} for all"
             problem = (
-                f"{self.tensor} is {list(values.shape)}; it must be [width]{rows}, with a width of {width}"
+                f"{self.tensor} is {list(values.shape)}; it must be [width] or [rows, width], "
+                f"with a width of {widths}"
             )
         elif self.change == "ablate" and not values.any():
             problem = f"{self.tensor} is zero, and so has no direction"
+        elif self.change == "ablate" and len(values) > MOST_DIRECTIONS:
+            problem = f"{self.tensor} has {len(values)} directions; at most {MOST_DIRECTIONS} can be removed"
         else:
             return values
         raise BadRequestError(f"edit '{self}': {problem}")
 
 
+def _needs_the_end(chain: Iterable[Selection]) -> bool:
+    for selection in chain:
+        if keeps_only_prompt(selection):
+            return False
+        if counts_from_the_end(selection):
+            return True
+    return False
+
+
 def parse_edit(text: str) -> Edit:
-    if _ATTENTION_WEIGHTS.match(text.strip()):
-        raise BadRequestError(
-            f"edit {text!r}: attention weights cannot be edited, since vLLM's kernel never stores them; "
-            "edit the attention's output instead, which is layer.N.attn"
+    def refuse(reason: str) -> BadRequestError:
+        return BadRequestError(f"edit {text!r}: {reason}")
+
+    *parts, last = split_outside_brackets(text.strip(), "+")
+    change, where = last.partition("[")[0], "+".join(parts)
+    if change != "block" and re.match(r"(layer|vision)\.[-0-9.*,]+\.attention\b", text.strip()):
+        raise refuse(
+            f"attention weights can only be blocked, as in {_BLOCK_FORM}; "
+            "to change what a decoder's heads return, edit layer.N.z"
         )
-    wrong = BadRequestError(f"edit {text!r}: {_FORMS}")
-    if not (match := _EDIT.fullmatch(text.strip())):
-        raise wrong
-    change, tensor, number = match["change"], match["tensor"], match["factor"].strip()
-    takes_number = change == "scale" or (change == "add" and bool(number))
+    if not parts or change not in _CHANGES or any(part.partition("[")[0] in _CHANGES for part in parts[1:]):
+        raise refuse(_FORMS)
+    if not (match := re.fullmatch(change + _CHANGES[change], last, re.ASCII)):
+        raise refuse(_FORMS)
+    arguments = match.groupdict()
     try:
-        place, factor = parse_tap(match["place"]), float(number) if takes_number else 1.0
+        place, factor = parse_tap(where), float(arguments.get("number") or 1)
     except BadRequestError as error:
-        raise BadRequestError(f"edit {text!r}: {str(error).partition(': ')[2]}") from None
+        raise refuse(str(error).removeprefix(f"tap {where!r}: ")) from None
     except ValueError:
-        raise wrong from None
-    if place.ops or (change == "scale") != (tensor is None) or bool(number) != takes_number:
-        raise wrong
+        raise refuse(_FORMS) from None
+    if place.name or place.each_query or any(op.name not in ("heads", "cols") for op in place.ops):
+        raise refuse(_FORMS)
     if not abs(factor) <= float(np.finfo(np.float32).max):
-        raise BadRequestError(f"edit {text!r}: its factor must be finite in float32")
-    return Edit(place, change, tensor, factor)
+        raise refuse("its number must be finite in float32")
+    if change == "block" and not (re.fullmatch(r"layer\..+\.attention", place.point) and place.selections):
+        raise refuse(f"+block takes the decoder's attention and the keys to hide; write it as {_BLOCK_FORM}")
+    edit = Edit(replace(place, ops=()), change, arguments.get("name"), factor, place.ops)
+    if change != "clamp":
+        return edit
+    if place.ops:
+        raise refuse(f"an autoencoder reads and writes whole rows; drop {place.ops[0]}")
+    return replace(edit, tensor=None, head=edit.tensor, latent=int(arguments["latent"]))
 
 
 def named_tensors(edits: Iterable[str] | None, given: Mapping[str, Any]) -> dict[str, np.ndarray]:

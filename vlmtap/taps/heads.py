@@ -1,4 +1,4 @@
-"""Loads the heads of `+head[NAME]`: linear layers, and the encoders of sparse autoencoders.
+"""Loads the heads of `+head[NAME]`: linear layers and sparse autoencoders.
 
 It reads the files of SAELens, sparsify, Gemma Scope and sentence-transformers, and plain safetensors.
 """
@@ -52,6 +52,8 @@ class Head:
     """The activation of a sentence-transformers dense module, as a class name in `torch.nn`."""
     trained_on: str | None = None
     """The hook or module path whose rows an autoencoder was trained on, if its files say."""
+    decoder: torch.Tensor | None = None
+    """`[outputs, inputs]`: each latent's direction. Only `clamp` reads it, so it stays on the host."""
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         if self.scaling == "layer_norm":
@@ -71,9 +73,28 @@ class Head:
         values, places = groups.topk(1 if self.grouped else self.top, sorted=False)
         return groups.zero_().scatter_(-1, places, values).flatten(-2)
 
+    def clamp(self, rows: torch.Tensor, latent: int, value: float) -> torch.Tensor:
+        """Move each row as its reconstruction would move if this latent had this value."""
+        assert self.decoder is not None, "this head has no decoder"
+        own = slice(latent, latent + 1)
+        if self.top is None:  # The other latents have no effect on this one.
+            threshold = None if self.threshold is None else self.threshold[own]
+            current = replace(self, weight=self.weight[own], bias=self.bias[own], threshold=threshold)(rows)
+        else:
+            current = self(rows)[:, own]
+        step = value - current
+        # Decoding undoes the scaling of the input.
+        if self.scaling == "layer_norm":
+            step = step * rows.std(-1, keepdim=True)
+        elif self.scaling == "constant_norm_rescale":
+            step = step * rows.norm(dim=-1, keepdim=True) / rows.shape[-1] ** 0.5
+        return rows + step * self.decoder[latent].to(rows.device, non_blocking=True)
+
     def to(self, device: torch.device) -> "Head":
         moved: dict[str, Any] = {
-            name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)
+            name: value.to(device)
+            for name, value in vars(self).items()
+            if torch.is_tensor(value) and name != "decoder"
         }
         return replace(self, **moved)
 
@@ -85,7 +106,11 @@ class Head:
         for tensor in (self.weight, self.bias, self.centre, self.threshold):
             digest.update(repr(None if tensor is None else list(tensor.shape)).encode())
             digest.update(b"" if tensor is None else tensor.contiguous().numpy().data)
-        return HeadShape(self.weight.shape[1], len(self.weight), digest.hexdigest()[:32], self.trained_on)
+        shape = HeadShape(self.weight.shape[1], len(self.weight), digest.hexdigest()[:32], self.trained_on)
+        if self.decoder is None:
+            return shape
+        decoder_digest = hashlib.sha256(self.decoder.contiguous().numpy().data).hexdigest()[:32]
+        return replace(shape, decoder_digest=decoder_digest)
 
 
 def read_head(name: str, location: str) -> Head:
@@ -95,6 +120,8 @@ def read_head(name: str, location: str) -> Head:
         path = _weight_file(Path(location.removesuffix(ANY_POINT) if any_point else location).absolute())
         head = _recognise(_read_weights(path), path)
         _check(head)
+        if head.decoder is not None and head.decoder.shape != head.weight.shape:
+            head = replace(head, decoder=None)  # It writes to another point, as a transcoder's does.
         return replace(head, trained_on=None) if any_point else head
     except (safetensors.SafetensorError, zipfile.BadZipFile):
         problem = "it is damaged or no safetensors file, and a pickle is never read; save it with safetensors"
@@ -159,13 +186,19 @@ def _recognise(weights: _Weights, path: Path) -> Head:
     """Tell from the tensor names which library saved the head, and convert it."""
     if "w_enc" in weights:  # Gemma Scope
         head = Head(weights["w_enc"].t().contiguous(), weights["b_enc"], threshold=weights["threshold"])
-        return replace(head, trained_on=_gemma_scope_hook(path))
+        decoder = None if _is_gemma_scope_transcoder(weights, path) else weights.get("w_dec")
+        return replace(head, trained_on=_gemma_scope_hook(path), decoder=decoder)
     if "W_enc" in weights or path.name == "sae_weights.safetensors":
         config = _read_config(path)
-        return replace(_from_sae_lens(weights, config), trained_on=_sae_lens_hook(config))
+        head = _from_sae_lens(weights, config)
+        return replace(head, trained_on=_sae_lens_hook(config), decoder=_sae_lens_decoder(weights, config))
     if "encoder.weight" in weights and "b_dec" in weights:
         config = _read_config(path)
-        return replace(_from_sparsify(weights, config), trained_on=_sparsify_hook(path, config))
+        head, decoder = (
+            _from_sparsify(weights, config),
+            None if config.get("transcode") else weights.get("W_dec"),
+        )
+        return replace(head, trained_on=_sparsify_hook(path, config), decoder=decoder)
     layer = next((key.removesuffix("weight") for key in weights if key.rpartition(".")[2] == "weight"), None)
     if layer is None or weights.keys() - {f"{layer}weight", f"{layer}bias"}:
         raise ValueError(
@@ -211,6 +244,22 @@ def _gemma_scope_hook(weights: Path) -> str | None:
         return "hook_embed" if "/embedding/width_" in str(weights) else None
     site = re.search(r"gemma-scope-\w+-(?:pt|it)-(res|mlp|att)\b", str(weights))
     return f"blocks.{blocks[-1]}.{_GEMMA_SCOPE_HOOKS[site[1]]}" if site else f"layer_{blocks[-1]}"
+
+
+def _is_gemma_scope_transcoder(weights: _Weights, path: Path) -> bool:
+    """Gemma Scope 1 says so only in its repository's name."""
+    config = _optional_config(path)
+    reads, writes = config.get("hf_hook_point_in"), config.get("hf_hook_point_out")
+    return "affine_skip_connection" in weights or (reads != writes if writes else "transcoder" in str(path))
+
+
+def _sae_lens_decoder(weights: _Weights, config: dict[str, Any]) -> torch.Tensor | None:
+    kind, decoder = _sae_lens_kind(config), weights.get("W_dec")
+    if decoder is None or "transcoder" in kind:
+        return None
+    if kind == "topk" and config.get("rescale_acts_by_decoder_norm"):
+        return decoder / torch.linalg.vector_norm(decoder, dim=-1, keepdim=True, dtype=torch.float64).float()
+    return decoder
 
 
 def _dense_activation(weights: Path) -> str | None:

@@ -163,7 +163,7 @@ class Tap:
     def one_row(self) -> bool:
         """Whether the result is `[width]` and not `[rows, width]`."""
         pools = any(op.name in POOLS for op in self.ops)
-        return pools or any(map(keeps_one_row, self.selections))
+        return pools or (any(map(keeps_one_row, self.selections)) and not self.each_query)
 
     @property
     def storage_ops(self) -> tuple[Op, ...]:
@@ -263,8 +263,8 @@ def parse_tap(text: str) -> Tap:
     queries = _parse_selections(chain, point, refuse) if has_queries else ()
     ops = (*([Op(pool)] if pool else []), *(_parse_op(written, refuse) for written in written_ops))
     _check_storage_ops(ops, refuse)
-    if each_query:
-        raise refuse("the weights of each query are not available yet")
+    if each_query and (mixing := [op for op in ops if op.name in (*POOLS, "merge")]):
+        raise refuse(f"{mixing[0]} would mix the rows of different queries; drop it, or drop each")
     return Tap(point, selections, name, ops, queries, pool is not None, bool(each_query))
 
 

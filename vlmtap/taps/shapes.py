@@ -18,6 +18,8 @@ class HeadShape:
     """A hash of its weights and of every setting that changes its result."""
     trained_on: str | None = None
     """The hook or module path that it was trained on, if its files say. It may be applied only there."""
+    decoder_digest: str | None = None
+    """A hash of an autoencoder's decoder. None if it has none that writes to the point that it reads."""
 
 
 @dataclass(frozen=True)

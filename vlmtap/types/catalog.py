@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from vlmtap.errors import BadRequestError
 from vlmtap.taps.edits import Edit, Tensors, named_tensors, parse_edit, tensor_digest
 from vlmtap.taps.head_points import check_head_point
@@ -35,7 +37,7 @@ RESERVED_COLUMNS = ("id", "prompt_token_ids", "output_token_ids", "output_text",
 _BLOCKS = re.compile(
     r"(?P<stack>layer|vision|.+?\.(?:layers?|blocks))\.(?P<index>[-0-9.*,]+?)(?P<part>\.[A-Za-z_].*)?"
 )
-_OTHER_SPACES = re.compile(r"vision\..*|layer\.\d+\.([qkv]|router)")
+_OTHER_SPACES = re.compile(r"vision\..*|layer\.\d+\.([qkvz]|router)")
 """These may be as wide as the residual stream, but their columns are not its columns."""
 
 
@@ -52,6 +54,8 @@ class Point:
     editable: bool = False
     units: int = 1
     """The number of indivisible column groups, such as attention heads, that ranks can split it into."""
+    head_size: int | None = None
+    """If its columns are attention heads side by side, the number of columns that each head has."""
 
     @property
     def is_attention(self) -> bool:
@@ -97,6 +101,22 @@ class BoundEdit:
 
     edit: Edit
     point: Point
+    columns: np.ndarray | None = field(default=None, compare=False)
+    """The columns that it changes, in the order in which they were named. None means all of them."""
+
+    def values(self, tensors: Tensors) -> np.ndarray:
+        """Return its tensor as `[rows, changed columns]`."""
+        return self.edit.values(tensors, self.point.width, self.columns)
+
+    def removes_subspace(self, tensors: Tensors) -> bool:
+        """Whether it is an `+ablate` that takes a matrix product over whole rows, which ranks must gather."""
+        return self.edit.change == "ablate" and (self.point.units > 1 or len(self.values(tensors)) > 1)
+
+    def needs_eager_decoder(self, tensors: Tensors) -> bool:
+        """Whether it edits the decoder in a way that the slots of a compiled graph cannot express."""
+        return self.point.per_token and (
+            self.edit.change in ("block", "clamp") or self.removes_subspace(tensors)
+        )
 
 
 @dataclass(frozen=True)
@@ -106,17 +126,20 @@ class EditCapacity:
     slots: dict[str, int]
     """The number of edits at each point."""
     patches: int
-    """How many of the edits may set each row to a different vector, as activation patching does."""
+    """How many of the edits may have a different vector for each row, as activation patching does."""
 
     @classmethod
     def needed_by(cls, edits: Sequence[BoundEdit], tensors: Tensors) -> "EditCapacity":
         inside = [one for one in edits if one.point.per_token]
-        patches = sum(len(one.edit.values(tensors, one.point.width)) > 1 for one in inside)
+        patches = sum(len(one.values(tensors)) > 1 for one in inside)
         return cls(dict(Counter(one.point.name for one in inside)), patches)
 
     def check(self, needed: "EditCapacity") -> None:
         counts = [(self.slots.get(name, 0), count, f"of {name}") for name, count in needed.slots.items()]
-        for most, count, kind in (*counts, (self.patches, needed.patches, "that set several rows")):
+        for most, count, kind in (
+            *counts,
+            (self.patches, needed.patches, "that have a tensor of several rows"),
+        ):
             if count > most:
                 raise BadRequestError(
                     f"this engine is compiled with room for {most} edits {kind}, not {count}; "
@@ -189,11 +212,15 @@ class Catalog:
             return ()
         bound, whole = [], replace(self, points=self.points | self.only_editable)
         for edit in map(parse_edit, edits):
+            blocks = edit.change == "block"
+            if blocks and self.edit_capacity is not None:
+                raise _needs_eager(edit)
+            place = replace(edit.place, queries=edit.place.queries or (("all",) if blocks else ()))
             try:
-                places = [whole._bind(_all_by_default(place)) for place in self._expand(edit.place)]
+                places = [whole._bind(_all_by_default(one)) for one in self._expand(place)]
             except BadRequestError as error:
                 raise BadRequestError(f"edit '{edit}': {str(error).partition(': ')[2]}") from None
-            if not places[0].point.editable or places[0].recipe:
+            if not (places[0].point.editable or blocks) or places[0].recipe:
                 names = (point.name for point in whole.points.values() if point.editable and point.listed)
                 editable = ", ".join(dict.fromkeys(re.sub(r"\.\d+", ".N", name) for name in names))
                 raise BadRequestError(
@@ -206,9 +233,11 @@ class Catalog:
                     f"edit '{edit}': which rows these are depends on where generation ends; "
                     "count from the start, or select prompt first"
                 )
-            bound += [BoundEdit(replace(edit, place=place.tap), place.point) for place in places]
+            bound += [whole._bind_edit(replace(edit, place=one.tap), one.point) for one in places]
         for one in bound:
-            one.edit.values(tensors, one.point.width)
+            one.values(tensors)
+            if self.edit_capacity is not None and one.needs_eager_decoder(tensors):
+                raise _needs_eager(one.edit)
         if self.edit_capacity is not None:
             self.edit_capacity.check(EditCapacity.needed_by(bound, tensors))
         return tuple(bound)
@@ -216,16 +245,52 @@ class Catalog:
     def recorded(self, taps: Iterable[str], edits: Sequence[str], tensors: Tensors) -> dict[str, Any]:
         """The heads and edits that these features depend on, as a store records them."""
         bound_taps = self.bind(taps)
-        used = {name for bound in bound_taps for name in bound.tap.heads}
+        bound_edits = self.bind_edits(edits, tensors)
+        clamped = {
+            bound.edit.head: self.op_sizes.heads[bound.edit.head] for bound in bound_edits if bound.edit.head
+        }
+        used = {name for bound in bound_taps for name in bound.tap.heads} | clamped.keys()
         settings = {
             "embedding": next((bound.recipe.digest for bound in bound_taps if bound.recipe), None),
             "heads": {name: self.op_sizes.heads[name].digest for name in sorted(used)},
-            "edits": [str(bound.edit) for bound in self.bind_edits(edits, tensors)],
+            "edits": [str(bound.edit) for bound in bound_edits],
+            "clamped_heads": {name: f"{head.digest}{head.decoder_digest}" for name, head in clamped.items()},
             "tensors": {
                 name: tensor_digest(values) for name, values in named_tensors(edits, tensors).items()
             },
         }
         return {name: value for name, value in settings.items() if value}
+
+    def _bind_edit(self, edit: Edit, point: Point) -> BoundEdit:
+        try:
+            if edit.head is not None:
+                self._check_clamp(edit.head, edit.latent or 0, point)
+            return BoundEdit(edit, point, self._edited_columns(edit, point))
+        except BadRequestError as error:
+            raise BadRequestError(f"edit '{edit}': {error}") from None
+
+    def _edited_columns(self, edit: Edit, point: Point) -> np.ndarray | None:
+        if not edit.columns:
+            return None
+        columns, shape = np.arange(point.width), Shape(point.width, "other", False, head_size=point.head_size)
+        for written in edit.columns:
+            op, shape = shape_after(written, shape, self.op_sizes)
+            columns = columns[op.span.start : op.span.stop] if op.span else columns[np.array(op.args)]
+            if len(np.unique(columns)) < len(columns):
+                raise BadRequestError(f"{written} names a column twice")
+        return columns
+
+    def _check_clamp(self, name: str, latent: int, point: Point) -> None:
+        shape_after(Op("head", (name,)), Shape(point.width, "other", False), self.op_sizes)
+        head = self.op_sizes.heads[name]
+        if head.decoder_digest is None:
+            raise BadRequestError(
+                f"the head {name} has no decoder that writes to the point that it reads; +clamp needs an "
+                "autoencoder's files with their decoder, not a linear layer or a transcoder"
+            )
+        if latent >= head.outputs:
+            raise BadRequestError(f"the head {name} has only the latents 0 to {head.outputs - 1}")
+        check_head_point(name, head, point.name, self.points, self.aliases)
 
     def _expand(self, tap: Tap) -> list[Tap]:
         """Expand `layer.*`, `layer.3,7` or `layer.8..24` into one tap for each block."""
@@ -260,9 +325,13 @@ class Catalog:
         """Bind a tap of one real point, filling in its default selections."""
         point = self._find(tap)
         if point.is_attention:
-            tap = replace(_all_by_default(tap), queries=tap.queries or ("last",))
-        elif tap.queries:
-            raise BadRequestError(f"tap '{tap}': only layer.N.attention takes [QUERIES]")
+            tap = replace(
+                _all_by_default(tap), queries=tap.queries or ("last" if point.per_token else "all",)
+            )
+        elif tap.queries or tap.each_query:
+            raise BadRequestError(
+                f"tap '{tap}': only layer.N.attention and vision.N.attention take [QUERIES]"
+            )
         tap = replace(tap, selections=tap.selections or ("last" if point.per_token else "all",))
         foreign: tuple[str, ...] = IMAGE_SELECTIONS
         own: tuple[str, ...] = TOKEN_SELECTIONS
@@ -295,7 +364,7 @@ class Catalog:
         """Check the tap's operations, and return them with the shapes between them."""
         # A POOL field is allowed on a single row, as in final:last:mean, where +mean is refused.
         one_row = not tap.has_pool_field and replace(tap, ops=()).one_row
-        shape = Shape(point.width, "other", one_row)
+        shape = Shape(point.width, "other", one_row, head_size=point.head_size)
         if point.width == self.op_sizes.width and not _OTHER_SPACES.fullmatch(point.name):
             shape = replace(shape, columns="normed" if point.name == "final" else "stream")
         ops, shapes = [], [shape]
@@ -339,6 +408,13 @@ class Catalog:
             f"tap '{tap}': {self.model} has no such point or module whose rows can be attributed to a "
             f"request; {hint}`vlmtap taps` lists its points"
         )
+
+
+def _needs_eager(edit: Edit) -> BadRequestError:
+    return BadRequestError(
+        f"edit '{edit}': this engine is compiled, and this edit needs one that is not; "
+        "start it with such an --edit, or with --engine-arg enforce_eager=true"
+    )
 
 
 def _all_by_default(tap: Tap) -> Tap:

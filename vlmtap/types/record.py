@@ -120,6 +120,20 @@ class Record:
         tokens = self.prompt_token_ids + self.output_token_ids
         return [tokens[position] for position in self.positions[name].tolist()]
 
+    def attention(self, name: str) -> "torch.Tensor":
+        """The weights of an `attention[QUERIES,each]` tap as `[heads, queries, keys]`.
+
+        The tap's rows hold all keys of the first query, then all keys of the second, and so on.
+        """
+        rows = self.features[name]
+        if rows is None or not parse_tap(self.columns[name].tap).each_query:
+            raise UsageError(
+                f"{name!r} has no weights for each query; this needs a tap such as "
+                "layer.8.attention[text,each]:image"
+            )
+        keys = len(self.positions[name].unique())
+        return rows.reshape(len(rows) // max(keys, 1), keys, rows.shape[1]).permute(2, 0, 1)
+
     def grid(self, name: str) -> "torch.Tensor":
         """A `[rows, width]` tap's patch rows as float32 `[width, patch rows, patch columns]`.
 
@@ -130,6 +144,8 @@ class Record:
         rows, patches = self.features[name], self.patches.get(name)
         if rows is None or patches is None or not (placed := patches[:, 2] >= 0).any():
             raise UsageError(f"{name!r} has no rows of patches; this needs a tap such as layer.8:image")
+        if parse_tap(self.columns[name].tap).each_query:
+            raise UsageError(f"{name!r} has a map for each query; use record.attention, or drop each")
         patches = patches[placed].long()
         tiles, tile = patches[:, :2].unique(dim=0, return_inverse=True)
         height, width = (patches[:, 2:].amax(0) + 1).tolist()

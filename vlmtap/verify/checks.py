@@ -22,7 +22,7 @@ def default_taps(catalog: Catalog) -> tuple[str, ...]:
         "image_embeds",
         "embed:all",
         "layer.0:all",
-        *(f"{middle}.{part}:all" for part in ("q", "k", "v", "attn", "mid", "mlp_act", "mlp")),
+        *(f"{middle}.{part}:all" for part in ("q", "k", "v", "z", "attn", "mid", "mlp_act", "mlp")),
         f"{middle}:all",
         f"{middle}:image:mean",
         f"{middle}:text/sample8+l2",

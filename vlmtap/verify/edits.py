@@ -1,18 +1,23 @@
 """Applies edits to a transformers model with forward hooks, one row at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from vlmtap.taps.edits import Edit
+from vlmtap.taps.edits import Edit, Tensors
+from vlmtap.taps.heads import Head
 from vlmtap.types.catalog import BoundEdit
 from vlmtap.types.request import Request
+from vlmtap.verify.attention import KeyBlock, blocking, eager_attention
 from vlmtap.verify.forward import ForwardPass
-from vlmtap.verify.hooks import locate
+from vlmtap.verify.hooks import attention_module, locate
 from vlmtap.verify.selection import select
+
+_OnRow = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -20,53 +25,84 @@ class RowChange:
     """One edit of one point. It counts the rows that pass, so it serves a single run of the model."""
 
     point: str
-    edit: Edit
-    vectors: dict[int, torch.Tensor]
-    """The vector for each edited row, keyed by the row's index over all calls of the point's module."""
+    columns: list[int]
+    by_row: dict[int, _OnRow]
+    """What becomes of those columns, keyed by the row's index over all calls of the point's module."""
     seen: int = 0
 
     def apply(self, values: torch.Tensor) -> None:
-        rows = values.reshape(-1, values.shape[-1]).clone()
+        rows, columns = values.reshape(-1, values.shape[-1]).clone(), torch.tensor(self.columns)
         for row in rows:
-            if (vector := self.vectors.get(self.seen)) is not None:
-                row.copy_(self._changed(row.float(), vector))
+            if (change := self.by_row.get(self.seen)) is not None:
+                row[columns] = change(row[columns].float()).to(row.dtype)
             self.seen += 1
         values.copy_(rows.view_as(values))
 
-    def _changed(self, row: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
-        match self.edit.change:
-            case "add":
-                return row + self.edit.factor * vector
-            case "ablate":
-                return row - (row @ vector) / (vector @ vector) * vector
-            case "set":
-                return vector
-        return self.edit.factor * row
+
+Change = RowChange | KeyBlock
 
 
 def plan_changes(
-    edits: Sequence[BoundEdit], request: Request, plain: ForwardPass, seed: str
-) -> list[RowChange]:
+    edits: Sequence[BoundEdit], request: Request, plain: ForwardPass, seed: str, heads: Mapping[str, Head]
+) -> list[Change]:
     """Resolve each edit's selections to rows. `plain` is a run of the same prompt without edits."""
-    changes = []
+    changes: list[Change] = []
     for bound in edits:
+        place, columns = bound.edit.place, _columns(bound)
         if bound.point.per_token:
             places = list(range(len(plain.prompt_ids) + max(request.sampling.max_new_tokens - 1, 0)))
             rows = plain.token_rows(torch.empty(len(places), 0))
         else:
             places, rows = plain.places(bound.point), plain.rows(bound.point)
-        kept = [places[row] for row in select(rows, bound.edit.place.selections, seed)]
-        vectors = torch.from_numpy(bound.edit.values(request.edit_settings.tensors, bound.point.width))
-        by_row = dict(zip(kept, vectors.expand(len(kept), -1), strict=True))
-        changes.append(RowChange(bound.point.name, bound.edit, by_row))
+        kept = [places[row] for row in select(rows, place.selections, seed)]
+        if bound.edit.change == "block":
+            changes.append(KeyBlock(bound.point.name, select(rows, place.queries, seed), kept, columns))
+        elif kept:
+            on_rows = _on_rows(bound, len(kept), request.edit_settings.tensors, heads)
+            changes.append(RowChange(bound.point.name, columns, dict(zip(kept, on_rows, strict=True))))
     return changes
 
 
+def _columns(bound: BoundEdit) -> list[int]:
+    """Work out the edit's columns from its text, and not from what the catalog has resolved."""
+    columns = torch.arange(bound.point.width)
+    for op in bound.edit.columns:
+        groups = columns.view(-1, (bound.point.head_size or 1) if op.name == "heads" else 1)
+        columns = groups[slice(op.span.start, op.span.stop) if op.span else torch.tensor(op.args)].flatten()
+    return columns.tolist()
+
+
+def _on_rows(bound: BoundEdit, count: int, tensors: Tensors, heads: Mapping[str, Head]) -> list[_OnRow]:
+    """Return what the edit does to each of its `count` rows."""
+    edit, vectors = bound.edit, torch.from_numpy(bound.values(tensors))
+    if edit.head is not None:
+        head = heads[edit.head]
+        return [lambda row: head.clamp(row[None], edit.latent or 0, edit.factor)[0]] * count
+    if edit.change == "ablate":
+        directions = torch.nn.functional.normalize(vectors.double(), dim=1, eps=1e-300)
+        inverse = torch.linalg.pinv(directions, rtol=1e-5)
+        return [lambda row: row - row.double() @ inverse @ directions] * count
+    return [partial(_elementwise, edit, vector) for vector in vectors.expand(count, -1)]
+
+
+def _elementwise(edit: Edit, vector: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
+    if edit.change == "add":
+        return row + edit.factor * vector
+    return vector if edit.change == "set" else edit.factor * row
+
+
 @contextmanager
-def changing(model: Any, changes: Sequence[RowChange]) -> Iterator[None]:
+def changing(model: Any, changes: Sequence[Change]) -> Iterator[None]:
     """Install the edits' hooks for the duration of the block."""
+    blocks = [change for change in changes if isinstance(change, KeyBlock)]
     with ExitStack() as hooks:
-        for change in reversed(changes):  # Each hook goes before the others, transformers' own among them.
+        if blocks:
+            hooks.enter_context(eager_attention(model.get_decoder()))
+        for point in {block.point for block in blocks}:
+            own = [block for block in blocks if block.point == point]
+            hooks.enter_context(blocking(attention_module(model, point), own))
+        # Each hook goes before the others, transformers' own among them.
+        for change in [change for change in reversed(changes) if isinstance(change, RowChange)]:
             module, is_input = locate(model, change.point)
 
             def before(_: Any, args: Any, kwargs: Any, change: RowChange = change) -> None:

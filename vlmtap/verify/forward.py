@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vlmtap.types.catalog import LOGPROB, Point
+from vlmtap.verify.attention import tower_weights
 from vlmtap.verify.hooks import DEEPSTACK
 from vlmtap.verify.selection import PointRows
 
@@ -40,13 +41,27 @@ class ForwardPass:
     """For `tokens`, `vision`, `projector` and `image_embeds`, the rows of each `match` and `box`."""
 
     def rows(self, point: Point) -> PointRows:
-        if point.is_attention:
-            return self.token_rows(self._attention(point.name))
+        """Return the point's rows. Those of attention serve only to select from; see `attention`."""
+        if point.is_attention and point.per_token:
+            return self.token_rows(torch.empty(sum(call.shape[1] for call in self.calls[point.name]), 0))
         if point.per_token:
             return self.token_rows(self._joined(point.name))
         if not self.has_images:
             return PointRows(torch.empty(0, point.width, dtype=self.model.dtype), {"cls": (), "patches": ()})
-        return self._image_embeds() if point.name == "image_embeds" else self._tower_rows(point.name)
+        if point.name == "image_embeds":
+            return self._image_embeds()
+        return self._tower_rows("vision.0" if point.is_attention else point.name)
+
+    def attention(self, point: Point, queries: list[int], keys: list[int], each_query: bool) -> torch.Tensor:
+        """Return `[queries * keys, heads]`, or the mean over the queries as `[keys, heads]`."""
+        if not queries:
+            return torch.empty(0, point.width)
+        if point.per_token:
+            weights = self._attention(point.name)[queries][:, keys].float()
+            return weights.flatten(0, 1) if each_query else weights.mean(0)
+        places = self.places(point)
+        asking, asked = ([places[row] for row in rows] for rows in (queries, keys))
+        return tower_weights(self.calls[point.name], asking, asked, each_query)
 
     def scored_rows(self, logits: Callable[[torch.Tensor], torch.Tensor]) -> PointRows:
         """Return each token's log-probability as `[tokens, 1]`, including that of the last token sampled."""

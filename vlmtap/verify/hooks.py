@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from vlmtap.errors import BadRequestError
+from vlmtap.verify.attention import eager_attention, keeping_weights
 
 DEEPSTACK = "deepstack"
 """The hook for the features that Qwen3-VL adds to its first blocks' outputs, concatenated. It is no point."""
@@ -28,6 +29,7 @@ _DECODER_PARTS = {
 _DECODER_INPUTS = {
     "mid": ("pre_feedforward_layernorm", "post_attention_layernorm"),
     "mlp_act": ("mlp.down_proj",),
+    "z": ("self_attn.o_proj",),
 }
 _VISION_PARTS = {
     "norm1": ("layer_norm1", "layernorm_before", "norm1", "attention_norm", "input_layernorm"),
@@ -36,6 +38,7 @@ _VISION_PARTS = {
     "mlp": ("mlp", "feed_forward"),
 }
 _PROJECTORS = ("multi_modal_projector", "connector", "visual.merger", "embed_vision")
+_TOWERS = ("vision_tower", "vision_model", "visual")
 _TOWER_BLOCKS = ("encoder.layers", "encoder.layer", "blocks", "transformer.layers")
 
 
@@ -45,11 +48,15 @@ def recording(model: Any, names: Iterable[str]) -> Iterator[dict[str, list[torch
     calls: dict[str, list[torch.Tensor]] = {name: [] for name in names}
     with ExitStack() as hooks:
         for name, seen in calls.items():
+            if name.startswith("vision.") and name.endswith(".attention"):
+                hooks.enter_context(eager_attention(_tower(model)))
+                hooks.enter_context(keeping_weights(attention_module(model, name), seen))
+                continue
             if name == DEEPSTACK:
                 module, keep = model.get_decoder(), _keep_deepstack
             elif name.endswith(".attention"):
-                module, keep = locate(model, name.replace(".attention", ".attn"))[0], _keep_weights
-                hooks.enter_context(_eager_attention(model.get_decoder()))
+                module, keep = attention_module(model, name), _keep_weights
+                hooks.enter_context(eager_attention(model.get_decoder()))
             else:
                 module, is_input = locate(model, name)
                 keep = _keep_input if is_input else _keep_output
@@ -57,15 +64,13 @@ def recording(model: Any, names: Iterable[str]) -> Iterator[dict[str, list[torch
         yield calls
 
 
-@contextmanager
-def _eager_attention(decoder: Any) -> Iterator[None]:
-    """Switch to eager attention inside the block, since no other implementation returns its weights."""
-    before = decoder.config._attn_implementation
-    decoder.set_attn_implementation("eager")
-    try:
-        yield
-    finally:
-        decoder.set_attn_implementation(before)
+def attention_module(model: Any, point: str) -> nn.Module:
+    """The module that computes the weights of `layer.N.attention` or `vision.N.attention`."""
+    return locate(model, point.replace(".attention", ".attn"))[0]
+
+
+def _tower(model: Any) -> nn.Module:
+    return next(module for name, module in model.base_model.named_children() if name in _TOWERS)
 
 
 def _keep_weights(seen: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -110,7 +115,8 @@ def locate(model: Any, name: str) -> tuple[nn.Module, bool]:
         case ["projector"]:
             return find(model.base_model, *_PROJECTORS), False
         case ["vision", block, *parts]:
-            tower = find(model.base_model, "vision_tower", "vision_model", "visual")
-            module = find(tower, *(f"{blocks}.{block}" for blocks in _TOWER_BLOCKS))
+            module = find(
+                find(model.base_model, *_TOWERS), *(f"{blocks}.{block}" for blocks in _TOWER_BLOCKS)
+            )
             return (find(module, *_VISION_PARTS.get(parts[0], ())) if parts else module), False
     return find(model), False

@@ -16,7 +16,7 @@ from vlmtap.types.record import Record
 from vlmtap.types.request import Request
 from vlmtap.types.settings import DType
 from vlmtap.verify.adapter import attach_adapter, attaches_adapter
-from vlmtap.verify.edits import RowChange, changing, plan_changes
+from vlmtap.verify.edits import Change, changing, plan_changes
 from vlmtap.verify.forward import ForwardPass, hooks_for
 from vlmtap.verify.hooks import recording
 from vlmtap.verify.operations import ReferenceOps
@@ -127,17 +127,20 @@ class Reference:
         if edits:
             plain = self._cached_pass(request, {name for one in edits for name in hooks_for(one.point)}, [])
             plain = replace(plain, found=found)
-            changes = plan_changes(edits, request, plain, seed)
+            changes = plan_changes(edits, request, plain, seed, self._operations.heads)
         done = replace(self._cached_pass(request, hooks, output_token_ids, changes), found=found)
         features, positions, indices, ranked = {}, {}, {}, {}
         for bound in taps:
             name, point = bound.column.name, bound.point
             rows = done.scored_rows(self._operations.logits) if point.name == LOGPROB else done.rows(point)
-            values, kept = rows.values, select(rows, bound.tap.selections, seed)
+            kept = select(rows, bound.tap.selections, seed)
             if point.is_attention:
                 queries = select(rows, bound.tap.queries, seed)
-                values, kept = values[queries].float().mean(0), kept if queries else []
-            selected = engine_rows(engine, head_input(bound.tap), values[kept]) if engine else values[kept]
+                values = done.attention(point, queries, kept, bound.tap.each_query)
+                kept *= len(queries) if bound.tap.each_query else bool(queries)
+            else:
+                values = rows.values[kept]
+            selected = engine_rows(engine, head_input(bound.tap), values) if engine else values
             features[name], picked = self._operations.apply(bound, selected)
             if bound.tap.storage_ops and (result := features[name]) is not None:
                 result = engine_rows(engine, storage_input(bound.column), result) if engine else result
@@ -193,7 +196,7 @@ class Reference:
         return found
 
     def _cached_pass(
-        self, request: Request, hooks: set[str], forced: list[int] | None, changes: Sequence[RowChange] = ()
+        self, request: Request, hooks: set[str], forced: list[int] | None, changes: Sequence[Change] = ()
     ) -> ForwardPass:
         """Run the request, or reuse an earlier run of the same input that recorded all of `hooks`."""
         images = [open_image(image) for image in request.images]
@@ -216,7 +219,7 @@ class Reference:
         images: list[Any],
         hooks: set[str],
         forced: list[int] | None,
-        changes: Sequence[RowChange] = (),
+        changes: Sequence[Change] = (),
     ) -> ForwardPass:
         inputs, answer = self._encoder.encode(request.prompt, images)
         for name in {"pixel_values", "pixel_values_videos"} & inputs.keys():
