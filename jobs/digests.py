@@ -57,6 +57,8 @@ def _row_digest(row: dict[str, Any], status: Callable[[bytes], _FileStatus]) -> 
     text = [row["prompt"], turns, row["answer"], len(blobs)]
     if clip := {name: row[name] for name in _CLIP_BOUNDS if row.get(name) is not None}:
         text.append(clip)
+    if any(pages := [blob.get("page") for blob in blobs]):
+        text.append({"pages": pages})
     statuses = [status(blob["location"]) if _needs_status(blob) else _listed_status(blob) for blob in blobs]
     sizes = [blob["file_size"] or size for blob, (size, _) in zip(blobs, statuses, strict=True)]
     versions = [_version(blob, *known) for blob, known in zip(blobs, statuses, strict=True)]
@@ -87,6 +89,8 @@ def _status(location: bytes) -> _FileStatus:
 
 
 def _listed_status(blob: dict[str, Any]) -> _FileStatus:
+    if blob.get("file_digest"):  # A page that was cut from its file goes by that file.
+        return blob["file_size"], blob["file_digest"]
     if blob["data"] is not None:
         return len(blob["data"]), blake3.blake3(blob["data"]).hexdigest()
     if is_url(os.fsdecode(blob["location"])):

@@ -51,7 +51,7 @@ _SETTINGS_CLASSES = (
 )
 SETTING_NAMES = tuple(name for kind in _SETTINGS_CLASSES for name in kind.model_fields)
 
-_RECORDED_PACKAGES = ("vlmtap", "vllm", "transformers", "torch", "pillow")
+_RECORDED_PACKAGES = ("vlmtap", "vllm", "transformers", "torch", "pillow", "pypdfium2")
 _MODEL_CHANGING_ARGS = ("quantization", "quantization_config", "kv_cache_dtype", "disable_sliding_window")
 _ROWS_THAT_REPAY_COMPILING = 5000
 
@@ -223,6 +223,7 @@ class Job:
             taps=self.taps,
             edit_settings=self.edit_settings,
             frame_settings=self.frame_settings,
+            dpi=self.corpus.layout.settings.dpi,
         )
 
     def columns(self, info: EngineInfo) -> tuple[Column, ...]:

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from vlmtap.actors.preprocess.documents import cut_page
+from vlmtap.actors.preprocess.files import fetch_media
 from vlmtap.corpus.file_types import is_image
 from vlmtap.corpus.schema import unicode_text
 from vlmtap.errors import VlmtapError
 from vlmtap.io.fetch import fetch
 from vlmtap.io.images import array_to_image
 from vlmtap.types.record import Failure
-from vlmtap.types.request import Image, ImageFile, Request, Video
+from vlmtap.types.request import Image, ImageFile, Page, Request, Video
 from vlmtap.types.request_builder import make_request
 from vlmtap.types.settings import EditSettings, FrameSettings, PromptSettings, SamplingSettings
 
@@ -34,6 +36,7 @@ def rows_to_requests(
     edit_settings: EditSettings = _UNEDITED,
     refer: bool = False,
     frame_settings: FrameSettings | None = None,
+    dpi: int | None = None,
 ) -> tuple[list[Request], list[Failure]]:
     """Each row of `Corpus.dataset()` becomes either a request or a failure, in the batch's order.
 
@@ -49,7 +52,9 @@ def rows_to_requests(
         try:
             for fields in row["images"]:
                 blob: Any = {name: value for name, value in fields.items() if value is not None}
-                if refer and _is_plain_file(fields):
+                if "page" in blob:
+                    images.append(_page(blob, refer))
+                elif refer and _is_plain_file(fields):
                     images.append(ImageFile(blob))
                 else:
                     data, stage = fetch(blob), "decode"
@@ -66,6 +71,7 @@ def rows_to_requests(
                 answer=row["answer"],
                 start=row["start"],
                 end=row["end"],
+                dpi=dpi,
                 taps=taps,
                 sampling=sampling,
                 meta=row.get("meta") or {},
@@ -92,6 +98,17 @@ def _is_plain_file(fields: dict[str, Any]) -> bool:
     return all(fields[name] is None for name in ("data", "embeddings", "dtype"))
 
 
+def _page(blob: dict[str, Any], refer: bool) -> Page:
+    """Without `refer`, the page travels as a file of its own, so that the document is not sent with each."""
+    source = blob["data"] if "data" in blob else ImageFile(blob)
+    page = Page(source, blob["page"], file_digest=blob.get("file_digest"), is_cut=blob.get("is_cut", False))
+    if refer or page.file_digest:
+        return page
+    fetched = fetch_media(page)
+    assert isinstance(fetched, Page)
+    return cut_page(fetched)
+
+
 def _images_in(blob: Any, data: bytes) -> list[Image]:
     if "embeddings" in blob:
         from vlmtap.corpus.rows.embeddings import load_embeddings  # torch takes seconds to import
@@ -103,6 +120,8 @@ def _images_in(blob: Any, data: bytes) -> list[Image]:
 
 
 def _video(files: list[Image], row: dict[str, Any]) -> Video:
+    if any(isinstance(file, Page) for file in files):
+        raise ValueError("a video's frames cannot be pages; read the pages as images")
     first = row["images"][0]
     name = os.fsdecode(first["location"] or b"").lower()
     is_frame = first["dtype"] is not None or (is_image(name) and not name.endswith(".gif"))
@@ -119,6 +138,8 @@ def group_by_image(rows: pa.Table) -> pa.Table:
         return rows
     groups: dict[int, list[int]] = {}
     for index, images in enumerate(rows["images"].to_pylist()):
-        key = hash(tuple((blob["data"], blob["location"], blob["offset"]) for blob in images or ()))
+        key = hash(
+            tuple((blob["data"], blob["location"], blob["offset"], blob["page"]) for blob in images or ())
+        )
         groups.setdefault(key, []).append(index)
     return rows.take([index for group in groups.values() for index in group])

@@ -16,6 +16,7 @@ from vlmtap.errors import (
 
 if TYPE_CHECKING:
     from vlmtap.client import AsyncClient, Client
+    from vlmtap.io.documents import list_pages as pages
     from vlmtap.jobs.extraction import extract
     from vlmtap.jobs.stage.transform import transform
     from vlmtap.jobs.summary import Summary
@@ -49,6 +50,7 @@ __all__ = [
     "extract",
     "load",
     "open",
+    "pages",
     "statistics",
     "stream",
     "transform",
@@ -70,6 +72,7 @@ _LAZY = {
     "open": ("vlmtap.store", "open_store"),
     "statistics": ("vlmtap.tools.statistics", "statistics"),
     "stream": ("vlmtap.streaming.create", "stream"),
+    "pages": ("vlmtap.io.documents", "list_pages"),
     "transform": ("vlmtap.jobs.stage.transform", "transform"),
 }
 

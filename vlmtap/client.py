@@ -6,6 +6,7 @@ import os
 import random
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -16,16 +17,19 @@ import pybase64
 import torch
 
 from vlmtap.errors import BadRequestError, UnavailableError, UsageError, VlmtapError
+from vlmtap.io.documents import Document, page_name
 from vlmtap.io.images import array_to_picture, to_file
 from vlmtap.taps.edits import named_tensors
 from vlmtap.types import wire
 from vlmtap.types.keywords import RowKeywords
 from vlmtap.types.messages import image_in, video_in
 from vlmtap.types.record import Record
-from vlmtap.types.request import Embeddings, Video
+from vlmtap.types.request import Embeddings, Page, Video
+from vlmtap.types.request_builder import as_page
 
 GivenImage = str | os.PathLike[str] | bytes | PIL.Image.Image | np.ndarray | Embeddings
 
+_FOR_THE_SERVICE = ("http://", "https://", "data:")
 _OVERLOADED = (429, 503)
 
 
@@ -35,6 +39,7 @@ class Fields(RowKeywords, total=False):
     video: "GivenImage | Sequence[GivenImage] | None"
     start: float | None
     end: float | None
+    page: int | None
     messages: Sequence[Mapping[str, Any]] | None
     prompt_token_ids: Sequence[int] | None
     taps: str | Sequence[str] | None
@@ -174,7 +179,8 @@ def request_body(image: GivenImage | None, images: Sequence[GivenImage], fields:
         body["video"] = Video(body["video"]).mapped(_encode_image).source
     if "messages" in body:
         body["messages"] = _with_images_encoded(body["messages"])
-    return body | {"images": [_encode_image(one) for one in listed_images(image, images)]}
+    page = body["page"] if type(body.get("page")) is int else None  # The service explains a wrong one.
+    return body | {"images": [_encode_image(as_page(one, page)) for one in listed_images(image, images)]}
 
 
 def _with_images_encoded(value: Any) -> Any:
@@ -191,12 +197,28 @@ def _with_images_encoded(value: Any) -> Any:
     return value
 
 
-def _encode_image(image: GivenImage) -> str | dict[str, Any]:
+def _encode_image(image: GivenImage | Page) -> str | dict[str, Any]:
+    if isinstance(image := as_page(image), Page):
+        return _encode_page(image)
     if isinstance(image, Embeddings):
         return wire.encode_tensor(image.values) | {"stage": image.stage, "grid": image.grid}
-    if isinstance(image, str) and image.startswith(("http://", "https://", "data:")):
+    if isinstance(image, str) and image.startswith(_FOR_THE_SERVICE):
         return image
     return pybase64.b64encode_as_string(_file_bytes(image))
+
+
+def _encode_page(page: Page) -> str:
+    """Send a page without the rest of its file, unless that would change its picture."""
+    if page.number is None:
+        return str(_encode_image(page.source))
+    source, number = page.source, 1 if page.is_cut else page.number
+    if not (page.is_cut or (isinstance(source, str) and source.startswith(_FOR_THE_SERVICE))):
+        if not isinstance(source, bytes) and not os.path.isfile(source):
+            raise BadRequestError(f"cannot read the file {str(source)[:200]!r}: there is no such file")
+        with closing(Document(source if isinstance(source, bytes) else Path(source))) as document:
+            if single := document.cut(number):
+                source, number = single, 1
+    return page_name(str(_encode_image(source)), number)
 
 
 def _file_bytes(image: object) -> bytes:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import blake3
 import numpy as np
 
-from vlmtap.types.request import Embeddings, Video
+from vlmtap.types.request import Embeddings, Page, Video
 
 if TYPE_CHECKING:
     import torch
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _VALUES_SAMPLED = 4096
 
 
-def content_hash(files: Sequence[np.ndarray | bytes | Embeddings | Video]) -> str:
+def content_hash(files: Sequence[np.ndarray | bytes | Embeddings | Video | Page]) -> str:
     """The hash of a request's images, or of its video's files, once they have been fetched."""
     whole = blake3.blake3()
     for file in files:
@@ -39,7 +39,9 @@ def pixel_hash(inputs: "Sequence[np.ndarray | torch.Tensor]") -> str:
     return whole.hexdigest()
 
 
-def _file_hash(file: np.ndarray | bytes | Embeddings) -> bytes:
+def _file_hash(file: np.ndarray | bytes | Embeddings | Page) -> bytes:
+    if isinstance(file, Page):
+        return blake3.blake3(f"{file.file_digest} {file.number or 1}".encode()).digest()
     if isinstance(file, bytes):
         return blake3.blake3(file).digest()
     values, grid = (file.values, file.grid) if isinstance(file, Embeddings) else (file, None)

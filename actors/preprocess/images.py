@@ -1,9 +1,11 @@
 """Runs a checkpoint's own image processor on the pictures of one request."""
 
 import copy
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import blake3
@@ -17,7 +19,9 @@ from vlmtap.actors.pixel_scaling import SCALING_INPUT, normalised
 from vlmtap.actors.preprocess.files import to_picture
 from vlmtap.actors.preprocess.tokenizer_cache import CachingTokenizer
 from vlmtap.errors import BadRequestError
-from vlmtap.io.images import check_padding
+from vlmtap.io.images import check_padding, check_thinness
+from vlmtap.io.pdf import FITTED_PIXELS
+from vlmtap.types.request import Page
 
 _RECENT_BYTES = 32 << 20
 _UNSCALED = {"do_rescale": False, "do_normalize": False}
@@ -46,7 +50,7 @@ class ImagePreprocessor:
             recent, key=lambda names, _: names, condition=threading.Condition()
         )(self._make)
 
-    def make(self, images: Sequence[np.ndarray | bytes]) -> list[ImageInput]:
+    def make(self, images: Sequence[np.ndarray | bytes | Page]) -> list[ImageInput]:
         return self._make_once(tuple(map(_name, images)), images)
 
     def leave_scaling_to_the_device(self) -> None:
@@ -83,8 +87,11 @@ class ImagePreprocessor:
         restored = raw.inputs | {"pixel_values": normalised(pixels, scaling, self._dtype)}
         return all(torch.equal(restored[name], tensor) for name, tensor in whole.inputs.items())
 
-    def _make(self, names: Sequence[str], images: Sequence[np.ndarray | bytes]) -> list[ImageInput]:
-        pictures = [self._family.before_processor(to_picture(image, self._white_level)) for image in images]
+    def _make(self, names: Sequence[str], images: Sequence[np.ndarray | bytes | Page]) -> list[ImageInput]:
+        side = self._page_side if any(isinstance(one, Page) and not one.dpi for one in images) else None
+        pictures = [to_picture(image, self._white_level, side) for image in images]
+        check_thinness(pictures)
+        pictures = [self._family.before_processor(picture) for picture in pictures]
         if self._resize is not None:
             pictures = [self._resize(picture) for picture in pictures]
         if self._pads_to_squares(len(pictures)):
@@ -96,6 +103,18 @@ class ImagePreprocessor:
             replace(image, inputs=image.inputs | more, source=f"{name} {len(images) > 1} {self._arguments}")
             for name, image in zip(names, self._process(pictures, _UNSCALED if more else {}), strict=True)
         ]
+
+    @cached_property
+    def _page_side(self) -> int:
+        """The shorter side at which a page has as many pixels as the model takes, whatever its shape.
+
+        Processors state their sizes in many ways, so this counts what one keeps of a large blank page.
+        """
+        side = math.isqrt(FITTED_PIXELS * 3 // 4)
+        picture = self._family.before_processor(PIL.Image.new("RGB", (side, side * 4 // 3), "white"))
+        (image,) = self._process([self._resize(picture) if self._resize else picture], {})
+        copies = getattr(self._processor.image_processor, "temporal_patch_size", 1)
+        return math.ceil(math.sqrt(max(one.numel() for one in image.inputs.values()) / (3 * copies)))
 
     def _process(self, pictures: list[PIL.Image.Image], overrides: dict[str, bool]) -> list[ImageInput]:
         try:
@@ -128,7 +147,9 @@ class ImagePreprocessor:
         return bool(self._arguments.get("do_pad", scaler.do_pad))
 
 
-def _name(image: np.ndarray | bytes) -> str:
+def _name(image: np.ndarray | bytes | Page) -> str:
+    if isinstance(image, Page):
+        return f"{image.file_digest} {image.number} {image.dpi} {image.max_pixels}"
     if isinstance(image, bytes):
         return blake3.blake3(image).hexdigest()
     return f"{image.dtype} {image.shape} {blake3.blake3(image.tobytes()).hexdigest()}"

@@ -9,17 +9,20 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlmtap.actors.pixel_buffer import BufferAddress
 from vlmtap.actors.planning.hardware import usable_cores
 from vlmtap.actors.planning.plan import EnginePlan
 from vlmtap.actors.preprocess import preparer
+from vlmtap.actors.preprocess.documents import DocumentCache, FetchedDocument
+from vlmtap.actors.preprocess.files import fetch_document
 from vlmtap.actors.preprocess.packed_prompt import PackedPrompt
 from vlmtap.errors import BadRequestError, UnavailableError, failing_at
-from vlmtap.types.request import Image, ImageFile, Request, Video
+from vlmtap.types.request import Image, ImageFile, Page, Request, Video
 
 _ROW_TIMEOUT_S = 900
 _MAX_ATTEMPTS = 2
@@ -77,9 +80,18 @@ class PreparerPool:
         self._plan = plan
         self._idle: list[_Preparer] = []
         self._busy: dict[Hashable, _Preparer] = {}
+        self._documents = DocumentCache(shared=True)
+        self._fetching = ThreadPoolExecutor(_MOST_PREPARERS, "vlmtap-documents")
         self._start_parent()
 
     async def prepare(self, request: Request, address: BufferAddress | None) -> PackedPrompt:
+        # The replica fetches a document, so that its pages can go to any preparers without another fetch.
+        # These references keep the files open until the reply comes.
+        documents = [await self._document(image) for image in request.images]
+        images = (
+            one.page(image) if one else image for one, image in zip(documents, request.images, strict=True)
+        )
+        request = replace(request, images=tuple(images))
         # Prompts on the same image queue for the preparer that has cached its pixels.
         key = tuple(map(_image_key, request.images)) or object()
         if key not in self._busy:
@@ -100,7 +112,14 @@ class PreparerPool:
     def close(self) -> None:
         for one in (*self._idle, *self._busy.values()):
             one.disconnect()
+        self._fetching.shutdown(wait=False, cancel_futures=True)
         self._end_parent()
+
+    async def _document(self, image: Image) -> FetchedDocument | None:
+        if not (isinstance(image, Page) and image.number is not None and isinstance(image.source, ImageFile)):
+            return None
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._fetching, fetch_document, image.source, self._documents)
 
     async def _call_with_retry(self, one: _Preparer, message: object) -> Any:
         for _ in range(_MAX_ATTEMPTS):
@@ -177,6 +196,8 @@ class PreparerPool:
 
 def _image_key(image: Image) -> Hashable:
     """Return a constant-time key that is equal for equal images, and seldom for different ones."""
+    if isinstance(image, Page):
+        return image.file_digest or _image_key(image.source), image.number
     if isinstance(image, Video):
         return tuple(map(_image_key, image.files[:1]))
     if isinstance(image, ImageFile):

@@ -23,7 +23,7 @@ from vlmtap.actors.protocol import Span
 from vlmtap.errors import BadRequestError, TooLargeError, failing_at
 from vlmtap.io.images import check_thinness
 from vlmtap.types.recipe import Recipe, accepted_args
-from vlmtap.types.request import Embeddings, ImageSlot, Message, Prefill, Request, Video
+from vlmtap.types.request import Embeddings, ImageSlot, Message, Page, Prefill, Request, Video
 from vlmtap.types.score import refuse_pair
 
 
@@ -80,7 +80,7 @@ class PromptProcessor:
         layout = with_matches(layout, request, self.tokenizer)
         return PreparedPrompt(layout, tuple(media.inputs))
 
-    def picture(self, image: np.ndarray | bytes) -> PIL.Image.Image:
+    def picture(self, image: np.ndarray | bytes | Page) -> PIL.Image.Image:
         """Decodes an image, for a model whose images vLLM processes."""
         return to_picture(image, self._plan.settings.white_level)
 
@@ -144,7 +144,7 @@ class PromptProcessor:
             check_thinness(files)
         if not (pixels and isinstance(family, VisionFamily)):
             return Media()
-        pictures = [file for file in files if isinstance(file, np.ndarray | bytes)]
+        pictures = [file for file in files if isinstance(file, np.ndarray | bytes | Page)]
         processed = iter(pixels.make(pictures) if pictures else ())
         images = [
             family.from_embeddings(processor, self._checked_embeddings(file))

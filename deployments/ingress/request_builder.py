@@ -13,10 +13,11 @@ from vlmtap.deployments.ingress.schema import FeaturesBody, ImageEmbeddings, Mes
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.deployments.threads import in_thread
 from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.io.documents import has_pages
 from vlmtap.io.images import check_thinness, pixel_count
 from vlmtap.types import wire
 from vlmtap.types.engine_info import EngineInfo, Limits
-from vlmtap.types.request import Embeddings, Image, Prompt, Request, Video
+from vlmtap.types.request import Embeddings, Image, Page, Prompt, Request, Video
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _CHARACTERS_PER_TOKEN = 32
@@ -28,7 +29,7 @@ _MOST_MESSAGES, _MOST_PARTS = 1024, 4096
 _MOST_TAP_COST = 2
 """A request's operations, such as logits, may be as much work as this many of the longest prompts."""
 
-_Source = str | bytes | ImageEmbeddings | Video
+_Source = str | bytes | ImageEmbeddings | Video | Page
 
 
 class RequestBuilder:
@@ -48,9 +49,8 @@ class RequestBuilder:
         sources = [source for _, own in unloaded for source in own]
         if len(sources) > (most := self._settings.max_images):
             raise TooLargeError(f"the request has {len(sources)} images, more than {most} (max_images)")
-        named = [
-            one for source in sources for one in (source.files if isinstance(source, Video) else [source])
-        ]
+        wholes = [source.source if isinstance(source, Page) else source for source in sources]
+        named = [one for whole in wholes for one in (whole.files if isinstance(whole, Video) else [whole])]
         urls = [source for source in named if isinstance(source, str) and self._downloader.handles(source)]
         if len(urls) > most:
             raise TooLargeError(f"the request has {len(urls)} URLs, more than {most} (max_images)")
@@ -87,7 +87,7 @@ class RequestBuilder:
         images, pixels = [], 0
         for number, source in enumerate(sources, 1):
             try:
-                images.append(image := _image(source))
+                images.append(image := _page_or_image(source))
                 stills = (
                     image.source if isinstance(image, Video) and isinstance(image.source, tuple) else [image]
                 )
@@ -100,7 +100,9 @@ class RequestBuilder:
                 f"the images have {pixels:,} pixels, more than {most:,} (max_pixels); scale them down"
             )
         check_thinness(images)
-        return images
+        # Only a preparer opens a document, so its pages get equal shares of the pixels that are left.
+        share = max(1, (most - pixels) // max(1, sum(isinstance(one, Page) for one in images)))
+        return [replace(one, max_pixels=share) if isinstance(one, Page) else one for one in images]
 
 
 def _fewest_tokens(prompt: Prompt) -> int:
@@ -122,9 +124,15 @@ def _check_length(messages: Sequence[MessageBody]) -> None:
 
 
 def _downloaded(source: _Source, files: Mapping[str, bytes]) -> _Source:
-    if isinstance(source, Video):
+    if isinstance(source, Video | Page):
         return source.mapped(lambda one: _downloaded(one, files))
     return files.get(source, source) if isinstance(source, str) else source
+
+
+def _page_or_image(source: _Source) -> Image:
+    page = (source if isinstance(source, Page) else Page(source)).mapped(_image)
+    is_page = isinstance(page.source, bytes) and (page.number not in (None, 1) or has_pages(page.source))
+    return page if is_page else page.source
 
 
 def _image(source: _Source) -> Image:

@@ -22,7 +22,7 @@ from vlmtap.types import wire
 from vlmtap.types.engine_info import EngineInfo
 from vlmtap.types.generation import GenerationConfig
 from vlmtap.types.record import Record
-from vlmtap.types.request import Embeddings, ImageFile, Prefill, Request
+from vlmtap.types.request import Embeddings, ImageFile, Page, Prefill, Request
 
 _DIGEST = "request_sha256"
 _WRITES_AT_ONCE = 16
@@ -157,6 +157,10 @@ def _digest(request: Request, generation: GenerationConfig) -> str:
     if video := request.video:
         clip = [] if video.start is None and video.end is None else [video.start, video.end]
         digest.update(json.dumps([video.fps, video.frames, *clip]).encode())
+    if pages := [
+        [n, one.number or 1, one.dpi] for n, one in enumerate(request.images) if isinstance(one, Page)
+    ]:
+        digest.update(json.dumps(pages).encode())
     for image in request.files:
         if isinstance(image, Embeddings):
             fields = [wire.encode_tensor(image.values), image.stage, image.grid]

@@ -19,6 +19,7 @@ from vlmtap.jobs.digests import Loader
 from vlmtap.jobs.listing import LISTED, CorpusListing, list_corpus
 from vlmtap.jobs.ray_data import configured
 from vlmtap.jobs.resume.deep_images import refuse_rescaled_images
+from vlmtap.jobs.resume.documents import match_documents
 from vlmtap.jobs.resume.input_check import StoredRow
 from vlmtap.jobs.resume.row_changes import RowStatus, compare_rows
 from vlmtap.jobs.selection import DIGEST, RowSelection, select_rows
@@ -87,6 +88,8 @@ def find_backlog(
     listing = list_corpus(corpus, limit, scratch)
     store = session.store if isinstance(session, AdditionSession) else session
     load_rows(scratch, "stored", store.target, store.shards(), with_digests=True)
+    if corpus.layout.splits_pages:
+        match_documents(scratch, store.target)
     load_moves(scratch, store.target)
     samples = _compare_stored_rows(scratch, listing, load)
     if scratch.count(moved := f"verdicts WHERE verdict = '{_MOVED}'"):

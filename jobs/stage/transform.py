@@ -21,6 +21,7 @@ from vlmtap.jobs.extraction import planned
 from vlmtap.jobs.job import Job
 from vlmtap.jobs.ray_data import configured, ray_logs
 from vlmtap.jobs.stage.outputs import OutputColumns
+from vlmtap.jobs.stage.pages import page_column, split_documents
 from vlmtap.jobs.stage.worker import TransformActor, start_engine
 from vlmtap.jobs.startup_report import DryRun, DryRunRow, default_tap_note
 from vlmtap.types.keyword_errors import errors_name_keywords
@@ -50,6 +51,7 @@ def transform(
 ) -> Dataset:
     """The rows of `dataset`, with a column for each tap and, for a row that failed, the cause in `error`.
 
+    A PDF or a TIFF of several pages becomes a row for each page, with its number in `page`.
     `settings` are those of `vlmtap.extract`. This call reads only the first rows, to choose the columns.
     Engines start each time that the result is run, and end with that run.
     """
@@ -77,11 +79,15 @@ def transform(
     outputs.check_free(head.columns())
     # Every row is passed on, in its own columns.
     layout = replace(job.corpus.layout, meta_type=None, skips_undownloaded=False)
-    first = _print_startup_report(
-        job, plan, convert_table(first_rows, layout, Origin("", ""), ids_only=False)
-    )
+    converted = convert_table(first_rows, layout, Origin("", ""), ids_only=False)
+    first = _print_startup_report(job, plan, job.corpus.head if layout.paged else converted)
     start = partial(start_engine, plan, verbose)
-    rows = dataset.limit(job.settings.limit) if job.settings.limit else dataset
+    rows = dataset
+    if layout.paged:
+        column = page_column([*head.columns(), *(column.name for column in job.columns(info))])
+        split = partial(split_documents, layout=layout, column=column)
+        rows = rows.map_batches(split, batch_format="pyarrow", batch_size=None)
+    rows = rows.limit(job.settings.limit) if job.settings.limit else rows
     # A block is one actor's work, and the engine would run dry between the batches of a large one.
     size = job.settings.batch_size or _batch_rows(plan, first)
     return rows.repartition(target_num_rows_per_block=size, strict=True).map_batches(
@@ -125,7 +131,11 @@ def _print_startup_report(job: Job, plan: "EnginePlan", rows: pa.Table) -> DryRu
     lines = [f"{part}: {source.removesuffix(' (kept in meta)')}" for part, source in parts.items()]
     dry_run = DryRun(job, plan)
     first = next(dry_run.run(rows), None)
-    prompt = dry_run.describe(first) if first else f"The first rows will fail, such as {dry_run.failures[0]}"
+    prompt = (
+        dry_run.describe(first)
+        if first
+        else "".join(f"The first rows will fail, such as {one}" for one in dry_run.failures[:1])
+    )
     print(
         *lines,
         *guesses(job.corpus),

@@ -15,6 +15,7 @@ from vlmtap.jobs.digests import Loader
 from vlmtap.jobs.feeder import BatchOutcome
 from vlmtap.jobs.pipeline import JobCounts
 from vlmtap.jobs.stage.outputs import OutputColumns
+from vlmtap.jobs.stage.pages import CONVERTED
 from vlmtap.jobs.stage.supervisor import StartedEngine, StartEngine, Supervisor
 from vlmtap.types.keyword_errors import errors_name_keywords
 from vlmtap.types.record import Failure
@@ -48,7 +49,10 @@ class TransformActor:
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         self._outputs.check_free(batch.column_names)
-        rows = convert_table(batch, self._layout, Origin("", ""), ids_only=False)
+        if CONVERTED in batch.column_names:
+            rows, batch = pa.Table.from_struct_array(batch[CONVERTED]), batch.drop_columns(CONVERTED)
+        else:
+            rows = convert_table(batch, self._layout, Origin("", ""), ids_only=False)
         # Ids may repeat, so each row's index stands in for its id while it is loaded.
         ids, places = rows["id"].to_pylist(), [str(place) for place in range(len(rows))]
         requests, unreadable = self._load(rows.drop_columns("id").append_column("id", [places]))

@@ -12,6 +12,7 @@ import pyarrow as pa
 from vlmtap.corpus.readers.arrow import columns_for_ids, convert_table
 from vlmtap.corpus.readers.parts import CorpusPart, FilePart
 from vlmtap.corpus.rows.layout import CorpusLayout, Origin
+from vlmtap.corpus.rows.pages import split_pages
 from vlmtap.corpus.schema import BLOCK_ROWS
 from vlmtap.corpus.skipped import Skipped
 
@@ -32,7 +33,7 @@ class Corpus(ABC):
     @property
     def meta_type(self) -> pa.StructType | None:
         """The struct type of the corpus's own columns, such as labels, or None if it has none."""
-        return self.layout.meta_type
+        return self.layout.stored_meta_type
 
     def dataset(self) -> "Dataset":
         """Return the rows as a Ray Dataset. Where the format allows, images are references, not data."""
@@ -50,9 +51,22 @@ class Corpus(ABC):
         `rows` is the number of rows read. It is None if reading stopped at a limit, and then only what was
         skipped up to that point is counted.
         """
-        if rows is None or not self.layout.skips_undownloaded:
-            return Skipped()
-        return Skipped(+Counter({"not downloaded by img2dataset": self._rows_with_failed_downloads - rows}))
+        known = Skipped()
+        if rows is not None and self.layout.skips_undownloaded:
+            known.rows.update(
+                +Counter({"not downloaded by img2dataset": self._rows_with_failed_downloads - rows})
+            )
+        if "_counts" not in vars(self):  # No task has read it yet.
+            return known
+        import ray
+
+        return known + ray.get(self._counts.total.remote())
+
+    @cached_property
+    def _counts(self) -> Any:
+        from vlmtap.corpus.datasource import start_counts
+
+        return start_counts()
 
     @cached_property
     def _rows_with_failed_downloads(self) -> int:
@@ -78,18 +92,7 @@ class FileCorpus(Corpus):
             yield from part.tables(self.layout, ids_only, skipped or Skipped())
 
     def skipped(self, rows: int | None) -> Skipped:
-        known = super().skipped(rows) + self.passed_over
-        if "_counts" not in vars(self):  # No task has read it yet.
-            return known
-        import ray
-
-        return known + ray.get(self._counts.total.remote())
-
-    @cached_property
-    def _counts(self) -> Any:
-        from vlmtap.corpus.datasource import start_counts
-
-        return start_counts()
+        return super().skipped(rows) + self.passed_over
 
     @cached_property
     def _task_parts(self) -> Sequence[CorpusPart]:
@@ -115,6 +118,10 @@ class DatasetCorpus(Corpus):
 
     def _read(self, ids_only: bool) -> "Dataset":
         origin = Origin(name="", location="")
+        if self.layout.splits_pages:
+            counts = self._counts if self.layout.settings.pages else None
+            split = partial(_split_block, layout=self.layout, ids_only=ids_only, counts=counts)
+            return self.source.map_batches(split, batch_size=None, batch_format="pyarrow")
         source = self.source.select_columns(columns_for_ids(self.layout, origin)) if ids_only else self.source
         convert = partial(convert_table, layout=self.layout, origin=origin, ids_only=ids_only)
         return source.map_batches(convert, batch_size=None, batch_format="pyarrow")
@@ -124,7 +131,18 @@ class DatasetCorpus(Corpus):
 class MemoryCorpus(Corpus):
     """A corpus in the caller's memory, such as a list or a DataFrame."""
 
-    convert: Callable[[CorpusLayout], Iterator[pa.Table]]
+    blocks: Callable[[CorpusLayout], Iterator[pa.Table]]
+    """Converts the rows, without splitting documents."""
+    unread: Skipped = field(default_factory=Skipped, init=False)
+
+    def convert(self, layout: CorpusLayout) -> Iterator[pa.Table]:
+        """Read the rows in this process, without Ray."""
+        self.unread.rows.clear()
+        for rows in self.blocks(layout):
+            yield from split_pages(rows, layout, Origin("", ""), self.unread)
+
+    def skipped(self, rows: int | None) -> Skipped:
+        return super().skipped(rows) + self.unread
 
     @cached_property
     def _rows(self) -> "Dataset":
@@ -135,3 +153,14 @@ class MemoryCorpus(Corpus):
 
     def _read(self, ids_only: bool) -> "Dataset":
         return self._rows.select_columns(["id"]) if ids_only else self._rows
+
+
+def _split_block(block: pa.Table, layout: CorpusLayout, ids_only: bool, counts: Any) -> Iterator[pa.Table]:
+    """Convert a Dataset's block, and report the pages that it skips under the id of its first row."""
+    import ray
+
+    origin, skipped = Origin("", ""), Skipped()
+    rows = convert_table(block, layout, origin, ids_only=False)
+    yield from split_pages(rows, layout, origin, skipped, ids_only)
+    if skipped.rows:
+        ray.get(counts.report.remote(rows["id"][0].as_py(), skipped))

@@ -21,9 +21,9 @@ class SkippedCounts:
     """An actor that collects what the read tasks skip, so that counting needs no extra pass."""
 
     def __init__(self) -> None:
-        self._by_task: dict[int, Skipped] = {}
+        self._by_task: dict[int | str, Skipped] = {}
 
-    def report(self, task: int, skipped: Skipped) -> None:
+    def report(self, task: int | str, skipped: Skipped) -> None:
         """Record a task's counts. A retried task replaces its earlier ones."""
         self._by_task[task] = skipped
 

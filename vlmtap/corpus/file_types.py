@@ -1,13 +1,16 @@
 """Detects a file's type from its name, and opens manifests, archives and tables."""
 
+import os
+import re
 from typing import IO, Any
 
-from vlmtap.corpus.schema import DamagedFileError
+from vlmtap.corpus.schema import Blob, DamagedFileError
+from vlmtap.io.documents import split_page
 from vlmtap.io.locations import is_url, open_file
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp"),
-    *(".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm"),
+    *(".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm", ".pdf"),
 )
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".flv", ".wmv", ".ogv"),
@@ -23,6 +26,9 @@ _SUFFIXES = {
     "csv": (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
     "txt": (".txt", ".txt.gz", ".token"),
 }
+DOCUMENT_NAME = r"(?i)\.(pdf|tiff?)$|^https?://[^?]*\.(pdf|tiff?)[?#]"
+"""Matches the path or URL of a file that may have pages."""
+IMAGE_NAME = rf"(?i)({'|'.join(map(re.escape, IMAGE_SUFFIXES))})($|\?)"
 _LFS_START = b"version https://git-lfs"
 
 MANIFEST_KINDS = ("json", "csv")
@@ -36,7 +42,22 @@ def kind_of(name: str) -> str | None:
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
+    """Whether a name is that of an image, a PDF, or a page such as `a.pdf#page=3`."""
+    return split_page(name)[0].lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_pdf_name(name: str) -> bool:
+    file = split_page(name)[0].lower()
+    return (file.partition("#")[0].partition("?")[0] if is_url(file) else file).endswith(".pdf")
+
+
+def may_have_pages(name: str) -> bool:
+    return re.search(DOCUMENT_NAME, split_page(name)[0]) is not None
+
+
+def named_member(blob: Blob, name: str) -> Blob:
+    """Add an archive member's name to its blob if it may have pages, since its location does not tell."""
+    return {**blob, "member": os.fsencode(name)} if may_have_pages(name) else blob
 
 
 def is_video(name: str) -> bool:

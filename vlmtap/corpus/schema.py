@@ -36,6 +36,14 @@ class Blob(TypedDict, total=False):
     """The modification time or ETag of the file at `location`, if the listing says."""
     zip_crc: int
     """A zip member's CRC-32. If it is set, `offset` points at the member's header."""
+    member: bytes
+    """The name of an archive's member, if it may have pages."""
+    page: int
+    """The page of a PDF or a TIFF, counted from 1."""
+    file_digest: str
+    """For a page whose `data` the row holds, the hash of the whole file. `file_size` is that file's too."""
+    is_cut: bool
+    """Whether `data` holds only this page."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,10 @@ _BLOB = pa.struct(
         "file_size": pa.int64(),
         "version": pa.string(),
         "zip_crc": pa.int64(),
+        "member": pa.binary(),
+        "page": pa.int32(),
+        "file_digest": pa.string(),
+        "is_cut": pa.bool_(),
     }
 )
 

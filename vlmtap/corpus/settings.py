@@ -7,7 +7,8 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from vlmtap.corpus.answer_use import AnswerUse
 from vlmtap.corpus.templates import Template
-from vlmtap.types.settings import Settings
+from vlmtap.io.documents import page_range
+from vlmtap.types.settings import RenderSettings
 
 NO_COLUMN = "none"
 
@@ -20,7 +21,7 @@ _MUTUALLY_EXCLUSIVE = (
 )
 
 
-class CorpusSettings(Settings):
+class CorpusSettings(RenderSettings):
     """The roles of a corpus's columns. Each is guessed unless named, and `none` switches the guess off."""
 
     id_column: str | None = Field(None, description="the column that names each row")
@@ -50,6 +51,9 @@ class CorpusSettings(Settings):
     encoding: str | None = Field(
         None, description="a manifest's encoding, if it is not UTF-8 and has no byte-order mark"
     )
+    pages: str | None = Field(
+        None, description="the pages of each PDF or TIFF to read, such as 3, 1..10 or 5.."
+    )
 
     _answer_use: AnswerUse = PrivateAttr(AnswerUse())
 
@@ -77,6 +81,14 @@ class CorpusSettings(Settings):
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else () if value is None else value
+
+    @field_validator("pages", mode="before")
+    @classmethod
+    def _check_pages(cls, pages: Any) -> Any:
+        if pages is None:
+            return None
+        page_range(pages)
+        return str(pages)
 
     @field_validator("image_template", "prompt_template")
     @classmethod

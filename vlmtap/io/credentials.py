@@ -25,7 +25,7 @@ _SIGNATURE_COMPANIONS = {
 # Elsewhere, as in /download?token=7, it may be all that tells two files apart.
 _NAMES_A_FILE = re.compile(
     r"\.(jpe?g|png|gif|webp|bmp|tiff?|avif|hei[cf]|mp4|m4v|mov|mkv|webm|avi|npy|pt|safetensors"
-    r"|csv|tsv|jsonl?|parquet|tar|zip|gz)$",
+    r"|pdf|csv|tsv|jsonl?|parquet|tar|zip|gz)$",
     re.IGNORECASE,
 )
 

@@ -1,6 +1,7 @@
 """Decodes images to RGB pixels, by the same rules whether they come from files, URLs or requests."""
 
 import io
+import re
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.io.bit_depth import BitDepth, check_deep_colour, declared_depth, is_deep_grey, to_8_bits
 from vlmtap.io.hdr import is_hdr
 from vlmtap.io.png import without_large_text_chunks
+from vlmtap.io.tiff import is_tiff, page_frames
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 2_000
@@ -34,6 +36,7 @@ VIDEO_POLICY: dict[str, Any] = {"frames_chosen": "by timestamp"}
 
 # Pillow also knows formats that hand the bytes to another program, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
+_PDF_START = re.compile(rb"(\s|\xef\xbb\xbf)*%PDF-")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
 _TURNS = {
@@ -54,15 +57,38 @@ def decode_image(data: bytes, white_level: int | None = None) -> np.ndarray:
     """
     with _opened(data) as image:
         _refuse_hdr(data)
+        _refuse_pages(data)
         return np.array(_upright_rgb(image, declared_depth(image, data), white_level))
 
 
 def decode_picture(data: bytes, white_level: int | None = None) -> Image.Image:
     with _opened(data) as image:
         _refuse_hdr(data)
-        picture = _upright_rgb(image, declared_depth(image, data), white_level).copy()
+        _refuse_pages(data)
+        return frame_to_picture(image, white_level, data)
+
+
+def frame_to_picture(image: Image.Image, white_level: int | None, data: bytes = b"") -> Image.Image:
+    """Decode the current frame of an image that is open, and not loaded yet."""
+    picture = _upright_rgb(image, declared_depth(image, data), white_level).copy()
     picture.info.clear()  # Otherwise a processor could apply the EXIF rotation again.
     return picture
+
+
+def frame_to_file(image: Image.Image) -> bytes:
+    """Encode the current frame of a TIFF as a file of its own, which decodes to the same picture."""
+    check_size(image.width, image.height)
+    depth = declared_depth(image)
+    if is_deep_grey(image) and not depth.white:  # It keeps its bits, since `white_level` may apply.
+        image.load()
+        return to_file(image)
+    file = io.BytesIO()
+    frame_to_picture(image, None).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def is_pdf(data: bytes) -> bool:
+    return _PDF_START.match(data[:1024]) is not None
 
 
 def to_file(image: Image.Image) -> bytes:
@@ -103,6 +129,11 @@ def depth_changes_pixels(data: bytes) -> bool:
             return ours != _to_rgb(image, BitDepth(), 1 if image.mode == "F" else 65535)
     except BadRequestError:  # It is no image, so no row was made from it as one.
         return False
+
+
+def _refuse_pages(data: bytes) -> None:
+    if is_tiff(data) and len(page_frames(io.BytesIO(data), 2)) > 1:
+        raise BadRequestError("the TIFF has several pages, and one image is needed here; give a single page")
 
 
 def _refuse_hdr(data: bytes) -> None:
@@ -156,6 +187,8 @@ def check_thinness(images: Iterable[object]) -> None:
         if isinstance(image, bytes):
             with _opened(image) as opened:
                 aspects.append(_aspect(*opened.size))
+        elif isinstance(image, Image.Image):
+            aspects.append(_aspect(*image.size))
         elif isinstance(image, np.ndarray) and image.ndim >= 2:
             aspects.append(_aspect(*image.shape[:2]))
     if (total := sum(aspect for aspect in aspects if aspect > _ORDINARY_ASPECT)) > MAX_ASPECT:
@@ -240,6 +273,8 @@ def _aspect(width: int, height: int) -> float:
 def _why_unknown(data: bytes) -> str:
     if not data:
         return "the image file is empty"
+    if is_pdf(data):
+        return "the file is a PDF, and an image is needed here; give a picture of one page"
     if data[:256].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
         return "the file holds HTML or XML, not an image"
     if data.startswith(b"version https://git-lfs"):

@@ -14,7 +14,7 @@ from vlmtap.corpus.columns.blobs import image_blobs
 from vlmtap.errors import BadRequestError, RequestError, UsageError, VlmtapError
 from vlmtap.io.images import array_to_image, picture_to_image
 from vlmtap.types.engine_info import EngineInfo
-from vlmtap.types.request import Embeddings, Image, ImageFile, Request, Video
+from vlmtap.types.request import Embeddings, Image, ImageFile, Page, Request, Video
 from vlmtap.types.request_fields import RequestFields
 from vlmtap.types.settings import validate
 
@@ -76,7 +76,7 @@ def _copy(image: object) -> Image:
             return picture_to_image(image)
         case np.ndarray():
             return array_to_image(image)
-        case Video():
+        case Video() | Page():
             return image.mapped(_copy)
         case Embeddings():
             return replace(image, values=torch.as_tensor(image.values).detach().clone())
@@ -88,6 +88,8 @@ def _locate(reference: str) -> bytes | ImageFile:
     try:
         if not (blobs := image_blobs(os.path.expanduser(reference), os.getcwd())):
             raise BadRequestError("the image's path is empty")
+        if "page" in blobs[0]:
+            raise BadRequestError("a video's frames cannot be pages; send the pages as images")
         return blobs[0]["data"] if "data" in blobs[0] else ImageFile(blobs[0])
     except RequestError:
         raise

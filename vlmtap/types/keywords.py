@@ -37,7 +37,7 @@ class EditKeywords(TypedDict, total=False):
 
 
 class RowKeywords(EditKeywords, total=False):
-    """The prompt, video, sampling and edit settings, which both a job and a single request take."""
+    """The prompt, video, page, sampling and edit settings, which both a job and a single request take."""
 
     prompt: str | None
     raw_prompt: bool | None
@@ -45,6 +45,7 @@ class RowKeywords(EditKeywords, total=False):
     prefill: str | None
     fps: float | None
     frames: int | None
+    dpi: int | None
     max_new_tokens: int | None
     temperature: float | None
     stop: str | Sequence[str] | None
@@ -71,6 +72,8 @@ class CorpusKeywords(TypedDict, total=False):
     image_root: str | None
     number_rows: bool | None
     encoding: str | None
+    dpi: int | None
+    pages: int | str | None
 
 
 class LoadKeywords(EngineKeywords, EditKeywords, total=False):

@@ -82,8 +82,30 @@ class Video:
         return replace(self, source=tuple(map(change, self.source)) if listed else change(self.source))
 
 
-Image = np.ndarray | bytes | ImageFile | Embeddings | Video
-"""Decoded `[height, width, 3]` uint8 RGB pixels, an image file or its bytes, embeddings, or a video."""
+@dataclass(frozen=True)
+class Page:
+    """One page of a PDF or a TIFF."""
+
+    source: Any
+    """The file or its bytes."""
+    number: int | None = None
+    """It counts from 1. Without it, the file must have only one page."""
+    dpi: int | None = None
+    """A PDF's resolution. Without it, the page gets the size that the model takes."""
+    max_pixels: int | None = None
+    """A service's pixel limit."""
+    file_digest: str | None = None
+    """The hash of the whole file, once it is known."""
+    is_cut: bool = False
+    """Whether `source` holds only this page, and not the whole file."""
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Page":
+        """Return a copy in which `change` has been applied to the file."""
+        return replace(self, source=change(self.source))
+
+
+Image = np.ndarray | bytes | ImageFile | Embeddings | Video | Page
+"""Decoded `[height, width, 3]` uint8 RGB pixels, an image file or its bytes, embeddings, video or a page."""
 
 Prompt = tuple[Message, ...] | str | list[int]
 """Turns for the chat template, raw text, or token ids."""
@@ -110,5 +132,7 @@ class Request:
 
     @property
     def files(self) -> tuple[Any, ...]:
-        """Its images, or else its video's file or frames."""
-        return self.video.files if self.video else self.images
+        """Its images and the files of its pages, or else its video's file or frames."""
+        if self.video:
+            return self.video.files
+        return tuple(image.source if isinstance(image, Page) else image for image in self.images)

@@ -15,6 +15,7 @@ from vlmtap.types.settings import (
     ClipBounds,
     EditSettings,
     FrameSettings,
+    PageChoice,
     PromptSettings,
     SamplingSettings,
     take_settings,
@@ -33,7 +34,7 @@ _MOST_STOP_CHARACTERS = 4096
 _LONG_STOP = f"the stop texts have more than {_MOST_STOP_CHARACTERS} characters together"
 
 
-class RequestFields(PromptSettings, SamplingSettings, FrameSettings, ClipBounds):
+class RequestFields(PromptSettings, SamplingSettings, FrameSettings, ClipBounds, PageChoice):
     text_marks_images: ClassVar[bool] = True
     """Whether `<image>` in the text of a message stands for an image."""
 
@@ -87,6 +88,8 @@ class RequestFields(PromptSettings, SamplingSettings, FrameSettings, ClipBounds)
             token_ids=self.prompt_token_ids,
             start=self.start,
             end=self.end,
+            page=self.page,
+            dpi=self.dpi,
             taps=taps,
             sampling=take_settings(SamplingSettings, dict(self)),
             edit_settings=edit_settings,

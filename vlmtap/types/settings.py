@@ -14,6 +14,7 @@ from vlmtap.taps.edits import named_tensors
 DEFAULT_PROMPT = "What is the content of this image?"
 
 MOST_PREPARERS = 64
+MAX_DPI = 2400
 
 DType = Literal["float32", "bfloat16", "float16"]
 
@@ -114,6 +115,23 @@ class ClipBounds(Settings):
         if self.end is not None and self.end <= (self.start or 0):
             raise ValueError(f"a clip's end must come after its start, and {self.end:g} does not")
         return self
+
+
+class RenderSettings(Settings):
+    """How a PDF's page becomes a picture."""
+
+    dpi: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_DPI,
+        description="the resolution of a PDF's pages (default: the size the model takes)",
+    )
+
+
+class PageChoice(RenderSettings):
+    """The page of a PDF or a TIFF that the model sees."""
+
+    page: int | None = Field(None, ge=1, lt=10**9, description="the page of a PDF or a TIFF, counted from 1")
 
 
 class EditSettings(Settings):

@@ -11,11 +11,12 @@ import numpy as np
 import PIL.Image
 
 from vlmtap.corpus.schema import Blob, BlobValue
+from vlmtap.io.documents import split_page
 from vlmtap.io.images import to_file
 from vlmtap.io.locations import resolve
 
-# How JPEG, PNG, GIF and WebP files start in base64, in its standard and its URL-safe alphabet.
-_BASE64_STARTS = ("/9j/", "_9j_", "iVBORw0KGgo", "R0lGOD", "UklGR")
+# How JPEG, PNG, GIF, WebP, PDF and TIFF files start in base64, in its standard and its URL-safe alphabet.
+_BASE64_STARTS = ("/9j/", "_9j_", "iVBORw0KGgo", "R0lGOD", "UklGR", "JVBERi0", "SUkqA", "TU0AK")
 
 
 def is_inline(text: str) -> bool:
@@ -41,6 +42,8 @@ def parse_list_cell(value: Any) -> Any:
 
 def image_blobs(value: Any, root: str) -> list[Blob]:
     match value:
+        case str() if "#" in value[-32:] and (named := split_page(value.rstrip()))[1] is not None:
+            return [{**blob, "page": named[1]} for blob in image_blobs(named[0], root)]
         case str() if is_inline(value):
             # This reads both alphabets. URL-safe writers often drop the padding, and extra is ignored.
             return [{"data": base64.urlsafe_b64decode(value.rpartition(",")[2] + "==")}]

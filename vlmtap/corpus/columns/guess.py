@@ -39,6 +39,7 @@ _KNOWN = _IMAGE_FILE.union(_EMBEDDINGS, *_ID, _IMAGE, *_PROMPT, _MESSAGES, {"ans
 _MAYBE_PROMPT = {"problem", "query", "input", "questiontext", "userprompt", "prompts", "instructions"}
 _SYSTEM = {"system", "systemprompt", "systemmessage"}
 _NUMBERED_IMAGE = re.compile(r"(image|img)\d*")
+_DOCUMENT_NAME = re.compile(r"(pdf|doc|document)s?(path|file|url|bytes|name)?s?")
 _VIDEO_NAME = re.compile(r"videos?(path|file|url)?s?")
 _CLIP_NAME = re.compile(r"(video|audio)s?(path|file|url)?s?")
 _CLIP_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".wav", ".mp3", ".flac", ".ogg", ".m4a")
@@ -275,14 +276,17 @@ class _Guess:
         return template
 
     def _image_candidates(self) -> list[str]:
+        """A column of PDFs comes last, since it often only cites the source of an image or a question."""
         firsts = value_kinds.first_items(self.free)
+        pdfs = [name for name, values in firsts.items() if _are_pdfs(values)]
+        firsts = {name: values for name, values in firsts.items() if name not in pdfs}
         named = self.named(_IMAGE | _IMAGE_FILE)
         files = [
             name for name, values in firsts.items() if any(isinstance(v, str) and is_image(v) for v in values)
         ]
         guesses = [
             self.named(_IMAGE),
-            value_kinds.holding_images(self.free),
+            [name for name in value_kinds.holding_images(self.free) if name not in pdfs],
             [name for name in firsts if name in files or name in named],
             [
                 name
@@ -290,6 +294,12 @@ class _Guess:
                 if any(map(is_reference, values)) and not _VIDEO_NAME.fullmatch(plain_name(name))
             ],
         ]
+        if not any(self._video_candidates()):
+            guesses.insert(
+                3, [name for name in pdfs if name in named or _DOCUMENT_NAME.fullmatch(plain_name(name))]
+            )
+            has_text = self.named(set.union(*_PROMPT, _MESSAGES)) or self._settings.prompt_column
+            guesses.append([] if has_text else pdfs)
         return next(filter(None, guesses), [])
 
     def _video_candidates(self) -> list[list[str]]:
@@ -362,6 +372,11 @@ class _Guess:
             for value in self.free[name][: value_kinds.VALUES_JUDGED]
             if isinstance(value, str) and value
         ]
+
+
+def _are_pdfs(values: Sequence[object]) -> bool:
+    given = [value for value in values if not (isinstance(value, str) and not value.strip())]
+    return bool(given) and all(map(value_kinds.holds_pdf, given))
 
 
 def _are_videos(values: Sequence[object]) -> bool:

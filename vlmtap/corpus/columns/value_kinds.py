@@ -8,8 +8,9 @@ import PIL.Image
 
 from vlmtap.corpus.columns.blobs import is_inline, parse_list_cell
 from vlmtap.corpus.columns.roles import KEY, FirstRows
-from vlmtap.corpus.file_types import is_reference, is_video
+from vlmtap.corpus.file_types import is_pdf_name, is_reference, is_video
 from vlmtap.corpus.schema import BlobValue
+from vlmtap.io.images import is_pdf
 
 VALUES_JUDGED = 20
 
@@ -62,6 +63,15 @@ def is_path(value: Any) -> bool:
     return isinstance(first := first_item(value), str) and not is_inline(first)
 
 
+def holds_pdf(value: Any) -> bool:
+    """Whether a value is a PDF's path, URL or content."""
+    if isinstance(value, dict):
+        return holds_pdf(value.get("bytes") or value.get("path"))
+    if isinstance(value, str):
+        return is_pdf_name(value.strip()) or value.startswith(("data:application/pdf", "JVBERi0"))
+    return isinstance(value, bytes) and is_pdf(value)
+
+
 def holds_video(value: Any) -> bool:
     if isinstance(value, dict):
         return is_video(str(value.get("path"))) or holds_video(value.get("bytes"))
@@ -78,5 +88,5 @@ def holds_image(value: Any) -> bool:
     if isinstance(value, dict):
         return "bytes" in value and "path" in value
     if isinstance(value, bytes):
-        return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*"))
+        return value.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*", b"%PDF-"))
     return isinstance(value, BlobValue | PIL.Image.Image) or (isinstance(value, str) and is_inline(value))

@@ -15,6 +15,7 @@ def column_parts(corpus: Corpus) -> dict[str, str]:
         "video" if columns.are_videos else "image": (
             "each file" if in_files else _named(*columns.images) or _template(settings.image_template)
         ),
+        "pages": corpus.layout.paged and _pages(corpus),
         "clip start": _named(columns.start),
         "clip end": _named(columns.end),
         "embeddings": _named(columns.embeddings),
@@ -63,6 +64,12 @@ def _id_source(corpus: Corpus) -> str:
         return "the row's number"
     image = ["the image's path" if columns.by_path else "a digest of the image"] if columns.media else []
     return " and ".join([*image, *(["a digest of the text"] if columns.texts else [])])
+
+
+def _pages(corpus: Corpus) -> str:
+    settings = corpus.layout.settings
+    size = f"{settings.dpi} dpi" if settings.dpi else "the size that the model takes"
+    return f"a row for each{f' of {settings.pages}' if settings.pages else ''}, with PDFs rendered at {size}"
 
 
 def _passed_over(columns: Columns) -> list[str]:

@@ -12,6 +12,7 @@ from vlmtap.corpus.columns.guess import choose_columns, unseen_names
 from vlmtap.corpus.columns.roles import KEY, FirstRows
 from vlmtap.corpus.columns.value_kinds import holding_images
 from vlmtap.corpus.corpus import Corpus, DatasetCorpus, FileCorpus, MemoryCorpus
+from vlmtap.corpus.detect.documents import sampled_files, with_pages
 from vlmtap.corpus.detect.image_roots import archives_with_images, coco_root, missing_file
 from vlmtap.corpus.detect.locate import CorpusFiles, locate
 from vlmtap.corpus.detect.sibling_manifest import manifest_to_read_instead
@@ -55,7 +56,8 @@ def find_corpus(
             return _find_dataset(source, settings, prompt_settings)
         held = memory_rows(source, settings.number_rows)
         layout = _layout_without_files(held.sample, settings, prompt_settings)
-        return MemoryCorpus(layout, held.sample.head(layout)[:HEAD_ROWS], held.tables)
+        head = held.sample.head(layout)[:HEAD_ROWS]
+        return MemoryCorpus(*with_pages(layout, head, sampled_files(layout, held.sample)), held.tables)
 
 
 def _find_files(path: str, settings: CorpusSettings, prompt_settings: PromptSettings) -> Corpus:
@@ -86,7 +88,9 @@ def _find_files(path: str, settings: CorpusSettings, prompt_settings: PromptSett
                 f"the corpus's files are missing, such as {missing:.300}; "
                 "give their folder with --image-root, or build their paths with --image-template"
             )
-    return FileCorpus(layout, _head(layout, sample, file_parts[0]), file_parts, passed_over=found.skipped)
+    head = _head(layout, sample, file_parts[0])
+    layout, head = with_pages(layout, head, sampled_files(layout, sample), file_parts[0].origin)
+    return FileCorpus(layout, head, file_parts, passed_over=found.skipped)
 
 
 def _head(layout: CorpusLayout, sample: CorpusSample, first: FilePart) -> pa.Table:
@@ -101,9 +105,8 @@ def _find_folder(
     images = list(islice((entry for part in parts for entry in part.first_entries(settings)), HEAD_ROWS))
     captioned = any(map(has_caption, images))
     for name, value in settings:
-        if value != CorpusSettings.model_fields[name].default and not (
-            captioned and name in _CAPTION_SETTINGS
-        ):
+        applies = name in ("dpi", "pages") or (captioned and name in _CAPTION_SETTINGS)
+        if value != CorpusSettings.model_fields[name].default and not applies:
             raise UsageError(
                 f"--{name.replace('_', '-')} applies to a manifest, but {path} is plain {parts[0].kind}"
             )
@@ -117,7 +120,8 @@ def _find_folder(
         replace(columns, own=(CAPTION,) * captioned), meta_type, settings, captioned=captioned
     )
     head = layout.rows(list(captioned_for(layout, iter(images))), Origin("", ""))
-    return FileCorpus(layout, head, parts, found.others)
+    documents = [f"{found.root}/{name}" for name in found.documents]
+    return FileCorpus(*with_pages(layout, head, documents), parts, found.others)
 
 
 def _find_dataset(source: "Dataset", settings: CorpusSettings, prompt_settings: PromptSettings) -> Corpus:
@@ -134,7 +138,7 @@ def _find_dataset(source: "Dataset", settings: CorpusSettings, prompt_settings: 
         layout = _choose_layout(
             sample, layout.settings.model_copy(update={"id_column": "path"}), prompt_settings
         )
-    return DatasetCorpus(layout, sample.head(layout), source)
+    return DatasetCorpus(*with_pages(layout, sample.head(layout), sampled_files(layout, sample)), source)
 
 
 def _layout_without_files(

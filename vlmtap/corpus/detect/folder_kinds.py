@@ -9,7 +9,7 @@ from itertools import islice
 
 from vlmtap.corpus.columns.roles import KEY
 from vlmtap.corpus.columns.value_kinds import holding_images
-from vlmtap.corpus.file_types import LOOSE, MANIFEST_KINDS, kind_of
+from vlmtap.corpus.file_types import LOOSE, MANIFEST_KINDS, is_pdf_name, kind_of
 from vlmtap.corpus.readers.arrow import sample_parquet
 from vlmtap.corpus.readers.parts import FilePart, FolderPart
 from vlmtap.corpus.readers.sample import sample_tables
@@ -17,7 +17,7 @@ from vlmtap.corpus.rows.layout import Origin
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.errors import UsageError
 
-EXPECTED = "images, videos, tar or zip archives, or Parquet, JSON, JSONL, CSV, TSV or text files"
+EXPECTED = "images, PDFs, videos, tar or zip archives, or Parquet, JSON, JSONL, CSV, TSV or text files"
 
 _PEEK = 2000
 _CONTAINERS = ("tar", "zip", "parquet")
@@ -43,23 +43,22 @@ def refuse_saved_dataset(source: str, names: Iterable[str]) -> None:
         )
 
 
-def folder_kind(source: str, folder: FolderPart) -> tuple[str, list[str]]:
+def first_names(folder: FolderPart) -> list[str]:
+    """Return the first names that indicate the folder's kind."""
+    return list(islice(_relevant_names(folder), _PEEK))
+
+
+def folder_kind(source: str, folder: FolderPart, names: list[str]) -> tuple[str, list[str]]:
     """Return the folder's kind, and files that may be another corpus, such as a manifest among images."""
-    names = list(islice(_relevant_names(folder), _PEEK))
-    found = _without_companions(
-        [(kind, name) for name in names if (kind := corpus_kind(name))], len(names) == _PEEK
-    )
+    found = [(kind, name) for name in names if (kind := corpus_kind(name))]
+    found = _without_stray_pdfs(_without_companions(found, len(names) == _PEEK))
     counts = Counter(kind for kind, _ in found)
     if not any(counts[kind] for kind in _CONTAINERS) and counts["images"] <= _MOST_ILLUSTRATIONS:
         refuse_saved_dataset(source, names)
     if not found:
         raise UsageError(f"{source} holds no {EXPECTED}")
     # Ignore a store's shards, since a store may lie in the folder of its photos.
-    containers = [
-        (kind, name)
-        for kind, name in found
-        if kind in _CONTAINERS and not re.search(r"(^|/)part-[0-9a-f]{8,}\.parquet$", name)
-    ]
+    containers = [(kind, name) for kind, name in found if kind in _CONTAINERS and not _is_shard(name)]
     if counts["images"] > len(containers):
         images = [name for kind, name in found if kind == "images"]
         for kind, name in containers if len(images) <= _MOST_ILLUSTRATIONS else ():
@@ -99,6 +98,24 @@ def _relevant_names(folder: FolderPart) -> Iterator[str]:
         videos += (kind := corpus_kind(name)) == "videos"
         if (kind and (kind != "videos" or videos == 1)) or _SAVED_DATASET.search(name):
             yield name
+
+
+def _without_stray_pdfs(found: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Drop the PDFs that only describe another corpus, as a paper beside its Parquet files does."""
+    stems = {_stem(name) for _, name in found if is_pdf_name(name)}
+    others = [(kind, name) for kind, name in found if not is_pdf_name(name)]
+    rivals = [
+        kind
+        for kind, name in others
+        if kind not in ("images", "txt")
+        and not (kind == "json" and _stem(name) in stems)
+        and not _is_shard(name)
+    ]
+    return others if rivals and ("videos" in rivals or len(stems) <= len(rivals)) else found
+
+
+def _is_shard(name: str) -> bool:
+    return re.search(r"(^|/)part-[0-9a-f]{8,}\.parquet$", name) is not None
 
 
 def _without_companions(found: list[tuple[str, str]], cut_off: bool) -> list[tuple[str, str]]:

@@ -9,6 +9,7 @@ from vlmtap.corpus.readers.sample import CorpusSample
 from vlmtap.corpus.readers.zips import open_zipped_files
 from vlmtap.corpus.rows.layout import CorpusLayout, Origin
 from vlmtap.io import locations
+from vlmtap.io.documents import split_page
 
 _PROBES = 16
 
@@ -60,7 +61,7 @@ def _paths(layout: CorpusLayout, row: dict[str, object]) -> list[str]:
     ]
     if layout.columns.image_template:
         paths = [without_caption_number(path) for path in paths]
-    return [path for path in paths if path and not path.startswith("[[")]
+    return [split_page(path)[0] for path in paths if path and not path.startswith("[[")]
 
 
 def _holds_any(root: str, paths: list[str]) -> bool:

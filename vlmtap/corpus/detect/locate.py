@@ -6,13 +6,20 @@ from dataclasses import dataclass, field, replace
 from braceexpand import braceexpand
 from fsspec.utils import glob_translate
 
-from vlmtap.corpus.detect.folder_kinds import EXPECTED, corpus_kind, folder_kind, refuse_saved_dataset
-from vlmtap.corpus.file_types import LOOSE, kind_of
+from vlmtap.corpus.detect.folder_kinds import (
+    EXPECTED,
+    corpus_kind,
+    first_names,
+    folder_kind,
+    refuse_saved_dataset,
+)
+from vlmtap.corpus.file_types import LOOSE, kind_of, may_have_pages
 from vlmtap.corpus.readers.parts import CorpusPart, FilePart, FolderPart
 from vlmtap.corpus.rows.layout import Origin
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.errors import UsageError
 from vlmtap.io import locations
+from vlmtap.io.documents import split_page
 from vlmtap.store.format.manifest import MANIFEST
 
 _GLOB = r"[*?\[]"
@@ -31,6 +38,8 @@ class CorpusFiles:
     """Manifests and archives below `root` that are not read, because `parts` were preferred."""
     skipped: Skipped = field(default_factory=Skipped)
     """The files that belong to no part."""
+    documents: tuple[str, ...] = ()
+    """The PDFs and TIFFs among the first loose files."""
 
 
 def locate(source: str) -> CorpusFiles:
@@ -45,9 +54,11 @@ def locate(source: str) -> CorpusFiles:
         return CorpusFiles([FilePart(kind, Origin(name, location))])
 
     folder = _as_folder(source, location)
-    kind, others = folder_kind(source, folder)
+    first = first_names(folder)
+    kind, others = folder_kind(source, folder, first)
     if kind in LOOSE:
-        return CorpusFiles(_split(replace(folder, kind=kind)), folder.root, tuple(others))
+        parts = _split(replace(folder, kind=kind))
+        return CorpusFiles(parts, folder.root, tuple(others), documents=tuple(filter(may_have_pages, first)))
     found = CorpusFiles([], folder.root, tuple(others))
     names = sorted(folder.names())
     is_store = MANIFEST in names  # A store's index and list of errors are not reported as skipped.
@@ -64,6 +75,8 @@ def _as_folder(source: str, location: str) -> FolderPart:
     if locations.is_folder(location):
         return FolderPart(location)
     if not wildcard:
+        if (page := split_page(source)[1]) is not None:
+            raise UsageError(f"{source} names a page; give the file alone, and add --pages {page}")
         hint = "; a private or gated data set needs HF_TOKEN" * location.startswith("hf://")
         raise UsageError(f"{source} does not exist{hint}")
     root = location[: wildcard.start()].rpartition("/")[0]

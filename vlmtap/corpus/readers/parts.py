@@ -19,6 +19,7 @@ from vlmtap.corpus.readers.tar import read_tar
 from vlmtap.corpus.readers.text import WHOLE_FILE, FileSpan
 from vlmtap.corpus.readers.zips import open_zipped_files, read_zip
 from vlmtap.corpus.rows.layout import CorpusLayout, Origin
+from vlmtap.corpus.rows.pages import split_pages
 from vlmtap.corpus.schema import (
     BLOCK_BYTES,
     BLOCK_ROWS,
@@ -59,8 +60,12 @@ class FolderPart:
 
     def tables(self, layout: CorpusLayout, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
         images = self._entries(skipped)
-        entries = images if ids_only else captioned_for(layout, images)
-        yield from _convert(entries, layout, Origin("", ""), ids_only)
+        entries, origin = captioned_for(layout, images), Origin("", "")
+        if ids_only and not layout.splits_pages:
+            yield from _convert(images, layout, origin, ids_only)
+        else:
+            for rows in _convert(entries, layout, origin, ids_only=False):
+                yield from split_pages(rows, layout, origin, skipped, ids_only)
         if layout.captioned:
             del skipped.files[".txt"]
 
@@ -106,6 +111,13 @@ class FilePart:
         return [replace(self, span=span) for span in spans]
 
     def tables(self, layout: CorpusLayout, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
+        if ids_only and not layout.splits_pages:
+            yield from self._rows(layout, ids_only, skipped)
+            return
+        for rows in self._rows(layout, False, skipped):
+            yield from split_pages(rows, layout, self.origin, skipped, ids_only)
+
+    def _rows(self, layout: CorpusLayout, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
         try:
             if self.kind == "parquet":
                 tables = read_parquet(self.origin, layout, ids_only)

@@ -7,7 +7,7 @@ from tarfile import TarInfo
 from typing import Any, NamedTuple
 
 from vlmtap.corpus.columns.roles import KEY
-from vlmtap.corpus.file_types import is_image, is_video
+from vlmtap.corpus.file_types import is_image, is_pdf_name, is_video, named_member
 from vlmtap.corpus.readers.text import encoding_of
 from vlmtap.corpus.schema import Blob, BlobValue, Entry
 from vlmtap.corpus.settings import NO_COLUMN, CorpusSettings
@@ -62,6 +62,8 @@ class TarSamples:
 
     def entries(self, locate: Callable[[TarInfo], Blob], whole: bool) -> Iterator[Entry]:
         """Yield an entry for each sample. `whole` says whether every member of the archive was added."""
+        if not self._chosen:
+            self._drop_spare_pdfs()
         if not self._chosen and not self._prefers_video:
             self._drop_spare_videos()
         self._split_dotted_names()
@@ -73,7 +75,12 @@ class TarSamples:
                 for sidecar in sidecars:
                     values.update(self._parse(sidecar))
                 chosen = self._choose(media)
-                values.update({name: BlobValue(locate(member.info)) for name, member in chosen.items()})
+                values.update(
+                    {
+                        name: BlobValue(named_member(locate(member.info), member.name))
+                        for name, member in chosen.items()
+                    }
+                )
                 self._skip([member for member in media if member not in chosen.values()])
             except ValueError as cause:
                 error = str(cause)
@@ -88,6 +95,18 @@ class TarSamples:
     def _skip(self, members: _Members) -> None:
         for member in members:
             self._skipped.add_file(member.name)
+
+    def _drop_spare_pdfs(self) -> None:
+        """Drop a PDF that accompanies an image or a video of the same name, or a tar of videos."""
+        has_videos = any(is_video(member.name) for media in self._media.values() for member in media)
+        for key, media in list(self._media.items()):
+            pdfs = [member for member in media if is_pdf_name(member.name)]
+            others = [member for member in media if not is_pdf_name(member.name)]
+            if pdfs and (has_videos or any(is_image(member.name) for member in others)):
+                self._skip(pdfs)
+                self._media[key] = others
+                if not others:
+                    del self._media[key]
 
     def _drop_spare_videos(self) -> None:
         """In a tar that has images, keep a video only if its sample has sidecars and no other media."""
@@ -128,7 +147,8 @@ class TarSamples:
         for key, media in self._media.items():
             sidecars = self._sidecars.get(key, [])
             images = dict.fromkeys(member.name for member in media if is_image(member.name))
-            if len(images) > 1 and not sidecars and not self._chosen:  # These are photos with dotted names.
+            # Photos with dotted names go by their whole names, and so do PDFs, as they do in a folder.
+            if (len(images) > 1 or any(map(is_pdf_name, images))) and not sidecars and not self._chosen:
                 self._skip([member for member in media if member.name not in images])
                 yield from (
                     (name, [member for member in media if member.name == name], []) for name in images

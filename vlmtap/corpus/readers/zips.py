@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from vlmtap.corpus.columns.roles import KEY
-from vlmtap.corpus.file_types import MANIFEST_KINDS, is_image, kind_of, open_corpus_file
+from vlmtap.corpus.file_types import MANIFEST_KINDS, is_image, kind_of, named_member, open_corpus_file
 from vlmtap.corpus.schema import Blob, BlobValue, DamagedFileError, Entry, unicode_text
 from vlmtap.corpus.skipped import Skipped
 from vlmtap.io.locations import is_hidden
@@ -40,6 +40,9 @@ class _Member(NamedTuple):
             return name
 
     def blob(self) -> Blob:
+        return named_member(self._content(), self.name)
+
+    def _content(self) -> Blob:
         """Return a reference to the member by offset, or its data if only `zipfile` can unpack it."""
         info = self.info
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (

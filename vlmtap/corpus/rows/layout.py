@@ -4,12 +4,13 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from typing import Any, Literal
 
 import pyarrow as pa
 
 from vlmtap.corpus.columns.ids import cell_id, image_id, text_suffix
-from vlmtap.corpus.columns.roles import Columns, plain_name
+from vlmtap.corpus.columns.roles import KEY, Columns, plain_name
 from vlmtap.corpus.columns.unused import is_filled
 from vlmtap.corpus.redaction import redacted_array, redacted_text
 from vlmtap.corpus.rows import meta
@@ -17,6 +18,8 @@ from vlmtap.corpus.rows.content import GROUNDED_OBJECTS, USUAL_CLIPS, RowReader
 from vlmtap.corpus.schema import ROW_SCHEMA, Entry, unicode_text
 from vlmtap.corpus.settings import CorpusSettings
 from vlmtap.types.settings import DEFAULT_PROMPT
+
+_PAGE_TYPES = (pa.string(), pa.int32())
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class CorpusLayout:
     """Whether loose images have caption files beside them."""
     skips_undownloaded: bool = False
     """Whether to skip rows whose `status` shows that img2dataset failed to download the image."""
+    paged: bool = False
+    """Whether the corpus is known to hold PDFs, or TIFFs of several pages."""
+    page_fields: tuple[str, ...] = ()
+    """The two fields of `meta` for a page's file and number, if the store has them."""
 
     def __post_init__(self) -> None:
         fields = list(self.meta_type or ())
@@ -54,8 +61,54 @@ class CorpusLayout:
     def continuing(self, stored: pa.StructType | None) -> "CorpusLayout":
         """Adapt the layout to the `meta` type of the store that is being resumed.
 
-        The store may have been started without captions, or when the corpus was short enough to sample whole.
+        The store may have been started without captions or documents, or when the corpus was short enough to
+        sample whole.
         """
+        others = [field for field in stored or () if field.name not in self._free_page_fields]
+        has_pages = len(others) + 2 == len(stored or ())
+        own = (pa.struct(others) if others else None) if has_pages else stored
+        return replace(self._with_own_type(own), page_fields=self._free_page_fields if has_pages else ())
+
+    def for_documents(self) -> "CorpusLayout":
+        """Return the layout of a corpus that holds documents, whose pages are named in `meta`."""
+        return replace(self, paged=True, page_fields=self._free_page_fields)
+
+    @property
+    def splits_pages(self) -> bool:
+        """Whether a document becomes a row for each page.
+
+        If the cells hold the images themselves, that takes reading them all, so the corpus must be `paged`.
+        """
+        are_images = not (self.columns.are_videos or self.columns.embeddings)
+        return are_images and (self.paged or self.columns.by_path or self.columns.id == KEY)
+
+    @property
+    def stored_meta_type(self) -> pa.StructType | None:
+        """The type of `meta` in the store: the corpus's own columns, and then a page's file and number."""
+        if not self.page_fields:
+            return self.meta_type
+        return pa.struct([*(self.meta_type or ()), *zip(self.page_fields, _PAGE_TYPES, strict=True)])
+
+    def with_pages(
+        self, rows: pa.Table, files: Sequence[str | None], pages: Sequence[int | None]
+    ) -> pa.Table:
+        """Add each row's file and page number to its `meta`."""
+        if not self.page_fields:
+            return rows
+        own = rows["meta"].combine_chunks().flatten() if self.meta_type else []
+        added = [pa.array(values, kind) for values, kind in zip((files, pages), _PAGE_TYPES, strict=True)]
+        whole = pa.StructArray.from_arrays([*own, *added], fields=list(self.stored_meta_type or ()))
+        return rows.select(ROW_SCHEMA.names).append_column("meta", whole)
+
+    @property
+    def _free_page_fields(self) -> tuple[str, ...]:
+        """`file` and `page`, with an underscore before either if the corpus has a column of that name."""
+        taken = {field.name.lower() for field in self.meta_type or ()}  # SQL readers ignore case.
+        return tuple(
+            next(free for n in count() if (free := "_" * n + name) not in taken) for name in ("file", "page")
+        )
+
+    def _with_own_type(self, stored: pa.StructType | None) -> "CorpusLayout":
         if self.captioned and stored is None and not self.columns.texts:
             return replace(self, columns=replace(self.columns, own=()), meta_type=None, captioned=False)
         sampled = [field for field in self.meta_type or () if field.name != meta.EXTRA]
@@ -70,6 +123,7 @@ class CorpusLayout:
             "number_rows",
             "embeddings_stage",
             "encoding",
+            "dpi",
             "image_template",
             "prompt_template",
         }

@@ -46,6 +46,8 @@ def plain_rows(
     paths = cells.get(columns.images[0]) if columns.images else None
     if paths is not None:
         checks.append(pc.match_substring_regex(paths, _PLAIN_PATH))
+        if may_contain(paths, "#"):
+            checks.append(pc.invert(pc.match_substring(paths, "#page=", ignore_case=True)))
     if columns.id:
         ids = redacted_array(cells[columns.id])
         checks.append(pc.not_equal(ids, ""))

@@ -17,11 +17,13 @@ import pyarrow.parquet as pq
 from vlmtap.store.backends.base import Location, StoredFile
 from vlmtap.store.format.index import Index
 from vlmtap.store.format.parquet import list_parquet, open_parquet
-from vlmtap.store.format.scratch import open_scratch, read_each
+from vlmtap.store.format.scratch import ScratchDatabase, open_scratch, read_each
 from vlmtap.store.format.target import ShardTarget
 from vlmtap.types.record import Failure
 
 ERRORS = "_errors/"
+_WITHDRAWN = "withdrawn"
+"""The stage of an entry that cancels its id's earlier ones. Reconciling drops it."""
 _SCHEMA = pa.schema({"id": pa.string(), "stage": pa.string(), "cause": pa.string()})
 
 
@@ -33,6 +35,16 @@ def _new_name(target: ShardTarget, suffix: str) -> str:
 def write_failures(target: ShardTarget, failures: Sequence[Failure]) -> None:
     if failures:
         _write(target, failures)
+
+
+def withdraw_failures(target: ShardTarget, scratch: ScratchDatabase, ids: str) -> None:
+    """Take the ids that the query `ids` finds off the list, although they will never be stored."""
+    files = list_parquet(target.location, ERRORS)
+    scratch.load(
+        "failed", _SCHEMA, (table for entry in files for table in _read(target.location, entry.name))
+    )
+    listed = scratch.rows(f"SELECT DISTINCT id FROM failed SEMI JOIN ({ids}) USING (id)")
+    write_failures(target, [Failure(row["id"], _WITHDRAWN, "") for row in listed])
 
 
 def mark_unreconciled(target: ShardTarget) -> None:
@@ -81,7 +93,8 @@ def _merge(location: Location, files: Sequence[StoredFile], index: Index) -> Ite
             scratch.load("stored", pa.schema({"id": pa.string()}), index.tables(["id"]))
             yield from scratch.query(
                 "SELECT id, stage, cause FROM failed ANTI JOIN stored USING (id) "
-                "QUALIFY row_number() OVER (PARTITION BY id ORDER BY file DESC) = 1 ORDER BY id"
+                "QUALIFY row_number() OVER (PARTITION BY id ORDER BY file DESC) = 1 "
+                f"AND stage != '{_WITHDRAWN}' ORDER BY id"
             )
 
 
