@@ -13,12 +13,14 @@ def match_documents(scratch: ScratchDatabase, store: ShardTarget) -> None:
     A document that could not be opened failed under its own id. If it has pages by now, that failure goes.
     `scratch` must have the table `stored`.
     """
-    files = f"SELECT DISTINCT regexp_replace(id, '#page=[0-9]+$', '') AS id FROM {LISTED} WHERE id LIKE '%#page=%'"
+    pages = f"{LISTED} WHERE id LIKE '%#page=%'"
+    files = f"SELECT DISTINCT regexp_replace(id, '#page=[0-9]+$', '') AS id FROM {pages}"
     scratch.create("documents", f"FROM ({files}) ANTI JOIN {LISTED} USING (id)")
     for row in scratch.rows("FROM documents SEMI JOIN stored USING (id) ORDER BY id LIMIT 1"):
         raise UsageError(
             f"the store cannot be continued: its row {row['id']!r} is the first page of a file whose pages "
-            "this job would store under ids of their own, so that page would be there twice; use another output"
+            "this job would store under ids of their own, so that page would be there twice; "
+            "use another output"
         )
     if scratch.count("documents"):
         withdraw_failures(store, scratch, "FROM documents")

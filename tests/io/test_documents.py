@@ -73,6 +73,11 @@ def test_a_file_has_a_limit_on_its_pages(make, monkeypatch):
         Document(make(4))
 
 
+@pytest.mark.parametrize(("before", "after"), [(b"\xef\xbb\xbf", b""), (b"Warning: x\r\n", b"<html></html>")])
+def test_stray_text_around_a_pdf_is_allowed(before, after):
+    assert page_shown(render_page(before + pdf(2) + after, 2, 72)) == 2
+
+
 def test_no_reader_of_single_images_drops_pages():
     for data, cause in ((tiff(2), "several pages"), (pdf(1), "is a PDF")):
         with pytest.raises(BadRequestError, match=cause):

@@ -14,6 +14,7 @@ import pytest
 import ray
 
 import vlmtap
+from tests.documents import encrypted_pdf, pdf, tiff
 from tests.jobs.mock_engine import INFO, MockEngine, color, png
 from tests.tiny import build
 from vlmtap.deployments.cluster import connect
@@ -78,6 +79,19 @@ def photos(ids, **columns):
     return ray.data.from_arrow(
         pa.table({"id": ids, "image": list(map(png, numbers)), "n": numbers} | columns)
     )
+
+
+@pytest.mark.cluster
+def test_each_page_of_a_document_is_a_row(model, engines):
+    files = [pdf(3), png(9), encrypted_pdf(), tiff(2)]
+    features = vlmtap.transform(photos([*"abcd"], image=files), model=model, taps=TAP, batch_size=2, dpi=20)
+    rows = pa.concat_tables(ray.get(features.to_arrow_refs())).sort_by(
+        [("n", "ascending"), ("page", "ascending")]
+    )
+    assert rows.column_names == ["id", "image", "n", "page", "v", "error"]
+    assert rows["id"].to_pylist() == [*"aaabcdd"] and rows["page"].to_pylist() == [1, 2, 3, None, None, 1, 2]
+    assert rows["v"].to_pylist() == [*map(color, (1, 2, 3, 9)), None, color(1), color(2)]
+    assert rows["image"].drop_null().to_pylist() == files and "encrypted" in rows["error"][4].as_py()
 
 
 @pytest.mark.cluster

@@ -1,5 +1,6 @@
 """Documents, which are PDFs and TIFFs of several pages: names their pages, and turns one into a picture."""
 
+import atexit
 import io
 import os
 import re
@@ -187,6 +188,14 @@ def kept_open(file: DocumentFile, key: object) -> Iterator[Document]:
         while len(_open) > _KEPT_OPEN:
             _open.pop(next(iter(_open))).close()
         yield document
+
+
+@atexit.register
+def _close_all() -> None:
+    """Otherwise pypdfium2 prints a warning for each as the program ends."""
+    with _using:
+        while _open:
+            _open.popitem()[1].close()
 
 
 def _as_file(source: DocumentFile | IO[bytes]) -> IO[bytes]:

@@ -19,6 +19,8 @@ from vlmtap.io.tiff import is_tiff, page_frames
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 2_000
 """A processor scales the short side up before it crops, so its memory grows with the ratio of the sides."""
+PDF_START = r"^[^\x00\x89\xff]{0,1000}%PDF-"
+"""Readers allow some text before a PDF's header. The excluded bytes tell an image's header from such text."""
 _ORDINARY_ASPECT = 10
 _MAX_PADDING = 250_000_000
 
@@ -36,7 +38,6 @@ VIDEO_POLICY: dict[str, Any] = {"frames_chosen": "by timestamp"}
 
 # Pillow also knows formats that hand the bytes to another program, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
-_PDF_START = re.compile(rb"(\s|\xef\xbb\xbf)*%PDF-")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
 _TURNS = {
@@ -88,7 +89,7 @@ def frame_to_file(image: Image.Image) -> bytes:
 
 
 def is_pdf(data: bytes) -> bool:
-    return _PDF_START.match(data[:1024]) is not None
+    return re.match(PDF_START.encode(), data) is not None
 
 
 def to_file(image: Image.Image) -> bytes:

@@ -48,7 +48,7 @@ class Pdf:
             if self._pdf.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
                 self.close()
                 raise BadRequestError("the PDF is an XFA form, which has no fixed pages; print it to a PDF")
-            self._has_form = self._pdf.init_forms()  # Without it, filled-in fields may be left blank.
+            self._pdf.init_forms()  # Without it, filled-in fields may be left blank.
             self.pages = len(self._pdf)
 
     def render(self, number: int, dpi: int | None, side: int | None, max_pixels: int | None) -> Image.Image:
@@ -63,14 +63,12 @@ class Pdf:
 
     def cut(self, number: int) -> bytes | None:
         """Return a PDF of one page, or None if the page would look different without the rest."""
-        if self._has_form:
-            return None
         file = io.BytesIO()
         with self._reading(number), pdfium.PdfDocument.new() as single:
             single.import_pages(self._pdf, [number - 1])
             single.save(file)
-        # Which layers (optional content groups) are hidden is a setting of the whole file.
-        if b"/OCG" in (data := file.getvalue()):
+        # Which layers (OCG) are hidden, and how form fields (Widget) are drawn, is set for the whole file.
+        if b"/OCG" in (data := file.getvalue()) or b"/Widget" in data:
             return None
         # A service tells a retry by its bytes, so the time and the random id that PDFium adds are blanked.
         data = _CREATION_DATE.sub(lambda found: b"0" * len(found[0]), data, count=1)

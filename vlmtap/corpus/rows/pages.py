@@ -22,12 +22,12 @@ from vlmtap.errors import TooLargeError, VlmtapError
 from vlmtap.io import locations
 from vlmtap.io.documents import Document, page_name, page_range
 from vlmtap.io.fetch import MAX_FILE_BYTES, fetch
-from vlmtap.io.images import is_pdf
+from vlmtap.io.images import PDF_START, is_pdf
 
 OUTSIDE_PAGES = "page outside --pages"
 
 _THREADS = 8
-_DOCUMENT_START = r"^(\s|\xef\xbb\xbf)*%PDF-|^(II[*+]\x00|MM\x00[*+])"
+_DOCUMENT_START = PDF_START + r"|^(II[*+]\x00|MM\x00[*+])"
 
 
 class _Row(NamedTuple):
