@@ -74,7 +74,7 @@ class SelfTest:
         self._chains = {
             bound.kind: _on_last_rows(bound.tap)
             for bound in taps
-            if bound.tap.plus_ops and not bound.normalises
+            if bound.tap.without_storage_ops.plus_ops and not bound.normalises
         }
         slots = info.catalog.edit_capacity.slots if info.catalog.edit_capacity else {}
         self._edit_settings = EditSettings(
@@ -167,8 +167,12 @@ def _norm_floor(text: str) -> float:
 
 
 def _on_last_rows(tap: Tap) -> str:
-    """Return the tap with its selection replaced by the last three rows, which every request has."""
-    return replace(tap, selections=(Slice(-3, None),), queries=()).unnamed
+    """Return the tap with its selection replaced by the last three rows, which every request has.
+
+    Merging and the compact forms are left out. They run in the replica, and turn the least difference
+    between two runs into another cluster or sign.
+    """
+    return replace(tap.without_storage_ops, selections=(Slice(-3, None),), queries=()).unnamed
 
 
 async def check_first_request(engine: CheckableEngine) -> None:

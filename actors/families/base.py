@@ -139,6 +139,8 @@ class VisionFamily(Family):
     """Inputs that are batched by stacking. The others are concatenated along dimension 0."""
     host_inputs: ClassVar[tuple[str, ...]] = ()
     """The stacked inputs that stay on the CPU."""
+    keeps_whole_picture: ClassVar[bool] = False
+    """The processor only resizes a picture. If it crops, pads or tiles it, override `tile_regions`."""
     takes_video: ClassVar[bool] = False
     default_framing: ClassVar[FrameSettings] = FrameSettings()
     """The authors' frame sampling for video, used if neither the request nor the checkpoint sets one."""
@@ -204,11 +206,8 @@ class VisionFamily(Family):
         raise NotImplementedError
 
     def tile_regions(self, resizing: Resizing) -> np.ndarray:
-        """Return `[tiles, 4]`: the part of the picture that each tile shows, which `box[...]` needs.
-
-        Override this if the processor crops, pads or tiles the picture.
-        """
-        if resizing.tiles > 1 or resizing.options.get("do_center_crop"):
+        """Return `[tiles, 4]`: the part of the picture that each tile shows, which `box[...]` needs."""
+        if not self.keeps_whole_picture or resizing.options.get("do_center_crop"):
             raise resizing.unknown()
         return WHOLE
 

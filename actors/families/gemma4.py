@@ -79,6 +79,7 @@ class Gemma4(VisionFamily):
         "mlp": "mlp",
     }
     stacked_inputs = ("patches", "places")
+    keeps_whole_picture = True
     engine_args: ClassVar[dict[str, Any]] = {
         "limit_mm_per_prompt": {"video": 0, "audio": 0},
         # vLLM sizes its memory by this setting, which transformers' config lacks.

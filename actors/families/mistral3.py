@@ -22,6 +22,7 @@ class Mistral3(VisionFamily):
     }
     tower_attention = ("attention.attn", from_encoder_attention)
     stacked_inputs = ("pixel_values",)
+    keeps_whole_picture = True
     # A repository may hold Mistral's own format too, which vLLM would prefer.
     engine_args: ClassVar[dict[str, Any]] = dict.fromkeys(
         ("config_format", "load_format", "tokenizer_mode"), "hf"

@@ -21,6 +21,7 @@ class Qwen2VL(VisionFamily):
     block_parts: ClassVar[dict[str, str]] = {part: part for part in ("norm1", "attn", "norm2", "mlp")}
     stacked_inputs = host_inputs = ("image_grid_thw",)
     tower_attention = ("attn.attn", from_encoder_attention)
+    keeps_whole_picture = True
     takes_video = True
     default_framing = FrameSettings(fps=2)  # as in qwen-vl-utils
 

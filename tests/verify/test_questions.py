@@ -115,6 +115,16 @@ def test_a_latent_that_rounding_takes_over_its_threshold_passes(settings, catalo
     assert not problems(check_record(record, request, catalog, lambda _: reference))
 
 
+@pytest.mark.parametrize("ending", ["+half", "+int8", "+bits", "+l2+merge3", "+head[h]+merge2+int8"])
+def test_a_merged_or_rounded_tap_fails_if_it_or_its_input_is_wrong(run, ending):
+    record, found = run(f"layer.0:all{ending}")
+    assert found() == []
+    record.features["x"] = -record.features["x"]
+    assert found() == ["values differ"]
+    record.features = {name: rows if name == "x" else -rows for name, rows in record.features.items()}
+    assert "values differ" in found()
+
+
 def test_a_head_on_wrong_rows_fails_and_so_does_a_wrong_head(run):
     record, found = run("layer.0:all+head[h]")
     record.features["x"] *= 1.01

@@ -1,5 +1,6 @@
 """Indices, `match` and `box`, from a request to its positions. The reference is held to the same rows."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -116,6 +117,21 @@ def test_a_box_of_embeddings_is_refused(checkpoint):
     request = request_for(["final:box[0,0,1,1]"], [Embeddings(torch.ones(4, 256), "after_projector", (2, 2))])
     with pytest.raises(BadRequestError, match="box needs the picture"):
         selected(*planned(checkpoint("llava")), request)
+
+
+def test_the_references_heads_are_the_columns_that_the_ranks_are_given(checkpoint):
+    taps = [
+        "layer.1.q+heads[3,0]",
+        "layer.1.k:all+heads[-1..]",
+        "layer.1.z+heads[1]",
+        "layer.1.attention+heads[2]",
+    ]
+    catalog, reference = planned(checkpoint("llama"))[0], Reference(checkpoint("llama"), "float32")
+    bound = catalog.bind(taps)
+    as_columns = [replace(one, tap=replace(one.tap, ops=one.ops)) for one in bound]
+    assert {op.name for one in bound for op in one.ops} == {"cols"}
+    got, expected = (reference.extract(request_for(taps, []), some).features for some in (bound, as_columns))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
 def sentencepiece_like():

@@ -3,6 +3,7 @@
 import base64
 import json
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from tests.actors.worker.step_outputs import deliver
 from vlmtap.actors.engine.merging import MOST_MERGED_ROWS
 from vlmtap.actors.engine.record_builder import RecordBuilder
+from vlmtap.actors.engine.self_test import SelfTest
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.actors.worker.recorder import Recorder
 from vlmtap.actors.worker.tracker import BatchSegment, ColumnShard
@@ -106,6 +108,15 @@ def test_too_many_rows_to_merge_are_refused_before_the_model_runs():
     assert builder_for(["x=final:all+merge3"], 100).most_rows() == {"x": 33}
     with pytest.raises(TooLargeError, match="at most 8192 rows"):
         builder_for(["final:all+merge3"], MOST_MERGED_ROWS + 1)
+
+
+def test_the_self_test_compares_values_before_they_are_merged_or_rounded():
+    catalog = Catalog("model", None, "float32", {"final": Point("final", WIDTH, True)}, {})
+    info = SimpleNamespace(
+        catalog=catalog, checked_taps=("final:700+bits", "final:all+cols[..4]+merge2+int8")
+    )
+    self_test = SelfTest(SimpleNamespace(info=info, plan=SimpleNamespace(quantised=False)), [1])
+    assert self_test.request([1]).taps == ("t0=final:sample512", "t1=final:-3..+cols[..4]")
 
 
 @pytest.fixture(scope="module")
