@@ -50,6 +50,7 @@ def plan_to_check(args: argparse.Namespace, force_compilation: bool = False) -> 
 
     whole = plan(None, settings.engine_args | {"enforce_eager": True})
     whole.info.catalog.bind_edits(edit_settings.edits, edit_settings.tensors, new_tokens)
-    compiles = force_compilation and whole.load_family().table.known
+    can_compile = whole.info.catalog.can_compile(edit_settings.edits, edit_settings.tensors)
+    compiles = force_compilation and can_compile and whole.load_family().table.known
     forced: dict[str, object] = {"enforce_eager": False} if compiles else {}
     return plan(args.taps or default_taps(whole.info.catalog), forced | settings.engine_args)

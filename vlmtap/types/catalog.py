@@ -242,6 +242,10 @@ class Catalog:
             self.edit_capacity.check(EditCapacity.needed_by(bound, tensors))
         return tuple(bound)
 
+    def can_compile(self, edits: Sequence[str], tensors: Tensors) -> bool:
+        """Whether a compiled decoder can make all of these edits."""
+        return not any(bound.needs_eager_decoder(tensors) for bound in self.bind_edits(edits, tensors))
+
     def recorded(self, taps: Iterable[str], edits: Sequence[str], tensors: Tensors) -> dict[str, Any]:
         """The heads and edits that these features depend on, as a store records them."""
         bound_taps = self.bind(taps)
