@@ -69,6 +69,21 @@ def click_picture(page, x, y):
     wait_until_idle(page)
 
 
+def drag_over_picture(page, start, end):
+    """Between two places, each given as shares of its width and height."""
+    page.locator("#map").scroll_into_view_if_needed()
+    box = page.locator("#map").bounding_box()
+    for (x, y), press in ((start, page.mouse.down), (end, page.mouse.up)):
+        page.mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"])
+        press()
+    wait_until_idle(page)
+
+
+def choose_second_photo(page, image):
+    page.set_input_files("#second-file", image)
+    wait_until_idle(page)
+
+
 def main():
     parser = argparse.ArgumentParser(description="Take a screenshot of a running service's page.")
     parser.add_argument("url")
@@ -78,6 +93,8 @@ def main():
     parser.add_argument("--layer", help="such as layer.20")
     parser.add_argument("--word", help="a word of the answer to pick")
     parser.add_argument("--patch", type=float, nargs=2, metavar=("X", "Y"), help="from 0 to 1")
+    parser.add_argument("--block", type=float, nargs=4, metavar=("LEFT", "TOP", "RIGHT", "BOTTOM"))
+    parser.add_argument("--towards", help="the second photo, with --view Steer")
     parser.add_argument("--output", default=ROOT / "docs/images/page.png")
     args = parser.parse_args()
     with chromium() as browser:
@@ -96,6 +113,10 @@ def main():
             pick_word(page, args.word)
         if args.patch:
             click_picture(page, *args.patch)
+        if args.block:
+            drag_over_picture(page, args.block[:2], args.block[2:])
+        if args.towards:
+            choose_second_photo(page, args.towards)
         page.screenshot(path=args.output, full_page=True, animations="disabled")
 
 

@@ -32,7 +32,11 @@ export class Attention {
   }
 
   pickWord(word) {
-    this.word = word === this.word ? undefined : word;
+    this.word = word;
+  }
+
+  unpickWord() {
+    this.word = undefined;
   }
 
   pickPatch(position) {

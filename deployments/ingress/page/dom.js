@@ -8,4 +8,11 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
+// A line with a bar behind it, which fills this share of its width.
+export function bar(name, value, share) {
+  const line = element("p", { className: "guess" }, element("span", {}, name), element("span", {}, value));
+  line.style.setProperty("--share", `${100 * share}%`);
+  return line;
+}
+
 export const percent = (share) => `${(100 * share).toFixed(share < 0.01 ? 2 : 1)}%`;

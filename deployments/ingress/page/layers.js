@@ -6,6 +6,7 @@ export class Layers {
   #atOnce;
   #records = new Map();
 
+  // Of `run`, it uses only `model` and `tap(taps)`.
   constructor(run, points, tap, atOnce) {
     this.points = points;
     this.#run = run;
@@ -42,5 +43,8 @@ export class Layers {
     wanted.forEach((one) => this.#records.set(one, fetching));
   }
 }
+
+// `depth` is 0 for the first point and 1 for the last.
+export const pointAtDepth = (points, depth) => points[Math.round((points.length - 1) * depth)];
 
 const columnOf = (point) => point.replaceAll(".", "_");

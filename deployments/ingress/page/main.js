@@ -1,6 +1,7 @@
 // Joins the page's form to the service.
 
 import { $ } from "./dom.js";
+import { loadImage, onFileChosen, pastedFile, showPreview } from "./images.js";
 import { copyRequest } from "./request.js";
 import { Result } from "./result.js";
 import { Run } from "./run.js";
@@ -35,41 +36,33 @@ function forgetRun() {
 }
 
 function openImage(file) {
-  if (!file) return;
   forgetRun();
   image = { file };
-  $("preview").hidden = true;
-  $("invitation").hidden = $("run").disabled = false;
+  showPreview($("drop"));
+  $("run").disabled = false;
   attempt(prepare);
 }
 
-// The service decodes the picture, so that it is shown as the model gets it.
+// While a view asks for a second photo, that is what a pasted or dropped file is.
+function openAnywhere(file) {
+  if (result.takesPhoto) result.pickPhoto(file);
+  else openImage(file);
+}
+
 async function prepare() {
   const own = image;
   await connect();
-  if (!own || own.picture) return;
-  [own.dataUrl, own.picture] = await Promise.all([readDataUrl(own.file), service.picture(own.file)]);
-  if (own !== image) return;
-  Object.assign($("preview"), { width: own.picture.width, height: own.picture.height, hidden: false });
-  $("preview").getContext("2d").drawImage(own.picture, 0, 0);
-  $("invitation").hidden = true;
+  if (!own) return;
+  await loadImage(service, own);
+  if (own === image) showPreview($("drop"), own.picture);
 }
 
-function readDataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.addEventListener("load", () => resolve(reader.result));
-    reader.addEventListener("error", () => reject(new Error(`${file.name} cannot be read. Choose it again.`)));
-    reader.readAsDataURL(file);
-  });
-}
-
-async function ask(isLatest) {
+async function ask(isLatest, prompt = $("prompt").value) {
   forgetRun();
   $("run").textContent = "Running…";
   await prepare();
   if (!isLatest()) return;
-  const own = new Run(service, model, { image, prompt: $("prompt").value, newTokens: $("new-tokens").valueAsNumber });
+  const own = new Run(service, model, { image, prompt, newTokens: $("new-tokens").valueAsNumber });
   run = own;
   await own.start();
   if (!isLatest()) return;
@@ -78,10 +71,10 @@ async function ask(isLatest) {
   if (isLatest() && $("result").offsetTop > $("ask").offsetTop) $("result").scrollIntoView();
 }
 
+// It continues the answer that is shown, even if the form holds another prompt by now.
 function writeMore() {
-  $("prompt").value = run.prompt;
   $("new-tokens").value = Math.min(2 * run.newTokens, model.limits.max_tokens - run.promptLength);
-  attempt(ask);
+  attempt((isLatest) => ask(isLatest, run.prompt));
 }
 
 // Only the latest action may show a result or an error.
@@ -102,7 +95,8 @@ async function attempt(action) {
 }
 
 function showError(error) {
-  $("error").textContent = error.message;
+  // A refused edit is quoted with all of its positions, which would bury the reason.
+  $("error").textContent = error.message.replace(/((?:\d+,){5})[\d,]{20,}/g, "$1…");
   $("error").hidden = false;
 }
 
@@ -114,13 +108,16 @@ $("prompt").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("run").click();
 });
 $("key").addEventListener("change", () => attempt(prepare));
-$("file").addEventListener("change", () => {
-  openImage($("file").files[0]);
-  $("file").value = ""; // Or choosing the same file again is no change.
-});
+onFileChosen($("file"), openImage);
+onFileChosen($("second-file"), (file) => result.pickPhoto(file));
 $("more").addEventListener("click", writeMore);
 $("copy").addEventListener("click", () => copyRequest().catch(showError));
-document.addEventListener("paste", (event) => openImage(event.clipboardData.files[0]));
+document.addEventListener("paste", (event) => {
+  const file = pastedFile(event.clipboardData);
+  if (!file) return;
+  event.preventDefault();
+  openAnywhere(file);
+});
 document.addEventListener("dragover", (event) => {
   event.preventDefault();
   document.body.classList.add("dragging");
@@ -129,7 +126,8 @@ document.addEventListener("dragleave", () => document.body.classList.remove("dra
 document.addEventListener("drop", (event) => {
   event.preventDefault();
   document.body.classList.remove("dragging");
-  openImage(event.dataTransfer.files[0]);
+  const [file] = event.dataTransfer.files;
+  if (file) ($("ask").contains(event.target) ? openImage : openAnywhere)(file);
 });
 
 attempt(prepare);

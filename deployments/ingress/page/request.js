@@ -1,35 +1,47 @@
 // The card that shows a view's request as code.
 
-import { $ } from "./dom.js";
+import { $, element } from "./dom.js";
 import { SNIPPETS } from "./snippets.js";
 
 // A terminal takes long over a larger paste.
 const MOST_EMBEDDED_BYTES = 300e3;
+// Three or more lines that hold nothing but base64 or numbers.
+const DATA_LINES = /((?:^[\w+/=.,-]{60,}\n){2,}[\w+/=.,-]+)/m;
 
 let shown;
 
 export function showRequest(request) {
-  const { image } = request;
-  // A browser replaces these in the name of a file that it saves.
-  const fileName = image.file.name.replace(/["*/:<>?\\|]/g, "_");
-  if (image !== shown?.image) {
+  const language = document.querySelector("[name=language]:checked").value, second = request.direction?.image;
+  if (request.image !== shown?.image || second !== shown.direction?.image) {
     // A browser knows no file's folder, and a pasted image has none.
-    $("embed").checked = image.file.size <= MOST_EMBEDDED_BYTES;
-    URL.revokeObjectURL($("save").href);
-    $("save").href = URL.createObjectURL(new Blob([image.file], { type: "application/octet-stream" }));
-    $("save").download = $("save").textContent = fileName;
+    $("embed").checked = request.image.file.size + (second?.file.size ?? 0) <= MOST_EMBEDDED_BYTES;
   }
   shown = request;
-  const embeds = $("embed").checked, language = document.querySelector("[name=language]:checked").value;
+  // Python computes a direction from both images, while curl is given its numbers.
+  const files = [fileOf(request.image), ...(second && language === "python" ? [fileOf(second, "second_")] : [])];
+  for (const link of $("files").children) URL.revokeObjectURL(link.href);
+  $("files").replaceChildren(...files.flatMap((file) => [" and ", saveLink(file)]).slice(1));
+  $("file-note").hidden = $("embed").checked;
   $("request").hidden = false;
-  $("file-note").hidden = embeds;
   $("copy").textContent = "Copy";
-  $("snippet").textContent = SNIPPETS[language]({
-    ...request,
-    url: new URL(".", location).href.slice(0, -1),
-    fileName,
-    base64: embeds ? image.dataUrl.slice(image.dataUrl.lastIndexOf(",") + 1) : undefined,
-  });
+  const code = SNIPPETS[language]({ ...request, url: new URL(".", location).href.slice(0, -1), files });
+  // Data is folded to one line, but is still selected and copied whole.
+  const parts = code.split(DATA_LINES).map((part, i) => (i % 2 ? element("span", { className: "folded" }, part) : part));
+  $("snippet").replaceChildren(...parts);
+}
+
+function fileOf({ file, dataUrl }, prefix = "") {
+  return {
+    content: file,
+    // A browser replaces these in the name of a file that it saves.
+    name: prefix + file.name.replace(/["*/:<>?\\|]/g, "_"),
+    base64: $("embed").checked ? dataUrl.slice(dataUrl.lastIndexOf(",") + 1) : undefined,
+  };
+}
+
+function saveLink({ content, name }) {
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  return element("a", { href, download: name }, name);
 }
 
 export async function copyRequest() {

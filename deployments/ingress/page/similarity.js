@@ -1,12 +1,13 @@
 // The two views of the rows themselves: their likeness to one row, and their principal components.
 
-import { element } from "./dom.js";
+import { bar, element } from "./dom.js";
 import { Layers } from "./layers.js";
 import { heat, tint } from "./overlay.js";
 import { dot, principalScores, scale, unit } from "./vectors.js";
 import { pieces, visible } from "./words.js";
 
 const FETCH_BYTES = 96e6;
+const LISTED_PATCHES = 5;
 const streams = new WeakMap();
 
 class StreamView {
@@ -80,12 +81,22 @@ export class Similarity extends StreamView {
     const piece = this.#pieces.find(({ start, end }) => start <= chosen && chosen < end);
     const kind = chosen === promptLength - 1 ? "the prompt's last token, " : "the token ";
     for (const button of this.#options.children) button.ariaPressed = Number(button.value) === chosen;
+    const nearest = cells
+      .map((cell, i) => ({ ...cell, cosine: cosines[i] }))
+      .filter((cell) => cell.position !== chosen)
+      .sort((a, b) => b.cosine - a.cosine)
+      .slice(0, LISTED_PATCHES);
     return {
       title: piece
         ? [`Similarity to ${kind}`, `“${visible(piece.text)}”`]
         : ["Similarity to ", `patch ${patches[chosen][2]}, ${patches[chosen][3]}`],
       colours: cosines.map((cosine) => heat(range.of(cosine))),
       scale: [range.low.toFixed(2), range.high.toFixed(2)],
+      numbers: cosines.map((cosine) => cosine.toFixed(2)),
+      details: [
+        element("h2", {}, "Most similar"),
+        ...nearest.map(({ row, column, cosine }) => bar(`patch ${row}, ${column}`, cosine.toFixed(2), Math.max(cosine, 0))),
+      ],
       about: "The cosine between each patch and one row. Pick a token or a patch.",
       options: this.#options,
     };

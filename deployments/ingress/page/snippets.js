@@ -4,33 +4,57 @@ const shell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 // Every escape that JSON writes means the same in Python.
 const python = JSON.stringify;
 
-// `base64` is the image itself. Without it, the code reads `fileName`, which holds no quote or backslash.
+// While a program is busy, a terminal cuts off a pasted line of more than 1,024 characters.
+const wrapped = (base64) => base64.match(/.{1,960}/g).join("\n");
+const numberLines = (values) => values.map((value) => Number(value.toPrecision(9))).join(",").replace(/(.{900}.*?,)/g, "$1\n");
+
+// Each of `files` has a `name`, which holds no quote or backslash, and `base64` if the code holds the image itself.
 export const SNIPPETS = {
-  curl({ url, needsKey, fileName, base64, prompt, name, tap, newTokens }) {
+  curl({ url, needsKey, files: [file], prompt, name, tap, newTokens, edits = [], direction }) {
     // -F would read a prompt that starts with @ or < as a file's name, and end a name at ; or a comma.
-    const file = base64 ? "-" : `"./${fileName}"`;
+    const source = file.base64 ? "-" : `"./${file.name}"`;
     const command = [
       `curl -sS --fail-with-body ${shell(`${url}/v1/features`)}`,
       ...(needsKey ? ['-H "Authorization: Bearer $VLMTAP_API_KEY"'] : []),
-      `-H 'Accept: application/x-safetensors' -o ${name}.safetensors`,
-      `-F ${shell(`images=@${file}`)} -F ${shell(`taps=${name}=${tap}`)} -F max_new_tokens=${newTokens}`,
+      // JSON shows the edited answer, as output_text.
+      ...(edits.length ? [] : [`-H 'Accept: application/x-safetensors' -o ${name}.safetensors`]),
+      `-F ${shell(`images=@${source}`)} -F ${shell(`taps=${name}=${tap}`)} -F max_new_tokens=${newTokens}`,
+      ...edits.map((edit) => `--form-string ${shell(`edits=${edit}`)}`),
+      ...(direction ? [`--form-string 'tensors={"${direction.name}": [\n${numberLines(direction.values)}\n]}'`] : []),
       `--form-string ${shell(`prompt=${prompt}`)}`,
     ].join(" \\\n  ");
-    return base64 ? `base64 -d <<'_IMAGE' | ${command}\n${base64.match(/.{1,76}/g).join("\n")}\n_IMAGE` : command;
+    return file.base64 ? `base64 -d <<'_IMAGE' | ${command}\n${wrapped(file.base64)}\n_IMAGE\n` : `${command}\n`;
   },
 
-  python({ url, needsKey, fileName, base64, prompt, name, tap, newTokens }) {
-    return `${base64 ? "import base64\n\n" : ""}import vlmtap
-
-image = ${base64 ? `base64.b64decode(${python(base64)})` : python(`./${fileName}`)}
-with vlmtap.Client(${python(url)}) as client:${needsKey ? "  # reads VLMTAP_API_KEY" : ""}
-    record = client.extract(
-        image,
-        prompt=${python(prompt)},
-        taps=[${python(`${name}=${tap}`)}],
-        max_new_tokens=${newTokens},
-    )
-print(record.output_text)
-print(record.grid(${python(name)}).shape)  # [..., columns, patch rows, patch columns]`;
+  // The >>> prompt needs a blank line after a block, and a line break after the last line.
+  python({ url, needsKey, files, prompt, name, tap, newTokens, edits, direction }) {
+    const image = (file) => (file.base64 ? `base64.b64decode("""\n${wrapped(file.base64)}\n""")` : python(`./${file.name}`));
+    return [
+      ...(files[0].base64 ? ["import base64", ""] : []),
+      "import vlmtap",
+      "",
+      `image = ${image(files[0])}`,
+      ...(direction ? [`second_image = ${image(files[1])}`] : []),
+      `prompt = ${python(prompt)}`,
+      `with vlmtap.Client(${python(url)}) as client:${needsKey ? "  # reads VLMTAP_API_KEY" : ""}`,
+      ...(direction ? [
+        "    first, second = [",
+        `        client.extract(one, prompt=prompt, taps=[${python(`mean=${direction.tap}`)}]).features["mean"]`,
+        "        for one in (image, second_image)",
+        "    ]",
+      ] : []),
+      "    record = client.extract(",
+      "        image,",
+      "        prompt=prompt,",
+      `        taps=[${python(`${name}=${tap}`)}],`,
+      ...(edits ? [`        edits=[${edits.map((edit) => python(edit)).join(",\n               ")}],`] : []),
+      ...(direction ? [`        tensors={${python(direction.name)}: second - first},`] : []),
+      `        max_new_tokens=${newTokens},`,
+      "    )",
+      "",
+      "print(record.output_text)",
+      ...(edits ? [] : [`print(record.grid(${python(name)}).shape)  # [..., columns, patch rows, patch columns]`]),
+      "",
+    ].join("\n");
   },
 };

@@ -1,4 +1,3 @@
-import base64
 import subprocess
 from dataclasses import replace
 
@@ -10,65 +9,45 @@ from playwright.sync_api import expect
 
 from tests.deployments import browser
 from tests.deployments.fakes import ColorBackend, png
+from tests.deployments.page.helpers import (
+    BLUE,
+    GREEN,
+    MARKUP,
+    PHONE,
+    PICTURE,
+    RED,
+    color,
+    copied,
+    hottest,
+    paste_into_python,
+    start,
+    transfer,
+)
 from vlmtap.errors import TooLargeError, UnavailableError
 from vlmtap.types.engine_info import ImageView
 from vlmtap.types.settings import EditSettings
 
 pytestmark = pytest.mark.browser
 
-MARKUP = """<img src=x onerror="document.title='run'"><b>it's</b> $(touch made) `touch made` \\n\n@é;"😀"""
-# Twice as wide as high: red at the top left, green at the top right, blue below.
-PICTURE = np.zeros((40, 80, 3), np.uint8)
-PICTURE[:20, :40, 0] = PICTURE[:20, 40:, 1] = PICTURE[20:, :, 2] = 255
-RED, GREEN, BLUE = (0.2, 0.2), (0.8, 0.2), (0.2, 0.8)
 
+class WordBackend(ColorBackend):
+    """The lens reads three different words at one layer, and one word or punctuation at the others."""
 
-@pytest.fixture(scope="module")
-def chromium():
-    with browser.chromium() as running:
-        yield running
+    def __init__(self, wordy):
+        super().__init__()
+        self._wordy = wordy
 
+    async def detokenize(self, token_ids):
+        words = {1: " red", 2: " green", 3: "青", 4: " and", 5: ",", 6: "...\n"}
+        texts = await super().detokenize(token_ids)
+        return [words.get(token, text) for token, text in zip(token_ids, texts, strict=True)]
 
-@pytest.fixture
-def page(chromium, server):
-    """It fails the test if a script throws, or asks for anything from elsewhere."""
-    server.configure(ColorBackend())
-    problems = []
-
-    def refuse(route):
-        problems.append(route.request.url)
-        route.abort()
-
-    with chromium.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        context.route(lambda url: not url.startswith(f"{server.url}/"), refuse)
-        page = context.new_page()
-        page.on("pageerror", lambda error: problems.append(error))
-        page.set_default_timeout(120_000)
-        yield page
-    assert problems == []
-
-
-@pytest.fixture
-def image(tmp_path):
-    (path := tmp_path / 'it\'s "a", b;c.png').write_bytes(png(PICTURE))
-    return path
-
-
-def color(page, place, canvas="#map"):
-    script = """(canvas, [x, y]) =>
-        [...canvas.getContext("2d").getImageData(x * canvas.width, y * canvas.height, 1, 1).data]"""
-    return np.array(page.eval_on_selector(canvas, script, list(place)))
-
-
-def hottest(page):
-    return max((RED, GREEN, BLUE), key=lambda place: color(page, place)[0])
-
-
-def start(page, server, image, prompt, view=None):
-    page.goto(server.url)
-    browser.run(page, image, prompt)
-    if view:
-        browser.pick_view(page, view)
+    async def extract(self, request, limits):
+        record = await super().extract(request, limits)
+        for name, indices in record.indices.items():
+            first = 1 if record.columns[name].tap.startswith(f"{self._wordy}:") else 4
+            indices[:, 0] = indices.new_tensor([first + row % 3 for row in range(len(indices))])
+        return record
 
 
 def choose(page, file):
@@ -98,6 +77,43 @@ def test_a_word_shows_where_the_model_looked_as_it_chose_it(server, page, image,
     assert [request.sampling.max_new_tokens for request in server.backend.requests] == [64] + [
         64 * bool(edits)
     ] * 4
+
+
+def test_the_last_used_word_shows_its_own_map_after_another_view(server, page, image):
+    start(page, server, image, "r go b")
+    browser.pick_word(page, "go")
+    for view in ("Lens", "Components"):
+        browser.pick_view(page, view)
+        browser.pick_word(page, "go")
+        assert (page.inner_text("#chosen"), hottest(page)) == ("“go”", GREEN)
+    browser.pick_word(page, "go")
+    assert page.inner_text("#chosen") == "the whole answer"
+
+
+@pytest.mark.parametrize("wordy", ["layer.2", "final"])
+def test_the_lens_opens_on_the_layer_with_the_most_different_words(server, page, image, wordy):
+    server.configure(WordBackend(wordy))
+    start(page, server, image, "r")
+    browser.pick_layer(page, "layer.0")
+    browser.pick_view(page, "Lens")
+    assert page.inner_text("#layer-name") == wordy
+    assert set(page.locator("#labels span").all_inner_texts()) == {"red", "green", "青"}
+    browser.pick_layer(page, "layer.1")
+    browser.run(page, image, "g")
+    assert page.inner_text("#layer-name") == "layer.1"
+    browser.pick_view(page, "Attention")
+    assert page.inner_text("#layer-name") == "layer.0"
+
+
+@pytest.mark.parametrize("fit", ["stretch", "crop"])
+def test_a_panorama_s_lens_is_readable_on_a_phone(server, page, image, fit):
+    server.backend.view = ImageView("last", fit)
+    image.write_bytes(png(PICTURE.repeat(6, axis=1)))
+    page.set_viewport_size(PHONE)
+    start(page, server, image, "r", "Lens")
+    for label in page.locator("#labels span").all()[::5]:
+        expect(label).to_be_in_viewport(ratio=0.99)
+        assert min(label.bounding_box()["height"], label.bounding_box()["width"] / 2) >= 18
 
 
 def test_the_lens_writes_each_patch_s_word_on_it_and_the_keyboard_reaches_them(server, page, image):
@@ -133,6 +149,20 @@ def test_similarity_follows_the_token_the_patch_and_the_layer(server, page, imag
     browser.click_picture(page, *GREEN)
     assert (page.inner_text("#chosen"), hottest(page)) == ("patch 0, 3", GREEN)
     assert len(server.backend.requests) == 3
+
+
+def test_similarity_gives_the_cosines_as_numbers(server, page, image):
+    yellow_below = PICTURE.copy()
+    yellow_below[20:] = 255, 255, 0
+    image.write_bytes(png(yellow_below))
+    start(page, server, image, "g", "Similarity")
+    numbers = ["0.00", "0.00", "1.00", "1.00"] * 2 + ["0.71"] * 8
+    assert page.locator("#labels span").all_inner_texts() == numbers
+    browser.click_picture(page, *GREEN)
+    nearest = [" ".join(line.split()) for line in page.locator("#patch .guess").all_inner_texts()]
+    assert nearest[2:4] == ["patch 1, 3 1.00", "patch 2, 0 0.71"]
+    page.hover("#map", position={"x": 5, "y": 5})
+    assert page.get_attribute("#map", "title") == "0.00"
 
 
 def test_principal_components_are_those_of_numpy(server, page, image):
@@ -208,8 +238,49 @@ def test_a_cut_answer_says_so_and_tokens_are_whole_characters(server, page, imag
     assert page.locator("#tokens button").all_inner_texts() == ["é", "␣", "猫", ":"] * 2
 
 
+def test_write_more_continues_the_shown_answer_and_keeps_an_edited_prompt(server, page, image):
+    page.goto(server.url)
+    page.fill("#new-tokens", "2")
+    browser.run(page, image, "rgb")
+    page.fill("#prompt", "my next question")
+    page.click("#more")
+    browser.wait_until_idle(page)
+    assert (page.text_content("#answer"), page.input_value("#prompt")) == ("rgb", "my next question")
+
+
+def test_pasted_text_keeps_the_photo_and_a_pasted_image_replaces_it(server, page, image):
+    start(page, server, image, "r")
+    # An office program puts a picture of the text on the clipboard too.
+    office = {"text/plain": "What is it?\n", "text/html": "<table><tr><td>What is it?</td></tr></table>"}
+    assert transfer(page, "paste", "#prompt", png(), texts=office)
+    assert (page.is_visible("#answer"), page.get_attribute("#preview", "width")) == (True, "80")
+    from_browser = {"text/plain": "https://example.com/a", "text/html": '<img src="https://example.com/a">'}
+    for width, texts in enumerate(({}, {"text/plain": "/home/me/image.png"}, from_browser), 10):
+        assert not transfer(page, "paste", "#prompt", png(PICTURE[:, :width]), texts=texts)
+        assert page.get_attribute("#preview", "width") == str(width)
+
+
+@pytest.mark.parametrize("screen", [PHONE, {"width": 1280, "height": 640}], ids=["phone", "laptop"])
+def test_the_result_of_a_pick_is_on_screen(server, page, image, screen):
+    image.write_bytes(png(PICTURE.repeat(3, axis=0)))
+    page.set_viewport_size(screen)
+    page.goto(server.url)
+    page.fill("#new-tokens", "400")
+    browser.run(page, image, "go\n" + "red, green and blue\n" * 15)
+    browser.pick_word(page, "go")
+    expect(page.locator("#map")).to_be_in_viewport(ratio=0.99)
+    for view in ("Lens", "Similarity"):
+        browser.pick_view(page, view)
+        browser.click_picture(page, *RED)
+        for part in ("#patch", "#map"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+    page.locator("#tokens button").last.click()
+    browser.wait_until_idle(page)
+    expect(page.locator("#map")).to_be_in_viewport(ratio=0.99)
+
+
 def test_a_phone_shows_the_answer_beside_the_map_and_hides_no_token(server, page, image):
-    page.set_viewport_size({"width": 360, "height": 640})
+    page.set_viewport_size(PHONE)
     start(page, server, image, "red, green and blue, " * 3)
     for part in ("#answer", "#map"):
         expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
@@ -220,6 +291,7 @@ def test_a_phone_shows_the_answer_beside_the_map_and_hides_no_token(server, page
 
 @pytest.mark.parametrize("embedded", [True, False])
 def test_markup_stays_text_and_the_copied_request_runs(server, page, image, embedded, monkeypatch, capsys):
+    image.write_bytes(png(np.random.default_rng(0).integers(0, 256, (40, 80, 3), np.uint8)))
     page.goto(server.url)
     page.fill("#new-tokens", "200")
     browser.run(page, image, MARKUP)
@@ -231,18 +303,11 @@ def test_markup_stays_text_and_the_copied_request_runs(server, page, image, embe
     if not embedded:
         page.uncheck("#embed")
         with page.expect_download() as download:
-            page.click("#save")
+            page.click("#files a")
         download.value.save_as(download.value.suggested_filename)
     before = set(folder.iterdir())
-
-    def copied():
-        page.click("#copy")
-        expect(page.locator("#copy")).to_have_text("Copied")
-        return page.evaluate("navigator.clipboard.readText()")
-
-    assert subprocess.run(["sh", "-c", copied()], check=True, capture_output=True).stdout == b""
-    page.get_by_text("Python").click()
-    exec(copied(), {})
+    assert subprocess.run(["sh", "-c", copied(page, "curl")], check=True, capture_output=True).stdout == b""
+    paste_into_python(copied(page, "Python"))
     assert capsys.readouterr().out == f"{MARKUP}\ntorch.Size([2, 8, 4, 4])\n"
     from_page, *_, from_curl, from_python = server.backend.requests
     assert from_curl == from_python == replace(from_page, taps=("similarity=layer.3:all",))
@@ -254,12 +319,7 @@ def test_a_key_a_dropped_file_a_refusal_and_a_reply_too_large_for_all_layers(ser
     server.configure(ColorBackend(), api_key="secret")
     server.backend.errors = [UnavailableError("<b>busy</b>")]
     page.goto(server.url)
-    drop = """(data) => {
-        const dataTransfer = new DataTransfer(), bytes = Uint8Array.from(atob(data), (c) => c.charCodeAt(0));
-        dataTransfer.items.add(new File([bytes], "a.png", {type: "image/png"}));
-        document.dispatchEvent(new DragEvent("drop", {dataTransfer}));
-    }"""
-    page.evaluate(drop, base64.b64encode(png()).decode())
+    transfer(page, "drop", "body", png())
     page.fill("#key", "secret")
     page.press("#key", "Enter")
     page.get_by_text("<b>busy</b>").wait_for()
