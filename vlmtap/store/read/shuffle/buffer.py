@@ -48,41 +48,52 @@ def take_rows(rows: Rows, places: np.ndarray) -> Rows:
 class _Buffer:
     def __init__(self, pieces: Iterator[Rows], capacity: int) -> None:
         self._pieces = pieces
-        self._piece = next(pieces)
+        self._piece, self._used = next(pieces), 0
         self._held = _empty_like(self._piece, capacity)
-        for span, rows in self._read(capacity):
-            for name, array in rows.items():
-                self._held[name][span] = array
+        for span, piece, own in self._read(capacity):
+            for name, array in piece.items():
+                self._held[name][span] = array[own]
 
     def draw(self, places: np.ndarray, refills: int) -> Rows:
         """Return the rows in the slots `places`, and refill the first `refills` of those slots."""
         batch = _empty_like(self._held, len(places))
-        for span, rows in self._read(refills):
-            for name, held in self._held.items():
-                _exchange(held, places[span], rows[name], batch[name][span])
+        labels = {name: np.empty(refills, x.dtype) for name, x in self._held.items() if x.ndim == 1}
+        for span, piece, own in self._read(refills):
+            for name, array in piece.items():
+                if name in labels:
+                    labels[name][span] = array[own]
+                else:
+                    _exchange(self._held[name], places[span], array[own], batch[name][span])
         for name, held in self._held.items():
-            _gather(held, places[refills:], batch[name][refills:])
+            if name in labels:  # These are small, so one pass costs less than one for each piece.
+                _gather(held, places, batch[name])
+                held[places[:refills]] = labels[name]
+            else:
+                _gather(held, places[refills:], batch[name][refills:])
         return batch
 
-    def _read(self, count: int) -> Iterator[tuple[slice, Rows]]:
-        """Yield the next `count` rows in pieces, each with its slice of `range(count)`."""
+    def _read(self, count: int) -> Iterator[tuple[slice, Rows, slice]]:
+        """Yield the next `count` rows as triples: a slice of `range(count)`, a piece, and its slice."""
         done = 0
         while done < count:
-            piece = self._piece if len(self._piece["ids"]) else next(self._pieces)
-            size = min(count - done, len(piece["ids"]))
-            self._piece = {name: array[size:] for name, array in piece.items()}
-            yield slice(done, done + size), {name: array[:size] for name, array in piece.items()}
-            done += size
+            if self._used == len(self._piece["ids"]):
+                self._piece, self._used = next(self._pieces), 0
+            size = min(count - done, len(self._piece["ids"]) - self._used)
+            yield slice(done, done + size), self._piece, slice(self._used, self._used + size)
+            done, self._used = done + size, self._used + size
 
 
 def _exchange(held: np.ndarray, places: np.ndarray, new: np.ndarray, out: np.ndarray) -> None:
     """Copies the rows at `places` to `out`, and puts `new` in their place."""
+    # With each row as one opaque item, NumPy copies it in one call and builds no iterator.
+    row = np.dtype((np.void, held.strides[0]))
+    held, new, out = (array.view(row)[:, 0] for array in (held, new, out))
     # In small steps, so that a place is still in the CPU's cache when it is refilled.
-    step = max(_STEP_BYTES // held.strides[0], 1)
+    step = max(_STEP_BYTES // row.itemsize, 1)
     for start in range(0, len(places), step):
-        part = slice(start, start + step)
-        _gather(held, places[part], out[part])
-        held[places[part]] = new[part]
+        own = places[start : start + step]
+        _gather(held, own, out[start : start + step])
+        held.put(own, new[start : start + step], mode="clip")
 
 
 def _gather(held: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:

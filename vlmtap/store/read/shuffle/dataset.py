@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from vlmtap.errors import UsageError
+from vlmtap.store.backends.folder import Folder
 from vlmtap.store.format.packing import CARRIERS
 from vlmtap.store.format.token_row_group import Rows
 from vlmtap.store.read.scan import ColumnScan
@@ -91,9 +92,10 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
             for piece in read_row_group_range(self._scan, permuted[index], rows)
         )
         rng = np.random.default_rng([self._seed, epoch, wanted.stop])
-        for batch in shuffled_batches(
-            read_ahead(pieces, self._ahead_bytes), len(wanted), sizes, self._capacity, rng
-        ):
+        # A local page is shuffled by the thread that read it, while it is still in that core's cache.
+        ready = pieces if isinstance(self._scan.location, Folder) else read_ahead(pieces, self._ahead_bytes)
+        batches = shuffled_batches(ready, len(wanted), sizes, self._capacity, rng)
+        for batch in read_ahead(batches, self._ahead_bytes):
             yield as_batch(batch, self._scan.column)
 
 
