@@ -17,8 +17,8 @@ _DECODER = {
 _QWEN_PIXELS = {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}
 
 
-def hollow(name: str, folder: Path) -> Path:
-    config, processor = FAMILIES[name](_DECODER, {})
+def hollow(name: str, folder: Path, width: int = 32) -> Path:
+    config, processor = FAMILIES[name](_DECODER | {"hidden_size": width, "head_dim": 32}, {})
     tower = config.vision_config
     tower.hidden_size = tower.intermediate_size = 32
     if name == "qwen3_vl":
