@@ -65,12 +65,14 @@ nav:
       - how-to/scores.md
       - how-to/checkpoints.md
       - how-to/service.md
+      - how-to/generation.md
       - how-to/deploy.md
       - verify.md
   - Reference:
       - reference/cli.md
       - reference/python.md
       - reference/http.md
+      - reference/generation.md
       - reference/taps.md
       - reference/edits.md
       - reference/heads.md

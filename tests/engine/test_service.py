@@ -5,18 +5,23 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 
+import httpx
 import openai
 import PIL.Image
 import pytest
 import torch
 from openai.types import CreateEmbeddingResponse
+from safetensors.torch import load_file
 
 import vlmtap
+from tests.deployments.speculators_client import IGNORE_DEPRECATION, fetch_hidden_states
 from tests.engine.harness import TOLERANCE, ask, assert_same, reference_for
 from tests.engine.test_whole_job import bind, encoded
 from tests.tiny import build, picture
 from vlmtap.actors.planning.plan import plan_engine
+from vlmtap.types import wire
 from vlmtap.types.messages import build_prompt
 from vlmtap.types.request import Request
 from vlmtap.types.settings import DEFAULT_PROMPT, EngineSettings, PromptSettings
@@ -35,11 +40,17 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def url(model, tmp_path_factory):
+def images(tmp_path_factory):
+    return tmp_path_factory.mktemp("images")
+
+
+@pytest.fixture(scope="module")
+def url(model, images, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "vlmtap", "serve", "--model", model, "--port", str(port)]
-    command += ["--store-root", tmp_path_factory.mktemp("stores")]
+    command += ["--store-root", tmp_path_factory.mktemp("stores"), "--image-root", images]
+    command += ["--hidden-states-dir", tmp_path_factory.mktemp("states"), "--hidden-states-layer", "2"]
     environment = os.environ | {"RAY_ADDRESS": "local"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as service:
         try:
@@ -138,3 +149,90 @@ def test_vllm_s_multimodal_request(url, model):
         assert_embeds(without_start, model, Request("a", tokens[1:], (CAT,), VECTOR))
         cut = embed(truncate_prompt_tokens=whole.usage.prompt_tokens - 3)
         assert_embeds(cut, model, Request("a", tokens[:-3], (CAT,), VECTOR))
+
+
+def chat(text="Why?", url=DATA_URL):
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
+    return [{"role": "user", "content": parts}]
+
+
+def test_the_openai_client_streams_a_steered_answer(url, model):
+    steering = {"edits": ["layer.0+add[T,2]"], "tensors": {"T": torch.linspace(-1, 1, 256).tolist()}}
+    taps = ["scores=logprob:generated", "best=final:all/-12..+logits+logsoftmax+top2"]
+    request = ask(taps, CAT, prompt="Why?", max_new_tokens=12, **steering)
+    catalog = plan_engine(EngineSettings(model=model), None, generate=True, gpu=False).info.catalog
+    edits = catalog.bind_edits(request.edit_settings.edits, request.edit_settings.tensors)
+    wanted = reference_for(model).extract(request, catalog.bind(taps), edits=edits)
+    assert wanted.output_token_ids != expected(model, request).output_token_ids
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
+        create = partial(client.chat.completions.create, model=model, messages=chat(), max_tokens=12)
+        extra = steering | {"return_token_ids": True}
+        choices = [
+            chunk.choices[0] for chunk in create(stream=True, logprobs=True, top_logprobs=2, extra_body=extra)
+        ]
+        whole = create(extra_body=extra | {"taps": taps[:1]}).choices[0]
+        sampled = create(temperature=1, extra_body=extra | {"top_k": 1}).choices[
+            0
+        ]  # Only one token can be drawn.
+    assert len(choices) > 1
+    streamed = [token for choice in choices for token in choice.token_ids]
+    assert streamed == whole.token_ids == sampled.token_ids == wanted.output_token_ids
+    assert "".join(choice.delta.content for choice in choices) == whole.message.content
+    entries = [entry for choice in choices for entry in choice.logprobs.content]
+    found = {
+        "scores": torch.tensor([[entry.logprob] for entry in entries]),
+        "best": torch.tensor([[one.logprob for one in entry.top_logprobs] for entry in entries]),
+    }
+    scores, best = wanted.features["scores"], wanted.features["best"][-len(entries) :]
+    torch.testing.assert_close(found, {"scores": scores, "best": best}, atol=TOLERANCE, rtol=0)
+    tapped = wire.decode_tensor(**whole.record["features"]["scores"])
+    torch.testing.assert_close(tapped, scores, atol=TOLERANCE, rtol=0)
+
+
+@IGNORE_DEPRECATION
+def test_a_harness_scores_a_prompt_and_stops_at_a_text(url, model):
+    tokens, taps = [40, 41, 42, 43], ("p=logprob:prompt", "best=final:prompt/before+logits+logsoftmax+top1")
+    wanted = expected(model, Request("a", tokens, taps=taps)).features
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
+        create = partial(client.completions.create, model=model)
+        for choice in create(prompt=[tokens] * 2, max_tokens=1, echo=True, logprobs=1).choices:
+            scores, top = choice.logprobs.token_logprobs[1:-1], choice.logprobs.top_logprobs[1:-1]
+            assert scores == pytest.approx(wanted["p"][:, 0].tolist(), abs=TOLERANCE)
+            assert [max(one.values()) for one in top] == pytest.approx(
+                wanted["best"][:, 0].tolist(), abs=TOLERANCE
+            )
+        text = create(prompt="A cat", max_tokens=24).choices[0].text
+        stop = next(letter for letter in text[len(text) // 2 :] + text if letter != "\ufffd")
+        choices = [
+            chunk.choices[0]
+            for chunk in create(prompt="A cat", max_tokens=24, stop=[stop, "never"], stream=True)
+        ]
+    assert ("".join(one.text for one in choices), choices[-1].finish_reason) == (
+        text.partition(stop)[0],
+        "stop",
+    )
+
+
+@IGNORE_DEPRECATION
+def test_speculators_fetches_transformers_hidden_states(url, model, images):
+    (photo := images / "cat.png").write_bytes(encoded(CAT))
+    taps = ("h=layer.1,3:prompt",)
+    answered = [*chat(url=f"file://{photo}"), {"role": "assistant", "content": "Because."}]
+    for request, messages in (
+        (Request("a", [40, 41, 42], taps=taps), None),
+        (ask(taps, CAT, prompt="Why?", answer="Because."), answered),
+    ):
+        wanted = expected(model, request)
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
+            found = load_file(fetch_hidden_states(client, wanted.prompt_token_ids, messages))
+        states = torch.stack(list(wanted.features.values()), dim=1)
+        assert found["token_ids"].tolist() == wanted.prompt_token_ids
+        torch.testing.assert_close(found["hidden_states"], states, atol=TOLERANCE, rtol=0)
+    rendered = httpx.post(f"{url}/v1/chat/completions/render", json={"messages": answered}, timeout=60)
+    assert rendered.json() == {"token_ids": wanted.prompt_token_ids}
+
+
+def test_pooling_gives_token_vectors(url, model):
+    reply = httpx.post(f"{url}/pooling", json={"messages": chat(), "task": "token_embed"}, timeout=60)
+    wanted = expected(model, ask(["v=final:all+l2"], CAT, prompt="Why?")).features["v"]
+    torch.testing.assert_close(torch.tensor(reply.json()["data"][0]["data"]), wanted, atol=TOLERANCE, rtol=0)
