@@ -12,6 +12,7 @@ from vlmtap.deployments.ingress.schema import EmbeddingsBody, FeaturesBody, Mess
 from vlmtap.deployments.service_settings import MEGABYTE, ServiceSettings
 from vlmtap.deployments.tokenizer_options import TokenizerOptions
 from vlmtap.errors import BadRequestError, TooLargeError
+from vlmtap.taps.parser import parse_tap
 from vlmtap.types import wire
 from vlmtap.types.catalog import BoundTap
 from vlmtap.types.engine_info import EngineInfo
@@ -43,14 +44,14 @@ def embedding_tap(body: EmbeddingsBody, info: EngineInfo) -> str:
 def choose_tap(body: EmbeddingsBody, info: EngineInfo, default: str) -> tuple[str, BoundTap]:
     """Returns the request's tap, or else `default` scaled to length 1, cut to the request's dimensions."""
     scaled = "+l2" * (body.use_activation is not False)
-    tap = body.tap or (default if default == SCORE else default.removesuffix("+l2") + scaled)
+    tap = body.tap or (default if default == SCORE else _extended(default, scaled, drop="+l2"))
     bound, *others = info.catalog.bind([tap])
     if tap == SCORE and not scaled:
         raise BadRequestError(
             "the tap score is the authors' number, with its activation; drop use_activation"
         )
     if bound.recipe and tap != SCORE and body.dimensions and body.dimensions < bound.column.width:
-        tap += f"+cols[..{body.dimensions}]" + scaled
+        tap = _extended(tap, f"+cols[..{body.dimensions}]{scaled}")
         (bound,) = info.catalog.bind([tap])
     if others:
         raise BadRequestError(f"tap {tap!r} does not give one vector; set tap to one such as final:last+l2")
@@ -115,6 +116,13 @@ def vectors(records: Sequence[Record]) -> list[torch.Tensor]:
 def usage(records: Sequence[Record]) -> dict[str, int]:
     tokens = sum(len(record.prompt_token_ids) for record in records)
     return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def _extended(tap: str, ops: str, drop: str = "") -> str:
+    """Adds operations to a tap in place of a last `drop`, but before an ending such as `+merge3+int8`."""
+    parsed = parse_tap(tap)
+    start = str(parsed.without_storage_ops) if parsed.storage_ops else tap
+    return start.removesuffix(drop) + ops + "".join(map(str, parsed.storage_ops))
 
 
 def _fields(one: str | list[int] | list[MessageBody] | MixedInput) -> dict[str, Any]:

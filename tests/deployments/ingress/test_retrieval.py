@@ -2,6 +2,7 @@
 
 import base64
 import json
+from dataclasses import replace
 
 import PIL.Image
 import pytest
@@ -76,6 +77,12 @@ def test_the_inputs_of_one_call_share_the_limit_on_its_reply(server):
     server.configure(max_reply_mb=1)
     assert server.http.post("/pooling", json={"input": ["a"] * 4, "task": "token_embed"}).status_code == 200
     assert server.backend.limits.max_feature_bytes == 250_000
+
+
+def test_a_compact_default_tap_is_scaled_before_it_is_rounded(server):
+    server.backend.info = replace(server.backend.info, default_taps=("final:all+l2+merge3+int8",))
+    assert server.http.post("/pooling", json={"input": "a"}).status_code == 200
+    assert server.backend.requests[0].taps == ("final:all+l2+merge3+int8",)
 
 
 def test_a_retriever_ranks_by_maxsim(server, colqwen):
