@@ -15,13 +15,13 @@ def explain_old_default(name: str, old: Any, new: Any) -> str | None:
             )
         case "embedding", str(), str():
             return (
-                "the store's embeddings were made with another prompt, image size or token positions; "
-                f"{_NEW_OUTPUT}"
+                "the store's embeddings or scores were made with another prompt, image size or token "
+                f"positions; {_NEW_OUTPUT}"
             )
         case "embedding", None, str():
             return (
-                "the store lacks the tap embedding, which is the default for an embedding checkpoint; "
-                "name the store's own taps, as in --tap final:last"
+                "the store lacks the tap embedding or score, which is the default for a checkpoint that "
+                "defines it; name the store's own taps, as in --tap final:last"
             )
         case "generation_config", None, _:
             return (
