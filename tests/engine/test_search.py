@@ -1,5 +1,6 @@
 """`vlmtap search` with an engine of its own, on a store that a real job wrote."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -12,11 +13,12 @@ import vlmtap
 from tests.engine.harness import ask, reference_for
 from tests.engine.test_whole_job import bind
 from tests.tiny import build, picture
+from tests.tiny.scorers import qwen3_vl_reranker, qwen3_vl_score
 from vlmtap.deployments.cluster import connect
 
 pytestmark = pytest.mark.engine
 
-TAPS = ["last=final:last", "mean=layer.1:all:mean"]
+TAPS = ["last=final:last", "mean=layer.1:all:mean", "small=layer.1:image+l2+merge2+int8"]
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +35,15 @@ def folder(tmp_path_factory):
     return folder
 
 
-def search(folder, *flags):
+def run_search(folder, *flags):
     command = [Path(sys.executable).with_name("vlmtap"), "search", "store", *flags]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return {id: float(cosine) for _, cosine, id in map(str.split, done.stdout.splitlines()[1:])}
+    return done.stdout.splitlines()
+
+
+def search(folder, *flags):
+    return {id: float(cosine) for _, cosine, id in map(str.split, run_search(folder, *flags)[1:])}
 
 
 def cosines(store, column, query):
@@ -58,7 +64,27 @@ def test_a_stored_image_finds_itself(folder):
 def test_a_text_is_embedded_as_transformers_would(folder):
     store = vlmtap.open(folder / "store")
     model = store.settings["model"]
+    taps = TAPS[:2]
     query = (
-        reference_for(model).extract(ask(TAPS, prompt="What is this?"), bind(model, TAPS)).features["mean"]
+        reference_for(model).extract(ask(taps, prompt="What is this?"), bind(model, taps)).features["mean"]
     )
     assert search(folder, "--text", "What is this?", "--column", "mean") == cosines(store, "mean", query)
+
+
+@pytest.mark.full
+def test_compact_hits_are_reranked_and_drawn(folder):
+    reranker = qwen3_vl_reranker(folder)
+    queries = ["--image", "photos/1.png", "--image", "photos/2.png", "--text", "Why?"]
+    flags = ["--rerank", reranker, "--sheet", "marked.png", "--image-root", "photos", "--json"]
+    lines = run_search(folder, "--column", "small", *queries, *flags)
+    pictures = {f"{number}.png": picture(60 + 90 * number, 200, number) for number in range(4)}
+    for name, line in zip(("1.png", "2.png"), lines, strict=True):
+        hits = json.loads(line)["hits"]
+        assert max(hits, key=lambda hit: hit["maxsim"])["id"] == name
+        scores = {
+            row_id: qwen3_vl_score(reranker, [pictures[name], "Why?"], [pixels]).item()
+            for row_id, pixels in pictures.items()
+        }
+        assert {hit["id"]: hit["rerank"] for hit in hits} == pytest.approx(scores, abs=1e-4)
+        assert [hit["rerank"] for hit in hits] == sorted((hit["rerank"] for hit in hits), reverse=True)
+    assert PIL.Image.open(folder / "marked.png").height > 2 * 192

@@ -17,7 +17,7 @@ from vlmtap.cli import main
 from vlmtap.store import Manifest
 from vlmtap.store.read.store import scan_column
 from vlmtap.taps.edits import tensor_digest
-from vlmtap.tools.search.identity import difference, engine_settings
+from vlmtap.tools.search.identity import difference, engine_settings, head_difference
 from vlmtap.tools.search.neighbours import nearest
 from vlmtap.tools.search.query import query_request
 from vlmtap.types import wire
@@ -77,18 +77,18 @@ def test_neighbours_equal_a_brute_force_search(mixed):
     ids, values = store.matrix()
     cosines, order = torch.cosine_similarity(values, query[None]).sort(descending=True)
     for count in (3, 99):
-        hits = nearest(scan_column(store, "pooled"), query.numpy(), count)
+        hits, _ = nearest(scan_column(store, "pooled"), np.stack([query, -query]), count)
         assert [hit.id for hit in hits] == [ids[row] for row in order[:count]]
-        assert [hit.cosine for hit in hits] == pytest.approx(cosines[:count].tolist(), abs=1e-6)
+        assert [hit.score for hit in hits] == pytest.approx(cosines[:count].tolist(), abs=1e-6)
 
 
 def test_ties_go_by_id_and_odd_rows_never_match(tmp_path):
     vectors = {"c": 1e30, "nan": torch.nan, "b": 1e30, "inf": torch.inf, "a": 1e30}
     store = write_features(tmp_path, {name: {"x": torch.full([2], x)} for name, x in vectors.items()})
     scan = scan_column(vlmtap.open(store), "x")
-    assert nearest(scan, np.ones(2), 9) == [(name, pytest.approx(1)) for name in "abc"]
+    assert nearest(scan, np.ones((1, 2)), 9) == [[(name, pytest.approx(1), None) for name in "abc"]]
     with pytest.raises(vlmtap.UsageError, match="zero"):
-        nearest(scan, np.zeros(2), 1)
+        nearest(scan, np.zeros((1, 2)), 1)
 
 
 def test_an_image_goes_with_the_stores_settings(service, tmp_path, capsys):
@@ -193,6 +193,12 @@ def test_a_service_must_have_the_columns_head(service, tmp_path, monkeypatch, he
     write_features("store", {"a": dict.fromkeys(TAPS, torch.ones(2))}, taps, SETTINGS | made)
     service.description |= {"head_digests": heads}
     assert (service.search("--text", "cat", "--column", "last"), len(service.bodies)) == (status, not status)
+
+
+def test_the_head_of_an_edit_must_be_the_stores():
+    made = {"edits": ["layer.1+clamp[sae,4,8]"], "heads": {"sae": "1"}}
+    assert head_difference(made, "final:last", {"sae": "1"}) is None
+    assert "another head 'sae'" in head_difference(made, "final:last", {"sae": "2"})
 
 
 def test_a_store_cannot_name_code_to_import():

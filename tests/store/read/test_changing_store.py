@@ -28,7 +28,7 @@ READERS = {
     "table": lambda store: store.table(),
     "dataset": lambda store: list(pickle.loads(pickle.dumps(store.dataset("tokens")))),
     "shuffled": lambda store: list(store.shuffled()),
-    "search": lambda store: nearest(scan_column(store, "pooled"), torch.ones(4).numpy(), 9),
+    "search": lambda store: nearest(scan_column(store, "pooled"), torch.ones(1, 4).numpy(), 9)[0],
 }
 
 

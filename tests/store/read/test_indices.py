@@ -76,8 +76,9 @@ def test_search_compares_values_of_the_same_column(store):
     ids, values = store.matrix("top")
     dense = torch.zeros(len(ids), 9).scatter(1, PICKED.long(), values)
     cosines = torch.cosine_similarity(dense, torch.tensor([[0.0, 1, 0, 3, 2, 0, 0, 0, 0]]))
-    hits = nearest(scan_column(store, "top"), np.array([3.0, 2, 1]), 9, np.array([3, 4, 1]))
-    assert dict(hits) == pytest.approx(dict(zip(ids, cosines.tolist(), strict=True)), abs=1e-6)
+    (hits,) = nearest(scan_column(store, "top"), np.array([[3.0, 2, 1]]), 9, np.array([[3, 4, 1]]))
+    found = {hit.id: hit.score for hit in hits}
+    assert found == pytest.approx(dict(zip(ids, cosines.tolist(), strict=True)), abs=1e-6)
 
 
 def test_indices_are_no_column_of_a_store_that_is_read_as_a_corpus(store):

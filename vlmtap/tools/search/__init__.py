@@ -1,1 +1,1 @@
-"""Nearest neighbours on a pooled tap, for `vlmtap search`."""
+"""Exact search of a store's column by cosine or MaxSim, for `vlmtap search`."""

@@ -1,13 +1,39 @@
-"""Plans a local engine that embeds one query."""
+"""Embeds a search's queries with an engine in this process."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from vlmtap.actors.planning.hardware import machine_has_gpus
 from vlmtap.actors.planning.plan import EnginePlan, plan_engine
+from vlmtap.deployments.detokenizer import Detokenizer
 from vlmtap.errors import UsageError
+from vlmtap.local.thread import EngineThread
 from vlmtap.store import Manifest
+from vlmtap.tools.search.embedder import run_together
 from vlmtap.tools.search.identity import difference, engine_settings, head_difference
+from vlmtap.types.engine_info import ImageView
+from vlmtap.types.record import Record
 from vlmtap.types.request import Request
+
+
+class LocalEmbedder:
+    """An `Embedder` that starts its engine when it is first needed."""
+
+    def __init__(self, plan: EnginePlan) -> None:
+        self._plan = plan
+        self._engine: EngineThread | None = None
+
+    def extract(self, requests: Iterable[Request]) -> list[Record]:
+        self._engine = self._engine or EngineThread(self._plan)
+        return run_together(self._engine.extract, requests)
+
+    def image_view(self) -> ImageView:
+        return Detokenizer(self._plan).image_view()
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.close()
+            self._engine = None
 
 
 def plan_query_engine(store: Manifest, flags: dict[str, Any], request: Request) -> EnginePlan:
@@ -28,7 +54,7 @@ def plan_query_engine(store: Manifest, flags: dict[str, Any], request: Request) 
         raise UsageError(f"the query would be embedded with {found}; use the files and flags that made it")
     if store.settings.get("embedding") not in (
         None,
-        (recipe := plan.info.catalog.embedding) and recipe.digest,
+        (recipe := plan.info.catalog.recipe) and recipe.digest,
     ):
         raise UsageError("the model now defines another embedding than the store's; restore its files")
     return plan

@@ -9,14 +9,18 @@ import pyarrow as pa
 from vlmtap.corpus.answer_use import changes_with_answer
 from vlmtap.corpus.schema import ROW_SCHEMA, unicode_text
 from vlmtap.errors import BadRequestError, UsageError
+from vlmtap.io.documents import has_pages, render_page
 from vlmtap.io.images import decode_image
 from vlmtap.jobs.rows import rows_to_requests
-from vlmtap.taps.parser import parse_tap
+from vlmtap.taps.parser import Box, parse_tap
 from vlmtap.tools.search.identity import store_editing
+from vlmtap.tools.search.pictures import Picture
 from vlmtap.types.embedding import as_query, is_embedding
 from vlmtap.types.record import Column
 from vlmtap.types.request import Request
 from vlmtap.types.settings import PromptSettings, SamplingSettings, take_settings
+
+_CHECKED_SIDE = 64
 
 
 def query_request(
@@ -36,20 +40,46 @@ def query_request(
     selections = (*tap.selections, *tap.queries)
     if "answer" in selections and not answer:
         raise UsageError(f"{column.tap} pools a supplied answer; give the query's with --answer")
-    if image is None and ("image" in selections or not column.per_token):
+    needs_image = any(one == "image" or isinstance(one, Box) for one in selections) or not column.per_token
+    if image is None and needs_image:
         raise UsageError(
-            f"{column.tap} pools an image's rows, which a text lacks; give --image, "
+            f"{column.tap} selects an image's rows, which a text lacks; give --image, "
             "or search a tap such as final:last"
         )
     if text is None and column.per_token and not is_embedding(column.tap) and _had_own_prompts(settings):
         raise UsageError("the store's rows had their own prompts; give the one for this image with --text")
     _check_own_parts(settings, column, system, answer)
+    query_tap = f"{column.name}={as_query(_uncompressed(column.tap))}"
+    return _request(settings, query_tap, image and Picture.at(image), tensors, text, system, answer)
+
+
+def document_request(
+    settings: dict[str, Any], column: Column, picture: Picture, tensors: Mapping[str, Any] | None
+) -> Request:
+    """Return the request for a stored row's image, with the store's prompt, whose vectors stay unmerged."""
+    return _request(settings, f"{column.name}={_uncompressed(column.tap)}", picture, tensors)
+
+
+def _uncompressed(tap: str) -> str:
+    """Drop `+mergeK` and the compact form. They save space in a store, and would only blur a query."""
+    return str(parse_tap(tap).without_storage_ops)
+
+
+def _request(
+    settings: dict[str, Any],
+    tap: str,
+    picture: Picture | None,
+    tensors: Mapping[str, Any] | None,
+    text: str | None = None,
+    system: str | None = None,
+    answer: str | None = None,
+) -> Request:
     prompt_settings = take_settings(
         PromptSettings, settings | ({"system": unicode_text(system)} if system else {})
     )
     row = {
         "id": "query",
-        "images": [] if image is None else [{"data": _read(image, settings.get("white_level"))}],
+        "images": [] if picture is None else [_read(picture, settings.get("white_level"))],
         "prompt": text and unicode_text(text),
         "answer": unicode_text(answer) if answer else None,
     }
@@ -57,11 +87,12 @@ def query_request(
         pa.Table.from_pylist([row], ROW_SCHEMA),
         prompt_settings,
         take_settings(SamplingSettings, settings),
-        (f"{column.name}={as_query(column.tap)}",),
+        (tap,),
         store_editing(settings, tensors or {}),
+        dpi=settings.get("corpus", {}).get("dpi"),
     )
     if failures:
-        raise UsageError(f"cannot search for {image or 'this text'}: {failures[0].cause}")
+        raise UsageError(f"cannot search for {picture or 'this text'}: {failures[0].cause}")
     return requests[0]
 
 
@@ -96,12 +127,16 @@ def _check_own_parts(
         )
 
 
-def _read(image: Path, white_level: int | None) -> bytes:
+def _read(picture: Picture, white_level: int | None) -> dict[str, Any]:
+    """Return the picture as a corpus's blob. An engine would refuse a bad one only after its slow start."""
     try:
-        # The engine would refuse it only after loading the model.
-        decode_image(data := image.read_bytes(), white_level)
+        data = picture.path.read_bytes()
+        if picture.page is None and not has_pages(data):
+            decode_image(data, white_level)
+            return {"data": data}
+        render_page(data, picture.page, side=_CHECKED_SIDE, white_level=white_level)
     except OSError as error:
-        raise UsageError(f"cannot read {image}: {error.strerror}") from None
+        raise UsageError(f"cannot read {picture.path}: {error.strerror}") from None
     except BadRequestError as error:
-        raise UsageError(f"cannot search for {image}: {error}") from None
-    return data
+        raise UsageError(f"cannot search for {picture}: {error}") from None
+    return {"data": data, "page": picture.page or 1}
