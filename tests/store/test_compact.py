@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 
 import vlmtap
+from tests.docs.pages import run_block
 from tests.store.compact import COLUMNS, FORMS, IDS, MANIFEST, RECORDS, WIDTH, write_compact
 from tests.store.records import assert_same
 from tests.store.stores import write
@@ -100,15 +101,15 @@ def test_ray_gets_floats(store, monkeypatch):
 
 
 def test_plain_readers_get_the_packed_rows(store):
+    page = run_block("docs/reference/store.md", "int8_rows")
     query = f"SELECT id, one_half, one_int8, bits FROM '{store.url}/part-*.parquet' ORDER BY id"
     polars = pl.read_parquet(f"{store.url}/part-*.parquet").sort("id")
     for rows in (duckdb.sql(query).fetchall(), polars.select("id", "one_half", "one_int8", "bits").rows()):
         for row_id, half, int8, bits in (row for row in rows if row[0] in WITH_ROWS):
             features = RECORDS[row_id].features
             assert list(half) == features["one_half"].tolist()
-            (row,) = np.frombuffer(int8, [("codes", "i1", (WIDTH,)), ("scale", "<f4")])
-            assert (row["codes"] * row["scale"]).tolist() == features["one_int8"].tolist()
-            assert bits == np.packbits(features["bits"].numpy() > 0, axis=1).tobytes()
+            assert page["int8_rows"](int8, WIDTH).tolist() == [features["one_int8"].tolist()]
+            assert page["sign_rows"](bits, WIDTH).tolist() == features["bits"].tolist()
 
 
 def test_only_a_store_with_a_compact_column_has_version_2():
