@@ -62,6 +62,7 @@ nav:
       - how-to/edits.md
       - how-to/video.md
       - how-to/embeddings.md
+      - how-to/pdf-search.md
       - how-to/scores.md
       - how-to/checkpoints.md
       - how-to/service.md
