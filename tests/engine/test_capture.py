@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.engine import questions
+from tests.engine import questions, tap_language
 from tests.engine.harness import TOLERANCE, ask, assert_same, running_engine
 from tests.engine.questions import write_heads
 from tests.tiny import build, picture
@@ -164,6 +164,19 @@ def test_last_step_is_what_an_overwriting_hook_holds(llava):
 
 def test_operations(llava):
     questions.check_operations(llava)
+
+
+def test_selections_by_index_text_and_region(llava):
+    tap_language.check_selections(llava)
+
+
+@one_layout
+def test_merged_and_compact_rows(llava):
+    tap_language.check_storage_ops(llava)
+
+
+def test_adding_a_head(llava, tmp_path):
+    tap_language.check_add_head(llava, tmp_path)
 
 
 def test_logprobs_and_attention(llava):

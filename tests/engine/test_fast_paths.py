@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine import questions
+from tests.engine import questions, tap_language
 from tests.engine.harness import ask, running_engine
 from tests.tiny import build, picture
 from vlmtap.errors import BadRequestError
@@ -39,6 +39,8 @@ def run_compiled(model, taps, **layout):
     with running_engine(model, taps=taps, engine_args=COMPILED, **layout) as running:
         if taps is EVERY_POINT:
             questions.check_operations(running)
+            tap_language.check_selections(running)
+            tap_language.check_add_head(running, model.parent)
             questions.check_logprobs_and_attention(running)
             questions.check_edits(running)
             with pytest.raises(BadRequestError, match=r"room for 1 edits of embed, not 2"):

@@ -20,6 +20,7 @@ import psutil
 import pytest
 import ray
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText
 
 import vlmtap
@@ -106,6 +107,13 @@ def test_a_prefill(engine, model):
         "row", build_prompt(PromptSettings(prefill="It is"), 1), (CAT,), (*TAPS, "final:answer")
     )
     assert_same(engine.extract(CAT, prefill="It is", taps=request.taps), expected(model, request))
+
+
+def test_a_head_is_added_without_another_start(engine, tmp_path):
+    save_file({"weight": 2 * torch.eye(3, 256)}, path := tmp_path / "probe.safetensors")
+    engine.add_head("probe", str(path))
+    features = engine.extract(CAT, taps=["row=final", "x=final+head[probe]"]).features
+    torch.testing.assert_close(features["x"], 2 * features["row"][:3])
 
 
 def test_a_records_repr_is_a_few_lines(engine):

@@ -97,7 +97,7 @@ class ReferenceOps:
     def _head_size(self, point: Point) -> int:
         if point.is_attention:
             return 1
-        block, _ = locate(self.model, point.name.rpartition(".")[0])
+        block: Any = locate(self.model, point.name.rpartition(".")[0])[0]
         return block.self_attn.head_dim
 
     def _column(self, column: int | str) -> int:
