@@ -57,6 +57,7 @@ nav:
       - how-to/cluster.md
       - how-to/pipelines.md
       - how-to/features.md
+      - how-to/stream.md
       - how-to/examples.md
       - how-to/questions.md
       - how-to/edits.md
@@ -86,6 +87,7 @@ nav:
       - reference/pipelines.md
       - reference/store.md
       - reference/readers.md
+      - reference/stream.md
       - reference/service.md
       - reference/models.md
       - reference/checkpoints.md
