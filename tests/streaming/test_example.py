@@ -42,7 +42,7 @@ def test_a_killed_run_resumes_to_the_same_weights(server, tmp_path, monkeypatch)
 
     def kill_in_the_third_epoch(request):
         # Each rank's sample runs every row, and so does each epoch.
-        if len(server.backend.requests) > 4 * len(COUNTS) and (tmp_path / "parts.pt").exists():
+        if sum(one.id == "4" for one in server.backend.requests) > 4:
             for process in [] if killed.is_set() else [*run.children(recursive=True), run]:
                 process.kill()
             killed.set()

@@ -12,7 +12,7 @@ import uvicorn
 from tests.deployments.conftest import Server
 from tests.deployments.fakes import INFO
 from tests.streaming.backend import CountingBackend, expected_tokens, tokens_of
-from vlmtap.errors import UnavailableError, UsageError
+from vlmtap.errors import BadRequestError, UnavailableError, UsageError
 
 COUNTS = [4] * 30
 
@@ -90,3 +90,14 @@ def test_the_key_is_sent_and_a_wrong_one_is_not_retried(stream_of, server):
     assert len(tokens_of(stream_of([3], api_key="secret"))) == 3
     with pytest.raises(UsageError, match="key"):
         stream_of([3], api_key="wrong")
+
+
+def test_a_service_that_comes_back_without_the_tap_fails_no_row(stream_of, server):
+    def refuse(request):
+        raise BadRequestError("this engine has no layer.1")
+
+    stream = stream_of(COUNTS)
+    server.backend.before = refuse
+    with pytest.raises(UsageError, match=r"refuses a request that it answered before .*no layer.1"):
+        list(stream)
+    assert stream.failed == 0

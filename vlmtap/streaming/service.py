@@ -96,6 +96,16 @@ class _Connection:
         body = json.dumps(self._service.edit_fields | _as_body(request)).encode()
         if self._service.good_body is None:
             return self._post_until_answered(body, UnavailableError)
+        try:
+            return self._post_across_restarts(body)
+        except RequestError:
+            # A service that came back with other taps or limits would refuse every row.
+            refused_at = time.monotonic()
+            with self._recovering:
+                self._confirm_working(refused_at)
+            raise
+
+    def _post_across_restarts(self, body: bytes) -> Record:
         for _ in range(_ATTEMPTS_TOGETHER):
             try:
                 return self._post_until_answered(body, _FullError)
@@ -114,13 +124,23 @@ class _Connection:
         raise _EngineCrashError(f"the service was lost each time that it ran this row: {cause}")
 
     def _wait_for_recovery(self, lost_at: float, error: UnavailableError) -> None:
-        """Return once a request that was sent after `lost_at` has been answered."""
         if self._closed.is_set():
             raise UnavailableError(self._end)
         if self._last_answered < lost_at:
             logger.warning("The stream is waiting for its service: %s", error)
-            assert self._service.good_body is not None
-            self._post_until_answered(self._service.good_body, UnavailableError)
+        self._confirm_working(lost_at)
+
+    def _confirm_working(self, since: float) -> None:
+        """Return once a request that was sent after `since` has been answered."""
+        assert self._service.good_body is not None
+        try:
+            if self._last_answered < since:
+                self._post_until_answered(self._service.good_body, UnavailableError)
+        except RequestError as error:
+            raise UsageError(
+                f"{self._service.url} now refuses a request that it answered before ({error}); "
+                "start it as it was"
+            ) from None
 
     def _post_until_answered(self, body: bytes, retried: type[UnavailableError]) -> Record:
         """Send a request again after each error of this type, until nothing is answered for too long."""
