@@ -26,6 +26,7 @@ from transformers import AutoModelForImageTextToText
 import vlmtap
 from tests.engine.harness import ask, assert_same, reference_for
 from tests.engine.processes import starting_engines
+from tests.engine.streams import assert_streams_transformers_rows
 from tests.engine.test_whole_job import bind
 from tests.tiny import build, picture
 from vlmtap.deployments.cluster import connect
@@ -100,6 +101,10 @@ def test_the_context_is_as_long_as_the_kv_cache_holds(engine):
     assert len(engine.extract(prompt_token_ids=[40] * (most - 1)).features["rows"]) == most - 1
     with pytest.raises(vlmtap.TooLargeError, match=f"limit of {most} tokens"):
         engine.extract(prompt_token_ids=[40] * most)
+
+
+def test_a_stream(engine, model, tmp_path):
+    assert_streams_transformers_rows(engine, partial(expected, model), tmp_path)
 
 
 def test_a_prefill(engine, model):

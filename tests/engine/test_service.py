@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 import vlmtap
 from tests.deployments.speculators_client import IGNORE_DEPRECATION, fetch_hidden_states
 from tests.engine.harness import TOLERANCE, ask, assert_same, reference_for
+from tests.engine.streams import assert_streams_transformers_rows
 from tests.engine.test_whole_job import bind, encoded
 from tests.tiny import build, picture
 from vlmtap.actors.planning.plan import plan_engine
@@ -83,6 +84,10 @@ def test_features_match_transformers(url, model):
             assert_same(client.extract(**question, taps=TAPS, max_new_tokens=3), wanted)
         with pytest.raises(vlmtap.BadRequestError, match="4 blocks"):
             client.extract(CAT, taps="layer.9")
+
+
+def test_a_stream(url, model, tmp_path):
+    assert_streams_transformers_rows(url, partial(expected, model), tmp_path)
 
 
 def test_a_stored_row_with_a_prefill(url, model):
