@@ -18,7 +18,7 @@ from vlmtap.actors.checkpoints.convert.original_llava import DECODERS, OriginalL
 from vlmtap.actors.checkpoints.convert.own_head import CLASSIFIER_HEAD
 from vlmtap.actors.checkpoints.convert.projector import ProjectorFile
 from vlmtap.actors.checkpoints.convert.tarsier import TarsierCheckpoint
-from vlmtap.actors.checkpoints.convert.unwrapped import UnwrappedModel, find_wrapped
+from vlmtap.actors.checkpoints.convert.unwrapped import CLASSIFIER_SUFFIX, UnwrappedModel, find_wrapped
 from vlmtap.actors.checkpoints.embedding.detect import find_embedder
 from vlmtap.actors.checkpoints.fingerprint import (
     FileFingerprint,
@@ -61,7 +61,8 @@ def resolve_checkpoint(settings: ModelSettings, recorded: dict[str, Any] | None 
                 f"an adapter's base must load unconverted, and {model.name!r} as given here does not; "
                 f"{MERGE_IT_YOURSELF}"
             )
-        if adapter.config.get("task_type") == "SEQ_CLS":  # Its base is often a language model.
+        has_head = _architecture(config).endswith(CLASSIFIER_SUFFIX) or (unwrapped and unwrapped.head_layers)
+        if adapter.config.get("task_type") == "SEQ_CLS" and not has_head:  # The adapter brings the head.
             unwrapped = UnwrappedModel(model, CLASSIFIER_HEAD)
         conversion = MergedAdapter(model, adapter, unwrapped)
     elif conversion is None and model.has(ADAPTER_CONFIG):

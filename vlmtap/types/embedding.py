@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmtap.errors import BadRequestError
-from vlmtap.taps.parser import parse_tap
+from vlmtap.taps.parser import keeps_one_row, parse_tap
 from vlmtap.types.recipe import (
     EMBEDDING,
     EMBEDDING_POINTS,
@@ -106,7 +106,7 @@ def as_query(tap: str) -> str:
     if not is_embedding(tap):
         return tap
     parsed = parse_tap(tap)
-    kept = ("last",) * ("last" in parsed.selections) or ("all",) * bool(parsed.selections)
+    kept = ("last",) * any(map(keeps_one_row, parsed.selections)) or ("all",) * bool(parsed.selections)
     return str(replace(parsed, point=f"{EMBEDDING}.query", selections=kept))
 
 

@@ -172,8 +172,9 @@ def test_the_default_prompt_serves_only_where_no_role_has_one(text_model, tmp_pa
 
 
 def test_a_query_keeps_all_its_token_vectors():
-    assert [as_query(tap) for tap in ("embedding:image", "final:image")] == [
+    assert [as_query(tap) for tap in ("embedding:image", "embedding:7", "final:image")] == [
         "embedding.query:all",
+        "embedding.query:last",
         "final:image",
     ]
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.actors.checkpoints import adapters
@@ -50,6 +51,8 @@ def test_against_colpali_engine(saved_by_colpali_engine, family, name):
 )
 def test_colqwen3(family, architecture, tmp_path):
     theirs = retriever(family, architecture, tmp_path / "model")
+    weights = load_file(path := tmp_path / "model/model.safetensors")
+    save_file({key: one.clone() for key, one in weights.items()} | {"mtp.fc.weight": torch.ones(2, 2)}, path)
     embedding = output_of(tmp_path / "model")
     assert_close(embedding(images=[PAGE]), token_vectors(*theirs, QWEN_PAGE + END, PAGE))
     assert_close(embedding(prompt=QUERY), token_vectors(*theirs, QUERY + PADDING))

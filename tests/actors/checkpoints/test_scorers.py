@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.actors.checkpoints.test_embedders import planned
 from tests.tiny import build, picture
-from tests.tiny.retrievers import edit_json
+from tests.tiny.retrievers import add_adapter, edit_json
 from tests.tiny.scorers import (
     JUDGE,
     classifier,
@@ -145,6 +145,9 @@ def test_a_head_of_two_layers(name, labels, tmp_path):
         model.model(**tokenizer.apply_chat_template(CHAT, return_tensors="pt")).last_hidden_state[0]
     )
     assert_close(output_of(folder)(messages=CHAT), expected[-1] if labels == 1 else expected)
+    if labels == 2:
+        (steps,) = planned(folder).info.catalog.bind(['score:match["<extra_0>"]+softmax'])
+        assert (steps.column.width, steps.column.one_row) == (2, False)
 
 
 @torch.no_grad()
@@ -157,6 +160,17 @@ def test_an_adapter_that_makes_a_classifier_of_a_language_model(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     inputs = hf.AutoTokenizer.from_pretrained(base)(QUERY, return_tensors="pt")
     assert_close(output_of(tmp_path / "adapter")(prompt=QUERY), model(**inputs).logits)
+
+
+def test_an_adapter_of_a_classifier_with_its_own_code_has_no_score(tmp_path):
+    base, _, _ = classifier("qwen3", tmp_path)
+    model = hf.AutoModelForSequenceClassification.from_pretrained(base)
+    add_adapter(model, base, tmp_path / "adapter", task_type="SEQ_CLS", target_modules=["q_proj"])
+    inputs = hf.AutoTokenizer.from_pretrained(base)(QUERY, return_tensors="pt")
+    assert_close(output_of(tmp_path / "adapter")(prompt=QUERY), model(**inputs).logits)
+    edit_json(base / "config.json", auto_map={"AutoModelForSequenceClassification": "own.Classifier"})
+    with pytest.raises(BadRequestError, match="has its own code"):
+        planned(tmp_path / "adapter").info.catalog.bind(["score"])
 
 
 def test_a_cross_encoder_of_token_logits(tmp_path):
