@@ -81,6 +81,9 @@ def service(folder, monkeypatch):
 
         def do_POST(self):
             state.bodies.append(body := json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            if "too long" in json.dumps(body["messages"]):
+                error = {"error": {"type": "TooLargeError", "message": "past the limit"}}
+                return self.answer(wire.JSON, json.dumps(error).encode(), 413)
             if body["taps"] == ["score"]:
                 columns = {"score": Column("score", "score", state.labels, "float32", True, True)}
                 score = torch.full([state.labels], 1 / page_number(body))
@@ -91,8 +94,8 @@ def service(folder, monkeypatch):
                 record = make_record("", QUERIES[body["messages"][0]["content"][0]["text"]])
             self.answer(wire.SAFETENSORS, wire.record_to_safetensors(record))
 
-        def answer(self, kind, body):
-            self.send_response_only(200)
+        def answer(self, kind, body, status=200):
+            self.send_response_only(status)
             self.send_header("content-type", kind)
             self.end_headers()
             self.wfile.write(body)
@@ -128,6 +131,11 @@ def test_many_queries_get_their_own_hits_and_are_not_compressed(service, tmp_pat
         "query 2: not right",
         "1 -127.0000 a.pdf#page=1",
     ]
+
+
+def test_the_query_that_fails_is_named(service, capsys):
+    assert service.search("whole", "--text", "right", "--text", "too long") == 2
+    assert "'too long': past the limit" in capsys.readouterr().err
 
 
 def test_a_page_is_a_query_at_the_stores_resolution(service):

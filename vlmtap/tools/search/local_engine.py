@@ -1,6 +1,6 @@
 """Embeds a search's queries with an engine in this process."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vlmtap.actors.planning.hardware import machine_has_gpus
@@ -23,9 +23,9 @@ class LocalEmbedder:
         self._plan = plan
         self._engine: EngineThread | None = None
 
-    def extract(self, requests: Iterable[Request]) -> list[Record]:
+    def extract(self, requests: Iterable[Request], names: Sequence[str]) -> list[Record]:
         self._engine = self._engine or EngineThread(self._plan)
-        return run_together(self._engine.extract, requests)
+        return run_together(self._engine.extract, requests, names)
 
     def image_view(self) -> ImageView:
         return Detokenizer(self._plan).image_view()

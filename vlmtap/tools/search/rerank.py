@@ -28,8 +28,9 @@ class Reranker:
     ) -> list[list[Hit]]:
         """Return each query's hits with their `rerank` scores, best first. Ties keep their order."""
         pairs = [(query, pictures[hit.id]) for query, own in zip(queries, hits, strict=True) for hit in own]
+        names = [hit.id for own in hits for hit in own]
         with self._open() as engine:
-            scores = iter(run_together(lambda pair: self._score(engine, *pair), pairs))
+            scores = iter(run_together(lambda pair: self._score(engine, *pair), pairs, names))
         scored = [[hit._replace(rerank=next(scores)) for hit in own] for own in hits]
         return [sorted(own, key=lambda hit: -(hit.rerank or 0)) for own in scored]
 

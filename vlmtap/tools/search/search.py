@@ -38,7 +38,7 @@ class Search:
     """The tensors of the store's edits."""
 
     def embed(self, queries: Sequence[Query], requests: Sequence[Request]) -> list[Record]:
-        records, column = self.embedder.extract(requests), self.scan.column
+        records, column = self.embedder.extract(requests, [one.name for one in queries]), self.scan.column
         for query, record in zip(queries, records, strict=True):
             if (features := record.features[column.name]) is None or not len(features):
                 raise UsageError(f"{column.tap} selects no row of {query.name!r}; search another column")
@@ -104,7 +104,7 @@ class Search:
         if parse_tap(column.tap).merge_factor is None:
             return {row_id: self.store[row_id] for row_id in pictures}
         requests = (document_request(settings, column, one, self.tensors) for one in pictures.values())
-        return dict(zip(pictures, self.embedder.extract(requests), strict=True))
+        return dict(zip(pictures, self.embedder.extract(requests, list(pictures)), strict=True))
 
     def _values(self, record: Record) -> np.ndarray:
         features = record.features[self.scan.column.name]

@@ -1,7 +1,7 @@
 """Embeds queries through a running HTTP service, after checking that it runs the store's model."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,9 +29,9 @@ class ServiceEmbedder:
         if found := found or head_difference(store.settings, tap, heads):
             raise UsageError(f"{url} runs with {found}; start it to match, or drop --url")
 
-    def extract(self, requests: Iterable[Request]) -> list[Record]:
+    def extract(self, requests: Iterable[Request], names: Sequence[str]) -> list[Record]:
         with Client(self._url) as client:
-            return run_together(partial(self._ask, client), requests)
+            return run_together(partial(self._ask, client), requests, names)
 
     def image_view(self) -> ImageView:
         response = _get(self._url, "/v1/image-view")
