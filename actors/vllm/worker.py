@@ -176,7 +176,7 @@ class CaptureWorker(Worker):
         overlapped = self.scheduler_config.async_scheduling
         return {
             **self._counts,
-            "held": sum(map(len, (*holders, self._recorder.knockout, self._last_block))),
+            "held": sum(len(one) for one in holders) + len(self._recorder.knockout) + len(self._last_block),
             "rows_saved": self._last_block.rows_saved,
             "async_scheduling": overlapped,
             "decoder_blocks": len(self.get_kv_cache_layer_configs()),

@@ -167,7 +167,7 @@ def _tap_batches(
     remaining = iter(chunk.captures)
     for batch in query_batches(queries, tables, uploads, device):
         specs = [next(remaining).spec for _ in batch.members]
-        keys = [np.frombuffer(spec.keys or b"", np.int64) for spec in specs]
+        keys: list[np.ndarray] = [np.frombuffer(spec.keys or b"", np.int64) for spec in specs]
         if any(spec.sums_keys for spec in specs):  # Any others have one key each.
             keys = [np.isin(np.arange(batch.length), own) for own in keys]
         yield batch, uploads.of(np.stack(keys), device)

@@ -71,6 +71,15 @@ def test_editing_activations(engine):
     assert steered.output_text != engine.extract(CAT, max_new_tokens=20).output_text
 
 
+def test_ablating_heads_and_blocking_attention(engine):
+    names = run_page("docs/how-to/circuits.md")
+    assert names["plain"] not in (names["without_head"], names["patched"])
+    assert names["without_image"] < names["plain"]
+    heads, _, keys = names["weights"].shape
+    assert (heads, keys) == (9, len(names["record"].prompt_token_ids))
+    assert (names["weights"][:, -1] == 0).all(0).sum() == 64
+
+
 def test_a_prefill_stays_open(engine):
     record = run_page("docs/reference/prompts.md", engine=engine, cat=CAT)["record"]
     without = engine.extract(CAT, system="Answer in one word.", prompt="What is this?")

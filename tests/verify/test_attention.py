@@ -1,6 +1,7 @@
 """The reference's heads, blocks and tower attention, and the ranks' tower attention against it."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -134,3 +135,33 @@ def test_the_ranks_compute_the_towers_weights_as_transformers_does(reference_of,
     torch.testing.assert_close(record.features, expected.features)
     torch.testing.assert_close(record.positions, expected.positions)
     torch.testing.assert_close(record.features["mean"].sum(0), torch.ones(queries.shape[1]))
+
+
+@pytest.mark.parametrize("family", ["idefics3", pytest.param("gemma4", marks=pytest.mark.full)])
+def test_towers_whose_queries_and_keys_are_projected_again(reference_of, family):
+    reference, point, calls = reference_of(family), "vision.0.attention", []
+    module, (_, read) = (
+        attention_module(reference.model, point),
+        find_family(reference.model.config).tower_attention,
+    )
+
+    def fused_projection(rows):
+        return [torch.cat([linear(rows) for linear in (module.q_proj, module.k_proj, module.v_proj)], -1)]
+
+    def keep(_, args, kwargs):
+        # vLLM's SmolVLM has one fused projection, and its Gemma 4 has transformers' own modules.
+        fused = SimpleNamespace(
+            qkv_proj=fused_projection, head_dim=module.head_dim, scale=module.head_dim**-0.5
+        )
+        calls.append(
+            read(module if family == "gemma4" else fused, *args, **kwargs | {"attention_mask": None})
+        )
+
+    with module.register_forward_pre_hook(keep, with_kwargs=True):
+        record = run(reference, [f"a={point}[..5,each]:..9"], images=(picture(80, 70, seed=5),))
+    queries, keys = calls[0].queries[:5], calls[0].keys[:9]
+    scores = torch.einsum(
+        "qhd,khd->hqk", queries, keys.repeat_interleave(queries.shape[1] // keys.shape[1], 1)
+    )
+    expected = record.attention("a") / record.attention("a").sum(-1, keepdim=True)
+    torch.testing.assert_close((scores * calls[0].scale).softmax(-1), expected)

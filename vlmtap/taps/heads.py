@@ -87,7 +87,8 @@ class Head:
         if self.scaling == "layer_norm":
             step = step * rows.std(-1, keepdim=True)
         elif self.scaling == "constant_norm_rescale":
-            step = step * rows.norm(dim=-1, keepdim=True) / rows.shape[-1] ** 0.5
+            scale = rows.norm(dim=-1, keepdim=True) / rows.shape[-1] ** 0.5
+            step = step * scale.masked_fill(scale == 0, 1)
         return rows + step * self.decoder[latent].to(rows.device, non_blocking=True)
 
     def to(self, device: torch.device) -> "Head":
