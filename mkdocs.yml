@@ -61,6 +61,7 @@ nav:
       - how-to/examples.md
       - how-to/questions.md
       - how-to/edits.md
+      - how-to/circuits.md
       - how-to/video.md
       - how-to/embeddings.md
       - how-to/pdf-search.md

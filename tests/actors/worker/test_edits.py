@@ -87,3 +87,4 @@ def test_a_value_that_an_edit_leaves_as_it_is_keeps_both_of_its_terms(in_graph):
 
     result = edited(terms, "layer.0+ablate[ONE]", {"ONE": one_column}, in_graph)
     assert torch.equal(result[..., 1:], terms[..., 1:]) and not result[..., 0].any()
+    assert torch.equal(edited(terms, "layer.0+cols[0]+scale[0]", {}, in_graph), result)
