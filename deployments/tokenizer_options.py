@@ -72,7 +72,9 @@ class Retokenizer:
         opens_answer = options.add_generation_prompt
         if opens_answer is None:
             opens_answer = turns[-1].role != "assistant" and not options.continue_final_message
-        thinking = {} if options.enable_thinking is None else {"enable_thinking": options.enable_thinking}
+        thinking: dict[str, Any] = {}
+        if options.enable_thinking is not None:
+            thinking["enable_thinking"] = options.enable_thinking
         text = render_chat(
             processor,
             turns,

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
@@ -18,6 +18,8 @@ from vlmtap.types.engine_info import EngineInfo
 UPLOAD_SECONDS = 120
 
 _CLIENT_CLOSED_REQUEST = 499
+
+_Result = TypeVar("_Result")
 
 
 def request_capacity(info: EngineInfo, settings: ServiceSettings) -> int:
@@ -67,7 +69,7 @@ async def read_body(http: Request, max_body_mb: int) -> bytes:
     return bytes(body)
 
 
-async def while_connected(http: Request, work: Coroutine[Any, Any, Response]) -> Response:
+async def while_connected(http: Request, work: Coroutine[Any, Any, _Result]) -> _Result:
     """Cancel `work` if the client hangs up. After the body, that is the only message left to receive."""
     working, hung_up = asyncio.create_task(work), asyncio.ensure_future(http.receive())
     try:

@@ -135,7 +135,7 @@ def _page_or_image(source: _Source) -> Image:
     return page if is_page else page.source
 
 
-def _image(source: _Source) -> Image:
+def _image(source: str | bytes | ImageEmbeddings | Video) -> Image:
     if isinstance(source, Video):
         return source.mapped(_image)
     if isinstance(source, bytes):

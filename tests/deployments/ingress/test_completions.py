@@ -12,6 +12,7 @@ from transformers import AutoModelForImageTextToText
 
 from tests.deployments.fakes import ColorBackend, ReferenceBackend, png
 from tests.deployments.speculators_client import IGNORE_DEPRECATION
+from tests.documents import pdf
 from tests.tiny import build
 from vlmtap.errors import CaptureError, TooLargeError
 from vlmtap.types import wire
@@ -56,6 +57,34 @@ def test_a_chat_reaches_the_engine_with_its_images_edits_and_settings(server, cl
     assert (request.taps, request.sampling.stop, request.sampling.temperature) == ((), ("\n",), 0)
     assert request.edit_settings.edits == ("layer.1+add[T,2]",)
     assert server.backend.options == AnswerOptions(fit_to_context=True, top_k=0, top_p=0.5)
+
+
+def test_a_chat_can_name_a_page_of_a_pdf(server, client, tmp_path):
+    (tmp_path / "report.pdf").write_bytes(report := pdf(3))
+    server.configure(image_root=str(tmp_path))
+    part = {"type": "image_url", "image_url": {"url": f"file://{tmp_path}/report.pdf#page=2"}}
+    client.chat.completions.create(model="fake", messages=[{"role": "user", "content": [part]}])
+    (page,) = server.backend.requests[0].images
+    assert (page.source, page.number) == (report, 2)
+
+
+def test_the_template_s_flags_change_the_prompt(server, tmp_path):
+    folder = build("llava", tmp_path)
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text() + "{% if enable_thinking is false %}?{% endif %}")
+    server.configure(backend := ReferenceBackend(folder))
+
+    def rendered(turns, **flags):
+        reply = server.http.post("/v1/chat/completions/render", json={"messages": turns} | flags)
+        return backend.prompt_processor.tokenizer.decode(reply.json()["token_ids"])
+
+    assert rendered(CHAT, chat_template_kwargs={"enable_thinking": False}) == rendered(CHAT) + "?"
+    assert rendered(CHAT).endswith("ASSISTANT:")
+    assert "ASSISTANT" not in rendered(CHAT, add_generation_prompt=False)
+    assert rendered([*CHAT, {"role": "assistant", "content": "It is"}], continue_final_message=True).endswith(
+        "It is"
+    )
+    assert rendered(CHAT, truncate_prompt_tokens=1) == "<s>"
 
 
 def test_an_answer_can_be_sent_back_as_the_client_holds_it(server, client):
