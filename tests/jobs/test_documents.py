@@ -23,7 +23,7 @@ from vlmtap.store.format import lease
 pytestmark = pytest.mark.cluster
 
 KILLED_AFTER_200_ROWS = """
-import os, signal, sys
+import ast, os, signal, sys
 import vlmtap
 from vlmtap.jobs.pipeline import JobCounts
 
@@ -32,7 +32,7 @@ def die_midway(counts, pending):
         os.kill(os.getpid(), signal.SIGKILL)
 
 JobCounts.check_share = die_midway
-vlmtap.extract(*sys.argv[1:], service="mock", dpi=10, batch_size=20)
+vlmtap.extract(*sys.argv[1:3], **ast.literal_eval(sys.argv[3]))
 """
 
 
@@ -51,7 +51,8 @@ def extract(source, output, **settings):
 def test_a_job_killed_in_the_middle_of_500_pages_resumes_with_each_page_once(engine, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "LAPSE_SECONDS", 0.6)
     book, output = write(tmp_path, {"book.pdf": pdf(500)}), str(tmp_path / "out")
-    command = [sys.executable, "-c", KILLED_AFTER_200_ROWS, book, output]
+    settings = {"service": "mock", "dpi": 10, "batch_size": 20}
+    command = [sys.executable, "-c", KILLED_AFTER_200_ROWS, book, output, repr(settings)]
     environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert ended.returncode == -signal.SIGKILL, ended.stderr

@@ -133,23 +133,22 @@ class MemoryCorpus(Corpus):
 
     blocks: Callable[[CorpusLayout], Iterator[pa.Table]]
     """Converts the rows, without splitting documents."""
-    unread: Skipped = field(default_factory=Skipped, init=False)
+    _unread: Skipped = field(default_factory=Skipped, init=False)
 
-    def convert(self, layout: CorpusLayout) -> Iterator[pa.Table]:
-        """Read the rows in this process, without Ray."""
-        self.unread.rows.clear()
+    def convert(self, layout: CorpusLayout, skipped: Skipped | None = None) -> Iterator[pa.Table]:
+        """Read the rows in this process, without Ray. What is skipped is counted in `skipped`."""
         for rows in self.blocks(layout):
-            yield from split_pages(rows, layout, Origin("", ""), self.unread)
+            yield from split_pages(rows, layout, Origin("", ""), skipped or Skipped())
 
     def skipped(self, rows: int | None) -> Skipped:
-        return super().skipped(rows) + self.unread
+        return super().skipped(rows) + self._unread
 
     @cached_property
     def _rows(self) -> "Dataset":
         """The caller's objects are converted once, a block at a time, into Ray's object store."""
         import ray.data
 
-        return ray.data.from_arrow_refs([ray.put(table) for table in self.convert(self.layout)])
+        return ray.data.from_arrow_refs([ray.put(table) for table in self.convert(self.layout, self._unread)])
 
     def _read(self, ids_only: bool) -> "Dataset":
         return self._rows.select_columns(["id"]) if ids_only else self._rows

@@ -95,7 +95,7 @@ def _readers(corpus: Corpus) -> list[_ReadPart]:
 
 
 def _read_memory(corpus: MemoryCorpus, ids_only: bool, skipped: Skipped) -> Iterator[pa.Table]:
-    return corpus.convert(corpus.layout)
+    return corpus.convert(corpus.layout, skipped)
 
 
 def _list_part(limit: int | None, read: _ReadPart) -> tuple[int, bytes, Skipped]:

@@ -19,7 +19,7 @@ from vlmtap.types import wire
 from vlmtap.types.fingerprint import FINGERPRINT_HEADER
 from vlmtap.types.keywords import EditKeywords
 from vlmtap.types.record import Record
-from vlmtap.types.request import Prefill, Request, StoredEmbeddings
+from vlmtap.types.request import Page, Prefill, Request, StoredEmbeddings
 
 FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 5
@@ -221,5 +221,6 @@ def _as_body(request: Request) -> dict[str, Any]:
             fields["messages"].append({"role": turn.role, "content": parts})
     else:
         fields |= {"prompt": request.prompt, "raw_prompt": True}
+    fields["dpi"] = next((image.dpi for image in request.images if isinstance(image, Page)), None)
     images: Any = () if video else request.images
     return request_body(None, images, Fields(**fields))  # type: ignore[typeddict-item]

@@ -73,6 +73,16 @@ def test_the_client_sends_only_the_page(server, tmp_path):
             client.extract(path)
 
 
+def test_a_stream_sends_each_page_with_its_dpi(server):
+    rows = [{"id": "a", "pdf": pdf(4)}]
+    records = vlmtap.stream(rows, server.url, unit="request", dpi=18, pages="2..")
+    assert sorted(record.id for record in records) == ["a#page=2", "a#page=3", "a#page=4"]
+    pictures = {one.id: to_picture(fetch_media(one.images[0])) for one in server.backend.requests}
+    assert {name: (page_shown(one), one.width) for name, one in pictures.items()} == {
+        f"a#page={n}": (n, 18) for n in (2, 3, 4)
+    }
+
+
 def test_a_store_tells_another_page_or_dpi_from_a_retry(server):
     for fields in ({"page": 1}, {"page": 1}, {"page": 2}, {"page": 1, "dpi": 9}):
         server.post(images=[encoded(pdf(2))], **fields)
