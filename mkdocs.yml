@@ -62,6 +62,7 @@ nav:
       - how-to/questions.md
       - how-to/edits.md
       - how-to/circuits.md
+      - how-to/documents.md
       - how-to/video.md
       - how-to/embeddings.md
       - how-to/pdf-search.md
@@ -83,6 +84,7 @@ nav:
       - reference/corpora.md
       - reference/columns.md
       - reference/images.md
+      - reference/documents.md
       - reference/video.md
       - reference/jobs.md
       - reference/pipelines.md

@@ -186,6 +186,8 @@ class Job:
         repaid = rows >= _ROWS_THAT_REPAY_COMPILING and plan.info.catalog.dtype == "bfloat16"
         if plan.gpu or "enforce_eager" in args or not repaid:
             return plan
+        if not plan.info.catalog.can_compile(self.edit_settings.edits, self.edit_settings.tensors):
+            return plan
         if not (shutil.which(os.environ.get("CXX", "g++")) and plan.load_family().table.known):
             return plan
         engine = plan.settings.model_copy(update={"engine_args": args | {"enforce_eager": False}})
