@@ -6,7 +6,7 @@ import { SNIPPETS } from "./snippets.js";
 // A terminal takes long over a larger paste.
 const MOST_EMBEDDED_BYTES = 300e3;
 // Three or more lines that hold nothing but base64 or numbers.
-const DATA_LINES = /((?:^[\w+/=.,-]{60,}\n){2,}[\w+/=.,-]+)/m;
+const DATA_LINES = /((?:^[A-Za-z0-9+/=.,-]{60,}\n){2,}[A-Za-z0-9+/=.,-]+)/m;
 
 let shown;
 

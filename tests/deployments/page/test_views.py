@@ -308,6 +308,8 @@ def test_markup_stays_text_and_the_copied_request_runs(server, page, image, embe
     before = set(folder.iterdir())
     assert subprocess.run(["sh", "-c", copied(page, "curl")], check=True, capture_output=True).stdout == b""
     paste_into_python(copied(page, "Python"))
+    selected = "(code) => (getSelection().selectAllChildren(code), getSelection().toString())"
+    assert page.eval_on_selector("#snippet", selected).strip() == page.text_content("#snippet").strip()
     assert capsys.readouterr().out == f"{MARKUP}\ntorch.Size([2, 8, 4, 4])\n"
     from_page, *_, from_curl, from_python = server.backend.requests
     assert from_curl == from_python == replace(from_page, taps=("similarity=layer.3:all",))
