@@ -161,6 +161,15 @@ def test_a_column_of_page_numbers_is_not_passed_over(tmp_path):
     assert len(pages_in(path, pages="1..")) == 3
 
 
+def test_page_numbers_as_people_write_them(tmp_path):
+    cells = {"float": "2.0", "link": "3&zoom=50", "word": "n/a", "half": "2.5", "zero": "0"}
+    lines = "".join(f"{name},a.pdf#page={cell}\n" for name, cell in cells.items())
+    requests, failures = read(write(tmp_path, {"a.pdf": pdf(3), "m.csv": f"id,pdf\n{lines}"}), dpi=20)
+    assert shown(requests) == {"float": 2, "link": 3}
+    assert "not 'n/a'" in failures["word"].cause and "not '2.5'" in failures["half"].cause
+    assert "no page 0" in failures["zero"].cause
+
+
 def test_a_row_of_several_images_must_name_its_pages(tmp_path):
     rows = [
         {"id": "named", "images": ["a.pdf#page=3", "a.pdf#page=1"]},

@@ -22,7 +22,8 @@ from vlmtap.io.tiff import is_tiff, page_frames
 
 MAX_PAGES = 10_000
 
-_PAGE_MARK = re.compile(r"#page=([0-9]{1,9})$", re.IGNORECASE)
+# pandas writes 3 as 3.0 in a column that has a gap, and a viewer's link may add options such as &zoom=50.
+_PAGE_MARK = re.compile(r"#page=([0-9]{1,9})(\.0+)?(&[^#/]*)?$", re.IGNORECASE)
 _PAGE_RANGE = re.compile(r"(?P<only>\d{1,9})|(?P<first>\d{0,9})\.\.(?P<last>\d{0,9})", re.ASCII)
 _START_BYTES = 1024
 _KEPT_OPEN = 2
@@ -33,7 +34,7 @@ DocumentFile = bytes | Path
 
 def split_page(reference: str) -> tuple[str, int | None]:
     """Split `a.pdf#page=3` into the file and the page's number. Without such an ending, that is None."""
-    found = _PAGE_MARK.search(reference[-20:])
+    found = _PAGE_MARK.search(reference[-100:])
     return (reference[: -len(found[0])], int(found[1])) if found else (reference, None)
 
 

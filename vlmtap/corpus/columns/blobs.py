@@ -4,6 +4,7 @@ import ast
 import base64
 import json
 import os
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,7 @@ from vlmtap.io.locations import resolve
 
 # How JPEG, PNG, GIF, WebP, PDF and TIFF files start in base64, in its standard and its URL-safe alphabet.
 _BASE64_STARTS = ("/9j/", "_9j_", "iVBORw0KGgo", "R0lGOD", "UklGR", "JVBERi0", "SUkqA", "TU0AK")
+_WRONG_PAGE = re.compile(r"\.(pdf|tiff?)#page=(.*)", re.IGNORECASE)
 
 
 def is_inline(text: str) -> bool:
@@ -42,8 +44,10 @@ def parse_list_cell(value: Any) -> Any:
 
 def image_blobs(value: Any, root: str) -> list[Blob]:
     match value:
-        case str() if "#" in value[-32:] and (named := split_page(value.rstrip()))[1] is not None:
+        case str() if "#" in value[-100:] and (named := split_page(value.rstrip()))[1] is not None:
             return [{**blob, "page": named[1]} for blob in image_blobs(named[0], root)]
+        case str() if "#" in value[-100:] and (wrong := _WRONG_PAGE.search(value[-100:])):
+            raise ValueError(f"the page must be a whole number, as in #page=3, not {wrong[2]!r}")
         case str() if is_inline(value):
             # This reads both alphabets. URL-safe writers often drop the padding, and extra is ignored.
             return [{"data": base64.urlsafe_b64decode(value.rpartition(",")[2] + "==")}]

@@ -1,6 +1,7 @@
 """Detects from a corpus's first rows whether it holds documents, whose pages `meta` must have room for."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -35,7 +36,10 @@ def with_pages(
             raise UsageError("--dpi and --pages apply to PDFs and TIFFs; drop them")
         return layout, head
     likeliest = sorted(files, key=lambda file: not _is_pdf(file))[:HEAD_ROWS]
-    others = [{"images": image_blobs(file, layout.root(origin))} for file in likeliest]
+    others = []
+    for file in likeliest:
+        with suppress(ValueError):  # Its row fails with the cause.
+            others.append({"images": image_blobs(file, layout.root(origin))})
     if not (
         asked or holds_pages(head, layout) or holds_pages(pa.Table.from_pylist(others, ROW_SCHEMA), layout)
     ):

@@ -67,7 +67,8 @@ class CorpusLayout:
         others = [field for field in stored or () if field.name not in self._free_page_fields]
         has_pages = len(others) + 2 == len(stored or ())
         own = (pa.struct(others) if others else None) if has_pages else stored
-        return replace(self._with_own_type(own), page_fields=self._free_page_fields if has_pages else ())
+        layout = self._with_own_type(own)
+        return layout.for_documents() if has_pages else replace(layout, page_fields=())
 
     def for_documents(self) -> "CorpusLayout":
         """Return the layout of a corpus that holds documents, whose pages are named in `meta`."""
