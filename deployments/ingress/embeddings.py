@@ -23,7 +23,7 @@ from vlmtap.types.settings import validate
 WARNING_HEADER = "X-Vlmtap-Warning"
 
 _VIDEO_DATA_URL = re.compile(r"data:video/[\w.+-]{1,200};base64,", re.IGNORECASE)
-_IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]{1,200};base64,", re.IGNORECASE)
+_IMAGE_DATA_URL = re.compile(r"data:(image/[\w.+-]{1,200}|application/pdf);base64,", re.IGNORECASE)
 
 
 def embedding_tap(body: EmbeddingsBody, info: EngineInfo) -> str:

@@ -88,3 +88,9 @@ def test_a_store_tells_another_page_or_dpi_from_a_retry(server):
         server.post(images=[encoded(pdf(2))], **fields)
     first, *others = (_digest(one, server.backend.info.generation) for one in server.backend.requests)
     assert [digest == first for digest in others] == [True, False, False]
+
+
+def test_a_pdf_to_embed_is_not_taken_for_text(server):
+    url = f"data:application/pdf;base64,{encoded(pdf(3))}#page=2"
+    assert server.http.post("/v1/embeddings", json={"input": url}).status_code == 200
+    assert list(map(page_shown, server.backend.pictures)) == [2]
