@@ -50,7 +50,7 @@ def query_request(
         raise UsageError("the store's rows had their own prompts; give the one for this image with --text")
     _check_own_parts(settings, column, system, answer)
     query_tap = f"{column.name}={as_query(_uncompressed(column.tap))}"
-    return _request(settings, query_tap, image and Picture.at(image), tensors, text, system, answer)
+    return _request(settings, query_tap, Picture.at(image) if image else None, tensors, text, system, answer)
 
 
 def document_request(
