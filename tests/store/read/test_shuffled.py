@@ -193,3 +193,20 @@ def test_counting_reads_only_footers(tmp_path, monkeypatch):
 def test_bad_options(mixed, options, cause):
     with pytest.raises(vlmtap.UsageError, match=cause):
         vlmtap.open(mixed).shuffled(**options)
+
+
+def test_pages_that_are_read_together_are_each_verified(tmp_path):
+    rows = torch.arange(12.0).view(6, 1, 2)
+    write_features(tmp_path, {str(number): {"x": row} for number, row in enumerate(rows)})
+    (path,) = tmp_path.glob("part-*")
+    pq.write_table(pq.read_table(path), path, write_page_checksum=True, max_rows_per_page=2, **PLAIN)
+    content, chunk = path.read_bytes(), pq.read_metadata(path).row_group(0).column(4)
+    lengths, run_bytes = [8] * 6, chunk.total_compressed_size - 1
+    runs = list(read_pages(pa.BufferReader(content), chunk, lengths, run_bytes))
+    assert [count for count, _ in runs] == [4, 2]
+    assert b"".join(data for _, data in runs) == rows.numpy().tobytes()
+    for row in rows:
+        damaged = bytearray(content)
+        damaged[content.index(row.numpy().tobytes(), chunk.data_page_offset)] ^= 1
+        with pytest.raises(pa.ArrowInvalid, match="checksum"):
+            list(read_pages(pa.BufferReader(damaged), chunk, lengths, run_bytes))

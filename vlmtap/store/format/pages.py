@@ -7,7 +7,7 @@ pyarrow's checksum of a page costs as much as reading it, and its decoder copies
 import io
 import os
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -34,6 +34,10 @@ class _Page(NamedTuple):
     """The size of the definition levels, which precede the values and mark the nulls."""
 
 
+_Run = list[tuple[_Page, list[int]]]
+"""Consecutive pages, each with the sizes of its values."""
+
+
 def is_plain(chunk: pq.ColumnChunkMetaData) -> bool:
     """Whether a column chunk is uncompressed, as vlmtap writes it. Another tool may have rewritten it."""
     bare = chunk.compression == "UNCOMPRESSED" and not (chunk.has_dictionary_page or chunk.is_stats_set)
@@ -41,42 +45,65 @@ def is_plain(chunk: pq.ColumnChunkMetaData) -> bool:
 
 
 def read_pages(
-    file: pa.NativeFile | io.RawIOBase, chunk: pq.ColumnChunkMetaData, lengths: list[int]
+    file: pa.NativeFile | io.RawIOBase, chunk: pq.ColumnChunkMetaData, lengths: list[int], run_bytes: int = 0
 ) -> Iterator[tuple[int, memoryview]]:
-    """Yield the number of values in each page of a plain chunk, and their concatenated bytes.
+    """Yield the number of values in each run of a plain chunk's pages, and their concatenated bytes.
 
-    `lengths` has the expected size in bytes of every value in the chunk.
+    `lengths` has the expected size in bytes of every value in the chunk. A run has as many pages as fit in
+    `run_bytes`, and at least one.
     """
-    start, size, done = chunk.data_page_offset, chunk.total_compressed_size, 0
+    start, size = chunk.data_page_offset, chunk.total_compressed_size
     if not isinstance(file, pa.OSFile):  # Fetch the chunk at once, since each read would be a request.
         file.seek(start)
         file, start = pa.BufferReader(file.read(size)), 0
-    end = start + size
+    for run_start, run in _find_runs(file, start, start + size, lengths, run_bytes):
+        yield sum(page.values for page, _ in run), _values(file, run_start, run)
+
+
+def _find_runs(
+    file: pa.NativeFile, start: int, end: int, lengths: list[int], run_bytes: int
+) -> list[tuple[int, _Run]]:
+    """Parse all headers, and return each run with its offset.
+
+    This comes first because copying a page evicts the interpreter from the CPU's cache, and slows it down.
+    """
+    runs: list[tuple[int, _Run]] = []
+    done = 0
     while start < end:
         page = _page(file.read_at(_HEADER_BYTES, start))
         own = lengths[done : done + page.values]
         if len(own) != page.values or page.level_bytes + 4 * len(own) + sum(own) != page.size:
             raise pa.ArrowInvalid(ROW_COUNT_MISMATCH)
-        yield page.values, _values(file, start + page.header_bytes, page, own)
-        start, done = start + page.header_bytes + page.size, done + page.values
+        stop = start + page.header_bytes + page.size
+        if not runs or stop - runs[-1][0] > run_bytes:
+            runs.append((start, []))
+        runs[-1][1].append((page, own))
+        start, done = stop, done + page.values
+    return runs
 
 
-def _values(file: pa.NativeFile, start: int, page: _Page, lengths: list[int]) -> memoryview:
-    """Read and verify a page's values as one contiguous buffer.
+def _values(file: pa.NativeFile, start: int, run: _Run) -> memoryview:
+    """Read and verify the values of consecutive pages as one contiguous buffer.
 
     In the file, each value follows its 4-byte length. A scatter read sends those to another buffer.
     """
+    lengths = [length for _, own in run for length in own]
     values, prefixes = memoryview(pa.allocate_buffer(sum(lengths))), memoryview(bytearray(4 * len(lengths)))
-    spans = [memoryview(bytearray(page.level_bytes))]
-    for number, (first, end) in enumerate(pairwise(accumulate(lengths, initial=0))):
-        spans += prefixes[4 * number : 4 * number + 4], values[first:end]
-    if _read_into(file, start, spans) != page.size:
+    edges = enumerate(pairwise(accumulate(lengths, initial=0)))
+    pages = []
+    for page, own in run:
+        spans = [memoryview(bytearray(page.header_bytes)), memoryview(bytearray(page.level_bytes))]
+        for number, (first, end) in islice(edges, len(own)):
+            spans += prefixes[4 * number : 4 * number + 4], values[first:end]
+        pages.append(spans)
+    if _read_into(file, start, list(chain(*pages))) != sum(page.header_bytes + page.size for page, _ in run):
         raise pa.ArrowInvalid("a page is cut short")
-    checksum = 0
-    for span in spans:
-        checksum = zlib_ng.crc32(span, checksum)
-    if page.checksum is not None and page.checksum % 2**32 != checksum:
-        raise pa.ArrowInvalid("a page fails its checksum")
+    for (page, _), spans in zip(run, pages, strict=True):
+        checksum = 0
+        for span in spans[1:]:
+            checksum = zlib_ng.crc32(span, checksum)
+        if page.checksum is not None and page.checksum % 2**32 != checksum:
+            raise pa.ArrowInvalid("a page fails its checksum")
     if prefixes.cast("I").tolist() != lengths:
         raise pa.ArrowInvalid(ROW_COUNT_MISMATCH)
     return values

@@ -34,10 +34,14 @@ class StoredRun(NamedTuple):
 class TokenRowGroup:
     """The token rows of a row group, without the ids in `skip`.
 
-    Ids and positions are read on construction, and features on iteration.
+    Ids and positions are read on construction, and features on iteration. Pages are read one at a time, or
+    as many together as fit in `run_bytes`.
     """
 
-    def __init__(self, file: CheckedFile, group: int, column: Column, skip: Collection[str]) -> None:
+    def __init__(
+        self, file: CheckedFile, group: int, column: Column, skip: Collection[str], run_bytes: int = 0
+    ) -> None:
+        self._run_bytes = run_bytes
         self._file, self._group, self._column = file, group, column
         table = file.read_group(group, ["id", f"_positions_{column.name}"])
         ids, self._positions = (values.combine_chunks() for values in table.columns)
@@ -48,7 +52,7 @@ class TokenRowGroup:
         self.checksum = group_checksum(self._ids.tolist(), self._counts)
 
     def __iter__(self) -> Iterator[Rows]:
-        """Yield one page at a time, so that it is still in the CPU's cache when the caller copies it."""
+        """Yield one run of pages at a time, which is still in the CPU's cache when the caller copies it."""
         if not self.rows:
             return
         labels, row = self._labels(), 0
@@ -62,7 +66,7 @@ class TokenRowGroup:
     def stored_runs(self) -> Iterator[StoredRun]:
         """Yield the rows as they are stored, including those of the ids in `skip`.
 
-        A run is a page. A page of packed rows is split, since its floats are up to 32 times its size.
+        A run is the pages of one read. Packed rows are split, since their floats are up to 32 times as large.
         """
         if not self._counts.any():
             return
@@ -97,7 +101,7 @@ class TokenRowGroup:
 
     def _pages(self, lengths: list[int]) -> Iterator[tuple[int, memoryview]]:
         if is_plain(chunk := self._file.chunk(self._group, self._column.name)):
-            return read_pages(self._file.source, chunk, lengths)
+            return read_pages(self._file.source, chunk, lengths, self._run_bytes)
         return self._decoded_by_pyarrow(lengths)
 
     def _decoded_by_pyarrow(self, lengths: list[int]) -> Iterator[tuple[int, memoryview]]:

@@ -10,7 +10,6 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from vlmtap.errors import UsageError
-from vlmtap.store.backends.folder import Folder
 from vlmtap.store.format.packing import CARRIERS
 from vlmtap.store.format.token_row_group import Rows
 from vlmtap.store.read.scan import ColumnScan
@@ -89,11 +88,11 @@ class ShuffledTokens(IterableDataset[TokenBatch]):
         pieces = (
             piece
             for index, rows in parts
-            for piece in read_row_group_range(self._scan, permuted[index], rows)
+            for piece in read_row_group_range(self._scan, permuted[index], rows, self._ahead_bytes // 3)
         )
         rng = np.random.default_rng([self._seed, epoch, wanted.stop])
-        # A local page is shuffled by the thread that read it, while it is still in that core's cache.
-        ready = pieces if isinstance(self._scan.location, Folder) else read_ahead(pieces, self._ahead_bytes)
+        # One thread reads and verifies, and another shuffles, while the caller trains.
+        ready = read_ahead(pieces, self._ahead_bytes)
         batches = shuffled_batches(ready, len(wanted), sizes, self._capacity, rng)
         for batch in read_ahead(batches, self._ahead_bytes):
             yield as_batch(batch, self._scan.column)

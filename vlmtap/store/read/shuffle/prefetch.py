@@ -1,4 +1,4 @@
-"""Prefetches rows in a background thread, while the caller shuffles and trains."""
+"""Prefetches rows in a background thread, while the caller works on earlier ones."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def read_ahead(pieces: Iterator[Rows], most_bytes: int) -> Iterator[Rows]:
 
     def read_some() -> list[Rows]:
         taken, size = [], 0
-        while size <= most_bytes // 3 and (piece := next(pieces, None)) is not None:
+        while size <= most_bytes // 4 and (piece := next(pieces, None)) is not None:
             taken.append(piece)
             size += piece["features"].nbytes
         return taken

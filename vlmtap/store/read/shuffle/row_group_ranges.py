@@ -45,9 +45,11 @@ def _count_groups(scan: ColumnScan, shard: str) -> GroupCounts:
         return [(group.rows, group.checksum) for group in groups]
 
 
-def read_row_group_range(scan: ColumnScan, group_range: RowGroupRange, wanted: slice) -> Iterator[Rows]:
+def read_row_group_range(
+    scan: ColumnScan, group_range: RowGroupRange, wanted: slice, run_bytes: int
+) -> Iterator[Rows]:
     passed = 0
-    for piece in _pieces(scan, group_range):
+    for piece in _pieces(scan, group_range, run_bytes):
         kept = slice(max(wanted.start - passed, 0), wanted.stop - passed)
         yield {name: array[kept] for name, array in piece.items()}
         passed += len(piece["ids"])
@@ -55,13 +57,13 @@ def read_row_group_range(scan: ColumnScan, group_range: RowGroupRange, wanted: s
             return
 
 
-def _pieces(scan: ColumnScan, group_range: RowGroupRange) -> Iterator[Rows]:
+def _pieces(scan: ColumnScan, group_range: RowGroupRange, run_bytes: int) -> Iterator[Rows]:
     changed = scan.location.changed(group_range.shard)
     with open_shard(scan.location, scan.manifest, group_range.shard) as file:
         for number, checksum in enumerate(group_range.checksums, group_range.first_group):
             if number >= file.num_row_groups:
                 raise changed
-            group = TokenRowGroup(file, number, scan.column, scan.shards[group_range.shard])
+            group = TokenRowGroup(file, number, scan.column, scan.shards[group_range.shard], run_bytes)
             if group.checksum != checksum:
                 raise changed
             yield from group
