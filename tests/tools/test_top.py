@@ -58,14 +58,17 @@ def test_wrong_arguments_are_refused(tmp_path, options, message):
         vlmtap.open(write_mixed(tmp_path)).top_examples("tokens", **options)
 
 
-@pytest.mark.parametrize("family", ["llava", "idefics3", "qwen3_vl"])
-def test_the_sheet_lights_the_patch_that_the_model_saw(tmp_path, capsys, family):
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("llava", "a.png"), ("idefics3", "a.png"), ("qwen3_vl", "a.png"), ("llava", "a.pdf#page=1")],
+)
+def test_the_sheet_lights_the_patch_that_the_model_saw(tmp_path, capsys, family, name):
     """The models crop, tile and stretch. The latent fires where the processor's own pixels are reddest."""
     settings = EngineSettings(model=str(build(family, tmp_path / "model", layers=1)), dtype="float32")
     plan = plan_engine(settings, None, generate=False, gpu=False)
     pixels = np.full((300, 500, 3), (0, 0, 255), np.uint8)
     pixels[:150, 250:] = (255, 0, 0)
-    Image.fromarray(pixels).save(tmp_path / "a.png")
+    Image.fromarray(pixels).save(tmp_path / name.partition("#")[0])
     prepared = PromptProcessor(plan).prepare(make_request("a", [pixels], PromptSettings(), FrameSettings()))
     positions = torch.from_numpy(prepared.layout.image_positions).int()
     patches = torch.from_numpy(prepared.layout.patches("tokens"))[positions]
@@ -74,13 +77,13 @@ def test_the_sheet_lights_the_patch_that_the_model_saw(tmp_path, capsys, family)
     redness = torch.nn.functional.adaptive_avg_pool2d(tiles[:, :1], grid)[:, 0][(*patches[:, 1:].T,)]
     values = torch.zeros(len(positions), 2)
     values[redness.argmax(), 1] = 3
-    record = Record("a.png", {}, {"z": values}, {"z": positions}, {"z": patches}, [1], [], "")
+    record = Record(name, {}, {"z": values}, {"z": positions}, {"z": patches}, [1], [], "")
     column = Column("z", "layer.0:image", 2, "float32", one_row=False, per_token=True)
     store = write(tmp_path / "store", Manifest(plan.info.identity, (column,)), [[record]])
 
     sheet = tmp_path / "sheet.png"
     assert main(["top", str(store), "--latent=1", f"--sheet={sheet}", f"--image-root={tmp_path}"]) == 0
-    assert capsys.readouterr().out.split()[4:] == ["1", "3", str(int(positions[redness.argmax()])), "a.png"]
+    assert capsys.readouterr().out.split()[4:] == ["1", "3", str(int(positions[redness.argmax()])), name]
     red, green, blue = np.asarray(Image.open(sheet)).transpose(2, 0, 1)
     lit_red, lit_blue = (red > 200) & (green < 50) & (blue < 50), (blue > 200) & (green < 50)
     assert 0 < lit_red.sum() <= 192**2 / (grid[0] * grid[1]) and not lit_blue.any()

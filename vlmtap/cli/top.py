@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,8 @@ from vlmtap.cli.output import print_table
 from vlmtap.errors import UsageError
 from vlmtap.store import Store, open_store
 from vlmtap.store.read.store import scan_column
-from vlmtap.tools.search.contact_sheet import check_sheet, save_grid
-from vlmtap.tools.search.image_files import image_files
+from vlmtap.tools.search.contact_sheet import check_sheet, check_sheet_size, save_grid
+from vlmtap.tools.search.image_files import row_pictures
 from vlmtap.tools.top.drawing import draw_example, plain_picture
 from vlmtap.types.record import Column
 from vlmtap.types.settings import EngineSettings
@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     store = open_store(args.store)
     if args.sheet:
         check_sheet(args.sheet, args.image_root, has_meta=bool(store.meta_columns))
+        check_sheet_size(1, args.top)
     column = scan_column(store, args.column).column
     (found,) = store.top_examples(column.name, latents=[args.latent], k=args.top).values()
     if not found.ids:
@@ -76,13 +77,14 @@ def _draw(args: argparse.Namespace, store: Store, column: Column, examples: list
         return TileMaker(store.settings, column, flags)
 
     root = args.image_root or Path.cwd()
-    paths = image_files(store, [row_id for row_id, _, _ in examples], root)
+    sources = row_pictures(store, [row_id for row_id, _, _ in examples], root)
     cells = []
-    for rank, (path, (row_id, position, value)) in enumerate(zip(paths, examples, strict=True), 1):
-        file, title = path.read_bytes() if path else b"", f"{rank}.  {value:.4g}"
-        picture = plain_picture(file, store.settings.get("white_level"))
-        if picture and not column.one_row:
-            lit = draw_example(store[row_id], column.name, args.latent, position, file, tiles().tile)
+    for rank, (row_id, position, value) in enumerate(examples, 1):
+        source, title = sources.get(row_id), f"{rank}.  {value:.4g}"
+        picture = plain_picture(source, store.settings.get("white_level")) if source else None
+        if source and picture and not column.one_row:
+            find_tile = partial(tiles().tile, source)
+            lit = draw_example(store[row_id], column.name, args.latent, position, find_tile)
             picture, title = lit or picture, f"{title} at {position}" + ("" if lit else ", not shown")
         cells.append((picture, title, row_id))
     save_grid(args.sheet, cells)

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from vlmtap.errors import BadRequestError
-from vlmtap.io.images import decode_picture
 from vlmtap.tools.search.contact_sheet import SIDE
+from vlmtap.tools.search.pictures import Picture
 from vlmtap.types.record import Record
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _UNLIT = 0.25
 """The brightness of a patch in which the latent does not fire."""
 
-FindTile = Callable[[bytes, int], "Tile | None"]
+FindTile = Callable[[int], "Tile | None"]
 
 
 def latent_values(record: Record, name: str, latent: int) -> np.ndarray:
@@ -30,9 +30,9 @@ def latent_values(record: Record, name: str, latent: int) -> np.ndarray:
 
 
 def draw_example(
-    record: Record, name: str, latent: int, position: int, file: bytes, find_tile: FindTile
+    record: Record, name: str, latent: int, position: int, find_tile: FindTile
 ) -> Image.Image | None:
-    """Draw the tile that holds `position`, lit by the latent. Return None if the file is not that image.
+    """Draw the tile that holds `position`, lit by the latent. Return None if the row's first image lacks it.
 
     For a text token, this draws the tile with the latent's strongest patch.
     """
@@ -42,7 +42,7 @@ def draw_example(
         return None
     is_example = record.positions[name].numpy() == position
     image, number = patches[np.lexsort((values, is_example, is_placed))[-1], :2]
-    if image != 0 or (tile := find_tile(file, int(number))) is None:
+    if image != 0 or (tile := find_tile(int(number))) is None:
         return None
     shown = is_placed & (patches[:, 0] == 0) & (patches[:, 1] == number)
     rows, columns = patches[shown, 2:].T
@@ -62,10 +62,10 @@ def draw_example(
     return _padded(picture)
 
 
-def plain_picture(file: bytes, white_level: int | None) -> Image.Image | None:
+def plain_picture(source: Picture, white_level: int | None) -> Image.Image | None:
     try:
-        return _padded(decode_picture(file, white_level))
-    except BadRequestError:
+        return _padded(Image.fromarray(source.pixels(white_level)))
+    except (OSError, BadRequestError):
         return None
 
 

@@ -12,7 +12,9 @@ from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
 from vlmtap.actors.protocol import space_of
 from vlmtap.taps.parser import parse_tap
 from vlmtap.tools.search.identity import engine_settings
+from vlmtap.tools.search.pictures import Picture
 from vlmtap.types.record import Column
+from vlmtap.types.request import Page
 from vlmtap.types.request_builder import make_request
 from vlmtap.types.settings import FrameSettings, PromptSettings
 
@@ -33,11 +35,14 @@ class TileMaker:
         self._prompts = PromptProcessor(plan)
         image_processor = plan.load_processor(plan.load_family()).image_processor
         self._options = image_processor.to_dict() | settings.processor_args
+        self._dpi, self._white_level = store_settings.get("corpus", {}).get("dpi"), settings.white_level
         self._taps = (column.tap,) if "embedding" in store_settings else ("final:last",)
         self._space = "image_embeds" if column.per_token else space_of(parse_tap(column.tap).point)
 
-    def tile(self, file: bytes, number: int) -> Tile | None:
-        """Return a tile of an image file, or None if the file has no tile of that number."""
+    def tile(self, source: Picture, number: int) -> Tile | None:
+        """Return a tile of an image or a page, or None if it has no tile of that number."""
+        data = source.path.read_bytes()
+        file = data if source.page is None else Page(data, source.page, self._dpi)
         request = make_request("top", [file], PromptSettings(), FrameSettings(), taps=self._taps)
         (image,) = self._prompts.prepare(request).images
         patches = image.layout.patches[self._space]
@@ -46,8 +51,9 @@ class TileMaker:
         rows, columns = (patches[:, 1:].max(0) + 1).tolist()
         pixels = image.inputs["pixel_values"]
         # A processor that flattens its patches makes one tile, by resizing the whole picture.
-        picture = self._as_picture(pixels[number]) if pixels.ndim == 4 else self._prompts.picture(file)
-        return Tile(picture, (rows, columns))
+        if pixels.ndim != 4:
+            return Tile(Image.fromarray(source.pixels(self._white_level)), (rows, columns))
+        return Tile(self._as_picture(pixels[number]), (rows, columns))
 
     def _as_picture(self, pixels: torch.Tensor) -> Image.Image:
         values = pixels.float().permute(1, 2, 0).numpy()
