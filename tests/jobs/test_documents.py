@@ -8,15 +8,14 @@ import sys
 import pyarrow as pa
 import pytest
 import ray
-from ray import serve
 
 import vlmtap
 from tests.corpus.corpora import write
 from tests.documents import encrypted_pdf, pdf, tiff
-from tests.jobs.mock_engine import color, mock_application, png
+from tests.jobs import test_extraction
+from tests.jobs.mock_engine import color, png
 from tests.jobs.test_extraction import failed
 from tests.store.records import plain_rows
-from vlmtap.deployments.cluster import connect
 from vlmtap.errors import UsageError
 from vlmtap.store.format import lease
 
@@ -36,12 +35,7 @@ vlmtap.extract(*sys.argv[1:3], **ast.literal_eval(sys.argv[3]))
 """
 
 
-@pytest.fixture(scope="module")
-def engine():
-    with connect(new=True):
-        serve.start(proxy_location="Disabled")
-        yield serve.run(mock_application(), name="mock", route_prefix=None)
-        serve.shutdown()
+engine = test_extraction.engine
 
 
 def extract(source, output, **settings):

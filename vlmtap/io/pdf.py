@@ -54,7 +54,7 @@ class Pdf:
     def render(self, number: int, dpi: int | None, side: int | None, max_pixels: int | None) -> Image.Image:
         """Render a page at `dpi`, or else with a shorter side of `side` pixels, up to `FITTED_PIXELS`."""
         with self._reading(number), closing(self._pdf[number - 1]) as page:
-            width, height = _size_in_pixels(*page.get_size(), dpi, side)
+            width, height = _size_in_pixels(page.get_width(), page.get_height(), dpi, side)
             _check_size(number, width, height, max_pixels)
             # The bitmap's sides are rounded up, so the scale stays just below the exact one.
             scale = min(width / page.get_width(), height / page.get_height()) * (1 - 1e-9)

@@ -9,7 +9,7 @@ import torch
 from vlmtap.errors import BadRequestError
 from vlmtap.io.images import decode_image
 from vlmtap.types.recipe import Recipe, Role, accepted_args
-from vlmtap.types.request import Embeddings, Image, ImageFile, Message, Prefill, Prompt, Video
+from vlmtap.types.request import Embeddings, Image, ImageFile, Message, Page, Prefill, Prompt, Video
 from vlmtap.verify.video import open_video, with_sampling
 
 _MARK = "\ue000"  # a private-use character, which no template writes
@@ -20,6 +20,8 @@ def open_image(image: Image) -> Any:
     """Return a PIL image, or for a video the result of `open_video`."""
     if isinstance(image, Video):
         return open_video(image)
+    if isinstance(image, Page):
+        raise BadRequestError("the transformers reference takes pixels; render the page first")
     if isinstance(image, Embeddings | ImageFile):
         raise BadRequestError("the transformers reference takes pixels, not embeddings")
     # Given an array, a processor guesses which axis holds the colours, wrongly for thin images.

@@ -33,7 +33,7 @@ _DOCUMENT_START = PDF_START + r"|^(II[*+]\x00|MM\x00[*+])"
 class _Row(NamedTuple):
     """A row of the result, and the index of the row that it comes from."""
 
-    index: int
+    place: int
     id: str
     blob: dict[str, Any] | None = None
     error: str | None = None
@@ -223,7 +223,7 @@ def _file_name(row_id: str, blob: dict[str, Any], layout: CorpusLayout, origin: 
 
 
 def _table(rows: pa.Table, block: list[_Row], layout: CorpusLayout) -> tuple[pa.Table, np.ndarray]:
-    indices = np.array([row.index for row in block])
+    indices = np.array([row.place for row in block])
     is_new = np.array([bool(row.blob or row.error) for row in block])
     kept = rows.select(["images", "error"]).take(pa.array(indices, mask=is_new))
     new = [
