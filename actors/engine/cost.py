@@ -1,16 +1,20 @@
-"""Estimates the work of a request's taps, so that one request cannot monopolise a shared engine.
+"""Estimates the work of a request's taps and edits, so that one request cannot monopolise a shared engine.
 
 The unit of cost is one multiply-add of a matrix product.
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from vlmtap.actors.engine.tap_groups import AttentionGroup, LogprobGroup, TapGroup
+from vlmtap.actors.protocol import BlockSpec, CapturePlan, ClampSpec, SubspaceSpec
 from vlmtap.actors.worker.operations import projection_length
 from vlmtap.taps.parser import Op, is_whole_logits
 from vlmtap.taps.shapes import OpSizes, Shape
-from vlmtap.types.catalog import Catalog
+from vlmtap.types.catalog import Catalog, Point
 
 _ELEMENT_COST = 256
 """The cost of reading and writing one value, which is about the same on a CPU and on a GPU."""
@@ -51,6 +55,25 @@ def taps_cost(tap_groups: Sequence[TapGroup], op_sizes: OpSizes, max_new_tokens:
         for point in tap_group.points:
             projections[point, specs, None if on_ranks else tap_group] = sum(costs[:shared])
     return total + sum(projections.values())
+
+
+def edits_cost(capture_plan: CapturePlan, points: Mapping[str, Point], op_sizes: OpSizes) -> int:
+    """The cost of a request's blocks, subspaces and clamps. Its other edits only pass over their rows."""
+    total, blocked = 0, defaultdict(list)
+    for spec in capture_plan.changes:
+        positions = np.frombuffer(capture_plan.blobs[spec.rows], np.int64)
+        if isinstance(spec, BlockSpec):
+            blocked[spec.point].append(positions)
+        elif isinstance(spec, SubspaceSpec):
+            total += 2 * len(positions) * np.frombuffer(capture_plan.blobs[spec.basis], np.float32).size
+        elif isinstance(spec, ClampSpec):
+            head = op_sizes.heads[spec.head]
+            total += len(positions) * head.inputs * head.outputs
+    for point, queries in blocked.items():
+        # A query is computed once for all the blocks of its layer, with every key up to its own position.
+        pairs = int((np.unique(np.concatenate(queries)) + 1).sum())
+        total += pairs * (2 * op_sizes.width + points[point].width * (3 * _ELEMENT_COST + len(queries)))
+    return total
 
 
 def _chain_costs(ops: Sequence[Op], shapes: Sequence[Shape], rows: int) -> list[int]:

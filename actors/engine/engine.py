@@ -15,7 +15,14 @@ import msgspec
 from vlmtap.actors.engine.added_heads import with_added_head
 from vlmtap.actors.engine.admission import Admission, RequestLease
 from vlmtap.actors.engine.first_use_check import refuse_unverifiable, verify_on_first_use
-from vlmtap.actors.engine.limits import BUDGET_BYTES, ByteBudget, check_limits, fitted_to_context, most_tokens
+from vlmtap.actors.engine.limits import (
+    BUDGET_BYTES,
+    ByteBudget,
+    check_edit_arrays,
+    check_limits,
+    fitted_to_context,
+    most_tokens,
+)
 from vlmtap.actors.engine.outputs import OutputReceiver, OutputRouter
 from vlmtap.actors.engine.record_builder import RecordBuilder
 from vlmtap.actors.engine.self_test import check_first_request
@@ -294,6 +301,7 @@ class Engine:
         edits = self.info.catalog.bind_edits(
             request.edit_settings.edits, request.edit_settings.tensors, request.sampling.max_new_tokens
         )
+        check_edit_arrays(edits, request.edit_settings.tensors, limits)
         prompt, rendered = await self._admission.prepare(request, lease), None
         if prompt.pictures:
             rendered, layout = await self._vllm.render(prompt)

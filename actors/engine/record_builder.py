@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from vlmtap.actors.engine.cost import taps_cost
+from vlmtap.actors.engine.cost import edits_cost, taps_cost
 from vlmtap.actors.engine.edit_specs import edit_specs_for
 from vlmtap.actors.engine.merging import MOST_MERGED_ROWS, merged_count, merging_bytes
 from vlmtap.actors.engine.storage_ops import apply_storage_ops
@@ -26,6 +26,8 @@ from vlmtap.taps.shapes import OpSizes
 from vlmtap.types.catalog import BoundEdit, BoundTap
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
+
+_POSITION_AND_PATCH_BYTES = 20
 
 OnRanks = Callable[[DeferredOps], bytes]
 """Applies deferred operations on the ranks, and returns the float32 result."""
@@ -60,6 +62,7 @@ class RecordBuilder:
         firsts = [
             int(one.positions[0]) for one in self._accumulators if space_of(one.spec.points[0]) == "tokens"
         ]
+        self._edited_points = {edit.point.name: edit.point for edit in edits}
         changes = edit_specs_for(edits, request.edit_settings.tensors, context, default_edits)
         self.capture_plan = CapturePlan(
             key, specs, min(firsts, default=None), skip_prefix_cache, *changes, two_way=layout.two_way
@@ -130,8 +133,9 @@ class RecordBuilder:
         return record
 
     def cost(self, op_sizes: OpSizes) -> int:
-        """The estimated work of the taps' operations, in multiply-adds."""
-        return taps_cost(self._tap_groups, op_sizes, self._new_tokens)
+        """The estimated work of the taps' operations and of the edits, in multiply-adds."""
+        of_taps = taps_cost(self._tap_groups, op_sizes, self._new_tokens)
+        return of_taps + edits_cost(self.capture_plan, self._edited_points, op_sizes)
 
     def most_rows(self) -> dict[str, int]:
         """The number of rows in each column, if the request generates `max_new_tokens`."""
@@ -158,8 +162,10 @@ class RecordBuilder:
 
     def _record_bytes(self, tap_group: TapGroup) -> int:
         column = tap_group.bound.column
-        values = len(tap_group.taps) * self._most_rows(tap_group) * column.width * (1 + column.has_indices)
-        return values * getattr(torch, column.dtype).itemsize
+        row_bytes = column.width * (1 + column.has_indices) * getattr(torch, column.dtype).itemsize
+        if tap_group.bound.tap.each_query:  # It has so many narrow rows that their places can outweigh them.
+            row_bytes += _POSITION_AND_PATCH_BYTES
+        return len(tap_group.taps) * self._most_rows(tap_group) * row_bytes
 
 
 def _accumulated_bytes(tap_group: TapGroup) -> int:

@@ -46,7 +46,7 @@ class Limits:
     max_tokens: int | None = None
     max_feature_bytes: int | None = None
     max_tap_cost: float | None = None
-    """The most work for its taps' operations, as a multiple of running the longest allowed prompt."""
+    """The most work for its taps and edits, as a multiple of running the longest allowed prompt."""
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,49 @@
-"""What a request's taps cost, at the sizes of SmolVLM-256M, and the work that chains share."""
+"""What a request's taps and edits cost, at the sizes of SmolVLM-256M, and the work that chains share."""
 
 import numpy as np
 import pytest
 import torch
 
 from tests.actors.worker.step_outputs import deliver
-from vlmtap.actors.engine.limits import check_limits
+from vlmtap.actors.engine.limits import check_edit_arrays, check_limits
 from vlmtap.actors.engine.record_builder import RecordBuilder
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.actors.worker.operations import Operations, OutputHead
 from vlmtap.actors.worker.recorder import Recorder
 from vlmtap.actors.worker.tracker import BatchSegment, ColumnShard
 from vlmtap.errors import TooLargeError
-from vlmtap.taps.shapes import OpSizes
+from vlmtap.taps.shapes import HeadShape, OpSizes
 from vlmtap.types.catalog import Catalog, Point
 from vlmtap.types.engine_info import EngineInfo, Limits
 from vlmtap.types.request import Request
-from vlmtap.types.settings import SamplingSettings
+from vlmtap.types.settings import EditSettings, SamplingSettings
 
 LIMITS = Limits(max_feature_bytes=64 << 20, max_tap_cost=2)
+HEADS = {"sae": HeadShape(576, 65536, "encoder", decoder_digest="decoder")}
+TENSORS = {"T": np.eye(576, dtype=np.float32)}
 
 
 def catalog(width=576, vocabulary=49280):
-    points = [Point(name, width, True) for name in ("final", *(f"layer.{n}" for n in range(30)))]
-    points += [Point(f"layer.{n}.attention", 9, True) for n in range(30)] + [Point("logprob", 1, True)]
+    points = [
+        Point(name, width, True, editable=True) for name in ("final", *(f"layer.{n}" for n in range(30)))
+    ]
+    points += [Point(f"layer.{n}.attention", 9, True, head_size=1) for n in range(30)] + [
+        Point("logprob", 1, True)
+    ]
     by_name = {point.name: point for point in points}
-    return Catalog("model", None, "float32", by_name, {"layer": 30}, op_sizes=OpSizes(width, vocabulary))
+    return Catalog(
+        "model", None, "float32", by_name, {"layer": 30}, op_sizes=OpSizes(width, vocabulary, HEADS)
+    )
 
 
-def assemble(taps, tokens, new_tokens=0, **sizes):
+def assemble(taps, tokens, new_tokens=0, edits=(), **sizes):
     layout = PromptLayout([0] * tokens, (), np.arange(0), np.arange(0))
-    request = Request("row", "", sampling=SamplingSettings(max_new_tokens=new_tokens))
-    return RecordBuilder(0, request, catalog(**sizes).bind(taps), layout)
+    sampling, settings = (
+        SamplingSettings(max_new_tokens=new_tokens),
+        EditSettings(edits=edits, tensors=TENSORS),
+    )
+    request, known = Request("row", "", sampling=sampling, edit_settings=settings), catalog(**sizes)
+    return RecordBuilder(0, request, known.bind(taps), layout, edits=known.bind_edits(edits, TENSORS))
 
 
 def check(*arguments):
@@ -65,6 +77,49 @@ def test_a_small_request_for_much_work_is_refused(taps):
 )
 def test_ordinary_requests_pass(taps, tokens, new_tokens):
     check(taps, tokens, new_tokens)
+
+
+@pytest.mark.parametrize(
+    ("edits", "tokens", "new_tokens"),
+    [
+        (["layer.*.attention:0+block"], 8000, 0),
+        (["layer.*.attention[generated]:0+block"], 10, 8000),
+        (["layer.*+clamp[sae,3,8]"], 8000, 0),
+    ],
+)
+def test_edits_count_as_work(edits, tokens, new_tokens):
+    with pytest.raises(TooLargeError, match=r"edits are as much work as .* prompts of 8192 tokens"):
+        check(["final"], tokens, new_tokens, edits)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        ["layer.*.attention:0+block"],
+        [f"layer.*.attention:{head}+heads[{head}]+block" for head in range(8)],
+        ["layer.*+ablate[T]", "layer.12+clamp[sae,3,8]"],
+    ],
+)
+def test_ordinary_edits_pass(edits):
+    check(["final"], 1500, 500, edits)
+
+
+def test_the_arrays_that_edits_make_of_one_tensor_are_bounded():
+    known, tensors = catalog(width=4096), {"T": np.ones((1024, 4096), np.float32), "FEW": np.ones((1024, 2))}
+    check_edit_arrays(
+        known.bind_edits(["layer.*+ablate[T]", "layer.*:..1024+add[T]"], tensors), tensors, LIMITS
+    )
+    for edit in ("final+cols[{},-1]+ablate[FEW]", "final:..1024+cols[{}..]+set[T]"):
+        bound = known.bind_edits([edit.format(first) for first in range(20)], tensors)
+        check_edit_arrays(bound, tensors, Limits())
+        with pytest.raises(TooLargeError, match="these edits need"):
+            check_edit_arrays(bound, tensors, LIMITS)
+
+
+def test_the_positions_of_each_query_count_in_a_reply():
+    with pytest.raises(TooLargeError, match="on a reply's size"):
+        check(["layer.0.attention[all,each]+heads[0]"], 4000)
+    check(["layer.0.attention[all,each]+heads[0]"], 1500)
 
 
 def test_generated_rows_that_are_pooled_travel_before_they_become_logits():
