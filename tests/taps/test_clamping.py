@@ -1,4 +1,4 @@
-"""`Head.clamp` against each library's formula for decoding, and the engine that such edits get."""
+"""The engine's and the reference's `+clamp` against each library's decoding, and the engine that it gets."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from vlmtap.actors.planning.plan import plan_engine
 from vlmtap.errors import UsageError
 from vlmtap.taps.heads import read_head
 from vlmtap.types.settings import EditSettings, EngineSettings
+from vlmtap.verify.edits import clamped_row
 
 UNIT_ROWS = DECODER / DECODER.norm(dim=1, keepdim=True)
 TOP_K = {"architecture": "topk", "k": 4}
@@ -37,7 +38,10 @@ def test_a_row_moves_as_its_reconstruction_does(weights, config, decode, tmp_pat
     latents = head(X)
     assert 0 < latents[:, 3].count_nonzero() < len(X)
     clamped = latents.index_fill(1, torch.tensor(3), 8)
-    torch.testing.assert_close(head.clamp(X, 3, 8), X + decode(clamped) - decode(latents), atol=1e-4, rtol=0)
+    expected = X + decode(clamped) - decode(latents)
+    torch.testing.assert_close(head.clamp(X, 3, 8), expected, atol=1e-4, rtol=0)
+    by_reference = torch.stack([clamped_row(head, 3, 8, row) for row in X])
+    torch.testing.assert_close(by_reference, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -76,13 +76,29 @@ def _on_rows(bound: BoundEdit, count: int, tensors: Tensors, heads: Mapping[str,
     """Return what the edit does to each of its `count` rows."""
     edit, vectors = bound.edit, torch.from_numpy(bound.values(tensors))
     if edit.head is not None:
-        head = heads[edit.head]
-        return [lambda row: head.clamp(row[None], edit.latent or 0, edit.factor)[0]] * count
+        return [partial(clamped_row, heads[edit.head], edit.latent or 0, edit.factor)] * count
     if edit.change == "ablate":
         directions = torch.nn.functional.normalize(vectors.double(), dim=1, eps=1e-300)
         inverse = torch.linalg.pinv(directions, rtol=1e-5)
         return [lambda row: row - row.double() @ inverse @ directions] * count
     return [partial(_elementwise, edit, vector) for vector in vectors.expand(count, -1)]
+
+
+def clamped_row(head: Head, latent: int, value: float, row: torch.Tensor) -> torch.Tensor:
+    """Decode the row's latents with one of them replaced, and add back the autoencoder's error.
+
+    The engine's `Head.clamp` never decodes. The decoder's bias and the row's mean cancel here.
+    """
+    assert head.decoder is not None, "this head has no decoder"
+    decoder, latents = head.decoder, head(row[None])[0]
+    scales = {"layer_norm": row.std(), "constant_norm_rescale": row.square().mean().sqrt() or 1}
+
+    def decode(values: torch.Tensor) -> torch.Tensor:
+        (fired,) = values.nonzero(as_tuple=True)
+        return values[fired].double() @ decoder[fired].double() * scales.get(head.scaling, 1)
+
+    error = row - decode(latents)
+    return (decode(latents.index_fill(0, torch.tensor(latent), value)) + error).float()
 
 
 def _elementwise(edit: Edit, vector: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
