@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 import vlmtap
 from tests.deployments.speculators_client import IGNORE_DEPRECATION, fetch_hidden_states
+from tests.engine import questions
 from tests.engine.harness import TOLERANCE, ask, assert_same, reference_for
 from tests.engine.streams import assert_streams_transformers_rows
 from tests.engine.test_whole_job import bind, encoded
@@ -46,12 +47,18 @@ def images(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def url(model, images, tmp_path_factory):
+def heads(tmp_path_factory):
+    return {"sae": questions.write_heads(tmp_path_factory.mktemp("heads"))["sae"]}
+
+
+@pytest.fixture(scope="module")
+def url(model, images, heads, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "vlmtap", "serve", "--model", model, "--port", str(port)]
     command += ["--store-root", tmp_path_factory.mktemp("stores"), "--image-root", images]
     command += ["--hidden-states-dir", tmp_path_factory.mktemp("states"), "--hidden-states-layer", "2"]
+    command += ["--head", f"sae={heads['sae']}"]
     environment = os.environ | {"RAY_ADDRESS": "local"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as service:
         try:
@@ -114,6 +121,36 @@ def test_edits_and_operations_in_a_reply_and_in_a_store(url, model):
     for record in (replied, vlmtap.open(stored.store)["a"]):
         assert_same(record, wanted)
         assert torch.equal(record.grid("look"), record.features["look"].T.reshape(4, 24, 24))
+
+
+def test_heads_blocks_subspaces_and_clamps_in_a_reply_and_in_a_store(url, model, heads):
+    taps = [
+        "heads=layer.1.z:image/3,7,-1+heads[3,0]",
+        'word=final:match["Why"]',
+        "each=layer.2.attention[-3..,each]:box[0.4,0.4,0.6,0.6]",
+        "tower=vision.1.attention[cls]:patches",
+        "rest=final:generated",
+    ]
+    edits = [
+        "layer.0:3..6+add[ROWS,2]",
+        "layer.0+ablate[ROWS]",
+        "layer.1.z+heads[1,2]+add[SHORT]",
+        "layer.1.mlp_act+cols[17]+scale[0]",
+        "layer.1:text+clamp[sae,417,40]",
+        "layer.2..4.attention[text]:box[0,0,0.5,1]+block",
+    ]
+    fields = {"edits": edits, "tensors": questions.TENSORS, "max_new_tokens": 3}
+    request = ask(taps, CAT, prompt="Why?", **fields)
+    plan = plan_engine(EngineSettings(model=model, heads=heads), None, generate=True, gpu=False)
+    bound = plan.info.catalog.bind_edits(edits, request.edit_settings.tensors)
+    reference = reference_for(model, tuple(heads.items()))
+    wanted = reference.extract(request, plan.info.catalog.bind(taps), edits=bound)
+    with vlmtap.Client(url) as client:
+        replied = client.extract(CAT, prompt="Why?", taps=taps, **fields)
+        stored = client.store("knocked_out", CAT, id="a", prompt="Why?", taps=taps, **fields)
+    for record in (replied, vlmtap.open(stored.store)["a"]):
+        assert_same(record, wanted)
+        torch.testing.assert_close(record.attention("each"), wanted.attention("each"), atol=TOLERANCE, rtol=0)
 
 
 def test_the_page_s_taps_of_a_given_answer_are_those_of_generating_it(url, model):

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
+from safetensors.torch import save_file
 
 import vlmtap
 from tests.engine.harness import TOLERANCE, ask, assert_same, reference_for
@@ -42,6 +43,13 @@ TAPS = [
     f"{point}:{tokens}"
     for point in ("embed", "layer.1", "final", "layer.2.mlp_act")
     for tokens in (*TOKENS, "all:mean", "image:max", "text:mean+l2")
+]
+TAPS += [
+    "heads=layer.1.z:image/3,7,-1+heads[3,0]",
+    'word=final:match["Why"]/0',
+    "centre=layer.1:box[0.4,0.4,0.6,0.6]",
+    "each=layer.1.attention[-3..,each]:image/..5",
+    "tower=vision.1.attention[cls]:patches/..9",
 ]
 
 
@@ -147,6 +155,38 @@ def test_the_readmes_first_command(tmp_path):
             assert torch.cosine_similarity(record.features[name], feature, dim=0) >= 0.9999
 
 
+def interventions(folder):
+    """Return an autoencoder for SmolVLM, the taps and edits of a job that uses it, and that job's rows."""
+    noise = torch.randn(40, 576, generator=torch.Generator().manual_seed(0)) / 24
+    encoder, decoder, plane, rows, bias = (part.clone() for part in noise.split([16, 16, 2, 5, 1]))
+    folder.mkdir()
+    weights = {"W_enc": encoder.T.contiguous(), "b_enc": torch.zeros(16), "W_dec": decoder, "b_dec": bias[0]}
+    save_file(weights, folder / "sae_weights.safetensors")
+    (folder / "cfg.json").write_text("{}")
+    edits = [
+        "layer.1:image/..5+add[ROWS,9]",
+        "layer.2.z+heads[2,5]+scale[0]",
+        'layer.3:match["animal"]+clamp[sae,4,8]',
+        "layer.4+ablate[PLANE]",
+        "layer.5..9.attention[text]:box[0,0,1,0.5]+block",
+    ]
+    taps = ["last=final:last", "each=layer.6.attention[-2..,each]:image"]
+    photos = [
+        {"id": name, "image": (ROOT / "examples" / "photos" / name).read_bytes(), "prompt": "Which animal?"}
+        for name in ("cat.jpg", "coffee.jpg")
+    ]
+    return folder, {"taps": taps, "edits": edits, "tensors": {"PLANE": plane, "ROWS": rows}}, photos
+
+
+def assert_stored(record, store):
+    assert record.prompt_token_ids == store[record.id].prompt_token_ids
+    assert record.features.keys() == store[record.id].features.keys()
+    for name, rows in record.features.items():  # SmolVLM's values reach 1,000.
+        stored = store[record.id].features[name]
+        assert rows.shape == stored.shape
+        assert (rows - stored).abs().max() <= TOLERANCE * max(stored.abs().max(), 1)
+
+
 def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "corpus")
     for name in ("cat.jpg", "coffee.jpg"):
@@ -157,7 +197,8 @@ def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_pat
     taps = ["last=final:last", "rows=layer.3:text/-2.."]
     added = {"pooled": "layer.2:prompt:mean", "early": "layer.1:text/-3.."}
     new_taps = [f"{name}={tap}" for name, tap in added.items()]
-    settings = {"dtype": "float32", "processor_args": {"do_image_splitting": False}}
+    sae, editing, photos = interventions(tmp_path / "sae")
+    settings = {"dtype": "float32", "processor_args": {"do_image_splitting": False}, "heads": {"sae": sae}}
     with starting_engines():
         engine = vlmtap.load(SMOLVLM, taps=taps + new_taps, **settings)
     with engine:
@@ -165,28 +206,32 @@ def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_pat
         chat = json.loads((folder / "rows.jsonl").read_text().splitlines()[0])["conversations"]
         rows = [{"id": "chat", "messages": chat}, {"id": "cat", "image": folder / "cat.jpg"}]
         rows += [{"id": "coffee", "image": folder / "coffee.jpg"}]
-        records = list(engine.map(rows))
+        records, edited = list(engine.map(rows)), list(engine.map(photos, **editing))
 
     # A mirror of the hub may give the same files another commit.
     manifest = json.loads((output / "_vlmtap.json").read_text())
     manifest["settings"]["revision"] = engine.info.catalog.revision
     (output / "_vlmtap.json").write_text(json.dumps(manifest))
     plan = plan_engine(EngineSettings(model=SMOLVLM, **settings), taps + new_taps, False, gpu=False)
-    with connect(new=True), own_engines(build_engine(plan), "both jobs") as app:
+    with connect(new=True), own_engines(build_engine(plan), "all jobs") as app:
         job = {"service": app, "messages_column": "conversations", "prompt": manifest["settings"]["prompt"]}
         adding = vlmtap.extract(folder / "rows.jsonl", output, taps=new_taps, add_taps=True, **job)
         assert (adding.skipped, adding.stored, adding.failed) == (2, 2, 0)
         assert {path: path.read_bytes() for path in before} == before
         resuming = vlmtap.extract(folder / "rows.jsonl", output, taps=taps, **job)
+        corpus = ray.data.from_arrow(pa.Table.from_pylist(photos))
+        vlmtap.extract(corpus, tmp_path / "edited", service=app, **editing)
     assert (resuming.skipped, resuming.stored, resuming.failed) == (2, 1, 1)
     assert shard.read_bytes() == before[shard] and len(pq.read_table(output)) == 3
     store = vlmtap.open(output)
     for name in added:  # This row came after them.
         del records[-1].features[name]
     for record in records:
-        assert record.prompt_token_ids == store[record.id].prompt_token_ids
-        assert record.features.keys() == store[record.id].features.keys()
-        for name, rows in record.features.items():  # Its values reach 1,000.
-            stored = store[record.id].features[name]
-            assert rows.shape == stored.shape
-            assert (rows - stored).abs().max() <= TOLERANCE * max(stored.abs().max(), 1)
+        assert_stored(record, store)
+
+    store = vlmtap.open(tmp_path / "edited")
+    assert len(store) == 2 and store.settings["clamped_heads"].keys() == {"sae"}
+    for record in edited:
+        assert_stored(record, store)
+        upper, lower = store[record.id].attention("each").chunk(2, -1)
+        assert lower.shape == (9, 2, 32) and lower.any() and not upper.any()
