@@ -120,7 +120,8 @@ class Handlers:
             model_files=self._info.model_files,
             default_taps=self._info.default_taps,
             default_edits=self._info.default_edit_settings.edits,
-            head_digests={name: head.digest for name, head in catalog.op_sizes.heads.items()},
+            head_digests=catalog.head_digests,
+            clamp_digests=catalog.clamp_digests,
             heads={name: (head.inputs, head.outputs) for name, head in catalog.op_sizes.heads.items()},
             can_generate=self._info.can_generate,
             limits=limits

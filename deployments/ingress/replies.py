@@ -85,6 +85,7 @@ class TapsReply(Settings):
     default_edits: tuple[str, ...]
     heads: dict[str, tuple[int, int]] = Field(description="the columns that each +head[NAME] takes and gives")
     head_digests: dict[str, str] = Field(description="as a store records them")
+    clamp_digests: dict[str, str] = Field(description="of the heads that +clamp takes, with their decoders")
     can_generate: bool
     limits: dict[str, int]
     points: dict[str, PointReply]

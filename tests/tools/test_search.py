@@ -196,9 +196,10 @@ def test_a_service_must_have_the_columns_head(service, tmp_path, monkeypatch, he
 
 
 def test_the_head_of_an_edit_must_be_the_stores():
-    made = {"edits": ["layer.1+clamp[sae,4,8]"], "heads": {"sae": "1"}}
-    assert head_difference(made, "final:last", {"sae": "1"}) is None
-    assert "another head 'sae'" in head_difference(made, "final:last", {"sae": "2"})
+    made = {"edits": ["layer.1+clamp[sae,4,8]"], "heads": {"sae": "1"}, "clamped_heads": {"sae": "1a"}}
+    assert head_difference(made, "final:last", {"sae": "1"}, {"sae": "1a"}) is None
+    assert "another head 'sae'" in head_difference(made, "final:last", {"sae": "1"}, {"sae": "1b"})
+    assert "no head 'sae'" in head_difference(made, "final:last", {"sae": "1"}, {})
 
 
 def test_a_store_cannot_name_code_to_import():

@@ -180,6 +180,17 @@ class Catalog:
         return self.recipe if isinstance(self.recipe, ScoreRecipe) else None
 
     @property
+    def head_digests(self) -> dict[str, str]:
+        """For each head, a digest of what `+head` uses."""
+        return {name: head.digest for name, head in self.op_sizes.heads.items()}
+
+    @property
+    def clamp_digests(self) -> dict[str, str]:
+        """For each head that has a decoder, a digest of what `+clamp` uses."""
+        heads = self.op_sizes.heads.items()
+        return {name: head.digest + head.decoder_digest for name, head in heads if head.decoder_digest}
+
+    @property
     def architecture(self) -> dict[str, int]:
         """What a store records of the model's shape, for exports that have no access to the model."""
         return {
@@ -250,15 +261,13 @@ class Catalog:
         """The heads and edits that these features depend on, as a store records them."""
         bound_taps = self.bind(taps)
         bound_edits = self.bind_edits(edits, tensors)
-        clamped = {
-            bound.edit.head: self.op_sizes.heads[bound.edit.head] for bound in bound_edits if bound.edit.head
-        }
-        used = {name for bound in bound_taps for name in bound.tap.heads} | clamped.keys()
+        clamped = {bound.edit.head for bound in bound_edits if bound.edit.head}
+        used = {name for bound in bound_taps for name in bound.tap.heads} | clamped
         settings = {
             "embedding": next((bound.recipe.digest for bound in bound_taps if bound.recipe), None),
             "heads": {name: self.op_sizes.heads[name].digest for name in sorted(used)},
             "edits": [str(bound.edit) for bound in bound_edits],
-            "clamped_heads": {name: f"{head.digest}{head.decoder_digest}" for name, head in clamped.items()},
+            "clamped_heads": {name: self.clamp_digests[name] for name in sorted(clamped)},
             "tensors": {
                 name: tensor_digest(values) for name, values in named_tensors(edits, tensors).items()
             },

@@ -12,7 +12,7 @@ FINGERPRINT_HEADER = "Vlmtap-Fingerprint"
 def fingerprint(info: EngineInfo) -> str:
     """Digest the model's settings and files, its heads, and the edits that it applies by default."""
     edits = info.default_edit_settings.loaded()
-    heads = {name: head.digest for name, head in info.catalog.op_sizes.heads.items()}
+    heads = info.catalog.head_digests | info.catalog.clamp_digests
     tensors = {name: hashlib.sha256(rows.tobytes()).hexdigest() for name, rows in edits.tensors.items()}
     facts = [info.identity, info.model_files, info.catalog.dtype, heads, edits.edits, tensors]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

@@ -17,6 +17,8 @@ from vlmtap.errors import BadRequestError
 from vlmtap.taps.heads import Head
 from vlmtap.taps.shapes import OpSizes
 from vlmtap.types.catalog import Catalog, EditCapacity, Point
+from vlmtap.types.engine_info import EngineInfo
+from vlmtap.types.fingerprint import fingerprint
 from vlmtap.types.request import Request
 from vlmtap.types.settings import EditSettings
 
@@ -136,6 +138,13 @@ def test_a_compiled_engine_refuses_what_its_slots_cannot_express(edit):
 def test_a_wrong_clamp(edit, cause):
     with pytest.raises(BadRequestError, match=cause):
         CATALOG.bind_edits([f"final+clamp[{edit}]"], {})
+
+
+def test_a_streams_fingerprint_covers_a_heads_decoder():
+    other = replace(
+        CATALOG, op_sizes=OpSizes(WIDTH, 9, HEADS | {"sae": replace(SAE, decoder=-DECODER).shape()})
+    )
+    assert len({fingerprint(EngineInfo(one, {}, (), 99, True, 16, 1)) for one in (CATALOG, other)}) == 2
 
 
 def test_a_store_records_the_decoder_of_a_clamped_head():

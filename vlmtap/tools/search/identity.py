@@ -6,7 +6,7 @@ from typing import Any
 
 from vlmtap.actors.planning.engine_args import CODE_ARGS, numeric_engine_args
 from vlmtap.errors import UsageError
-from vlmtap.taps.edits import named_tensors, parse_edit, tensor_digest
+from vlmtap.taps.edits import named_tensors, tensor_digest
 from vlmtap.taps.parser import parse_tap
 from vlmtap.types.identity import ModelFiles, compare
 from vlmtap.types.settings import EditSettings, EngineSettings, ModelSettings, take_settings
@@ -28,13 +28,18 @@ def difference(
     return next(iter(found), None)
 
 
-def head_difference(store_settings: dict[str, Any], tap: str, digests: Mapping[str, str]) -> str | None:
-    """Describe how a head of the tap or of the edits differs between the engine's `digests` and the store."""
-    clamped = [edit.head for edit in map(parse_edit, store_settings.get("edits", ())) if edit.head]
-    for name in (*parse_tap(tap).heads, *clamped):
-        if name not in digests:
+def head_difference(
+    store_settings: dict[str, Any], tap: str, digests: Mapping[str, str], clamp_digests: Mapping[str, str]
+) -> str | None:
+    """Describe how a head of the tap or of the edits differs between the engine's digests and the store."""
+    tapped = {name: store_settings.get("heads", {}).get(name) for name in parse_tap(tap).heads}
+    pairs = [(name, stored, digests.get(name)) for name, stored in tapped.items()]
+    clamped = store_settings.get("clamped_heads", {})
+    pairs += [(name, stored, clamp_digests.get(name)) for name, stored in clamped.items()]
+    for name, stored, own in pairs:
+        if own is None:
             return f"no head {name!r} that can be held against the store's"
-        if digests[name] != store_settings.get("heads", {}).get(name):
+        if own != stored:
             return f"another head {name!r} than the store's"
     return None
 

@@ -41,12 +41,6 @@ def row_pictures(store: Store, ids: list[str], root: Path) -> dict[str, Picture]
     return found
 
 
-def image_files(store: Store, ids: list[str], root: Path) -> list[Path | None]:
-    """Return each row's image file, or None if it has none or is a page of a document."""
-    pictures = row_pictures(store, ids, root)
-    return [one.path if one and one.page is None else None for one in map(pictures.get, ids)]
-
-
 def _picture(address: str, page: object) -> Picture:
     """The picture at `address`. If that is a whole document, the row's own `page` of it."""
     if isinstance(page, int) and re.search(DOCUMENT_NAME, address):

@@ -48,9 +48,9 @@ def plan_query_engine(store: Manifest, flags: dict[str, Any], request: Request) 
         recorded=store.settings,
         edit_settings=request.edit_settings,
     )
-    heads = {name: head.digest for name, head in plan.info.catalog.op_sizes.heads.items()}
+    digests = plan.info.catalog.head_digests, plan.info.catalog.clamp_digests
     found = difference(store.settings, plan.info.identity, store.model_files, plan.info.model_files)
-    if found := found or head_difference(store.settings, request.taps[0], heads):
+    if found := found or head_difference(store.settings, request.taps[0], *digests):
         raise UsageError(f"the query would be embedded with {found}; use the files and flags that made it")
     if store.settings.get("embedding") not in (
         None,

@@ -24,9 +24,9 @@ class ServiceEmbedder:
     def __init__(self, url: str, store: Manifest, tap: str) -> None:
         self._url, self._prefill = url, store.settings.get("prefill")
         Client(url).close()  # This refuses an address that is not a URL.
-        identity, model_files, heads = _identity(url)
+        identity, model_files, heads, clamped = _identity(url)
         found = difference(store.settings, identity, store.model_files, model_files)
-        if found := found or head_difference(store.settings, tap, heads):
+        if found := found or head_difference(store.settings, tap, heads, clamped):
             raise UsageError(f"{url} runs with {found}; start it to match, or drop --url")
 
     def extract(self, requests: Iterable[Request], names: Sequence[str]) -> list[Record]:
@@ -76,12 +76,12 @@ def _get(url: str, route: str) -> httpx.Response:
     return response
 
 
-def _identity(url: str) -> tuple[dict[str, Any], ModelFiles | None, dict[str, str]]:
+def _identity(url: str) -> tuple[dict[str, Any], ModelFiles | None, dict[str, str], dict[str, str]]:
     response = _get(url, "/v1/taps")
     try:
         description = response.json()
-        heads = dict(description.get("head_digests", {}))
-        return dict(description["identity"]), description.get("model_files"), heads
+        heads, clamped = (dict(description.get(name, {})) for name in ("head_digests", "clamp_digests"))
+        return dict(description["identity"]), description.get("model_files"), heads, clamped
     except (ValueError, KeyError, TypeError):
         raise UsageError(
             f"{url} does not say which model settings it runs (status {response.status_code}); "
