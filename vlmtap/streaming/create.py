@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -105,7 +105,8 @@ def stream(
     if rows.count < world_size:
         raise UsageError(f"the corpus has {rows.count} rows for {world_size} ranks; use fewer ranks")
     seed, partition = job.sampling.seed, Partition(rows.count, rank, world_size)
-    runner = RowRunner(backend, partial(job.loader(), refer=backend.reads_files), int(read_ahead_bytes))
+    load: Callable[..., Any] = job.loader()
+    runner = RowRunner(backend, partial(load, refer=backend.reads_files), int(read_ahead_bytes))
     is_paced = unit == "token" and world_size > 1
     sample, counts = _run_sample(rows, runner, seed, world_size, measure=is_paced)
     fixed = {

@@ -56,4 +56,6 @@ def load_state(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Progres
             raise UsageError(f"the state is that of a stream with other {name!r}: {_ADVICE[name]}")
         fix = "save and load one state for each rank" if name == "rank" else "resume with the same value"
         raise UsageError(f"the state was saved with {name}={saved!r}, not {value!r}; {fix}")
-    return Progress(**{name: state[name] for name in names} | {"counts": tuple(state["counts"])})
+    progress = Progress(**{name: state[name] for name in names})
+    progress.counts = tuple(progress.counts)  # JSON turns it into a list.
+    return progress

@@ -106,8 +106,8 @@ def _checked(latents: Iterable[int], column: Column) -> list[int]:
         latents = latents.tolist()
     listed = list(latents) if isinstance(latents, Iterable) else [latents]
     for latent in listed:
-        if not isinstance(latent, Integral) or latent < 0:
+        if not isinstance(latent, Integral) or int(latent) < 0:
             raise UsageError(f"a latent is a whole number from 0, not {latent!r}")
-        if latent >= column.width and not column.has_indices:
+        if int(latent) >= column.width and not column.has_indices:
             raise UsageError(f"{column.name} has the latents 0 to {column.width - 1}, not {latent}")
     return list(dict.fromkeys(map(int, listed)))
