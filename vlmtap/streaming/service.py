@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+import pyarrow as pa
 import requests
-import urllib3
 
 from vlmtap.client import Fields, error_in_reply, request_body, request_headers
 from vlmtap.errors import RequestError, TooLargeError, UnavailableError, UsageError, VlmtapError
@@ -23,6 +23,7 @@ from vlmtap.types.request import Page, Prefill, Request, StoredEmbeddings
 
 FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 5
+_CHUNK_BYTES = 512 << 10
 _CONNECT_S, _ANSWER_S = 10, 600
 _ATTEMPTS_TOGETHER, _ATTEMPTS_ALONE = 2, 2
 """A row fails if the service is lost during each of these, although it has recovered in between."""
@@ -64,7 +65,7 @@ class Service:
 class _Connection:
     """One process's connections to a service.
 
-    It uses `requests`, which reads a reply of several megabytes in one call. httpx reads it in small pieces,
+    It uses `requests`, which can read a reply in large pieces. httpx reads one in many small pieces,
     each of which takes the interpreter's lock from the training loop.
     """
 
@@ -88,7 +89,7 @@ class _Connection:
     def describe(self) -> dict[str, Any]:
         content, _ = self._send("GET", "/v1/taps", None)
         try:
-            return json.loads(content)
+            return json.loads(bytes(content))
         except ValueError:
             raise UsageError(f"{self._service.url} answers, but it is not a vlmtap service") from None
 
@@ -170,7 +171,7 @@ class _Connection:
         self._last_answered = max(self._last_answered, sent_at)
         return wire.record_from_safetensors(content)
 
-    def _send(self, method: str, path: str, body: bytes | None) -> tuple[bytes, str | None]:
+    def _send(self, method: str, path: str, body: bytes | None) -> tuple[memoryview, str | None]:
         url = self._service.url
         try:
             with self._session.request(
@@ -181,8 +182,8 @@ class _Connection:
                 timeout=(_CONNECT_S, _ANSWER_S),
                 stream=True,
             ) as response:
-                content = response.raw.read(decode_content=True)
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+                content = _read_reply(response)
+        except requests.RequestException as error:
             raise UnavailableError(
                 f"no answer from {url} ({type(error).__name__}); is `vlmtap serve` running?"
             ) from error
@@ -191,12 +192,25 @@ class _Connection:
         if response.status_code == 429:
             raise _FullError(f"{url} is full")
         # While a service restarts, Serve's proxy or a load balancer answers, with 404 or a server error.
-        text = " ".join(content[:200].decode(errors="replace").split())
+        text = " ".join(bytes(content[:200]).decode(errors="replace").split())
         described = f"{url} answered {response.status_code}: {text}"
-        if (own := error_in_reply(content)) is None:
+        if (own := error_in_reply(bytes(content))) is None:
             raise TooLargeError(described) if response.status_code == 413 else UnavailableError(described)
         # The service's unexpected errors may come from one row, or from a restart.
         raise UnavailableError(str(own)) if type(own) is VlmtapError else own
+
+
+def _read_reply(response: requests.Response) -> memoryview:
+    """Read a body into memory from Arrow's allocator.
+
+    With glibc's, each thread keeps the blocks that it has freed, and the process grows by hundreds of MB.
+    """
+    body, size = pa.allocate_buffer(int(response.headers.get("Content-Length", 0)), resizable=True), 0
+    for chunk in response.iter_content(_CHUNK_BYTES):
+        if (end := size + len(chunk)) > body.size:  # A proxy may have compressed it, or dropped its length.
+            body.resize(2 * end)
+        memoryview(body).cast("B")[size:end], size = chunk, end
+    return memoryview(body).cast("B")[:size]
 
 
 def _as_body(request: Request) -> dict[str, Any]:

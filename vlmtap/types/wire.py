@@ -28,6 +28,15 @@ ERROR_STATUS: dict[type[errors.VlmtapError], int] = {
 }
 """The HTTP status of each error. The first match wins, so subclasses come before their bases."""
 
+_SAFETENSORS_DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 _PARTS = ("positions", "patches", "indices")
 _CODED_FORMS = ("int8", "bits")
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int32")}
@@ -117,10 +126,13 @@ def record_to_safetensors(record: Record) -> bytes:
     return safetensors.torch.save(owned, {"record": json.dumps(_description(record))})
 
 
-def record_from_safetensors(data: bytes) -> Record:
-    tensors = safetensors.torch.load(data)
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    description = json.loads(header["__metadata__"]["record"])
+def record_from_safetensors(data: bytes | memoryview) -> Record:
+    """Decode a record. Its tensors are views of `data` if that is writable, and otherwise of one copy."""
+    file = memoryview(data if isinstance(data, memoryview) and not data.readonly else bytearray(data))
+    header_end = 8 + int.from_bytes(file[:8], "little")
+    header = json.loads(bytes(file[8:header_end]))
+    description = json.loads(header.pop("__metadata__")["record"])
+    tensors = {name: _view(file[header_end:], **entry) for name, entry in header.items()}
     columns = {name: from_fields(Column, fields) for name, fields in description.pop("columns").items()}
     rows: dict[str, Any] = {
         "columns": columns,
@@ -129,6 +141,12 @@ def record_from_safetensors(data: bytes) -> Record:
     for part in _PARTS:
         rows[part] = {name: tensors[key] for name in columns if (key := f"{name}.{part}") in tensors}
     return from_fields(Record, description | rows)
+
+
+def _view(data: memoryview, dtype: str, shape: list[int], data_offsets: list[int]) -> torch.Tensor:
+    """Return one tensor of a safetensors file. The library's own reader would copy it."""
+    kind, values = _SAFETENSORS_DTYPES[dtype], data[slice(*data_offsets)]
+    return (torch.frombuffer(values, dtype=kind) if values else torch.empty(0, dtype=kind)).view(shape)
 
 
 def from_fields(kind: type[_Reply], fields: dict[str, Any]) -> _Reply:
