@@ -15,9 +15,10 @@ from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.taps.parser import parse_tap
 from vlmtap.types import wire
 from vlmtap.types.catalog import BoundTap
+from vlmtap.types.embedding import is_embedding
 from vlmtap.types.engine_info import EngineInfo
-from vlmtap.types.recipe import SCORE
 from vlmtap.types.record import Record
+from vlmtap.types.score import is_score
 from vlmtap.types.settings import validate
 
 WARNING_HEADER = "X-Vlmtap-Warning"
@@ -28,7 +29,7 @@ _IMAGE_DATA_URL = re.compile(r"data:(image/[\w.+-]{1,200}|application/pdf);base6
 
 def embedding_tap(body: EmbeddingsBody, info: EngineInfo) -> str:
     """Returns the tap for /v1/embeddings, which must give one vector."""
-    if body.tap is None and info.default_taps[0] == SCORE:
+    if body.tap is None and is_score(info.default_taps[0]):
         raise BadRequestError(
             "this model gives scores, not embeddings; use /v1/rerank or /pooling, or set tap"
         )
@@ -44,13 +45,13 @@ def embedding_tap(body: EmbeddingsBody, info: EngineInfo) -> str:
 def choose_tap(body: EmbeddingsBody, info: EngineInfo, default: str) -> tuple[str, BoundTap]:
     """Returns the request's tap, or else `default` scaled to length 1, cut to the request's dimensions."""
     scaled = "+l2" * (body.use_activation is not False)
-    tap = body.tap or (default if default == SCORE else _extended(default, scaled, drop="+l2"))
+    tap = body.tap or (default if is_score(default) else _extended(default, scaled, drop="+l2"))
     bound, *others = info.catalog.bind([tap])
-    if tap == SCORE and not scaled:
+    if is_score(tap) and not scaled:
         raise BadRequestError(
             "the tap score is the authors' number, with its activation; drop use_activation"
         )
-    if bound.recipe and tap != SCORE and body.dimensions and body.dimensions < bound.column.width:
+    if is_embedding(tap) and body.dimensions and body.dimensions < bound.column.width:
         tap = _extended(tap, f"+cols[..{body.dimensions}]{scaled}")
         (bound,) = info.catalog.bind([tap])
     if others:

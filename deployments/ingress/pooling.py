@@ -20,6 +20,7 @@ from vlmtap.types import wire
 from vlmtap.types.engine_info import EngineInfo
 from vlmtap.types.recipe import SCORE
 from vlmtap.types.record import Record
+from vlmtap.types.score import is_score
 from vlmtap.types.settings import DType
 
 BYTES = "application/octet-stream"
@@ -46,7 +47,7 @@ def choose_tap(body: PoolingBody, info: EngineInfo) -> str:
         usual = info.catalog.bind([default])[0]
         default = "final:all" if usual.column.one_row and not usual.recipe else default
     tap, bound = embeddings.choose_tap(body, info, default)
-    if body.tap is None and tap == SCORE and body.task in ("embed", "token_embed"):
+    if body.tap is None and is_score(tap) and body.task in ("embed", "token_embed"):
         raise BadRequestError("this model gives scores, not embeddings; drop task, or set tap")
     if body.task and bound.column.one_row == body.task.startswith("token_"):
         gives = "one vector" if bound.column.one_row else "a vector for each token"

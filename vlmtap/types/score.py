@@ -91,6 +91,11 @@ class ScoreRecipe(Recipe):
         return Message("system", (self.system,)), Message("user", content)
 
 
+def is_score(tap: str) -> bool:
+    """Whether a tap reads the point `score`, whatever its name and operations."""
+    return SCORE in recipe_points((tap,))
+
+
 def pair_prompt(
     query: str,
     document: str = "",

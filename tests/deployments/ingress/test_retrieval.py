@@ -128,6 +128,20 @@ def test_a_reranker_gives_its_authors_scores_with_the_best_first(server, tmp_pat
     assert "gives scores" in error(server.http.post("/pooling", json={"input": "a", "task": "embed"}))
 
 
+def test_a_named_score_is_never_scaled_to_length_one(server, tmp_path):
+    folder, theirs, tokenizer = scorers.classifier("llama", tmp_path, labels=2)
+    backend = ReferenceBackend(folder)
+    backend.info = replace(backend.info, default_taps=("reward=score",))
+    server.configure(backend)
+    wanted = theirs(**tokenizer("a cat", return_tensors="pt")).logits[0].tolist()
+    reply = server.http.post("/pooling", json={"input": "a cat"})
+    assert reply.json()["data"][0]["data"] == pytest.approx(wanted, abs=1e-5)
+    assert "/v1/rerank" in error(server.http.post("/v1/embeddings", json={"input": "a"}))
+    assert "gives scores" in error(server.http.post("/pooling", json={"input": "a", "task": "embed"}))
+    cut = {"input": "a", "tap": "x=score", "dimensions": 1}
+    assert "has 2 dimensions" in error(server.http.post("/pooling", json=cut))
+
+
 def test_what_cannot_be_ranked_is_refused(server):
     def rerank(**fields):
         return server.http.post("/v1/rerank", json={"query": "a", "documents": ["b"]} | fields)
