@@ -92,10 +92,7 @@ def test_a_search_needs_the_columns_head_and_makes_the_stores_edits(start, monke
         def __init__(self, plan):
             self.catalog = plan.info.catalog
 
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *_):
+        def close(self):
             pass
 
         def extract(self, request):
@@ -109,7 +106,7 @@ def test_a_search_needs_the_columns_head_and_makes_the_stores_edits(start, monke
         status = main(["search", "store", "--text", "cat", "-v", "--column", column, *flags.split()])
         return capfd.readouterr().err if status else None
 
-    monkeypatch.setattr("vlmtap.local.thread.EngineThread", Engine)
+    monkeypatch.setattr("vlmtap.tools.search.local_engine.EngineThread", Engine)
     start([*TAPS, "plain=final"])
     start(["added=final+head[h]"], heads={"h": "other.safetensors"}, add_taps=True)
     assert "--tensor T=FILE" in search("plain", "")

@@ -21,6 +21,7 @@ from vlmtap.tools.search.contact_sheet import QueryResult, draw_sheet
 from vlmtap.tools.search.image_files import row_pictures
 from vlmtap.tools.search.matches import PatchMatches, match_patches
 from vlmtap.tools.search.pictures import Picture
+from vlmtap.tools.search.query import query_request
 from vlmtap.tools.search.query_file import Query, read_queries
 from vlmtap.tools.search.ranking import Hit
 from vlmtap.types import wire
@@ -142,6 +143,19 @@ def test_a_page_is_a_query_at_the_stores_resolution(service):
     assert service.search("whole", "--image", "a.pdf#page=2") == 0
     (body,) = service.bodies
     assert (page_number(body), body["dpi"]) == (2, 50)
+
+
+def test_a_pdf_of_one_page_is_drawn_and_reranked_without_its_number(service, tmp_path):
+    Image.new("RGB", (80, 80), (GREYS[3],) * 3).save(query := tmp_path / "one.pdf")
+    flags = ["--rerank", service.url, "--sheet", tmp_path / "sheet.png"]
+    assert service.search("whole", "--image", query, *flags) == 0
+    assert page_number({"images": service.bodies[-1]["images"][:1]}) == 3
+    assert Image.open(tmp_path / "sheet.png").getpixel((100, 100))[0] == pytest.approx(GREYS[3], abs=2)
+
+
+def test_a_column_of_scores_cannot_be_searched():
+    with pytest.raises(vlmtap.UsageError, match="holds scores"):
+        query_request({}, Column("reward", "score", 1, "float32", True, True), None, "a cat")
 
 
 def test_only_the_candidates_are_reranked(service, capsys):

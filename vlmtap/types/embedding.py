@@ -101,12 +101,13 @@ def is_embedding(tap: str) -> bool:
 def as_query(tap: str) -> str:
     """Turn a store's `embedding` tap into the tap for its queries. Any other tap is returned unchanged.
 
-    A selection such as `image` applies only to the documents, so the query gets `all` in its place.
+    A selection such as `image` applies only to the documents, so the query gets `all` in its place. A
+    selection of one token, such as `last` or `0`, is kept.
     """
     if not is_embedding(tap):
         return tap
     parsed = parse_tap(tap)
-    kept = ("last",) * any(map(keeps_one_row, parsed.selections)) or ("all",) * bool(parsed.selections)
+    kept = tuple(filter(keeps_one_row, parsed.selections))[:1] or ("all",) * bool(parsed.selections)
     return str(replace(parsed, point=f"{EMBEDDING}.query", selections=kept))
 
 

@@ -171,12 +171,18 @@ def test_the_default_prompt_serves_only_where_no_role_has_one(text_model, tmp_pa
     assert [seen(plan, prompt="a", tap=f"embedding.{role}") for role in ("query", "document")] == expected
 
 
-def test_a_query_keeps_all_its_token_vectors():
-    assert [as_query(tap) for tap in ("embedding:image", "embedding:7", "final:image")] == [
-        "embedding.query:all",
-        "embedding.query:last",
-        "final:image",
-    ]
+@pytest.mark.parametrize(
+    ("stored", "query"),
+    [
+        ("embedding:image", "embedding.query:all"),
+        ("embedding:3,7", "embedding.query:all"),
+        ("embedding:image/last", "embedding.query:last"),
+        ("embedding:7", "embedding.query:7"),
+        ("final:image", "final:image"),
+    ],
+)
+def test_a_query_keeps_all_its_token_vectors_or_the_same_one(stored, query):
+    assert as_query(stored) == query
 
 
 def prepared(plan, *images, tap="embedding"):

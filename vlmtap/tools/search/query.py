@@ -18,6 +18,7 @@ from vlmtap.tools.search.pictures import Picture
 from vlmtap.types.embedding import as_query, is_embedding
 from vlmtap.types.record import Column
 from vlmtap.types.request import Request
+from vlmtap.types.score import is_score
 from vlmtap.types.settings import PromptSettings, SamplingSettings, take_settings
 
 _CHECKED_SIDE = 64
@@ -36,6 +37,8 @@ def query_request(
 
     `system` and `answer` stand for the columns that the store's rows had. An empty string is an empty cell.
     """
+    if is_score(column.tap):
+        raise UsageError(f"{column.name} holds scores, not vectors; search another column")
     tap = parse_tap(as_query(column.tap))
     selections = (*tap.selections, *tap.queries)
     if "answer" in selections and not answer:
