@@ -1,17 +1,22 @@
 """The point `score` and adapted retrievers in an engine, against transformers and sentence-transformers."""
 
+import base64
 import json
 import subprocess
 import sys
 
+import httpx
 import pytest
 import torch
 
 import vlmtap
+from tests.deployments.fakes import png
 from tests.engine.harness import TOLERANCE, ask, running_engine
+from tests.engine.serving import serving
 from tests.tiny import picture
 from tests.tiny.retrievers import QWEN_PAGE, add_adapter, retriever, token_vectors
 from tests.tiny.scorers import classifier, cross_encoder, qwen3_vl_reranker, qwen3_vl_score
+from vlmtap.cli import main
 from vlmtap.types.request import Request
 from vlmtap.types.score import pair_prompt
 from vlmtap.types.settings import DEFAULT_PROMPT
@@ -44,6 +49,20 @@ def test_qwen3_vl_reranker(ranks, tmp_path):
     sides = [([QUERY], [PAGE]), ([QUERY], [DOCUMENT]), ([PHOTO], [PAGE, DOCUMENT])]
     for record, (query, document) in zip(records, sides, strict=True):
         assert_close(record.features["score"], qwen3_vl_score(folder, query, document))
+
+
+@pytest.mark.full
+def test_the_service_reranks_texts_and_images(tmp_path):
+    folder = qwen3_vl_reranker(tmp_path)
+    page = {"url": "data:image/png;base64," + base64.b64encode(png(PAGE)).decode()}
+    documents = [DOCUMENT, {"content": [{"type": "image_url", "image_url": page}]}, "A rocket"]
+    with serving(folder, "--dtype", "float32") as url:
+        reply = httpx.post(f"{url}/v1/rerank", json={"query": QUERY, "documents": documents}, timeout=120)
+    assert reply.status_code == 200, reply.text
+    wanted = [float(qwen3_vl_score(folder, [QUERY], [one])) for one in (DOCUMENT, PAGE, "A rocket")]
+    scores = {one["index"]: one["relevance_score"] for one in reply.json()["results"]}
+    assert scores == pytest.approx(dict(enumerate(wanted)), abs=TOLERANCE)
+    assert list(scores.values()) == sorted(scores.values(), reverse=True)
 
 
 @pytest.mark.full
@@ -94,3 +113,12 @@ def test_an_adapter_on_a_retriever(family, architecture, tmp_path):
         page.features["embedding"], token_vectors(*theirs, f"{QWEN_PAGE}<|im_end|><|endoftext|>", PAGE)
     )
     assert_close(query.features["embedding"], token_vectors(*theirs, QUERY + "<|endoftext|>" * 10))
+
+
+@pytest.mark.full
+def test_verify_says_that_it_does_not_check_a_retrievers_merge(tmp_path, capfd):
+    model, _ = retriever("qwen3_vl", "ColQwen3", tmp_path / "base")
+    add_adapter(model, tmp_path / "base", tmp_path / "adapter")
+    (page := tmp_path / "page.png").write_bytes(png(PAGE))
+    assert main(["verify", "--model", str(tmp_path / "adapter"), "--tap", "embedding", str(page)]) == 0
+    assert "the merge is not checked" in capfd.readouterr().err

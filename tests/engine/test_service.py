@@ -1,10 +1,6 @@
 """`vlmtap serve` with a real engine, through its HTTP routes."""
 
 import base64
-import os
-import socket
-import subprocess
-import sys
 from functools import partial
 
 import httpx
@@ -19,6 +15,7 @@ import vlmtap
 from tests.deployments.speculators_client import IGNORE_DEPRECATION, fetch_hidden_states
 from tests.engine import questions
 from tests.engine.harness import TOLERANCE, ask, assert_same, reference_for
+from tests.engine.serving import serving
 from tests.engine.streams import assert_streams_transformers_rows
 from tests.engine.test_whole_job import bind, encoded
 from tests.tiny import build, picture
@@ -53,20 +50,11 @@ def heads(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(model, images, heads, tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "vlmtap", "serve", "--model", model, "--port", str(port)]
-    command += ["--store-root", tmp_path_factory.mktemp("stores"), "--image-root", images]
-    command += ["--hidden-states-dir", tmp_path_factory.mktemp("states"), "--hidden-states-layer", "2"]
-    command += ["--head", f"sae={heads['sae']}"]
-    environment = os.environ | {"RAY_ADDRESS": "local"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as service:
-        try:
-            assert service.stdout.readline().startswith("Serving at")
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            service.terminate()
-    assert service.returncode == 0
+    flags = ["--store-root", tmp_path_factory.mktemp("stores"), "--image-root", images]
+    flags += ["--hidden-states-dir", tmp_path_factory.mktemp("states"), "--hidden-states-layer", "2"]
+    flags += ["--head", f"sae={heads['sae']}"]
+    with serving(model, *flags) as url:
+        yield url
 
 
 def expected(model, request):

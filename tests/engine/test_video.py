@@ -1,10 +1,6 @@
 """Video against transformers: each family on random weights, and pretrained SmolVLM2 on every route."""
 
 import base64
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +11,7 @@ import transformers as hf
 
 import vlmtap
 from tests.engine.harness import ask, running_engine
+from tests.engine.serving import serving
 from tests.tiny import build, picture
 from tests.tiny.videos import film, pan
 from vlmtap.types.request import Video
@@ -106,28 +103,8 @@ def test_pretrained_smolvlm2_through_a_job_and_over_http(tmp_path):
     assert (summary.stored, summary.failed, summary.example_failure.stage) == (1, 1, "decode")
     check(vlmtap.open(tmp_path / "store")["cat.mp4"])
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "vlmtap",
-        "serve",
-        "--model",
-        SMOLVLM2,
-        "--dtype",
-        "float32",
-        "--port",
-        str(port),
-    ]
-    environment = os.environ | {"RAY_ADDRESS": "local"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as service:
-        try:
-            assert service.stdout.readline().startswith("Serving at")
-            with vlmtap.Client(f"http://127.0.0.1:{port}") as client:
-                check(client.extract(video=corpus / "cat.mp4", **asked))
-                url = {"url": "data:video/mp4;base64," + base64.b64encode(file).decode()}
-                turns[0]["content"][0] = {"type": "video_url", "video_url": url}
-                check(client.extract(messages=turns, taps=asked["taps"]))
-        finally:
-            service.terminate()
+    with serving(SMOLVLM2, "--dtype", "float32") as address, vlmtap.Client(address) as client:
+        check(client.extract(video=corpus / "cat.mp4", **asked))
+        url = {"url": "data:video/mp4;base64," + base64.b64encode(file).decode()}
+        turns[0]["content"][0] = {"type": "video_url", "video_url": url}
+        check(client.extract(messages=turns, taps=asked["taps"]))

@@ -49,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
     import transformers
 
     from vlmtap.local.thread import EngineThread
+    from vlmtap.verify.adapter import attaches_adapter
     from vlmtap.verify.checks import check_record, with_head_inputs, without_head_readers
     from vlmtap.verify.compare import comparison_table
     from vlmtap.verify.reference import Reference, model_class
@@ -72,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
             request = replace(request, taps=without_head_readers(request.taps, catalog))
         record = engine.extract(request)
     _say("Running it in transformers")
+    if "adapter" in plan.info.identity and not attaches_adapter(plan.info.identity, plan.checkpoint):
+        _say("The adapter fits only its authors' class, so both run it merged, and the merge is not checked")
     if not args.verbose:
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
