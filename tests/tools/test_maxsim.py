@@ -62,6 +62,15 @@ def test_a_shard_that_another_tool_compressed(tmp_path):
         assert_exact(vlmtap.open(tmp_path), form, 99)
 
 
+def test_a_damaged_vector_stops_the_search(tmp_path):
+    rows = torch.arange(12.0).view(6, 2)
+    write_features(tmp_path, {"a": {"x": rows}}, {"x": "final:all"})
+    (shard,) = tmp_path.glob("part-*")
+    shard.write_bytes(shard.read_bytes().replace(rows.numpy().tobytes(), (rows + 1).numpy().tobytes()))
+    with pytest.raises(vlmtap.StoreError, match="checksum"):
+        maxsim.best_by_maxsim(scan_column(vlmtap.open(tmp_path), "x"), [torch.ones(1, 2).numpy()], 1)
+
+
 def test_ties_go_by_id_and_odd_rows_never_match(tmp_path):
     values = {"c": 2.0, "nan": torch.nan, "b": 2.0, "inf": torch.inf, "a": 2.0}
     write_features(

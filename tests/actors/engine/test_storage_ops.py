@@ -13,6 +13,7 @@ import torch
 from scipy.cluster.hierarchy import fcluster, linkage
 
 from tests.actors.worker.step_outputs import deliver
+from vlmtap.actors.engine import storage_ops
 from vlmtap.actors.engine.merging import MOST_MERGED_ROWS
 from vlmtap.actors.engine.record_builder import RecordBuilder
 from vlmtap.actors.engine.self_test import SelfTest
@@ -102,6 +103,14 @@ def test_merging_is_wards_method_on_the_matrix_of_cosine_distances(factor, copie
     assert sorted(order.tolist()) == labels.unique().tolist()
     means = torch.stack([rows[labels == label].mean(0) for label in order])
     torch.testing.assert_close(record.features["x"], torch.nn.functional.normalize(means, dim=1))
+
+
+def test_a_merged_row_has_the_patch_of_its_position():
+    record = record_of("x=final:all")
+    record.patches["x"] = patches = torch.arange(4 * len(ROWS)).view(-1, 4)
+    catalog = Catalog("model", None, "float32", {"final": Point("final", WIDTH, True)}, {})
+    storage_ops.apply_storage_ops(record, *catalog.bind(["x=final:all+merge3"]))
+    assert torch.equal(record.patches["x"], patches[record.positions["x"]])
 
 
 def test_too_many_rows_to_merge_are_refused_before_the_model_runs():
