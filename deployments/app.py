@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
-from typing import Any
+from typing import Any, TextIO
 
 import ray
 from ray import serve
@@ -25,7 +25,7 @@ from vlmtap.deployments.placement import cluster_nodes, place
 from vlmtap.deployments.proxy import cluster_started_by_serve_run
 from vlmtap.deployments.replica import EngineReplica
 from vlmtap.deployments.service_settings import ServiceSettings
-from vlmtap.deployments.status import ENGINE, POLL_EVERY_S, StatusMonitor, follow
+from vlmtap.deployments.status import ENGINE, POLL_EVERY_S, STAGE, StatusMonitor, engine_state, follow
 from vlmtap.errors import UsageError
 from vlmtap.types.settings import EditSettings, EngineSettings, Settings, take_settings
 
@@ -90,14 +90,22 @@ def build(args: dict[str, Any]) -> Application:
     )
 
 
-def deploy(application: Application, name: str, route_prefix: str | None = None) -> DeploymentHandle:
-    """`serve.run`, which ends at the first replica that fails to start, with its cause in one line."""
+def deploy(
+    application: Application, name: str, route_prefix: str | None = None, console: TextIO | None = None
+) -> DeploymentHandle:
+    """`serve.run`, which ends at the first replica that fails to start, with its cause in one line.
+
+    Each stage of an engine's start is printed on `console`.
+    """
     target = serve.RunTarget(application, name=name, route_prefix=route_prefix)
     (handle,) = serve.run_many([target], wait_for_applications_running=False)
-    monitor = StatusMonitor(name)
+    monitor, shown = StatusMonitor(name), {None}
     while not (now := monitor.poll()).deployed:
         if now.failure:
             raise now.failure
+        if console and (stage := engine_state(name).get(STAGE)) not in shown:
+            shown.add(stage)
+            print(f"  {stage}", file=console, flush=True)
         time.sleep(POLL_EVERY_S)
     return handle
 
@@ -124,7 +132,7 @@ def serve_forever(
         _start_serve(host, port)
         try:
             print(f"Loading {engine_settings.model}", file=sys.stderr)
-            deploy(application, APP_NAME, route_prefix="/")
+            deploy(application, APP_NAME, route_prefix="/", console=sys.stderr)
             print(f"Metrics at {', '.join(metrics_urls())}", file=sys.stderr)
             # A signal is how a service that runs is meant to end.
             with suppress(KeyboardInterrupt, SystemExit):

@@ -7,12 +7,14 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 
 import ray
 from ray import serve
 
 from vlmtap.actors.engine import Engine
 from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.preloaded import PreloadedProcess, import_modules
 from vlmtap.deployments import shard_writing
 from vlmtap.deployments.batch import Activity, BatchResult, ShardBatch
 from vlmtap.deployments.cluster_state import activity_state
@@ -21,7 +23,7 @@ from vlmtap.deployments.metrics import EngineMetrics
 from vlmtap.deployments.nodes import materialise_for_ranks
 from vlmtap.deployments.placement import cluster_nodes
 from vlmtap.deployments.proxy import keep_to_loopback
-from vlmtap.deployments.status import engine_state
+from vlmtap.deployments.status import STAGE, engine_state
 from vlmtap.deployments.tokenizer_options import Retokenizer, TokenizerOptions
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
 from vlmtap.types.engine_info import EngineInfo, ImageView, Limits
@@ -35,6 +37,7 @@ _REPORT_EVERY_S = 1
 class EngineReplica:
     async def __init__(self, plan: EnginePlan, spans_nodes: bool = False) -> None:  # type: ignore[misc]
         keep_to_loopback()
+        preloaded = PreloadedProcess()
         self._cluster_state = engine_state(serve.get_replica_context().app_name)
         self._cluster_state.clear()
         host = ray.util.get_node_ip_address() if spans_nodes else None
@@ -43,9 +46,14 @@ class EngineReplica:
                 # vLLM's core is a process of its own, which must join this cluster to start the ranks.
                 os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
                 materialise_for_ranks(plan.source)
+            import_modules("vlmtap.actors.checkpoints.resolve")
+            report = partial(self._cluster_state.put, STAGE)
+            self._engine = await Engine.start(
+                plan, host, engines_on_node(plan), preloaded=preloaded, report=report
+            )
             self._metrics, self._detokenizer = EngineMetrics(), Detokenizer(plan)
-            self._engine = await Engine.start(plan, host, engines_on_node(plan))
         except Exception as error:
+            preloaded.close()
             # Only the traceback's text leaves a constructor, so its last line must say it all.
             kind = UsageError if isinstance(error, UsageError) else VlmtapError
             text = str(error) if isinstance(error, VlmtapError) else f"{type(error).__name__}: {error}"

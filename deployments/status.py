@@ -15,7 +15,9 @@ from vlmtap.errors import UsageError, VlmtapError
 
 ENGINE = "engine"
 """The name of the engine's deployment."""
-POLL_EVERY_S = 0.5
+STAGE = "stage"
+"""The key under which a starting replica notes what it is doing."""
+POLL_EVERY_S = 0.25
 
 _RESTART_TRIES = 3
 """A restart may fail for a reason that passes, as when the dead engine still holds its GPU."""
@@ -94,7 +96,7 @@ def engine_handle(app: str) -> DeploymentHandle:
 
 
 def engine_state(app: str) -> ClusterState:
-    """Returns the state in which a replica records, under `death`, why its health check failed."""
+    """Returns the state in which a replica records its `STAGE`, and under `death` why it is unhealthy."""
     return ClusterState(f"engines of {app}")
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from ray import serve
 from ray.exceptions import RayTaskError
@@ -92,12 +92,12 @@ def delete_leftovers(output: str) -> None:
 
 
 @contextmanager
-def own_engines(application: serve.Application, output: str) -> Iterator[str]:
+def own_engines(application: serve.Application, output: str, console: TextIO | None = None) -> Iterator[str]:
     """Run `application` with no HTTP route for as long as the block lasts. Yields its name."""
     app = _prefix(output) + secrets.token_hex(4)
     serve.start(proxy_location="Disabled")
     try:
-        deploy(application, app)
+        deploy(application, app, console=console)
         yield app
     except (KeyboardInterrupt, SystemExit):
         serve.delete(app, _blocking=False)

@@ -283,7 +283,7 @@ def _engines(job: Job, plan: "EnginePlan | None", rows: int, console: TextIO) ->
     say(f"Loading {plan.settings.model} ({dtype}, {device}) for {count_rows(rows)}")
     if plan.gpu and ray.available_resources().get("GPU", 0) < plan.ranks * plan.settings.replicas:
         say("Waiting for GPUs that other work holds; `ray status` shows it")
-    with own_engines(application, job.output) as app:
+    with own_engines(application, job.output, console) as app:
         yield app
 
 

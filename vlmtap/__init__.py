@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from vlmtap.jobs.extraction import extract
     from vlmtap.jobs.stage.transform import transform
     from vlmtap.jobs.summary import Summary
-    from vlmtap.local.engine import LocalEngine, load
+    from vlmtap.local.engine import LocalEngine
+    from vlmtap.local.load import load
     from vlmtap.store import Store
     from vlmtap.store import open_store as open
     from vlmtap.streaming.create import stream
@@ -68,7 +69,7 @@ _LAZY = {
     "Stream": ("vlmtap.streaming.dataset", "Stream"),
     "Summary": ("vlmtap.jobs.summary", "Summary"),
     "extract": ("vlmtap.jobs.extraction", "extract"),
-    "load": ("vlmtap.local.engine", "load"),
+    "load": ("vlmtap.local.load", "load"),
     "open": ("vlmtap.store", "open_store"),
     "statistics": ("vlmtap.tools.statistics", "statistics"),
     "stream": ("vlmtap.streaming.create", "stream"),

@@ -1,7 +1,8 @@
-"""Finds checkpoints, and converts those whose layout transformers and vLLM do not load."""
+"""Finds checkpoints, and converts those whose layout transformers and vLLM do not load.
+
+A `Checkpoint` can be imported without transformers, so that a replica starts its engine's process sooner.
+"""
 
 from vlmtap.actors.checkpoints.checkpoint import Checkpoint
-from vlmtap.actors.checkpoints.resolve import resolve_checkpoint
-from vlmtap.actors.checkpoints.vocabulary import check_vocabulary
 
-__all__ = ["Checkpoint", "check_vocabulary", "resolve_checkpoint"]
+__all__ = ["Checkpoint"]

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from vlmtap.actors.checkpoints.cache import Conversion, write_metadata, write_weights
-from vlmtap.actors.checkpoints.completeness import check_weights
 from vlmtap.actors.checkpoints.fingerprint import FileFingerprint
 from vlmtap.actors.checkpoints.source import ModelSource
 from vlmtap.types.identity import ModelFiles
@@ -63,6 +62,8 @@ class Checkpoint:
 
         Return the reason why the output head is unusable, or None if it is fine.
         """
+        from vlmtap.actors.checkpoints.completeness import check_weights
+
         self.check_unchanged()
         for source, name in self.pooler.files:
             source.file(name)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from vlmtap.actors.pixel_buffer import SharedPixelBuffer
 from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.preloaded import PreloadedProcess
 from vlmtap.actors.preprocess.packed_prompt import PackedPrompt, prepare_and_pack
 from vlmtap.actors.preprocess.pool import PreparerPool, preparer_count
 from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
@@ -33,10 +34,12 @@ class RequestLease:
 class Admission:
     """Limits how many requests are preprocessed at once, and owns their pixel buffers."""
 
-    def __init__(self, plan: EnginePlan, engines_on_node: int) -> None:
+    def __init__(
+        self, plan: EnginePlan, engines_on_node: int, preloaded: PreloadedProcess | None = None
+    ) -> None:
         count = preparer_count(plan, engines_on_node)
         self.prompt_processor = PromptProcessor(plan, for_engine=not count)
-        self._pool = PreparerPool(plan) if count else None
+        self._pool = PreparerPool(plan, preloaded) if count else None
         local = count or _THREADS
         slots = {
             False: local,

@@ -2,8 +2,9 @@
 
 import asyncio
 import itertools
+import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -29,6 +30,7 @@ from vlmtap.actors.engine.self_test import check_first_request
 from vlmtap.actors.pixel_buffer import SharedPixelBuffer
 from vlmtap.actors.planning.plan import EnginePlan
 from vlmtap.actors.planning.token_names import with_token_ids
+from vlmtap.actors.preloaded import PreloadedProcess
 from vlmtap.actors.preprocess.layout import PromptLayout
 from vlmtap.actors.preprocess.packed_prompt import PackedPrompt
 from vlmtap.actors.preprocess.selections import with_matches
@@ -50,6 +52,8 @@ _BATCHES_ADMITTED = 3
 _SMALL_RECORD_BYTES = 1 << 20
 """A smaller record is built on the event loop, since handing it to a thread would cost more."""
 _NO_LIMITS = Limits()
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -108,19 +112,31 @@ class Engine:
         self._receiving = asyncio.create_task(self._receive())
 
     @classmethod
-    async def start(cls, plan: EnginePlan, host: str | None = None, engines_on_node: int = 1) -> "Engine":
+    async def start(
+        cls,
+        plan: EnginePlan,
+        host: str | None = None,
+        engines_on_node: int = 1,
+        *,
+        preloaded: PreloadedProcess | None = None,
+        report: Callable[[str], None] | None = None,
+    ) -> "Engine":
         """Load the model, run the start-up checks and return the engine.
 
-        `host` is this node's address. It is needed only if the ranks span several nodes.
+        `host` is this node's address. It is needed only if the ranks span several nodes. A caller that has
+        work to do first can start `preloaded` before it. `report` is called with the name of each stage.
         """
+        core, say = preloaded or PreloadedProcess(), report or _log.info
 
         def load() -> tuple[str | None, Admission, "VllmClient"]:
+            say("Checking the model's files")
             head_error = plan.source.materialise()
-            admission = on_failure.enter_context(closing(Admission(plan, engines_on_node)))
-            return head_error, admission, launch(plan, host is not None, engines_on_node)
+            admission = on_failure.enter_context(closing(Admission(plan, engines_on_node, core)))
+            return head_error, admission, launch(plan, host is not None, engines_on_node, core, say)
 
-        await asyncio.to_thread(refuse_unverifiable, plan)
         with ExitStack() as on_failure:
+            on_failure.callback(core.close)
+            await asyncio.to_thread(refuse_unverifiable, plan)
             receiver = on_failure.enter_context(closing(OutputReceiver(host)))
             error_relay = on_failure.enter_context(closing(WorkerErrorRelay()))
             try:
@@ -128,6 +144,7 @@ class Engine:
                 engine = cls(plan, admission, vllm, receiver, error_relay)
                 on_failure.callback(engine.shutdown)
                 await asyncio.to_thread(plan.source.check_unchanged)  # Files can change while they load.
+                say("Checking a first request")
                 await engine._connect()
                 await check_first_request(engine)
                 engine._has_output_head_weights = head_error is None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vlmtap.actors.checkpoints import Checkpoint, check_vocabulary, resolve_checkpoint
+from vlmtap.actors.checkpoints import Checkpoint
 from vlmtap.actors.checkpoints.source import ModelSource
 from vlmtap.actors.families import Family, VisionFamily, find_family
 from vlmtap.actors.planning.catalog import build_catalog, refuse_attention, with_recipe
@@ -94,6 +94,9 @@ def plan_engine(
     `bfloat16` says whether the engine's devices support it natively, for devices on another machine. With
     `open_to_edits`, requests may bring other edits than those in `edit_settings`.
     """
+    from vlmtap.actors.checkpoints.resolve import resolve_checkpoint
+    from vlmtap.actors.checkpoints.vocabulary import check_vocabulary
+
     edit_settings = (edit_settings or EditSettings()).loaded()
     paths = {name: path.expanduser().absolute() for name, path in settings.heads.items()}
     heads = {name: read_head(name, str(path)).shape() for name, path in paths.items()}

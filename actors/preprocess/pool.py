@@ -1,22 +1,20 @@
 """The pool of preparer processes that fetch, decode, tokenise and hash a replica's requests."""
 
 import asyncio
-import os
 import pickle
-import signal
 import socket
-import subprocess
-import sys
-import tempfile
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import psutil
+
 from vlmtap.actors.pixel_buffer import BufferAddress
 from vlmtap.actors.planning.hardware import usable_cores
 from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.preloaded import PreloadedProcess
 from vlmtap.actors.preprocess import preparer
 from vlmtap.actors.preprocess.documents import DocumentCache, FetchedDocument
 from vlmtap.actors.preprocess.files import fetch_document
@@ -28,14 +26,6 @@ _ROW_TIMEOUT_S = 900
 _MAX_ATTEMPTS = 2
 """How often a preparer must die on a row before the row fails. One death may be the OOM killer."""
 _MOST_PREPARERS = 32
-_ONE_THREAD = {
-    "JE_ARROW_MALLOC_CONF": "background_thread:false",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
-_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-"""Silences the preparers: the replica has loaded the same files and logged the same messages."""
 
 
 def preparer_count(plan: EnginePlan, engines_on_node: int) -> int:
@@ -55,7 +45,7 @@ class _Preparer:
     """The connection to one preparer process, and the number of calls that use or wait for it."""
 
     stream: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-    pid: int = 0
+    process: psutil.Process | None = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     users: int = 0
 
@@ -69,6 +59,12 @@ class _Preparer:
             self.stream[1].close()
         self.stream = None
 
+    def kill(self) -> None:
+        if self.stream is not None and self.process is not None:
+            with suppress(psutil.NoSuchProcess):
+                self.process.kill()
+        self.disconnect()
+
 
 class PreparerPool:
     """Runs requests in preparer processes, one at a time in each.
@@ -76,13 +72,13 @@ class PreparerPool:
     It starts a process whenever none is idle, so callers must limit how many calls run at once.
     """
 
-    def __init__(self, plan: EnginePlan) -> None:
+    def __init__(self, plan: EnginePlan, preloaded: PreloadedProcess | None = None) -> None:
         self._plan = plan
         self._idle: list[_Preparer] = []
         self._busy: dict[Hashable, _Preparer] = {}
         self._documents = DocumentCache(shared=True)
         self._fetching = ThreadPoolExecutor(_MOST_PREPARERS, "vlmtap-documents")
-        self._start_parent()
+        self._start_parent(preloaded)
 
     async def prepare(self, request: Request, address: BufferAddress | None) -> PackedPrompt:
         # The replica fetches a document, so that its pages can go to any preparers without another fetch.
@@ -111,7 +107,7 @@ class PreparerPool:
 
     def close(self) -> None:
         for one in (*self._idle, *self._busy.values()):
-            one.disconnect()
+            one.kill()
         self._fetching.shutdown(wait=False, cancel_futures=True)
         self._end_parent()
 
@@ -134,9 +130,7 @@ class PreparerPool:
                 TimeoutError,
                 asyncio.CancelledError,
             ) as error:  # A late reply would be taken for the next request's.
-                with suppress(ProcessLookupError):
-                    os.kill(one.pid, signal.SIGKILL)
-                one.disconnect()
+                one.kill()
                 if isinstance(error, asyncio.CancelledError):
                     raise
                 with failing_at("read"):
@@ -152,18 +146,18 @@ class PreparerPool:
     async def _connect(self, one: _Preparer) -> None:
         for _ in range(_MAX_ATTEMPTS):
             one.disconnect()
-            parent, (ours, theirs) = self._parent, socket.socketpair()
+            control, (ours, theirs) = self._control, socket.socketpair()
             try:
                 with theirs:
                     one.stream = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
                     socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-                one.pid = await one.receive()
+                one.process = psutil.Process(await one.receive())
                 return
             except asyncio.CancelledError:
                 one.disconnect()
                 raise
-            except (EOFError, OSError):
-                if parent is self._parent and parent.returncode is None:
+            except (EOFError, OSError, psutil.NoSuchProcess):
+                if control is self._control and control.fileno() >= 0:  # No other call has dealt with it.
                     self._end_parent()
                     self._start_parent()
         one.disconnect()
@@ -171,27 +165,16 @@ class PreparerPool:
             "the preparers do not start; the log says why, and --preparers 0 does without them"
         )
 
-    def _start_parent(self) -> None:
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, tempfile.TemporaryFile() as plan:
-            pickle.dump(self._plan, plan)
-            plan.seek(0)
-            self._parent = subprocess.Popen(
-                [sys.executable, "-P", "-m", preparer.__name__, str(theirs.fileno())],
-                stdin=plan,
-                pass_fds=[theirs.fileno()],
-                env=os.environ
-                | _ONE_THREAD
-                | _QUIET
-                | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
-                process_group=0,
-            )
+    def _start_parent(self, preloaded: PreloadedProcess | None = None) -> None:
+        """Fork the preparers' parent from `preloaded`, or else from a process that is started for it."""
+        source = preloaded or PreloadedProcess()
+        self._own = None if preloaded else source
+        self._control = source.fork(preparer.fork_preparers, self._plan)
 
     def _end_parent(self) -> None:
-        self._control.close()
-        if self._parent.returncode is None:  # Its pid cannot be reused until it is waited for.
-            os.killpg(self._parent.pid, signal.SIGKILL)
-            self._parent.wait()
+        self._control.close()  # The parent then kills its process group.
+        if self._own:
+            self._own.close()
 
 
 def _image_key(image: Image) -> Hashable:

@@ -5,15 +5,19 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import traceback
 from contextlib import suppress
 
+import torch
+from setproctitle import setproctitle
+
+from vlmtap.actors.planning.plan import EnginePlan
 from vlmtap.actors.preprocess.packed_prompt import prepare_and_pack
 from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
 from vlmtap.errors import CaptureError, RequestError
 
 LENGTH_BYTES = 8
+TITLE = "vlmtap::Preparer"
 
 
 def framed(message: object) -> list[bytes]:
@@ -38,9 +42,16 @@ def _prepare_requests(prompt_processor: PromptProcessor, descriptor: int) -> Non
                 reply = CaptureError(f"preparing this request failed: {error!r}")
 
 
-def _fork_preparers() -> None:
-    control = socket.socket(fileno=int(sys.argv[1]))
-    prompt_processor = PromptProcessor(pickle.load(sys.stdin.buffer), for_engine=True)
+def fork_preparers(control: socket.socket, plan: EnginePlan) -> None:
+    """Fork a preparer for each socket that arrives on `control`. When that closes, end them all."""
+    import transformers
+
+    setproctitle(TITLE)
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TOKENIZERS_PARALLELISM="false")
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()  # The replica has logged the same messages.
+    transformers.logging.disable_progress_bar()
+    prompt_processor = PromptProcessor(plan, for_engine=True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # Garbage collection in a child would copy every page that it shares with this process.
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
@@ -53,7 +64,3 @@ def _fork_preparers() -> None:
                 os._exit(0)
         os.close(descriptors[0])
     os.killpg(0, signal.SIGKILL)  # The replica has gone.
-
-
-if __name__ == "__main__":
-    _fork_preparers()

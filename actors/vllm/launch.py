@@ -4,15 +4,15 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
-from multiprocessing import spawn
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from vlmtap.actors.families import Family, VisionFamily
 from vlmtap.actors.planning.context_length import FIT_TO_MEMORY
 from vlmtap.actors.planning.hardware import usable_cores
 from vlmtap.actors.planning.plan import EnginePlan
+from vlmtap.actors.preloaded import PreloadedProcess, import_modules
 from vlmtap.actors.vllm import cpu, models
 from vlmtap.actors.vllm.memory import needed_kv_bytes
 from vlmtap.actors.vllm.request_metadata import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE
@@ -22,19 +22,27 @@ from vlmtap.patching import replaced, set_existing
 if TYPE_CHECKING:
     from vlmtap.actors.vllm.client import VllmClient
 
-CORE_PROCESS = "EngineCore"
-
-CPU_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
-"""glibc would hand each activation back to the kernel, and fault its pages in again for the next layer."""
-
+_CORE_MODULES = ("vllm.v1.engine.core",)
+_RANK_MODULES = ("vlmtap.actors.vllm.worker",)
+"""On a GPU these could start CUDA, so each rank imports them after the engine core has forked it."""
 _MEMORY_ARGS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
 
 
-def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmClient":
+def launch(
+    plan: EnginePlan,
+    spans_nodes: bool,
+    engines_on_node: int,
+    core: PreloadedProcess,
+    report: Callable[[str], None],
+) -> "VllmClient":
     _set_environment(plan, spans_nodes, engines_on_node)
+    report("Importing vLLM")
+    core.call(import_modules, *_CORE_MODULES, *() if plan.gpu else _RANK_MODULES)
+    import_modules("vllm.v1.engine.async_llm")
     from vllm import AsyncEngineArgs
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
+    from vllm.v1.engine import utils as engine_utils
     from vllm.v1.engine.async_llm import AsyncLLM
 
     from vlmtap.actors.vllm.client import VllmClient
@@ -55,31 +63,40 @@ def launch(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> "VllmCl
         | plan.settings.engine_args
         | _required(plan, family)
     )
+    context = SimpleNamespace(Process=partial(_CoreProcess, core))
     with (
         # vLLM configures logging, which would close every handler of this process.
         replaced(logging, "shutdown", lambda handlers: None),
-        replaced(spawn, "get_preparation_data", partial(_without_script, spawn.get_preparation_data)),
-        # vLLM inspects a new architecture in a slow subprocess, only to keep CUDA out of this one.
-        nullcontext() if plan.gpu else replaced(registry, "_run_in_subprocess", lambda inspect: inspect()),
+        replaced(engine_utils, "get_mp_context", lambda: context),
+        # vLLM inspects a new architecture in a slow subprocess, only so that it can fork this one.
+        replaced(registry, "_run_in_subprocess", lambda inspect: inspect()),
     ):
         config = AsyncEngineArgs(**args).create_engine_config()
         if plan.settings.engine_args.get("max_model_len", FIT_TO_MEMORY) == FIT_TO_MEMORY:
             # vLLM then lowers the context length to what its KV cache holds, where it would refuse to start.
             set_existing(config.model_config, "original_max_model_len", FIT_TO_MEMORY)
+        device, compiled = "GPU" if plan.gpu else "CPU", plan.load_scope.compiled_points is not None
+        report(f"Loading {'and compiling ' * compiled}the model ({plan.info.catalog.dtype}, {device})")
         llm = AsyncLLM.from_vllm_config(config, disable_log_stats=args["disable_log_stats"])
     return VllmClient(llm, family, plan)
 
 
-def _without_script(prepare: Callable[[str], dict[str, Any]], process: str) -> dict[str, Any]:
-    """A spawned process runs its parent's script again, unless that has a `__main__` guard."""
-    ours = process.startswith(CORE_PROCESS)
-    return {name: value for name, value in prepare(process).items() if not (ours and "_main_" in name)}
+class _CoreProcess:
+    """Stands in for the process that vLLM would spawn, and runs the engine core in the preloaded one."""
+
+    def __init__(self, core: PreloadedProcess, target: Callable[..., None], name: str, kwargs: Any) -> None:
+        self._core, self._run = core, partial(target, **kwargs)
+
+    def start(self) -> None:
+        self._core.call(self._run)
+        self._core.finish()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._core.process, name)
 
 
 def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> None:
-    os.environ.update(
-        VLLM_NO_USAGE_STATS="1", VLLM_COMPUTE_NANS_IN_LOGITS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"
-    )
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_COMPUTE_NANS_IN_LOGITS="1")
     os.environ[models.ENGINE_VARIABLE] = "1"
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"  # Such graphs would replay without running the hooks.
     if not spans_nodes:
@@ -93,10 +110,6 @@ def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) 
         # An empty value hides GPUs too, but vLLM then takes Triton for usable, and some models launch it.
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // (plan.ranks * engines_on_node), 1))
-        # A thread that waits for another would spin for a whole time slice, which stalls a busy machine.
-        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-        for name, value in CPU_ALLOCATOR.items():
-            os.environ.setdefault(name, value)
 
 
 def _defaults(plan: EnginePlan, family: Family, spans_nodes: bool) -> dict[str, Any]:

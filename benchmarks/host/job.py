@@ -18,7 +18,7 @@ ENGINE, REPLICA, REST = "engine", "replica", "driver and Ray"
 _ROLES = {
     "ray::ServeReplica": REPLICA,
     "VLLM::": ENGINE,
-    "prepare.preparer": "preparers",
+    "vlmtap::Preparer": "preparers",
     "Feeder": "feeders",
 }
 ROLES = (REPLICA, "preparers", "feeders", REST, ENGINE)

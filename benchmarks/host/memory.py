@@ -20,7 +20,7 @@ _FILES = 16
 def held_mib() -> float:
     """Pages that processes share count once. The pixel buffers count too, though no process need map them."""
     me, total = psutil.Process(), 0
-    for process in [me, *(one for one in me.children(True) if "prepare.preparer" in str(one.cmdline()))]:
+    for process in [me, *(one for one in me.children(True) if "vlmtap::Preparer" in str(one.cmdline()))]:
         total += process.memory_full_info().pss
     for file in Path("/proc/self/fd").iterdir():
         with suppress(FileNotFoundError):

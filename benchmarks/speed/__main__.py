@@ -14,7 +14,7 @@ import torch
 from benchmarks.speed import inputs, report
 from benchmarks.speed.race import CONTENDERS, HOOKED, OURS, Race, Result
 from benchmarks.speed.workloads import WORKLOADS
-from vlmtap.actors.vllm.launch import CPU_ALLOCATOR
+from vlmtap.actors.preloaded import CPU_ALLOCATOR
 
 
 def parse() -> argparse.Namespace:

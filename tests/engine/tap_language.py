@@ -51,9 +51,9 @@ def check_storage_ops(running):
     request = ask(with_head_inputs(named(chains), catalog), CAT, max_new_tokens=3)
     (record,) = running.extract(request)
     assert record.features["t0"].shape == (192, 256) and record.features["t2"].dtype == torch.float16
-    assert not [
-        one for one in check_record(record, request, catalog, lambda _: running.reference) if not one.ok
-    ]
+    comparisons = check_record(record, request, catalog, lambda _: running.reference)
+    wrong = [one for one in comparisons if not one.ok]
+    assert not wrong, wrong
 
 
 def check_add_head(running, folder):

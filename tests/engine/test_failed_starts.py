@@ -9,11 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine import processes
 from tests.engine.harness import running_engine
 from tests.tiny import build
 from vlmtap.actors.checkpoints import Checkpoint
 from vlmtap.actors.engine import engine
+from vlmtap.actors.vllm import launch
 from vlmtap.errors import UsageError, VlmtapError
 
 pytestmark = pytest.mark.engine
@@ -43,8 +43,8 @@ def test_a_weight_is_missing(ranks, tmp_path):
 
 @pytest.mark.full
 def test_the_core_is_killed_as_it_starts(tmp_path, monkeypatch):
-    start = processes._Process.start
-    monkeypatch.setattr(processes._Process, "start", lambda core: (start(core), core.kill()))
+    start = launch._CoreProcess.start
+    monkeypatch.setattr(launch._CoreProcess, "start", lambda core: (start(core), core.kill()))
     assert "killed for lack of memory" in failed_start(build("llama", tmp_path, layers=1))
 
 

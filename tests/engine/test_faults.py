@@ -30,7 +30,7 @@ TITLES = {
     "core": "VLLM::EngineCore",
     "replica": "ray::ServeReplica",
     "data worker": "ray::MapWorker",
-    "preparer": f"{sys.executable} -P -m vlmtap.actors.preprocess.preparer",
+    "preparer": "vlmtap::Preparer",
 }
 # `ray start` refuses to add a node to a cluster that listens on loopback.
 WORKER_NODE = """

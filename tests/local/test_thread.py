@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import threading
+from unittest import mock
 
 import pytest
 
@@ -14,7 +15,7 @@ class Engine:
     shutdowns = 0
 
     @classmethod
-    async def start(cls, plan):
+    async def start(cls, plan, **_):
         if plan == "wrong":
             raise UsageError("no such model")
         engine = cls()
@@ -31,6 +32,7 @@ class Engine:
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
     monkeypatch.setattr(thread, "Engine", Engine)
+    monkeypatch.setattr(thread, "PreloadedProcess", mock.Mock)
     before = set(threading.enumerate())
     yield
     assert set(threading.enumerate()) <= before

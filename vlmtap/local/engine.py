@@ -1,16 +1,13 @@
-"""`vlmtap.load`, and the engine that it returns."""
+"""The engine that `vlmtap.load` returns."""
 
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from vlmtap.actors.planning.hardware import machine_has_gpus
-from vlmtap.actors.planning.plan import plan_engine
 from vlmtap.client import Fields, GivenImage
 from vlmtap.errors import RequestError, UsageError
 from vlmtap.local.requests import build_request, row_fields
@@ -18,43 +15,10 @@ from vlmtap.local.results import OrderedResults
 from vlmtap.local.thread import EngineThread
 from vlmtap.types.engine_info import EngineInfo
 from vlmtap.types.keyword_errors import errors_name_keywords
-from vlmtap.types.keywords import LoadKeywords
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
-from vlmtap.types.settings import EditSettings, EngineSettings, check_keywords, take_settings
 
 _BATCHES_AHEAD = 2
-
-
-def load(
-    model: str | os.PathLike[str],
-    *,
-    taps: str | Sequence[str] | None = None,
-    verbose: bool = False,
-    **settings: Unpack[LoadKeywords],
-) -> "LocalEngine":
-    """Start an engine on this machine. `settings` are the model flags of `vlmtap serve`, such as `dtype`.
-
-    With `taps`, it loads only what they need, and they are each request's default. So are `edits`
-    and their `tensors`.
-    """
-    values = {name: value for name, value in settings.items() if value is not None}
-    check_keywords(values, LoadKeywords.__annotations__)
-    with errors_name_keywords():
-        edit_settings = take_settings(EditSettings, values)
-        engine = take_settings(EngineSettings, values | {"model": os.fspath(model)})
-        if (engine.max_replicas or engine.replicas) > 1:
-            raise UsageError("load starts one engine; for replicas, use vlmtap.extract or `vlmtap serve`")
-        taps = [taps] if isinstance(taps, str) else taps
-        plan = plan_engine(
-            engine,
-            taps or None,
-            generate=not taps,
-            gpu=machine_has_gpus(),
-            edit_settings=edit_settings,
-            open_to_edits=True,
-        )
-        return LocalEngine(EngineThread(replace(plan, shares_gpu=True), verbose))
 
 
 class LocalEngine:

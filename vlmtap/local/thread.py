@@ -1,17 +1,16 @@
 """Starts an engine in a background thread of this process, in a way that Ctrl-C can interrupt."""
 
 import atexit
-import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from multiprocessing import resource_tracker
 from typing import Self
 
 from vlmtap.actors.engine import Engine
 from vlmtap.actors.planning.plan import EnginePlan
-from vlmtap.actors.vllm.launch import CORE_PROCESS
+from vlmtap.actors.preloaded import PreloadedProcess
 from vlmtap.local.loop import LoopThread
 from vlmtap.patching import environment
 from vlmtap.types.record import Record
@@ -21,22 +20,26 @@ _one_start_at_a_time = threading.Lock()  # A start sets the environment for its 
 
 
 class EngineThread(LoopThread):
-    def __init__(self, plan: EnginePlan, verbose: bool = True) -> None:
+    def __init__(
+        self,
+        plan: EnginePlan,
+        verbose: bool = True,
+        preloaded: PreloadedProcess | None = None,
+        report: Callable[[str], None] | None = None,
+    ) -> None:
+        """`preloaded` and `report` are those of `Engine.start`."""
         self._started: Future[Engine] = Future()
         level = os.environ.get("VLLM_LOGGING_LEVEL", "INFO" if verbose else "ERROR")
-        resource_tracker.ensure_running()  # Started later, it would unblock SIGINT.
         with _one_start_at_a_time, environment({"VLLM_LOGGING_LEVEL": level}):
-            others = set(multiprocessing.active_children())
+            preloaded = preloaded or PreloadedProcess()
             super().__init__(self._shut_down)
-            self.submit(self._start(plan))
+            self.submit(self._start(plan, preloaded, report))
             try:
                 self.engine = self._started.result()
             except BaseException:
                 # After an interrupt, the start goes on until vLLM's engine core process ends.
                 while wait([self._started], 0.1).not_done:
-                    for child in set(multiprocessing.active_children()) - others:
-                        if child.name.startswith(CORE_PROCESS):
-                            child.terminate()
+                    preloaded.process.terminate()
                 self.close()
                 raise
         atexit.register(self.close)
@@ -54,11 +57,13 @@ class EngineThread(LoopThread):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def _start(self, plan: EnginePlan) -> None:
-        # The engine's processes inherit this, and so outlive Ctrl-C or a notebook's interrupt.
+    async def _start(
+        self, plan: EnginePlan, preloaded: PreloadedProcess, report: Callable[[str], None] | None
+    ) -> None:
+        # Any further process of the engine inherits this, and so outlives Ctrl-C or a notebook's interrupt.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            self._started.set_result(await Engine.start(plan))
+            self._started.set_result(await Engine.start(plan, preloaded=preloaded, report=report))
         except BaseException as error:
             self._started.set_exception(error)
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from transformers.video_utils import VideoMetadata
 
 from vlmtap.actors.preprocess.files import to_picture
 from vlmtap.actors.preprocess.video.decoding import ASSUMED_FPS, VideoFile
@@ -13,6 +12,9 @@ from vlmtap.actors.preprocess.video.timeline import choose_frames
 from vlmtap.errors import BadRequestError, TooLargeError
 from vlmtap.types.request import Video
 from vlmtap.types.settings import ClipBounds, FrameSettings, validate
+
+if TYPE_CHECKING:
+    from transformers.video_utils import VideoMetadata
 
 _MOST_PIXELS = (2 << 30) // 3
 
@@ -39,7 +41,7 @@ class Clip:
     """`[frames, height, width, 3]` uint8, scaled for the model."""
     times: list[float]
     """In seconds after the file's first frame."""
-    metadata: VideoMetadata
+    metadata: "VideoMetadata"
 
 
 def read_clip(video: Video, model: VideoModelInfo) -> Clip:
@@ -55,6 +57,8 @@ def read_clip(video: Video, model: VideoModelInfo) -> Clip:
 
 def listed_clip(frames: np.ndarray, fps: float | None) -> Clip:
     count, rate = len(frames), fps or ASSUMED_FPS
+    from transformers.video_utils import VideoMetadata
+
     metadata = VideoMetadata(count, rate, duration=count / rate, frames_indices=list(range(count)))
     return Clip(frames, metadata.timestamps, metadata)
 

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from transformers.video_utils import VideoMetadata
 
 from vlmtap.errors import BadRequestError
 from vlmtap.types.request import Video
 from vlmtap.types.settings import FrameSettings
+
+if TYPE_CHECKING:
+    from transformers.video_utils import VideoMetadata
 
 _LEAST_RESAMPLED_RATE = 30
 _MOST_STEPS = 10_000_000
@@ -35,7 +37,7 @@ class Timeline:
 class FrameChoice:
     frames: list[int]
     """The chosen frames' numbers in the file. A frame that is shown for long may appear several times."""
-    metadata: VideoMetadata
+    metadata: "VideoMetadata"
     """The metadata for the processor, with times relative to the clip's start."""
 
 
@@ -52,6 +54,8 @@ def choose_frames(timeline: Timeline, video: Video, sampler: Any, default: Frame
         if (steps := round(duration * rate)) > _MOST_STEPS:
             raise BadRequestError(f"the video is damaged: its timestamps span {duration / 3600:,.0f} hours")
     first, count = _clip_steps(video, rate, steps)
+    from transformers.video_utils import VideoMetadata
+
     metadata = VideoMetadata(count, rate, duration=count / rate)
     chosen = metadata.frames_indices = _sample(sampler, metadata, video, default)
     if constant:
@@ -77,7 +81,7 @@ def _clip_steps(video: Video, rate: float, steps: int) -> tuple[int, int]:
     return first, last - first + 1
 
 
-def _sample(sampler: Any, metadata: VideoMetadata, video: Video, default: FrameSettings) -> list[int]:
+def _sample(sampler: Any, metadata: "VideoMetadata", video: Video, default: FrameSettings) -> list[int]:
     total, fps, frames = metadata.total_num_frames, video.fps, video.frames
     if total == 1 and not (fps or frames):
         return [0]

@@ -15,7 +15,7 @@ from tests import tiny
 from tests.actors.checkpoints import adapters, cases
 from tests.actors.checkpoints.test_resolve import edit_config, refused, resolve
 from tests.verify.asking import ask
-from vlmtap.actors.checkpoints import resolve_checkpoint
+from vlmtap.actors.checkpoints.resolve import resolve_checkpoint
 from vlmtap.types.settings import ModelSettings
 from vlmtap.verify.reference import Reference
 

@@ -16,7 +16,7 @@ from tests.actors.checkpoints import builders, cases, references
 from tests.actors.checkpoints.cases import IMAGES, QUESTION
 from tests.actors.checkpoints.test_resolve import edit_config
 from tests.engine.harness import ask
-from vlmtap.actors.checkpoints import resolve_checkpoint
+from vlmtap.actors.checkpoints.resolve import resolve_checkpoint
 from vlmtap.actors.planning.plan import plan_engine
 from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
 from vlmtap.types.request import Video

@@ -11,7 +11,8 @@ from transformers import Qwen2Tokenizer
 
 from tests.actors.checkpoints import adapters, builders, cases
 from tests.jobs.mock_engine import png
-from vlmtap.actors.checkpoints import fingerprint, resolve_checkpoint, weight_files
+from vlmtap.actors.checkpoints import fingerprint, weight_files
+from vlmtap.actors.checkpoints.resolve import resolve_checkpoint
 from vlmtap.actors.planning.engine_args import check_engine_args, numeric_engine_args
 from vlmtap.errors import UsageError
 from vlmtap.jobs.job import Job

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.tiny import build
-from vlmtap.actors.checkpoints import resolve_checkpoint
+from vlmtap.actors.checkpoints.resolve import resolve_checkpoint
 from vlmtap.actors.checkpoints.source import ModelSource
 from vlmtap.errors import VlmtapError
 from vlmtap.types.settings import ModelSettings

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.actors.checkpoints import builders, cases
-from vlmtap.actors.checkpoints import resolve_checkpoint
+from vlmtap.actors.checkpoints.resolve import resolve_checkpoint
 from vlmtap.errors import UsageError
 from vlmtap.types.settings import ModelSettings
 

@@ -22,9 +22,9 @@ from tests.tiny.scorers import (
     qwen3_vl_score,
     qwen_reranker,
 )
-from vlmtap.actors.checkpoints import resolve_checkpoint
 from vlmtap.actors.checkpoints.checkpoint import Pooler
 from vlmtap.actors.checkpoints.fingerprint import PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES
+from vlmtap.actors.checkpoints.resolve import resolve_checkpoint
 from vlmtap.actors.preprocess.prompt_processor import PromptProcessor
 from vlmtap.errors import BadRequestError, UsageError
 from vlmtap.taps.heads import read_head

@@ -68,12 +68,13 @@ def test_a_preparers_death_costs_at_most_its_own_row(tmp_path):
             error, _ = await asyncio.gather(pool.prepare(deadly, None), check(pool), return_exceptions=True)
             assert isinstance(error, BadRequestError) and "a preparer died each time" in str(error)
             assert _ is None
-            parent = psutil.Process(pool._parent.pid)
+            await check(pool)
+            parent = pool._idle[-1].process.parent()
             for victims in ([], [parent]):
                 for process in victims + parent.children():
                     process.kill()
                 await check(pool)
-            return psutil.Process(pool._parent.pid).children()
+            return [parent := pool._idle[-1].process.parent(), *parent.children()]
 
     assert not psutil.wait_procs(asyncio.run(run()), timeout=30)[1]
 
