@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from vlmtap.actors.warnings_filter import silence_harmless_warnings
 from vlmtap.patching import environment, replaced
 
 _NAME = "EngineCore"
@@ -69,7 +70,8 @@ class PreloadedProcess:
 
 
 def import_modules(*names: str) -> None:
-    """Import with the garbage collector off, which would otherwise take a fifth of the time."""
+    """Import with the garbage collector off, which would take a fifth of the time, and quietly."""
+    silence_harmless_warnings()
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -42,6 +42,7 @@ def launch(
     from vllm import AsyncEngineArgs
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
+    from vllm.renderers.base import BaseRenderer
     from vllm.v1.engine import utils as engine_utils
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -67,6 +68,8 @@ def launch(
     with (
         # vLLM configures logging, which would close every handler of this process.
         replaced(logging, "shutdown", lambda handlers: None),
+        # vLLM would warm up its own processor, which few models here use.
+        replaced(BaseRenderer, "start_mm_warmup_in_background", lambda renderer: None),
         replaced(engine_utils, "get_mp_context", lambda: context),
         # vLLM inspects a new architecture in a slow subprocess, only so that it can fork this one.
         replaced(registry, "_run_in_subprocess", lambda inspect: inspect()),

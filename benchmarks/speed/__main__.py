@@ -47,7 +47,7 @@ def hardware() -> dict[str, object]:
 
 def main() -> None:
     args = parse()
-    os.environ.update(CPU_ALLOCATOR)  # It helps every contender, so every contender gets it.
+    os.environ.update(CPU_ALLOCATOR, MALLOC_MMAP_MAX_="0")  # These help every contender, so each gets them.
     contenders = [name for name in CONTENDERS if name not in args.skip]
     settings = {name: getattr(args, name) for name in ("images", "repeats", "dtype", "ranks")}
     args.output.mkdir(parents=True, exist_ok=True)

@@ -13,12 +13,14 @@ STEP = [(9, 1), (3, 1), (14, 1), (7, 7), (13, 6), (0, 0)]
 IMAGES = {3: [(1, 5)], 4: [(8, 11)]}
 
 
+@pytest.mark.parametrize("gathered_bytes", [0, 1 << 20])
 @pytest.mark.parametrize("two_way", [False, True])
 @pytest.mark.parametrize("soft_cap", [None, 1.5])
 @pytest.mark.parametrize("window", [None, 5])
-def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way):
+def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way, gathered_bytes, monkeypatch):
     from vlmtap.actors.vllm.cpu.attention import TorchAttention, TorchAttentionBuilder
 
+    monkeypatch.setattr("vlmtap.actors.vllm.cpu.attention._GATHERED_BYTES", gathered_bytes)
     torch.manual_seed(0)
     attention = TorchAttention(HEADS, SIZE, 0.3, KV_HEADS, None, window, "auto", soft_cap)
     cache = torch.zeros(26, BLOCK, KV_HEADS, 2 * SIZE).transpose(1, 2)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
@@ -12,6 +12,8 @@ from vlmtap.errors import UsageError
 
 _DECODE_KEYS = 16384
 """Requests that add one token each are attended together, up to so many keys with their padding."""
+_GATHERED_BYTES = 1 << 20
+"""If their keys and values take more, copying them out of the cache costs more than attending to them."""
 
 
 @dataclass
@@ -28,6 +30,8 @@ class RequestGroup:
     """For each request, the first and last position of each run of tokens that attend both ways."""
     masks: dict[object, torch.Tensor | None] = field(default_factory=dict)
     """What `mask` gave an earlier layer."""
+    patterns: dict[object, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    """What `cache_rows` gave an earlier layer."""
 
     @property
     def queries(self) -> int:
@@ -41,6 +45,25 @@ class RequestGroup:
             plain = whole_prompts and (window or longest) >= longest and not (two_way and any(self.images))
             self.masks[kind] = None if plain else self.visible(*kind)
         return self.masks[kind]
+
+    def cache_rows(self, cache: torch.Tensor, heads: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where each request's heads find their keys and values, with `cache` as rows of a head's size.
+
+        The keys' rows are the columns of a sparse matrix, and the values' rows a dense one.
+        """
+        if (kind := (cache.shape, heads)) not in self.patterns:
+            blocks, block_size, kv_heads, _ = cache.shape
+            longest = max(self.lengths)
+            slots = (self.blocks[..., None].long() * block_size + torch.arange(block_size)).flatten(1)
+            shared = torch.arange(heads) // (heads // kv_heads)
+            keys = 2 * (slots[:, None, :longest] * kv_heads + shared[:, None]).flatten(0, 1)
+            starts = torch.arange(len(keys) + 1) * longest
+            size = len(keys), 2 * blocks * block_size * kv_heads
+            pattern = torch.sparse_csr_tensor(
+                starts, keys.flatten(), torch.zeros(keys.numel()), size, check_invariants=False
+            )
+            self.patterns[kind] = pattern, keys + 1
+        return self.patterns[kind]
 
     def visible(self, window: int | None, two_way: bool, images_in_window: bool) -> torch.Tensor:
         keys = torch.arange(max(self.lengths))
@@ -139,17 +162,56 @@ class TorchAttention(AttentionImpl):
         """`query` and `output` are `[tokens, heads, head size]`."""
         output[attn_metadata[-1].rows.stop if attn_metadata else 0 :] = 0
         masking = self.sliding_window, layer.use_mm_prefix, layer.mm_prefix_clamp_sliding_window
+        cache = kv_cache.transpose(1, 2) if attn_metadata else kv_cache  # A profiling run has none.
         for group in attn_metadata or ():
-            cached = kv_cache.transpose(1, 2).index_select(0, group.blocks.flatten()).to(query.dtype)
-            cached = cached.view(len(group.lengths), -1, *cached.shape[2:])[:, : max(group.lengths)]
-            keys, values = cached.transpose(1, 2).split([self.head_size, output.shape[-1]], dim=-1)
-            queries = query[group.rows].unflatten(0, (len(group.lengths), -1)).transpose(1, 2)
-            if self.logits_soft_cap:
-                result = self._attend_with_cap(queries, keys, values, group.visible(*masking))
-            else:
-                result = self._attend(queries, keys, values, group.mask(*masking))
-            output[group.rows] = result.transpose(1, 2).flatten(0, 1)
+            mask = group.visible(*masking) if self.logits_soft_cap else group.mask(*masking)
+            queries, results = query[group.rows], output[group.rows]
+            gathered_bytes = group.blocks.numel() * cache[0].nbytes
+            if group.queries > 1 or gathered_bytes <= _GATHERED_BYTES:
+                results.copy_(self._attend_gathered(queries, cache, group.blocks, max(group.lengths), mask))
+            elif self._reads_in_place(cache, queries, results):
+                results.copy_(self._attend_in_place(queries, cache, group, mask))
+            else:  # One request's keys stay in the processor's cache between the copy and their use.
+                for at, length in enumerate(group.lengths):
+                    one = slice(at, at + 1)
+                    seen = None if mask is None else mask[one, ..., :length]
+                    results[one] = self._attend_gathered(queries[one], cache, group.blocks[one], length, seen)
         return output
+
+    def _reads_in_place(self, cache: torch.Tensor, queries: torch.Tensor, results: torch.Tensor) -> bool:
+        """PyTorch's sparse product takes only float32."""
+        plain = not self.logits_soft_cap and queries.shape == results.shape and cache.is_contiguous()
+        return plain and queries.dtype == cache.dtype == torch.float32
+
+    def _attend_in_place(
+        self, queries: torch.Tensor, cache: torch.Tensor, group: RequestGroup, mask: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Attend with one query a request, and read each key and value where it lies in the cache."""
+        rows, (pattern, values) = cache.view(-1, self.head_size), group.cache_rows(cache, self.num_heads)
+        scores = torch.sparse.sampled_addmm(pattern, queries.flatten(0, 1), rows.T, beta=0, alpha=self.scale)
+        scores = scores.values().view(len(queries), self.num_heads, -1)
+        if mask is not None:
+            scores = scores.masked_fill(~mask[:, 0], -torch.inf)
+        weights = scores.softmax(-1).flatten(0, 1)
+        return embedding_bag(values, rows, mode="sum", per_sample_weights=weights).view_as(queries)
+
+    def _attend_gathered(
+        self,
+        queries: torch.Tensor,
+        cache: torch.Tensor,
+        blocks: torch.Tensor,
+        length: int,
+        mask: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Copy the requests' blocks out of the cache, and attend to their first `length` tokens."""
+        cached = cache.index_select(0, blocks.flatten()).to(queries.dtype)
+        cached = cached.view(len(blocks), -1, *cached.shape[2:])[:, :length].transpose(1, 2)
+        keys, values = cached[..., : self.head_size], cached[..., self.head_size :]
+        queries = queries.unflatten(0, (len(blocks), -1)).transpose(1, 2)
+        if self.logits_soft_cap:
+            assert mask is not None
+            return self._attend_with_cap(queries, keys, values, mask).transpose(1, 2).flatten(0, 1)
+        return self._attend(queries, keys, values, mask).transpose(1, 2).flatten(0, 1)
 
     def _attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
