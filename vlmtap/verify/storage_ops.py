@@ -10,8 +10,10 @@ def apply_storage_ops(tap: Tap, values: torch.Tensor, kept: list[int]) -> tuple[
     values = values.float()
     if tap.merge_factor and len(values):
         clusters = sorted(_clusters(values.double(), tap.merge_factor).items())
-        means = torch.stack([values[members].mean(0) for _, members in clusters])
-        values, kept = torch.nn.functional.normalize(means, dim=-1), [kept[row] for row, _ in clusters]
+        # In float32, the order of a sum would move a value across the border of two int8 codes.
+        means = torch.stack([values[members].double().mean(0) for _, members in clusters])
+        values = torch.nn.functional.normalize(means, dim=-1).float()
+        kept = [kept[row] for row, _ in clusters]
     if tap.compact == "half":
         values = values.half()
     elif tap.compact == "bits":
