@@ -19,6 +19,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from setproctitle import setproctitle
+
 from vlmtap.actors.warnings_filter import silence_harmless_warnings
 from vlmtap.patching import environment, replaced
 
@@ -29,8 +31,9 @@ CPU_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD
 """glibc would hand each activation back to the kernel, and fault its pages in again for the next layer."""
 
 _READ_AT_START = CPU_ALLOCATOR | {
-    # A thread that waits for another would spin for a whole time slice, which stalls a busy machine.
-    "GOMP_SPINCOUNT": "2000",
+    # An idle thread spins through the Python between two operations, but not for a whole time slice, which
+    # would stall a busy machine.
+    "GOMP_SPINCOUNT": "30000",
     # A process that has threads, or has started CUDA, cannot fork safely.
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
     "OPENBLAS_NUM_THREADS": "1",
@@ -105,6 +108,8 @@ def _without_script(prepare: Callable[[str], dict[str, Any]], process: str) -> d
 
 def run_calls(connection: Connection) -> None:
     """The main function of a preloaded process."""
+    # A process can change its title later only if it first does so before its environment changes.
+    setproctitle("vlmtap::Preloaded")
     # Under any other method, each lock is a named semaphore, which a killed process would leave behind.
     multiprocessing.set_start_method("fork", force=True)
     import_modules(*_MODULES)
