@@ -27,8 +27,12 @@ from vlmtap.patching import environment, replaced
 _NAME = "EngineCore"
 _MODULES = ("torch", "vlmtap.actors.checkpoints.resolve", "vlmtap.actors.preprocess.preparer")
 
-CPU_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
-"""glibc would hand each activation back to the kernel, and fault its pages in again for the next layer."""
+CPU_ALLOCATOR = {
+    # glibc would hand each activation back to the kernel, and fault its pages in again for the next layer.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+    "THP_MEM_ALLOC_ENABLE": "1",  # PyTorch then asks for huge pages, from which weights are read faster.
+}
 
 _READ_AT_START = CPU_ALLOCATOR | {
     # An idle thread spins through the Python between two operations, but not for a whole time slice, which

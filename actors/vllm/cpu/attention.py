@@ -12,7 +12,7 @@ from vlmtap.errors import UsageError
 
 _DECODE_KEYS = 16384
 """Requests that add one token each are attended together, up to so many keys with their padding."""
-_GATHERED_BYTES = 1 << 18
+_GATHERED_BYTES = 1 << 21
 """If their keys and values take more, copying them out of the cache costs more than attending to them."""
 
 
