@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO, Unpack
 import ray
 
 from vlmtap.actors.planning.hardware import machine_has_gpus
+from vlmtap.actors.preloaded import import_modules
 from vlmtap.corpus import CorpusSource
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
@@ -241,7 +242,10 @@ def planned(job: Job, verbose: bool) -> "Iterator[tuple[Job, EnginePlan | None, 
     The plan is None for a job on a service, whose engines are running already.
     """
     # Planning comes first so that a mistake is refused before Ray starts.
-    plan = None if job.settings.service else job.plan(machine_has_gpus())
+    plan = None
+    if not job.settings.service:
+        import_modules("vlmtap.actors.checkpoints.resolve")
+        plan = job.plan(machine_has_gpus())
     with connect(verbose=verbose), plain_errors():
         if plan is None:
             info = _check_service(job)

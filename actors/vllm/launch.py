@@ -4,9 +4,12 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+
+from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars
 
 from vlmtap.actors.families import Family, VisionFamily
 from vlmtap.actors.planning.context_length import FIT_TO_MEMORY
@@ -37,6 +40,8 @@ def launch(
 ) -> "VllmClient":
     _set_environment(plan, spans_nodes, engines_on_node)
     report("Importing vLLM")
+    if plan.source.checks_weights:  # The files are here by now, so a bar would only count them.
+        core.call(disable_progress_bars)
     core.call(import_modules, *_CORE_MODULES, *() if plan.gpu else _RANK_MODULES)
     import_modules("vllm.v1.engine.async_llm")
     from vllm import AsyncEngineArgs
@@ -70,6 +75,7 @@ def launch(
         replaced(logging, "shutdown", lambda handlers: None),
         # vLLM would warm up its own processor, which few models here use.
         replaced(BaseRenderer, "start_mm_warmup_in_background", lambda renderer: None),
+        nullcontext() if are_progress_bars_disabled() else disable_progress_bars(),
         replaced(engine_utils, "get_mp_context", lambda: context),
         # vLLM inspects a new architecture in a slow subprocess, only so that it can fork this one.
         replaced(registry, "_run_in_subprocess", lambda inspect: inspect()),

@@ -220,6 +220,7 @@ def test_a_script_with_no_main_guard_that_is_interrupted_and_never_closes(model,
     )
     assert (done.returncode, done.stdout) == (0, "top\n['layer_0_last']\n"), done.stderr
     assert "still open" in (tmp_path / "own.log").read_text() and "INFO" not in done.stderr
+    assert "Loading the model (float32, CPU)" in done.stderr and "resource_tracker" not in done.stderr
 
 
 @pytest.mark.full
