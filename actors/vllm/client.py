@@ -111,6 +111,7 @@ class VllmClient:
             detokenize=sampling.max_new_tokens > 0 or bool(sampling.stop),
             output_kind=RequestOutputKind.DELTA if options.incremental else RequestOutputKind.FINAL_ONLY,
             extra_args=capture_plan_args(capture_plan),
+            skip_clone=True,  # No other request has these, so vLLM needs no deep copy.
         )
         # An edited request must not share prefix-cache blocks with any other.
         if capture_plan.changes:
