@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    sampling = take_settings(SamplingSettings, vars(args))
     prompt_settings = take_settings(PromptSettings, vars(args))
     frame_settings = take_settings(FrameSettings, vars(args))
     white_level = take_settings(ModelSettings, vars(args)).white_level
@@ -43,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         images: tuple[Image, ...] = (Video(args.images[0].read_bytes()),)
     else:
         images = tuple(_read_image(path, white_level) for path in args.images)
-    request = make_request("verify", images, prompt_settings, frame_settings, sampling=sampling)
+    request = make_request("verify", images, prompt_settings, frame_settings)
     plan = plan_to_check(args)
 
     import transformers
@@ -62,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
     model_class(plan.checkpoint, catalog.revision)  # refuse before the engine's slow start
     request = replace(
         request,
+        sampling=take_settings(SamplingSettings, vars(args)),
         taps=with_head_inputs(plan.info.default_taps, catalog),
         edit_settings=plan.info.default_edit_settings,
     )
