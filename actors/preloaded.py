@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import socket
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,6 +20,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import psutil
 from setproctitle import setproctitle
 
 from vlmtap.actors.warnings_filter import silence_harmless_warnings
@@ -42,7 +44,11 @@ _READ_AT_START = CPU_ALLOCATOR | {
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
     "OPENBLAS_NUM_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # vLLM sets it too, but only as it is imported.
 }
+
+one_start_at_a_time = threading.Lock()
+"""Held by whoever changes this process's environment for the processes that it starts."""
 
 
 class PreloadedProcess:
@@ -56,7 +62,8 @@ class PreloadedProcess:
     def call(self, function: Callable[..., object], *args: object) -> None:
         """Run a function there, without waiting for it. If it raises, the process ends."""
         with suppress(ConnectionError):  # Whoever waits for the process reports its death.
-            self._connection.send((dict(os.environ), pickle.dumps((function, args))))
+            # vLLM has told this pickler how to send a config whose class is a checkpoint's own code.
+            self._connection.send((dict(os.environ), bytes(reduction.ForkingPickler.dumps((function, args)))))
 
     def fork(self, function: Callable[..., object], *args: object) -> socket.socket:
         """Run `function(socket, *args)` in a fork that leads a new process group. Returns the other end."""
@@ -70,9 +77,20 @@ class PreloadedProcess:
         """Let the process end after its last call."""
         self._connection.close()
 
+    def kill(self) -> None:
+        """Kill the process and its forks. A starting engine ignores SIGTERM until its model has loaded."""
+        forks = []
+        if self.process.is_alive():
+            with suppress(psutil.NoSuchProcess):
+                forks = psutil.Process(self.process.pid).children(recursive=True)
+        self.process.kill()
+        for fork in forks:
+            with suppress(psutil.NoSuchProcess):
+                fork.kill()
+
     def close(self) -> None:
         self.finish()
-        self.process.kill()
+        self.kill()
         self.process.join()
 
 
@@ -87,6 +105,18 @@ def import_modules(*names: str) -> None:
     finally:
         if collecting:
             gc.enable()
+
+
+def end_with_parent() -> None:
+    """Exit when the parent dies. The thread that waits holds no lock that a fork could inherit."""
+
+    def wait() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=wait, name="vlmtap-parent", daemon=True).start()
 
 
 def _start(connection: Connection) -> BaseProcess:

@@ -15,7 +15,7 @@ from vlmtap.actors.families import Family, VisionFamily
 from vlmtap.actors.planning.context_length import FIT_TO_MEMORY
 from vlmtap.actors.planning.hardware import usable_cores
 from vlmtap.actors.planning.plan import EnginePlan
-from vlmtap.actors.preloaded import PreloadedProcess, import_modules
+from vlmtap.actors.preloaded import PreloadedProcess, end_with_parent, import_modules
 from vlmtap.actors.vllm import cpu, models
 from vlmtap.actors.vllm.memory import needed_kv_bytes
 from vlmtap.actors.vllm.request_metadata import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE
@@ -97,6 +97,7 @@ class _CoreProcess:
         self._core, self._run = core, partial(target, **kwargs)
 
     def start(self) -> None:
+        self._core.call(end_with_parent)  # vLLM would wait five minutes for a dead replica's handshake.
         self._core.call(self._run)
         self._core.finish()
 

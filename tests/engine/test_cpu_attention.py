@@ -1,6 +1,7 @@
 """The CPU's attention kernels, against the plainest form of each."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ IMAGES = {3: [(1, 5)], 4: [(8, 11)]}
 @pytest.mark.parametrize("soft_cap", [None, 1.5])
 @pytest.mark.parametrize("window", [None, 5])
 def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way, gathered_bytes, monkeypatch):
+    from vllm.v1.kv_cache_interface import SlidingWindowSpec
+
     from vlmtap.actors.vllm.cpu.attention import TorchAttention, TorchAttentionBuilder
 
     monkeypatch.setattr("vlmtap.actors.vllm.cpu.attention._GATHERED_BYTES", gathered_bytes)
@@ -32,6 +35,8 @@ def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way,
         keys, values = torch.randn(2, length, KV_HEADS, SIZE)
         slots = table[request].repeat_interleave(BLOCK)[:length] * BLOCK + torch.arange(length) % BLOCK
         attention.do_kv_cache_update(None, keys, values, cache, slots)
+        if window:  # vLLM has given the blocks behind the window to another request.
+            table[request, : max(length - new - window + 1, 0) // BLOCK] = 25
         for position in range(length - new, length):
             ends = [last for first, last in IMAGES.get(request, ()) if two_way and first <= position <= last]
             seen = slice(max(position + 1 - (window or length), 0), max([position, *ends]) + 1)
@@ -47,7 +52,8 @@ def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way,
         block_table_tensor=table,
         mm_req_doc_ranges=IMAGES,
     )
-    groups = TorchAttentionBuilder(SimpleNamespace(block_size=BLOCK), [], None, "cpu").build(0, step)
+    spec = mock.Mock(SlidingWindowSpec if window else object, block_size=BLOCK, sliding_window=window)
+    groups = TorchAttentionBuilder(spec, [], None, "cpu").build(0, step)
     layer = SimpleNamespace(use_mm_prefix=two_way, mm_prefix_clamp_sliding_window=True)
     output = torch.empty(len(queries), HEADS, SIZE)
     attention.forward(layer, torch.stack(queries), None, None, cache, groups, output)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-from vlmtap.actors.preloaded import PreloadedProcess, import_modules
+from vlmtap.actors.preloaded import PreloadedProcess, import_modules, one_start_at_a_time
 from vlmtap.errors import UsageError
 from vlmtap.types.keyword_errors import errors_name_keywords
 from vlmtap.types.keywords import LoadKeywords
@@ -43,7 +43,9 @@ def load(
         engine = take_settings(EngineSettings, values | {"model": os.fspath(model)})
         if (engine.max_replicas or engine.replicas) > 1:
             raise UsageError("load starts one engine; for replicas, use vlmtap.extract or `vlmtap serve`")
-        on_failure.callback((preloaded := PreloadedProcess()).close)
+        with one_start_at_a_time:
+            preloaded = PreloadedProcess()
+        on_failure.callback(preloaded.close)
         report(f"Reading the config of {engine.model}")
         import_modules("vlmtap.local.engine", "vlmtap.actors.checkpoints.resolve")
         from vlmtap.local.engine import LocalEngine

@@ -3,20 +3,17 @@
 import atexit
 import os
 import signal
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Self
 
 from vlmtap.actors.engine import Engine
 from vlmtap.actors.planning.plan import EnginePlan
-from vlmtap.actors.preloaded import PreloadedProcess
+from vlmtap.actors.preloaded import PreloadedProcess, one_start_at_a_time
 from vlmtap.local.loop import LoopThread
 from vlmtap.patching import environment
 from vlmtap.types.record import Record
 from vlmtap.types.request import Request
-
-_one_start_at_a_time = threading.Lock()  # A start sets the environment for its processes.
 
 
 class EngineThread(LoopThread):
@@ -30,7 +27,7 @@ class EngineThread(LoopThread):
         """`preloaded` and `report` are those of `Engine.start`."""
         self._started: Future[Engine] = Future()
         level = os.environ.get("VLLM_LOGGING_LEVEL", "INFO" if verbose else "ERROR")
-        with _one_start_at_a_time, environment({"VLLM_LOGGING_LEVEL": level}):
+        with one_start_at_a_time, environment({"VLLM_LOGGING_LEVEL": level}):
             preloaded = preloaded or PreloadedProcess()
             super().__init__(self._shut_down)
             self.submit(self._start(plan, preloaded, report))
@@ -39,7 +36,7 @@ class EngineThread(LoopThread):
             except BaseException:
                 # After an interrupt, the start goes on until vLLM's engine core process ends.
                 while wait([self._started], 0.1).not_done:
-                    preloaded.process.terminate()
+                    preloaded.kill()
                 self.close()
                 raise
         atexit.register(self.close)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
+from vllm.v1.kv_cache_interface import SlidingWindowSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vlmtap.errors import UsageError
@@ -91,8 +92,12 @@ class TorchAttentionBuilder(AttentionMetadataBuilder):
         for members in _grouped(starts, lengths):
             own = lengths[members.start : members.stop]
             blocks = step.block_table_tensor[members.start : members.stop, : -(-max(own) // block_size)]
-            # Past its own blocks, a row of the table holds those of an earlier request.
-            held = torch.arange(blocks.shape[1]) * block_size < torch.tensor(own)[:, None]
+            # Past its own blocks, a row of the table holds those of another request.
+            firsts, ends = torch.arange(blocks.shape[1]) * block_size, torch.tensor(own)[:, None]
+            held = firsts < ends
+            if isinstance(self.kv_cache_spec, SlidingWindowSpec):  # So it does behind the window.
+                queries = starts[members.start + 1] - starts[members.start]
+                held &= firsts + block_size > ends - queries - self.kv_cache_spec.sliding_window + 1
             images = [(step.mm_req_doc_ranges or {}).get(request, []) for request in members]
             rows = slice(starts[members.start], starts[members.stop])
             groups.append(RequestGroup(rows, own, blocks * held, images))
