@@ -25,9 +25,6 @@ from vlmtap.patching import replaced, set_existing
 if TYPE_CHECKING:
     from vlmtap.actors.vllm.client import VllmClient
 
-_CORE_MODULES = ("vllm.v1.engine.core",)
-_RANK_MODULES = ("vlmtap.actors.vllm.worker",)
-"""On a GPU these could start CUDA, so each rank imports them after the engine core has forked it."""
 _MEMORY_ARGS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
 
 
@@ -42,7 +39,9 @@ def launch(
     report("Importing vLLM")
     if plan.source.checks_weights:  # The files are here by now, so a bar would only count them.
         core.call(disable_progress_bars)
-    core.call(import_modules, *_CORE_MODULES, *() if plan.gpu else _RANK_MODULES)
+    core.call(import_modules, "vllm.v1.engine.core")
+    if not plan.gpu or plan.ranks == 1:  # Other ranks are spawned, and import it themselves.
+        core.call(import_modules, "vlmtap.actors.vllm.worker")
     import_modules("vllm.v1.engine.async_llm")
     from vllm import AsyncEngineArgs
     from vllm.model_executor.models import registry
@@ -107,6 +106,8 @@ class _CoreProcess:
 
 def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> None:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_COMPUTE_NANS_IN_LOGITS="1")
+    # A forked rank cannot use a GPU if any library has so much as counted the cards before the fork.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn" if plan.gpu else "fork"
     os.environ[models.ENGINE_VARIABLE] = "1"
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"  # Such graphs would replay without running the hooks.
     if not spans_nodes:

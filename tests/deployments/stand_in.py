@@ -9,6 +9,7 @@ import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 from tests.deployments.fakes import INFO, fake_plan, record_for
 from vlmtap.deployments import app, replica
@@ -30,7 +31,7 @@ class EngineDouble:
         self._notes = notes
 
     @classmethod
-    async def start(cls, plan, *_):
+    async def start(cls, plan, *_, **__):
         notes = plan.notes
         (notes / "core died").unlink(missing_ok=True)
         if (notes / "changed").exists():
@@ -99,6 +100,7 @@ class EngineDouble:
 class Replica(replica.EngineReplica):
     async def __init__(self, plan, spans_nodes):
         replica.Engine = SimpleNamespace(start=EngineDouble.start)
+        replica.PreloadedProcess = replica.import_modules = mock.Mock()
         await super().__init__(plan, spans_nodes)
 
 

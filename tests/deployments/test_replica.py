@@ -10,7 +10,7 @@ from vlmtap.deployments import replica
 
 @pytest.mark.parametrize(("spans_nodes", "address"), [(True, "head:6379"), (False, "as it was")])
 def test_an_engine_that_spans_nodes_is_told_its_cluster(monkeypatch, spans_nodes, address):
-    async def start(*_):
+    async def start(*_, **__):
         return SimpleNamespace(address=os.environ["RAY_ADDRESS"], layout=None, shutdown=lambda: None)
 
     async def build():
@@ -19,7 +19,7 @@ def test_an_engine_that_spans_nodes_is_told_its_cluster(monkeypatch, spans_nodes
         return one._engine
 
     mocked = ("ray", "serve", "keep_to_loopback", "engine_state", "engines_on_node", "EngineMetrics")
-    for name in (*mocked, "materialise_for_ranks"):
+    for name in (*mocked, "materialise_for_ranks", "PreloadedProcess"):
         monkeypatch.setattr(replica, name, MagicMock())
     replica.ray.get_runtime_context().gcs_address = "head:6379"
     monkeypatch.setattr(replica, "Engine", SimpleNamespace(start=start))

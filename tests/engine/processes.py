@@ -11,8 +11,12 @@ from unittest import mock
 
 from tests.engine import like_gpu
 from vlmtap.actors import preloaded
+from vlmtap.actors.vllm import cpu
 
 forkserver.set_forkserver_preload(["tests.engine.preload"])
+
+# The server imports vLLM before any engine has set these.
+_AS_AN_ENGINE = {"CUDA_VISIBLE_DEVICES": "-1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", cpu.FORCE_VARIABLE: "1"}
 
 
 def _run_calls(gpu_paths, connection):
@@ -35,7 +39,7 @@ def starting_engines(gpu_paths=False):
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     with (
         mock.patch.object(preloaded, "_start", partial(_start, gpu_paths)),
-        mock.patch.dict(os.environ, {"PYTHONPATH": root}),
+        mock.patch.dict(os.environ, _AS_AN_ENGINE | {"PYTHONPATH": root}),
         like_gpu.configuring() if gpu_paths else ExitStack(),
     ):
         yield

@@ -1,7 +1,6 @@
 """The CPU's attention kernels, against the plainest form of each."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -19,8 +18,6 @@ IMAGES = {3: [(1, 5)], 4: [(8, 11)]}
 @pytest.mark.parametrize("soft_cap", [None, 1.5])
 @pytest.mark.parametrize("window", [None, 5])
 def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way, gathered_bytes, monkeypatch):
-    from vllm.v1.kv_cache_interface import SlidingWindowSpec
-
     from vlmtap.actors.vllm.cpu.attention import TorchAttention, TorchAttentionBuilder
 
     monkeypatch.setattr("vlmtap.actors.vllm.cpu.attention._GATHERED_BYTES", gathered_bytes)
@@ -52,9 +49,9 @@ def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way,
         block_table_tensor=table,
         mm_req_doc_ranges=IMAGES,
     )
-    spec = mock.Mock(SlidingWindowSpec if window else object, block_size=BLOCK, sliding_window=window)
-    groups = TorchAttentionBuilder(spec, [], None, "cpu").build(0, step)
-    layer = SimpleNamespace(use_mm_prefix=two_way, mm_prefix_clamp_sliding_window=True)
+    layer = SimpleNamespace(impl=attention, use_mm_prefix=two_way, mm_prefix_clamp_sliding_window=True)
+    config = SimpleNamespace(compilation_config=SimpleNamespace(static_forward_context={"0": layer}))
+    groups = TorchAttentionBuilder(SimpleNamespace(block_size=BLOCK), ["0"], config, "cpu").build(0, step)
     output = torch.empty(len(queries), HEADS, SIZE)
     attention.forward(layer, torch.stack(queries), None, None, cache, groups, output)
     assert [len(group.lengths) for group in groups] == [3, 1, 1]

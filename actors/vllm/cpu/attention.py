@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
-from vllm.v1.kv_cache_interface import SlidingWindowSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vlmtap.errors import UsageError
@@ -82,6 +81,9 @@ class RequestGroup:
 class TorchAttentionBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layers = vllm_config.compilation_config.static_forward_context
+        windows = [layers[name].impl.sliding_window for name in layer_names]
+        self._window = max(windows) if all(windows) else None
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         step, block_size = common_attn_metadata, self.kv_cache_spec.block_size
@@ -95,9 +97,9 @@ class TorchAttentionBuilder(AttentionMetadataBuilder):
             # Past its own blocks, a row of the table holds those of another request.
             firsts, ends = torch.arange(blocks.shape[1]) * block_size, torch.tensor(own)[:, None]
             held = firsts < ends
-            if isinstance(self.kv_cache_spec, SlidingWindowSpec):  # So it does behind the window.
+            if self._window:  # So it does behind the window.
                 queries = starts[members.start + 1] - starts[members.start]
-                held &= firsts + block_size > ends - queries - self.kv_cache_spec.sliding_window + 1
+                held &= firsts + block_size > ends - queries - self._window + 1
             images = [(step.mm_req_doc_ranges or {}).get(request, []) for request in members]
             rows = slice(starts[members.start], starts[members.stop])
             groups.append(RequestGroup(rows, own, blocks * held, images))
