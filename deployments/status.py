@@ -5,6 +5,7 @@ import re
 import threading
 from dataclasses import dataclass
 
+import ray
 from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.handle import DeploymentHandle
@@ -17,7 +18,7 @@ ENGINE = "engine"
 """The name of the engine's deployment."""
 STAGE = "stage"
 """The key under which a starting replica notes what it is doing."""
-POLL_EVERY_S = 0.25
+POLL_EVERY_S = 0.5
 
 _RESTART_TRIES = 3
 """A restart may fail for a reason that passes, as when the dead engine still holds its GPU."""
@@ -58,7 +59,7 @@ class StatusMonitor:
             gone = VlmtapError(f"the Serve application {self._app!r} was deleted; start it again")
             return AppStatus(0, False, failure=gone, unrecoverable=True, down=True)
         for name, deployment in status.deployments.items():
-            self._starts.setdefault(name, _StartHistory(name)).update(deployment)
+            self._starts.setdefault(name, _StartHistory(self._app, name)).update(deployment)
         running = self._starts[ENGINE].running if ENGINE in self._starts else 0
         unhealthy = status.status == "UNHEALTHY"
         failing = [starts for starts in self._starts.values() if starts.failure]
@@ -103,8 +104,10 @@ def engine_state(app: str) -> ClusterState:
 class _StartHistory:
     """One deployment's failed starts since its last good one."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, app: str, name: str) -> None:
+        self._app, self._name = app, name
+        self._actors: set[str] = set()
+        self._deaths = 0
         self._reports: set[str] = set()
         self._last_report = ""
         self._polls_without_replicas = 0
@@ -114,19 +117,28 @@ class _StartHistory:
     @property
     def unrecoverable(self) -> bool:
         serve_gave_up = self._polls_without_replicas >= _POLLS_TO_GIVE_UP
-        return isinstance(self.failure, UsageError) or len(self._reports) >= _RESTART_TRIES or serve_gave_up
+        tries = max(len(self._reports), self._deaths)
+        return isinstance(self.failure, UsageError) or tries >= _RESTART_TRIES or serve_gave_up
 
     def update(self, status: DeploymentStatusOverview) -> None:
         running = status.replica_states.get("RUNNING", 0)
         if running > self.running or status.status == "HEALTHY":
-            self._reports, self.failure = set(), None
+            self._reports, self._actors, self._deaths, self.failure = set(), set(), 0, None
         self.running = running
-        # A report names its process, so no two starts give the same.
+        # A traceback names its process, so no two starts give the same.
         if (found := _FAILED_START.search(status.message)) and found[1] != self._last_report:
             self._last_report = found[1]
             self._reports.add(found[1])
             self.failure = _start_error(self._name, found[1])
+        if self.failure and _FRAME not in self._last_report:  # Every killed process gives the same report.
+            actors = _replica_actors(self._app, self._name)
+            self._actors, self._deaths = actors, self._deaths + len(self._actors - actors)
         self._polls_without_replicas = 0 if status.replica_states else self._polls_without_replicas + 1
+
+
+def _replica_actors(app: str, deployment: str) -> set[str]:
+    names = (actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True))
+    return {name for name in names if f"::{app}#{deployment}#" in name}
 
 
 def _start_error(deployment: str, report: str) -> VlmtapError:

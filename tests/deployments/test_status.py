@@ -46,6 +46,18 @@ def test_the_third_failed_start_in_a_row_is_the_end(follow):
         follow(failing(1, 2, 3))
 
 
+def test_starts_that_are_killed_count_although_their_reports_are_equal(follow, monkeypatch):
+    killed = status({"STARTING": 1})
+    killed.deployments[
+        "engine"
+    ].message = "A replica failed to start with exception. Error:\nActorDiedError()"
+    starting = iter("aaabbb" + "abcd")
+    monkeypatch.setattr(app_status, "_replica_actors", lambda *_: {next(starting)})
+    follow([killed] * 6)
+    with pytest.raises(VlmtapError, match="its process died"):
+        follow([killed] * 4)
+
+
 def test_a_service_goes_on_with_its_other_engines_and_a_job_does_not(follow, caplog):
     changed = [status({"RUNNING": 1}, "vlmtap.errors.UsageError: changed", pid) for pid in range(5)]
     follow(changed)
