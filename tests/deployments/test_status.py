@@ -48,9 +48,7 @@ def test_the_third_failed_start_in_a_row_is_the_end(follow):
 
 def test_starts_that_are_killed_count_although_their_reports_are_equal(follow, monkeypatch):
     killed = status({"STARTING": 1})
-    killed.deployments[
-        "engine"
-    ].message = "A replica failed to start with exception. Error:\nActorDiedError()"
+    killed.deployments["engine"].message = "A replica failed to start. Error:\nActorDiedError()"
     starting = iter("aaabbb" + "abcd")
     monkeypatch.setattr(app_status, "_replica_actors", lambda *_: {next(starting)})
     follow([killed] * 6)
