@@ -36,4 +36,4 @@ def test_only_the_layer_that_is_off_by_one_fails(tmp_path, monkeypatch, capfd):
     lines = capfd.readouterr().out.splitlines()
     failed = [line.split()[0] for line in lines if "MISMATCH" in line]
     assert failed == ["layer.1:all", "layer.1:image:mean", "layer.1:text/sample8+l2"]
-    assert lines[-1] == "3 of 25 checks fail."
+    assert lines[-1] == "3 of 26 checks fail."
