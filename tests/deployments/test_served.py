@@ -178,11 +178,12 @@ def is_loopback(address):
 
 
 def test_a_replica_killed_for_memory_gives_503_with_the_cause(monkeypatch):
-    async def killed(*_):
+    async def killed():
         raise OutOfMemoryError("worker 1")
 
     monkeypatch.setattr("vlmtap.deployments.ingress.deployment.upload_seconds", lambda: None)
-    backend = HandleBackend(SimpleNamespace(extract=SimpleNamespace(remote=killed)), INFO, None)
+    method = SimpleNamespace(remote=lambda *_: asyncio.create_task(killed()))
+    backend = HandleBackend(SimpleNamespace(extract=method), INFO, None)
     with pytest.raises(UnavailableError, match="the node ran out of memory"):
         asyncio.run(backend.extract(Request("a", ""), None))
 
