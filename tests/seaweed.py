@@ -73,10 +73,14 @@ def shard_keys(s3, prefix):
 
 
 def _create_bucket(folder):
+    """Also writes to it, since the first write waits seconds for volumes to be made."""
     s3 = client()
     for _ in range(240):
         try:
-            return s3.create_bucket(Bucket=BUCKET)
+            if not s3.list_buckets()["Buckets"]:
+                s3.create_bucket(Bucket=BUCKET)
+            s3.put_object(Bucket=BUCKET, Key="first", Body=bytes(1 << 20))
+            return s3.delete_object(Bucket=BUCKET, Key="first")
         except (BotoCoreError, ClientError):
             time.sleep(0.5)
     raise RuntimeError(f"SeaweedFS did not start; see {folder}/log")
