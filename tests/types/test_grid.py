@@ -2,16 +2,17 @@ import pytest
 import torch
 
 from vlmtap.errors import UsageError
-from vlmtap.types.record import Record
+from vlmtap.types.record import Column, Record
 
 TEXT, CLASS, NEWLINE = [-1, -1, -1, -1], [0, 0, -1, -1], [0, -1, -1, -1]
+COLUMNS = {"x": Column("x", "final:all", 2, "bfloat16", one_row=False, per_token=True)}
 
 
 def grid(*patches):
     """Row n holds n and -n."""
     rows = torch.arange(len(patches)).bfloat16()[:, None] * torch.tensor([1, -1])
     places = {"x": torch.tensor(patches, dtype=torch.int32).view(-1, 4)}
-    return Record("row", {}, {"x": rows}, {}, places, [], [], "").grid("x")
+    return Record("row", COLUMNS, {"x": rows}, {}, places, [], [], "").grid("x")
 
 
 def test_rows_go_to_their_patches_and_others_are_left_out():

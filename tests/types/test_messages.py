@@ -53,7 +53,7 @@ def in_a_job(fields):
 
 
 def over_http(fields):
-    return validate(FeaturesBody, client._body(PHOTO, (), fields)).to_request(INFO)[0].prompt
+    return validate(FeaturesBody, client.request_body(PHOTO, (), fields)).to_request(INFO)[0].prompt
 
 
 def in_python(fields):
@@ -98,7 +98,7 @@ def test_images_written_into_messages_keep_their_order(tmp_path):
     parts = [{"image": PIL.Image.fromarray(pixels[0])}, {}, {"path": str(tmp_path / "a.png")}]
     parts += [{"base64": encoded}, {"image": pixels[4]}]
     fields = {"messages": [{"role": "user", "content": [{"type": "image", **part} for part in parts]}]}
-    body = validate(FeaturesBody, json.loads(json.dumps(client._body(pixels[1], (), fields))))
+    body = validate(FeaturesBody, json.loads(json.dumps(client.request_body(pixels[1], (), fields))))
     sent = [decode_base64(text.rpartition(",")[2], "it") for text in body.to_request(INFO)[1]]
     for images in (sent, map(fetch_media, build_request({"image": pixels[1], **fields}, INFO).images)):
         assert np.array_equal([decode_image(x) if isinstance(x, bytes) else x for x in images], pixels)
@@ -108,7 +108,7 @@ def test_the_client_never_reads_a_file_for_an_image_url(tmp_path):
     PHOTO.save(tmp_path / "a.png")
     part = {"type": "image_url", "image_url": {"url": str(tmp_path / "a.png")}}
     messages = [{"role": "user", "content": [part]}]
-    assert client._body(None, (), {"messages": messages})["messages"] == messages
+    assert client.request_body(None, (), {"messages": messages})["messages"] == messages
 
 
 def test_a_rows_own_text_and_images_replace_the_defaults():
