@@ -26,8 +26,11 @@ from setproctitle import setproctitle
 from vlmtap.actors.warnings_filter import silence_harmless_warnings
 from vlmtap.patching import environment, replaced
 
+CHECKPOINT_MODULE = "vlmtap.actors.checkpoints.resolve"
+"""Importing it brings in the parts of transformers that every engine needs."""
+
 _NAME = "EngineCore"
-_MODULES = ("torch", "vlmtap.actors.checkpoints.resolve", "vlmtap.actors.preprocess.preparer")
+_MODULES = ("torch", CHECKPOINT_MODULE, "vlmtap.actors.preprocess.preparer")
 
 CPU_ALLOCATOR = {
     # glibc would hand each activation back to the kernel, and fault its pages in again for the next layer.
@@ -155,7 +158,10 @@ def run_calls(connection: Connection) -> None:
             os._exit(0)  # Unloading the modules would take seconds.
         _adopt(variables)
         function, args = pickle.loads(message)
-        function(connection) if isinstance(function, _Fork) else function(*args)
+        if isinstance(function, _Fork):
+            function(connection)
+        else:
+            function(*args)
 
 
 def _adopt(variables: Mapping[str, str]) -> None:

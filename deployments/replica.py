@@ -14,7 +14,7 @@ from ray import serve
 
 from vlmtap.actors.engine import Engine
 from vlmtap.actors.planning.plan import EnginePlan
-from vlmtap.actors.preloaded import PreloadedProcess, import_modules
+from vlmtap.actors.preloaded import CHECKPOINT_MODULE, PreloadedProcess, import_modules
 from vlmtap.deployments import shard_writing
 from vlmtap.deployments.batch import Activity, BatchResult, ShardBatch
 from vlmtap.deployments.cluster_state import activity_state
@@ -46,7 +46,7 @@ class EngineReplica:
                 # vLLM's core is a process of its own, which must join this cluster to start the ranks.
                 os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
                 materialise_for_ranks(plan.source)
-            import_modules("vlmtap.actors.checkpoints.resolve")
+            import_modules(CHECKPOINT_MODULE)
             report = partial(self._cluster_state.put, STAGE)
             self._engine = await Engine.start(
                 plan, host, engines_on_node(plan), preloaded=preloaded, report=report

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO, Unpack
 import ray
 
 from vlmtap.actors.planning.hardware import machine_has_gpus
-from vlmtap.actors.preloaded import import_modules
+from vlmtap.actors.preloaded import CHECKPOINT_MODULE, import_modules
 from vlmtap.corpus import CorpusSource
 from vlmtap.deployments.app import build_engine
 from vlmtap.deployments.cluster import connect
@@ -244,7 +244,7 @@ def planned(job: Job, verbose: bool) -> "Iterator[tuple[Job, EnginePlan | None, 
     # Planning comes first so that a mistake is refused before Ray starts.
     plan = None
     if not job.settings.service:
-        import_modules("vlmtap.actors.checkpoints.resolve")
+        import_modules(CHECKPOINT_MODULE)
         plan = job.plan(machine_has_gpus())
     with connect(verbose=verbose), plain_errors():
         if plan is None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-from vlmtap.actors.preloaded import PreloadedProcess, import_modules, one_start_at_a_time
+from vlmtap.actors.preloaded import CHECKPOINT_MODULE, PreloadedProcess, import_modules, one_start_at_a_time
 from vlmtap.errors import UsageError
 from vlmtap.types.keyword_errors import errors_name_keywords
 from vlmtap.types.keywords import LoadKeywords
@@ -47,7 +47,7 @@ def load(
             preloaded = PreloadedProcess()
         on_failure.callback(preloaded.close)
         report(f"Reading the config of {engine.model}")
-        import_modules("vlmtap.local.engine", "vlmtap.actors.checkpoints.resolve")
+        import_modules("vlmtap.local.engine", CHECKPOINT_MODULE)
         from vlmtap.local.engine import LocalEngine
         from vlmtap.local.thread import EngineThread
 

@@ -2,7 +2,7 @@
 
 import torch
 
-_VERY_FEW_ROWS, _FEW_ROWS = range(2, 5), range(5, 129)
+_VERY_FEW_ROWS, _FEW_ROWS = range(2, 5), range(2, 129)
 _PANEL = 64
 
 
@@ -19,6 +19,6 @@ def linear(
         if count in _VERY_FEW_ROWS and bias is None and weight.shape[0] % _PANEL == 0:
             panels = weight.unflatten(0, (-1, _PANEL)).mT
             return torch.bmm(rows.expand(len(panels), -1, -1), panels).transpose(0, 1).flatten(1)
-        if count in _VERY_FEW_ROWS or count in _FEW_ROWS:
+        if count in _FEW_ROWS:
             return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
     return torch.nn.functional.linear(rows, weight, bias)
