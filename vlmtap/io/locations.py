@@ -77,7 +77,7 @@ def resolve(root: str, reference: str) -> str:
 
 @contextmanager
 def short_retries() -> Iterator[None]:
-    """Within this context, report an S3 outage in seconds rather than retrying for two minutes."""
+    """Within this context, report an unreachable S3 server in seconds, not after two minutes."""
     token = _retry_seconds.set(3.0)
     try:
         yield

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import boto3
 import pytest
 from botocore.exceptions import ClientError, NoCredentialsError, ReadTimeoutError
+from urllib3.connection import HTTPConnection
 
 from tests.store.records import MANIFEST, assert_same, make_record, write_shard
+from vlmtap.corpus import CorpusSettings, find_corpus
 from vlmtap.errors import StoreError, UsageError
 from vlmtap.io import locations
 from vlmtap.io.s3 import client as s3_client
@@ -249,6 +251,70 @@ def test_an_endpoint_that_does_not_answer(monkeypatch, clock):
         with pytest.raises(UsageError, match=r"^[^\n]*Could not connect[^\n]*AWS_ENDPOINT_URL$"):
             check_writable("s3://bucket/run")
     assert clock.now < 5
+
+
+@pytest.fixture
+def answer_after(monkeypatch, clock):
+    """Makes each answer take `seconds` on the clock, or time out as its socket would."""
+    real = HTTPConnection.getresponse
+
+    def install(seconds):
+        def getresponse(connection):
+            clock.sleep(min(seconds, connection.timeout))
+            if seconds > connection.timeout:
+                raise TimeoutError
+            return real(connection)
+
+        monkeypatch.setattr(HTTPConnection, "getresponse", getresponse)
+
+    return install
+
+
+def test_a_server_that_takes_20_seconds_over_every_answer_is_usable(s3_url, answer_after, caplog):
+    open_location(f"{s3_url}-input").put("a.png", b"pixels", replace=False)
+    answer_after(20)
+    (table,) = find_corpus(f"{s3_url}-input/*.png", CorpusSettings()).tables()
+    assert table["id"].to_pylist() == ["a.png"]
+    check_writable(s3_url)
+    with WriteSession(s3_url, MANIFEST) as session:
+        write_shard(session.target, ["a"])
+    assert open_store(s3_url).ids() == ["a"] and "not released" not in caplog.text
+
+
+def test_a_slow_tls_handshake_is_outlasted(s3_url, intercept, clock):
+    def handshake(operation, send):
+        if clock.now < 20:
+            clock.sleep(3)
+            raise ReadTimeoutError(endpoint_url="https://s3")
+        return send()
+
+    intercept(handshake)
+    check_writable(s3_url)
+    assert clock.now >= 20
+
+
+def test_a_server_that_stays_silent_is_named_after_30_seconds(s3_url, answer_after, clock):
+    answer_after(1000)
+    with pytest.raises(UsageError, match=r"Read timeout.*AWS_ENDPOINT_URL"):
+        check_writable(s3_url)
+    assert clock.now == 30
+
+
+def test_a_part_goes_through_a_slow_link(s3_url, monkeypatch, clock):
+    real = HTTPConnection.send
+
+    def send(connection, data):
+        # A socket's timeout limits a whole `sendall`, however steadily the bytes leave.
+        clock.sleep(seconds := len(data) / 1e6)
+        if seconds > connection.timeout:
+            raise TimeoutError
+        real(connection, data)
+
+    monkeypatch.setattr(HTTPConnection, "send", send)
+    location, data = open_location(s3_url), bytes(s3_upload.PART_BYTES)
+    upload = location.upload("file")
+    upload.write(data)
+    assert upload.publish(replace=False, guard=lambda: None) and location.read("file") == data
 
 
 def test_only_this_stores_abandoned_uploads_are_aborted(s3_server, s3_url):

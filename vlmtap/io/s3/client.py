@@ -21,6 +21,8 @@ from vlmtap.io.s3.errors import (
 from vlmtap.io.s3.identity import split_bucket
 
 LAPSE_SECONDS = 30.0
+ANSWER_SECONDS = 30.0
+"""A server that has accepted the connection gets this long to answer, however short the retry time is."""
 
 # The answer to a HEAD has no body, so its code is its bare status.
 _REFUSED_CODES = {"400", "ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
@@ -88,13 +90,17 @@ class S3Client:
     def call(self, operation: str, **arguments: Any) -> dict[str, Any]:
         where = f"s3://{self.bucket}/{arguments.get('Key', arguments.get('Prefix', ''))}"
         access, is_read = _access[self.bucket], operation in _READS
-        deadline = time.monotonic() + self._retry_seconds
+        started = time.monotonic()
+        deadline = started + self._retry_seconds
         lapse_ends, credentials_work = math.inf, False
         pause = 0.1
         while True:
             try:
                 answer = self._call_once(operation, arguments)
             except (exceptions.ClientError, exceptions.BotoCoreError, ValueError, RuntimeError) as error:
+                # A slow TLS handshake is reported like this too, but already after the connect timeout.
+                if isinstance(error, exceptions.ReadTimeoutError):
+                    deadline = max(deadline, started + ANSWER_SECONDS)
                 if is_refusal(error):
                     fault: StoreError = RefusedError(f"{where}: {_cause(error)}; {self._credentials_fix()}")
                 else:
@@ -147,7 +153,7 @@ class S3Client:
         return True
 
     def _call_once(self, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        client = connect(self._identity, read_timeout=min(max(self._retry_seconds, 5), 60))
+        client = connect(self._identity, read_timeout=min(max(self._retry_seconds, ANSWER_SECONDS), 60))
         payer = {"RequestPayer": "requester"} if self._identity.requester_pays else {}
         answer = getattr(client, operation)(Bucket=self._bare_bucket, **payer, **arguments)
         if "Body" in answer:

@@ -1,5 +1,6 @@
 """An S3 multipart upload that sends its parts in parallel."""
 
+import io
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -33,7 +34,7 @@ class S3Upload(Upload):
     def __init__(self, client: S3Client, key: str) -> None:
         self._client = client
         self._key = key
-        self._buffer = bytearray()
+        self._buffer = io.BytesIO()
         self._etags: list[str] = []
         self._in_flight: deque[Future[str]] = deque()
         self._threads = ThreadPoolExecutor(PARTS_IN_FLIGHT, "part")
@@ -53,18 +54,19 @@ class S3Upload(Upload):
     def _append(self, data: memoryview) -> None:
         rest = data.cast("B")
         while rest:
-            room = _part_bytes(self._parts) - len(self._buffer)
-            self._buffer += rest[:room]
+            room = _part_bytes(self._parts) - self._buffer.tell()
+            self._buffer.write(rest[:room])
             if len(rest) >= room:
                 self._start_part()
             rest = rest[room:]
 
     def _start_part(self) -> None:
         self._wait(leaving=PARTS_IN_FLIGHT - 1)
-        self._in_flight.append(self._threads.submit(self._send, self._parts + 1, self._buffer))
-        self._buffer = bytearray()
+        # botocore sends bytes in blocks. A bytearray would have to leave whole within the connect timeout.
+        self._in_flight.append(self._threads.submit(self._send, self._parts + 1, self._buffer.getvalue()))
+        self._buffer = io.BytesIO()
 
-    def _send(self, number: int, data: bytearray) -> str:
+    def _send(self, number: int, data: bytes) -> str:
         return self._call("upload_part", PartNumber=number, Body=data)["ETag"]
 
     def _wait(self, leaving: int) -> None:
@@ -77,7 +79,7 @@ class S3Upload(Upload):
         return self._client.call(operation, Key=self._key, UploadId=self.id, **arguments)
 
     def publish(self, *, replace: bool, guard: Callable[[], None]) -> bool:
-        if self._buffer or not self._parts:
+        if self._buffer.tell() or not self._parts:
             self._start_part()
         self._wait(leaving=0)
         parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(self._etags, 1)]
@@ -97,7 +99,7 @@ class S3Upload(Upload):
         return True
 
     def _drop(self) -> None:
-        self._buffer = bytearray()
+        self._buffer = io.BytesIO()
         self._threads.shutdown(wait=False, cancel_futures=True)
         with_short_retries = self._client.with_short_retries()
         try:

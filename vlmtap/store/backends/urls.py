@@ -13,7 +13,7 @@ from vlmtap.store.backends.folder import Folder
 LONG_RETRY_SECONDS = 120.0
 """For work in progress, which should survive a short outage of the server."""
 SHORT_RETRY_SECONDS = 2.0
-"""For the first request, where no answer more likely means a wrong address."""
+"""For the first request, where a failure to connect more likely means a wrong address."""
 
 _OTHER_SERVICES = {
     **dict.fromkeys(("gs", "gcs"), "Google Cloud Storage"),
