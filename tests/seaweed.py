@@ -64,7 +64,7 @@ def seaweed(folder):
 
 
 def client():
-    return boto3.Session().client("s3", config=Config(read_timeout=10, retries={"total_max_attempts": 1}))
+    return boto3.Session().client("s3", config=Config(read_timeout=60, retries={"total_max_attempts": 1}))
 
 
 def shard_keys(s3, prefix):
@@ -73,14 +73,20 @@ def shard_keys(s3, prefix):
 
 
 def _create_bucket(folder):
-    """Also writes to it, since the first write waits seconds for volumes to be made."""
+    """Also waits until the server takes writes without delay.
+
+    For 15 seconds after its election, a master that has a volume holds back all writes, so that volume
+    servers can rejoin. The first write makes that volume and gets through. The second one waits.
+    """
     s3 = client()
-    for _ in range(240):
+    deadline = time.monotonic() + 180
+    while time.monotonic() < deadline:
         try:
             if not s3.list_buckets()["Buckets"]:
                 s3.create_bucket(Bucket=BUCKET)
-            s3.put_object(Bucket=BUCKET, Key="first", Body=bytes(1 << 20))
-            return s3.delete_object(Bucket=BUCKET, Key="first")
+            for _ in range(2):
+                s3.put_object(Bucket=BUCKET, Key="probe", Body=bytes(1 << 20))
+            return s3.delete_object(Bucket=BUCKET, Key="probe")
         except (BotoCoreError, ClientError):
             time.sleep(0.5)
     raise RuntimeError(f"SeaweedFS did not start; see {folder}/log")
