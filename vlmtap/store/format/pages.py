@@ -7,7 +7,7 @@ pyarrow's checksum of a page costs as much as reading it, and its decoder copies
 import io
 import os
 from collections.abc import Iterator
-from itertools import accumulate, chain, islice, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -90,23 +90,26 @@ def _values(file: pa.NativeFile, start: int, run: _Run) -> memoryview:
     lengths = [length for _, own in run for length in own]
     values, prefixes = memoryview(pa.allocate_buffer(sum(lengths))), memoryview(bytearray(4 * len(lengths)))
     edges = enumerate(pairwise(accumulate(lengths, initial=0)))
-    pages = []
     for page, own in run:
         spans = [memoryview(bytearray(page.header_bytes)), memoryview(bytearray(page.level_bytes))]
         for number, (first, end) in islice(edges, len(own)):
             spans += prefixes[4 * number : 4 * number + 4], values[first:end]
-        pages.append(spans)
-    if _read_into(file, start, list(chain(*pages))) != sum(page.header_bytes + page.size for page, _ in run):
-        raise pa.ArrowInvalid("a page is cut short")
-    for (page, _), spans in zip(run, pages, strict=True):
-        checksum = 0
-        for span in spans[1:]:
-            checksum = zlib_ng.crc32(span, checksum)
-        if page.checksum is not None and page.checksum % 2**32 != checksum:
-            raise pa.ArrowInvalid("a page fails its checksum")
+        _read_page(file, start, page, spans)
+        start += page.header_bytes + page.size
     if prefixes.cast("I").tolist() != lengths:
         raise pa.ArrowInvalid(ROW_COUNT_MISMATCH)
     return values
+
+
+def _read_page(file: pa.NativeFile, start: int, page: _Page, spans: list[memoryview]) -> None:
+    """Read a page into `spans`, of which the first is for its header, and verify it while it is cached."""
+    if _read_into(file, start, spans) != page.header_bytes + page.size:
+        raise pa.ArrowInvalid("a page is cut short")
+    checksum = 0
+    for span in spans[1:]:
+        checksum = zlib_ng.crc32(span, checksum)
+    if page.checksum is not None and page.checksum % 2**32 != checksum:
+        raise pa.ArrowInvalid("a page fails its checksum")
 
 
 def _read_into(file: pa.NativeFile, start: int, spans: list[memoryview]) -> int:

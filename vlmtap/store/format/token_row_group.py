@@ -66,7 +66,7 @@ class TokenRowGroup:
     def stored_runs(self) -> Iterator[StoredRun]:
         """Yield the rows as they are stored, including those of the ids in `skip`.
 
-        A run is the pages of one read. Packed rows are split, since their floats are up to 32 times as large.
+        A run is one or more pages. Packed rows are split, since their floats are up to 32 times as large.
         """
         if not self._counts.any():
             return

@@ -21,20 +21,20 @@ def shuffled_batches(
         return
     capacity = min(capacity, total)
     buffer = _Buffer(pieces, capacity)
-    unread, emptied = total - capacity, np.empty(0, np.int64)
-    permutation = emptied
+    unread, drawn, emptied = total - capacity, capacity, slice(0)
     while unread:
         # Slicing one permutation takes a third of the time of a new sample for each batch.
-        if len(permutation) < (size := next(sizes)):
-            permutation = rng.permutation(capacity)
-        places, permutation = permutation[:size], permutation[size:]
-        refills = min(unread, len(places))
-        yield buffer.draw(places, refills)
-        unread, emptied = unread - refills, places[refills:]
-    places = rng.permutation(np.delete(np.arange(capacity), emptied))
+        if drawn + (size := next(sizes)) > capacity:
+            buffer.reorder(rng.permutation(capacity))
+            drawn = 0
+        refills = min(unread, size)
+        yield buffer.draw(drawn, size, refills)
+        unread, drawn, emptied = unread - refills, drawn + size, slice(drawn + refills, drawn + size)
+    buffer.reorder(rng.permutation(np.delete(np.arange(capacity), buffer.slots[emptied])))
+    drawn = 0
     for size in sizes:
-        yield buffer.draw(places[:size], refills=0)
-        places = places[size:]
+        yield buffer.draw(drawn, size, refills=0)
+        drawn += size
 
 
 def take_rows(rows: Rows, places: np.ndarray) -> Rows:
@@ -46,30 +46,45 @@ def take_rows(rows: Rows, places: np.ndarray) -> Rows:
 
 
 class _Buffer:
+    """Rows in the order in which they will be drawn.
+
+    Labels are stored in that order, because fetching them at random misses the CPU's cache for each.
+    Vectors are too large to move, so they stay in place, and `slots` has the place of each.
+    """
+
     def __init__(self, pieces: Iterator[Rows], capacity: int) -> None:
         self._pieces = pieces
         self._piece, self._used = next(pieces), 0
-        self._held = _empty_like(self._piece, capacity)
+        self._held, self.slots = _empty_like(self._piece, capacity), np.arange(capacity)
         for span, piece, own in self._read(capacity):
             for name, array in piece.items():
                 self._held[name][span] = array[own]
 
-    def draw(self, places: np.ndarray, refills: int) -> Rows:
-        """Return the rows in the slots `places`, and refill the first `refills` of those slots."""
-        batch = _empty_like(self._held, len(places))
-        labels = {name: np.empty(refills, x.dtype) for name, x in self._held.items() if x.ndim == 1}
-        for span, piece, own in self._read(refills):
-            for name, array in piece.items():
-                if name in labels:
-                    labels[name][span] = array[own]
-                else:
-                    _exchange(self._held[name], places[span], array[own], batch[name][span])
+    def reorder(self, slots: np.ndarray) -> None:
+        """Keep the rows in `slots`, in that order."""
+        numbers = np.empty(len(self.slots), np.min_scalar_type(len(self.slots)))
+        numbers[self.slots] = np.arange(len(numbers), dtype=numbers.dtype)
+        self.slots = slots
+        order = numbers[slots]
         for name, held in self._held.items():
-            if name in labels:  # These are small, so one pass costs less than one for each piece.
-                _gather(held, places, batch[name])
-                held[places[:refills]] = labels[name]
+            if held.ndim == 1:
+                self._held[name] = held[order]
+
+    def draw(self, start: int, size: int, refills: int) -> Rows:
+        """Return `size` rows from number `start` on, and replace the first `refills` of them by new rows."""
+        slots, batch = self.slots[start : start + size], Rows()
+        for name, held in self._held.items():
+            if held.ndim == 1:
+                batch[name] = held[start : start + size].copy()
             else:
-                _gather(held, places[refills:], batch[name][refills:])
+                batch[name] = _empty(size, held)
+                _gather(held, slots[refills:], batch[name][refills:])
+        for span, piece, own in self._read(refills):
+            for name, held in self._held.items():
+                if held.ndim == 1:
+                    held[start:][span] = piece[name][own]
+                else:
+                    _exchange(held, slots[span], piece[name][own], batch[name][span])
         return batch
 
     def _read(self, count: int) -> Iterator[tuple[slice, Rows, slice]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from vlmtap.store.format.footer import GroupCounts, footer_groups
+from vlmtap.store.format.parquet import open_parquet
 from vlmtap.store.format.scratch import read_each
 from vlmtap.store.format.shards import open_shard
 from vlmtap.store.format.token_row_group import Rows, TokenRowGroup
@@ -59,7 +60,8 @@ def read_row_group_range(
 
 def _pieces(scan: ColumnScan, group_range: RowGroupRange, run_bytes: int) -> Iterator[Rows]:
     changed = scan.location.changed(group_range.shard)
-    with open_shard(scan.location, scan.manifest, group_range.shard) as file:
+    # `_count_groups` has checked the schema, and the location opens only the version that it checked.
+    with open_parquet(scan.location, group_range.shard) as file:
         for number, checksum in enumerate(group_range.checksums, group_range.first_group):
             if number >= file.num_row_groups:
                 raise changed
