@@ -73,7 +73,7 @@ class _Search:
         has_rows = run.counts.nonzero()
         starts, maxima = _starts(run.counts[has_rows]), []
         for block in self._blocks:
-            products = torch.mm(block, rows.T)
+            products = torch.nn.functional.linear(block, rows)
             if scales is not None:
                 products *= scales
             maxima.append(np.maximum.reduceat(products.numpy(), starts, axis=1))
@@ -87,6 +87,8 @@ def _factors(data: memoryview, column: Column) -> tuple[torch.Tensor, torch.Tens
         return torch.from_numpy(rows["codes"]).float(), torch.from_numpy(rows["scale"].copy())
     if column.compact == "bits":
         return torch.from_numpy(_SIGNS.take(rows, axis=0)).flatten(1)[:, : column.width], None
+    if column.dtype == "float32":  # Even a cast that does nothing hands the GIL to another thread.
+        return torch.from_numpy(rows), None
     return torch.from_numpy(rows).view(getattr(torch, column.dtype)).float(), None
 
 
