@@ -131,8 +131,8 @@ def running_engine(
     engine_args = {"async_scheduling": overlap, **(engine_args or {})} | (
         {"skip_mm_profiling": False} if gpu_paths else {}
     )
-    if ON_GPU:
-        engine_args = {"gpu_memory_utilization": 0.3} | engine_args
+    if ON_GPU:  # A cache of a fixed size lets several engines start on one card at once.
+        engine_args = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 1 << 30} | engine_args
     settings = EngineSettings(
         model=str(model), dtype=dtype, engine_args=engine_args, **{"preparers": 0} | settings
     )
