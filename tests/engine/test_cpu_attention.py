@@ -13,11 +13,14 @@ STEP = [(9, 1), (3, 1), (14, 1), (7, 7), (13, 6), (0, 0)]
 IMAGES = {3: [(1, 5)], 4: [(8, 11)]}
 
 
+@pytest.mark.parametrize("shared_from", [None, "another layer"])
 @pytest.mark.parametrize("gathered_bytes", [0, 1 << 20])
 @pytest.mark.parametrize("two_way", [False, True])
 @pytest.mark.parametrize("soft_cap", [None, 1.5])
 @pytest.mark.parametrize("window", [None, 5])
-def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way, gathered_bytes, monkeypatch):
+def test_a_step_of_unlike_requests_over_a_paged_cache(
+    window, soft_cap, two_way, gathered_bytes, shared_from, monkeypatch
+):
     from vlmtap.actors.vllm.cpu.attention import TorchAttention, TorchAttentionBuilder
 
     monkeypatch.setattr("vlmtap.actors.vllm.cpu.attention._GATHERED_BYTES", gathered_bytes)
@@ -26,12 +29,13 @@ def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way,
     cache = torch.zeros(26, BLOCK, KV_HEADS, 2 * SIZE).transpose(1, 2)
     cache[25] = torch.nan
     table = (1 + torch.randperm(24)).view(len(STEP), 4)
-    queries, expected = [], []
+    queries, expected, given = [], [], []
     for request, (length, new) in enumerate(STEP[:-1]):
         table[request, -(-length // BLOCK) :] = 25  # What an earlier request left in the table.
         keys, values = torch.randn(2, length, KV_HEADS, SIZE)
         slots = table[request].repeat_interleave(BLOCK)[:length] * BLOCK + torch.arange(length) % BLOCK
         attention.do_kv_cache_update(None, keys, values, cache, slots)
+        given.append(torch.stack([keys, values])[:, -new:] * (0 if shared_from else 1))
         if window:  # vLLM has given the blocks behind the window to another request.
             table[request, : max(length - new - window + 1, 0) // BLOCK] = 25
         for position in range(length - new, length):
@@ -50,10 +54,11 @@ def test_a_step_of_unlike_requests_over_a_paged_cache(window, soft_cap, two_way,
         mm_req_doc_ranges=IMAGES,
     )
     layer = SimpleNamespace(impl=attention, use_mm_prefix=two_way, mm_prefix_clamp_sliding_window=True)
+    layer.kv_sharing_target_layer_name = shared_from
     config = SimpleNamespace(compilation_config=SimpleNamespace(static_forward_context={"0": layer}))
     groups = TorchAttentionBuilder(SimpleNamespace(block_size=BLOCK), ["0"], config, "cpu").build(0, step)
     output = torch.empty(len(queries), HEADS, SIZE)
-    attention.forward(layer, torch.stack(queries), None, None, cache, groups, output)
+    attention.forward(layer, torch.stack(queries), *torch.cat(given, 1), cache, groups, output)
     assert [len(group.lengths) for group in groups] == [3, 1, 1]
     torch.testing.assert_close(output, torch.stack(expected))
 

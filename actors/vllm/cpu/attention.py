@@ -122,6 +122,11 @@ def _grouped(starts: list[int], lengths: list[int]) -> list[range]:
     return groups
 
 
+def _cached_as_they_are(layer: Any, key: torch.Tensor | None, cache: torch.Tensor) -> bool:
+    """Whether the cache holds this step's keys unchanged, so that a whole prompt need not read them back."""
+    return key is not None and key.dtype == cache.dtype and layer.kv_sharing_target_layer_name is None
+
+
 class TorchAttention(AttentionImpl):
     def __init__(
         self,
@@ -174,7 +179,10 @@ class TorchAttention(AttentionImpl):
             mask = group.visible(*masking) if self.logits_soft_cap else group.mask(*masking)
             queries, results = query[group.rows], output[group.rows]
             gathered_bytes = group.blocks.numel() * cache[0].nbytes
-            if group.queries > 1 or gathered_bytes <= _GATHERED_BYTES:
+            if group.lengths == [len(queries)] and _cached_as_they_are(layer, key, cache):
+                keys, values = (rows[None, group.rows].transpose(1, 2).contiguous() for rows in (key, value))
+                results.copy_(self._attend_rows(queries, keys, values, mask))
+            elif group.queries > 1 or gathered_bytes <= _GATHERED_BYTES:
                 results.copy_(self._attend_gathered(queries, cache, group.blocks, max(group.lengths), mask))
             elif self._reads_in_place(cache, queries, results):
                 results.copy_(self._attend_in_place(queries, cache, group, mask))
@@ -213,8 +221,13 @@ class TorchAttention(AttentionImpl):
         """Copy the requests' blocks out of the cache, and attend to their first `length` tokens."""
         cached = cache.index_select(0, blocks.flatten()).to(queries.dtype)
         cached = cached.view(len(blocks), -1, *cached.shape[2:])[:, :length].transpose(1, 2)
-        keys, values = cached[..., : self.head_size], cached[..., self.head_size :]
-        queries = queries.unflatten(0, (len(blocks), -1)).transpose(1, 2)
+        return self._attend_rows(queries, cached[..., : self.head_size], cached[..., self.head_size :], mask)
+
+    def _attend_rows(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
+    ) -> torch.Tensor:
+        """`queries` are rows of the batch. The others are `[requests, KV heads, tokens, head size]`."""
+        queries = queries.unflatten(0, (len(keys), -1)).transpose(1, 2)
         if self.logits_soft_cap:
             assert mask is not None
             return self._attend_with_cap(queries, keys, values, mask).transpose(1, 2).flatten(0, 1)

@@ -1,6 +1,7 @@
 """What vLLM asks of a device, answered for a CPU. vLLM imports this module while it imports itself."""
 
 import os
+from importlib import import_module
 from typing import Any
 
 import psutil
@@ -59,6 +60,20 @@ class TorchCpuPlatform(Platform):
 
         batch_kernels.register()
         sampling_kernels.register()
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        super().import_ir_kernels()
+        import_module(f"{_PACKAGE}.layers")
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        from vlmtap.actors.vllm.cpu.layers import OPS, PROVIDER
+
+        own = OPS if vllm_config.model_config and vllm_config.model_config.enforce_eager else ()
+        return IrOpPriorityConfig.with_default(["native"], **{name: [PROVIDER, "native"] for name in own})
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -20,6 +20,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vlmtap.actors.vllm.cpu import heap
 from vlmtap.actors.vllm.cpu.experts import TorchExperts
+from vlmtap.actors.vllm.cpu.layers import replace_activations
 from vlmtap.actors.vllm.cpu.linear import linear
 from vlmtap.actors.vllm.cpu.linear_attention import TorchGatedDeltaNet
 from vlmtap.patching import set_existing
@@ -33,6 +34,8 @@ QwenGatedDeltaNetAttention.register_oot(TorchGatedDeltaNet)
 class CpuModelRunner(GPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        if self.model_config.enforce_eager:
+            replace_activations(self.get_model())
         if isinstance(self.model_state, MambaHybridModelState):
             # The layers move their states from block to block themselves, where vLLM would launch kernels.
             set_existing(self.model_state, "prefix_caching", False)
