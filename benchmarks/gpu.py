@@ -74,7 +74,8 @@ def race(workload: Workload, ours: Callable[..., Any], theirs: Prefetching, file
     pair = [torch.atleast_2d(one)[:rows_compared].float() for one in (first, expected)]
     cosine = statistics.mean(torch.cosine_similarity(*pair).tolist())
     best = max(rates, key=rates.__getitem__)
-    return f"({workload.letter}) | {own:.0f} | {rates[best]:.0f} at {best} | {own / rates[best]:.2f} | {cosine:.4f}"
+    peer = f"{rates[best]:.0f} at {best}"
+    return f"({workload.letter}) | {own:.0f} | {peer} | {own / rates[best]:.2f} | {cosine:.4f}"
 
 
 def main() -> None:

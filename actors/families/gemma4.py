@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, ClassVar
 
 import torch
@@ -120,14 +121,16 @@ class Gemma4(VisionFamily):
     def encode(
         self, embed: Callable[..., Sequence[torch.Tensor]], inputs: dict[str, Any]
     ) -> Sequence[torch.Tensor]:
-        """Encode one image at a time.
+        """Encode each run of images that have equally many patches as one batch.
 
-        vLLM would sort a batch by size, and the tower's rows would then go to the wrong requests.
+        vLLM would sort a mixed batch by size, and the tower's rows would then go to the wrong requests.
         """
+        images: list[torch.Tensor] = []
         pairs = zip(inputs["patches"], inputs["places"], strict=True)
-        return [
-            embed(pixel_values=patches[None], pixel_position_ids=places[None])[0] for patches, places in pairs
-        ]
+        for _, run in groupby(pairs, lambda pair: len(pair[0])):
+            patches, places = map(torch.stack, zip(*run, strict=True))
+            images += embed(pixel_values=patches, pixel_position_ids=places)
+        return images
 
     def from_embeddings(self, processor: Any, image: Embeddings) -> ImageInput:
         bare = super().from_embeddings(processor, image)
