@@ -228,5 +228,12 @@ def test_a_dead_engine_gives_503(service):
         service.client.extract(id="die")
     wait_until(lambda: health(service) == 503)
     wait_until(lambda: "failed to start" in str(serve.status().applications["probe"].deployments["engine"]))
-    with pytest.raises(UnavailableError, match=r"^the engine did not start: the weights changed$"):
-        service.client.extract()
+
+    def refusal():
+        with pytest.raises(UnavailableError) as refused:
+            service.client.extract()
+        return str(refused.value)
+
+    # The ingress polls the controller, so it may see the failure later than this test does.
+    wait_until(lambda: "try again" not in refusal())
+    assert refusal() == "the engine did not start: the weights changed"

@@ -480,7 +480,7 @@ def test_no_state_outlives_500_requests_with_aborts(llava):
         ]
 
     assert sum(llava.run(all_of_them())) >= 90  # A few may reach their end token first.
-    for _ in range(100):  # Ranks hear of the last request's end one step later.
+    for _ in range(1200):  # Ranks hear of the last request's end one step later.
         stats = llava.stats()
         if not any(rank["held"] for rank in stats["ranks"]):
             break

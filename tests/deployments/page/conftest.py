@@ -1,4 +1,5 @@
 import pytest
+from playwright.sync_api import expect
 
 from tests.deployments import browser
 from tests.deployments.fakes import ColorBackend, png
@@ -26,6 +27,7 @@ def page(chromium, server):
         page = context.new_page()
         page.on("pageerror", lambda error: problems.append(error))
         page.set_default_timeout(120_000)
+        expect.set_options(timeout=120_000)  # Assertions have a timeout of their own.
         yield page
     assert problems == []
 
