@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from typing import Literal
 
 import ray
@@ -34,6 +35,7 @@ def _histogram(name: str, description: str) -> metrics.Histogram:
 
 class EngineMetrics:
     def __init__(self) -> None:
+        self._unreported: list[Callable[[], None]] = []
         self._rows = metrics.Counter("vlmtap_rows", "Rows that left the engine.", ("source", "outcome"))
         self._bytes = metrics.Counter("vlmtap_feature_bytes", "Bytes of features captured.", ("source",))
         self._queue = metrics.Gauge("vlmtap_queue_rows", "Rows at each stage.", ("source", "stage"))
@@ -41,7 +43,7 @@ class EngineMetrics:
         self._wait = _histogram("vlmtap_wait_seconds", "Preparing a row and waiting for room.")
         self._capture = _histogram("vlmtap_capture_seconds", "From entering vLLM to the whole record.")
         self.upload_seconds = upload_seconds()
-        self._reporting = asyncio.create_task(self._report_queue())
+        self._reporting = asyncio.create_task(self._report())
 
     @asynccontextmanager
     async def measure(
@@ -54,7 +56,7 @@ class EngineMetrics:
             with self._stage(source, "running", self._capture):
                 record = await run()
             if size := sum(tensor.nbytes for tensor in record.features.values() if tensor is not None):
-                self._bytes.inc(size, tags)
+                self._unreported.append(partial(self._bytes.inc, size, tags))
             return record
 
         outcome = "cancelled"
@@ -69,7 +71,7 @@ class EngineMetrics:
             outcome = "refused" if isinstance(error, BadRequestError) else "failed"
             raise
         finally:
-            self._rows.inc(1, tags | {"outcome": outcome})
+            self._unreported.append(partial(self._rows.inc, 1, tags | {"outcome": outcome}))
 
     @contextmanager
     def _stage(self, source: Caller, stage: str, seconds: metrics.Histogram) -> Iterator[None]:
@@ -77,13 +79,19 @@ class EngineMetrics:
         self._queued[source, stage] += 1
         try:
             yield
-            seconds.observe(time.monotonic() - started, {"source": source})
+            self._unreported.append(partial(seconds.observe, time.monotonic() - started, {"source": source}))
         finally:
             self._queued[source, stage] -= 1
 
-    async def _report_queue(self) -> None:
-        """Sets the queue gauges every second, because Ray exports a gauge only when it is set."""
+    async def _report(self) -> None:
+        """Updates Ray's metrics every second.
+
+        Calls into Ray cost far less in a row than one by one, and Ray exports a gauge only when it is set.
+        """
         while True:
+            updates, self._unreported = self._unreported, []
+            for update in updates:
+                update()
             for (source, stage), rows in self._queued.items():
                 self._queue.set(rows, {"source": source, "stage": stage})
             await asyncio.sleep(1)

@@ -27,6 +27,7 @@ from vlmtap.actors.engine.limits import (
 from vlmtap.actors.engine.outputs import OutputReceiver, OutputRouter
 from vlmtap.actors.engine.record_builder import RecordBuilder
 from vlmtap.actors.engine.self_test import check_first_request
+from vlmtap.actors.engine.submission import SubmissionGroups
 from vlmtap.actors.pixel_buffer import SharedPixelBuffer
 from vlmtap.actors.planning.plan import EnginePlan
 from vlmtap.actors.planning.token_names import with_token_ids
@@ -76,7 +77,8 @@ class _Attempt:
 
     request: Request
     builder: RecordBuilder
-    engine_input: Any
+    engine_input: Callable[[], Any]
+    """Builds vLLM's input, which is left until the request's group is submitted."""
     lease: RequestLease
     answer: AnswerStream | None
 
@@ -106,6 +108,7 @@ class Engine:
         self._in_flight = {
             urgent: asyncio.Semaphore(_BATCHES_ADMITTED * self.info.batch_size) for urgent in (False, True)
         }
+        self._groups = SubmissionGroups()
         self._stages: Counter[str] = Counter()
         self._router = OutputRouter()
         self._counts: Counter[str] = Counter()
@@ -182,14 +185,17 @@ class Engine:
         self.info.generation.check(request.sampling.max_new_tokens, request.sampling.temperature)
         async with AsyncExitStack() as held:
             await held.enter_async_context(self._in_flight[urgent])
-            # The preparer's slot is held while waiting for memory, so that pixels cannot pile up.
-            async with self._admission.preparer_slot(request, urgent):
-                lease = held.enter_context(self._admission.leasing(request))
-                with self._naming_errors(), self._in_stage("preparing"):
-                    prepared = await self._prepare(request, limits, lease, answer)
-                    attempt = self._attempt(prepared, limits)
-                size = attempt.builder.feature_bytes + prepared.prompt.nbytes
-                await held.enter_async_context(self._budgets[urgent].hold(size))
+            with self._groups.expecting():
+                # The preparer's slot is held while waiting for memory, so that pixels cannot pile up.
+                async with self._admission.preparer_slot(request, urgent):
+                    lease = held.enter_context(self._admission.leasing(request))
+                    with self._naming_errors(), self._in_stage("preparing"):
+                        prepared = await self._prepare(request, limits, lease, answer)
+                        attempt = self._attempt(prepared, limits)
+                    size = attempt.builder.feature_bytes + prepared.prompt.nbytes
+                    await held.enter_async_context(self._budgets[urgent].hold(size))
+            if not urgent:
+                await self._groups.join()
             with self._in_stage("admitted"):
                 yield partial(self._answer, prepared, attempt, 0 if urgent else 1)
 
@@ -343,7 +349,10 @@ class Engine:
             default_edits,
         )
         check_limits(builder, limits, self.info)
-        engine_input = prepared.rendered or self._vllm.engine_input(prompt, key, builder.needs_tower)
+
+        def engine_input() -> Any:
+            return prepared.rendered or self._vllm.engine_input(prompt, key, builder.needs_tower)
+
         return _Attempt(prepared.request, builder, engine_input, prepared.lease, prepared.answer)
 
     def _check(
@@ -403,7 +412,7 @@ class Engine:
             earlier, attempt.lease.on_ranks = attempt.lease.on_ranks, True
             done = await self._vllm.complete(
                 request,
-                attempt.engine_input,
+                attempt.engine_input(),
                 builder.capture_plan,
                 builder.scores_output,
                 priority,

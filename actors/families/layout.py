@@ -35,9 +35,10 @@ def tiled(tiles: int, height: int, width: int, class_tokens: int = 0) -> np.ndar
     """Return `[rows, 3]` patch coordinates for equal tiles: class tokens first, then raster order."""
     cells = np.indices((height, width)).reshape(2, -1).T
     cells = np.concatenate([np.full((class_tokens, 2), NO_PATCH), cells])
-    return np.column_stack([np.repeat(np.arange(tiles), len(cells)), np.tile(cells, (tiles, 1))])
+    rows = np.column_stack([np.repeat(np.arange(tiles), len(cells)), np.tile(cells, (tiles, 1))])
+    return rows.astype(np.int32)  # They are most of what a preparer sends to the replica.
 
 
 def unplaced(count: int) -> np.ndarray:
     """Return `[count, 3]` coordinates for rows that have no known patch, such as newline tokens."""
-    return np.full((count, 3), NO_PATCH)
+    return np.full((count, 3), NO_PATCH, np.int32)

@@ -84,10 +84,11 @@ class PreparerPool:
         # The replica fetches a document, so that its pages can go to any preparers without another fetch.
         # These references keep the files open until the reply comes.
         documents = [await self._document(image) for image in request.images]
-        images = (
-            one.page(image) if one else image for one, image in zip(documents, request.images, strict=True)
-        )
-        request = replace(request, images=tuple(images))
+        if any(documents):
+            pairs = zip(documents, request.images, strict=True)
+            request = replace(
+                request, images=tuple(one.page(image) if one else image for one, image in pairs)
+            )
         # Prompts on the same image queue for the preparer that has cached its pixels.
         key = tuple(map(_image_key, request.images)) or object()
         if key not in self._busy:
