@@ -97,8 +97,18 @@ def deploy(
 
     Each stage of an engine's start is printed on `console`.
     """
+    handle = start_deploying(application, name, route_prefix)
+    wait_until_deployed(name, console)
+    return handle
+
+
+def start_deploying(application: Application, name: str, route_prefix: str | None = None) -> DeploymentHandle:
     target = serve.RunTarget(application, name=name, route_prefix=route_prefix)
     (handle,) = serve.run_many([target], wait_for_applications_running=False)
+    return handle
+
+
+def wait_until_deployed(name: str, console: TextIO | None) -> None:
     monitor, shown = StatusMonitor(name), {None}
     while not (now := monitor.poll()).deployed:
         if now.failure:
@@ -107,7 +117,6 @@ def deploy(
             shown.add(stage)
             print(f"  {stage}", file=console, flush=True)
         time.sleep(POLL_EVERY_S)
-    return handle
 
 
 def serve_forever(

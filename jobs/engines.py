@@ -6,14 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import Any
 
 from ray import serve
 from ray.exceptions import RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from vlmtap.deployments.app import deploy
+from vlmtap.deployments.app import start_deploying
 from vlmtap.deployments.ray_errors import REPLICA_LOST
 from vlmtap.deployments.status import ENGINE, POLL_EVERY_S, StatusMonitor, engine_handle, follow
 from vlmtap.errors import UnavailableError, UsageError, VlmtapError
@@ -92,12 +92,12 @@ def delete_leftovers(output: str) -> None:
 
 
 @contextmanager
-def own_engines(application: serve.Application, output: str, console: TextIO | None = None) -> Iterator[str]:
-    """Run `application` with no HTTP route for as long as the block lasts. Yields its name."""
+def own_engines(application: serve.Application, output: str) -> Iterator[str]:
+    """Run `application` with no HTTP route for as long as the block lasts. Yields its name as it starts."""
     app = _prefix(output) + secrets.token_hex(4)
     serve.start(proxy_location="Disabled")
     try:
-        deploy(application, app, console=console)
+        start_deploying(application, app)
         yield app
     except (KeyboardInterrupt, SystemExit):
         serve.delete(app, _blocking=False)

@@ -15,7 +15,7 @@ import ray
 from vlmtap.actors.planning.hardware import machine_has_gpus
 from vlmtap.actors.preloaded import CHECKPOINT_MODULE, import_modules
 from vlmtap.corpus import CorpusSource
-from vlmtap.deployments.app import build_engine
+from vlmtap.deployments.app import build_engine, wait_until_deployed
 from vlmtap.deployments.cluster import connect
 from vlmtap.deployments.cluster_state import activity_state
 from vlmtap.deployments.nodes import cluster_has_gpus, cluster_runs_bfloat16
@@ -97,7 +97,6 @@ def run_job(job: Job, console: TextIO, verbose: bool, log: str | None = None) ->
         to_redo = backlog.changed.count if job.settings.redo_changed else 0
         run = _EnginePhase(job, session, backlog, console)
         if rows := backlog.pending.count + to_redo:
-            say(describe_first_prompt(job, plan))
             with _engines(job, plan, rows, console) as app:
                 run.check_prepared_inputs(app, manifest.versions)
                 run.feed(app, info)
@@ -276,18 +275,22 @@ def _check_service(job: Job) -> EngineInfo:
 def _engines(job: Job, plan: "EnginePlan | None", rows: int, console: TextIO) -> Iterator[str]:
     say = partial(print, file=console, flush=True)
     if plan is None:
+        say(describe_first_prompt(job, plan))
         say(f"Sending {count_rows(rows)} to service {job.settings.service}")
         yield str(job.settings.service)
         return
     if len(cluster_nodes()) == 1:  # Another node may lack the compiler that this one has.
         plan = job.compiled_if_worthwhile(plan, rows)
-    application = build_engine(plan)
-    device = "GPU" if plan.gpu else "CPU"
-    dtype = plan.info.catalog.dtype
-    say(f"Loading {plan.settings.model} ({dtype}, {device}) for {count_rows(rows)}")
-    if plan.gpu and ray.available_resources().get("GPU", 0) < plan.ranks * plan.settings.replicas:
-        say("Waiting for GPUs that other work holds; `ray status` shows it")
-    with own_engines(application, job.output, console) as app:
+    device, dtype = "GPU" if plan.gpu else "CPU", plan.info.catalog.dtype
+    waits = plan.gpu and ray.available_resources().get("GPU", 0) < plan.ranks * plan.settings.replicas
+    with own_engines(build_engine(plan), job.output) as app:
+        say(
+            describe_first_prompt(job, plan)
+        )  # This takes seconds, in which the engines import their libraries.
+        say(f"Loading {plan.settings.model} ({dtype}, {device}) for {count_rows(rows)}")
+        if waits:
+            say("Waiting for GPUs that other work holds; `ray status` shows it")
+        wait_until_deployed(app, console)
         yield app
 
 

@@ -1,6 +1,4 @@
-import sys
-
-from vlmtap.cli import main
+from vlmtap.cli import run
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

@@ -35,7 +35,7 @@ OVERRIDDEN = {
     ),
     "vllm.v1.kv_cache_interface": ("KVCacheConfig.needs_kv_cache_zeroing",),
     "vllm.v1.engine.utils": ("get_mp_context",),
-    "vllm.renderers.base": ("BaseRenderer.start_mm_warmup_in_background",),
+    "vllm.renderers.base": ("BaseRenderer.start_mm_warmup_in_background", "maybe_make_thread_pool"),
     "vllm.distributed.utils": ("get_pp_indices",),
     "vllm.model_executor.layers.linear": (
         "MergedColumnParallelLinear.load_weights",

@@ -46,7 +46,7 @@ def launch(
     from vllm import AsyncEngineArgs
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
-    from vllm.renderers.base import BaseRenderer
+    from vllm.renderers import base as renderers
     from vllm.v1.engine import utils as engine_utils
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -68,12 +68,15 @@ def launch(
         | plan.settings.engine_args
         | _required(plan, family)
     )
-    context = SimpleNamespace(Process=partial(_CoreProcess, core))
+    context = SimpleNamespace(Process=partial(_CoreProcess, core, plan.ranks == 1))
+    make_pool = renderers.maybe_make_thread_pool
     with (
         # vLLM configures logging, which would close every handler of this process.
         replaced(logging, "shutdown", lambda handlers: None),
         # vLLM would warm up its own processor, which few models here use.
-        replaced(BaseRenderer, "start_mm_warmup_in_background", lambda renderer: None),
+        replaced(renderers.BaseRenderer, "start_mm_warmup_in_background", lambda renderer: None),
+        # vLLM would copy the tokenizer for each of its threads. Its pool also grows when it needs to.
+        replaced(renderers, "maybe_make_thread_pool", lambda tokenizer, copies: make_pool(tokenizer, 1)),
         nullcontext() if are_progress_bars_disabled() else disable_progress_bars(),
         replaced(engine_utils, "get_mp_context", lambda: context),
         # vLLM inspects a new architecture in a slow subprocess, only so that it can fork this one.
@@ -83,6 +86,8 @@ def launch(
         if plan.settings.engine_args.get("max_model_len", FIT_TO_MEMORY) == FIT_TO_MEMORY:
             # vLLM then lowers the context length to what its KV cache holds, where it would refuse to start.
             set_existing(config.model_config, "original_max_model_len", FIT_TO_MEMORY)
+        if plan.ranks == 1:  # The threads that this starts would make forking other ranks unsafe.
+            core.call(_load_processor, config)
         device, compiled = "GPU" if plan.gpu else "CPU", plan.load_scope.compiled_points is not None
         report(f"Loading {'and compiling ' * compiled}the model ({plan.info.catalog.dtype}, {device})")
         llm = AsyncLLM.from_vllm_config(config, disable_log_stats=args["disable_log_stats"])
@@ -92,16 +97,34 @@ def launch(
 class _CoreProcess:
     """Stands in for the process that vLLM would spawn, and runs the engine core in the preloaded one."""
 
-    def __init__(self, core: PreloadedProcess, target: Callable[..., None], name: str, kwargs: Any) -> None:
-        self._core, self._run = core, partial(target, **kwargs)
+    def __init__(
+        self, core: PreloadedProcess, alone: bool, target: Callable[..., None], name: str, kwargs: Any
+    ) -> None:
+        """`alone` says that the core holds the only rank."""
+        self._core, self._alone, self._run = core, alone, partial(target, **kwargs)
 
     def start(self) -> None:
         self._core.call(end_with_parent)  # vLLM would wait five minutes for a dead replica's handshake.
         self._core.call(self._run)
         self._core.finish()
 
+    def terminate(self) -> None:
+        """A core with no other ranks leaves nothing behind, so it need not take seconds to clean up."""
+        (self._core.process.kill if self._alone else self._core.process.terminate)()
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._core.process, name)
+
+
+def _load_processor(config: Any) -> None:
+    """Cache the processor that the core's scheduler will need, while the replica loads its own."""
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+    from vllm.multimodal.encoder_budget import MultiModalBudget
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    if config.model_config.supports_multimodal_inputs:
+        MultiModalBudget(config, MULTIMODAL_REGISTRY)
 
 
 def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> None:

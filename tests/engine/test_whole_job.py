@@ -28,7 +28,7 @@ from tests.engine.processes import starting_engines
 from tests.store.test_released import FORMAT_1
 from tests.tiny import build, picture
 from vlmtap.actors.planning.plan import plan_engine
-from vlmtap.deployments.app import build_engine
+from vlmtap.deployments.app import build_engine, wait_until_deployed
 from vlmtap.deployments.cluster import connect
 from vlmtap.jobs.engines import own_engines
 from vlmtap.types.settings import EngineSettings
@@ -214,6 +214,7 @@ def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_pat
     (output / "_vlmtap.json").write_text(json.dumps(manifest))
     plan = plan_engine(EngineSettings(model=SMOLVLM, **settings), taps + new_taps, False, gpu=False)
     with connect(new=True), own_engines(build_engine(plan), "all jobs") as app:
+        wait_until_deployed(app, None)
         job = {"service": app, "messages_column": "conversations", "prompt": manifest["settings"]["prompt"]}
         adding = vlmtap.extract(folder / "rows.jsonl", output, taps=new_taps, add_taps=True, **job)
         assert (adding.skipped, adding.stored, adding.failed) == (2, 2, 0)

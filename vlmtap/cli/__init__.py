@@ -1,6 +1,7 @@
 """The `vlmtap` command. A command's module imports Ray, torch and the like only when it runs."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -53,6 +54,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def run() -> NoReturn:
+    """The program's entry point."""
+    status = main()
+    gc.freeze()  # Python would take seconds to search torch's and transformers' objects for garbage.
+    sys.exit(status)
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
