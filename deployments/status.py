@@ -20,6 +20,8 @@ STAGE = "stage"
 """The key under which a starting replica notes what it is doing."""
 POLL_EVERY_S = 0.5
 
+_POLL_HEALTHY_EVERY_S = 2
+"""A poll takes 30 ms of a core, for which an engine on a CPU has to wait."""
 _RESTART_TRIES = 3
 """A restart may fail for a reason that passes, as when the dead engine still holds its GPU."""
 _POLLS_TO_GIVE_UP = 10
@@ -89,7 +91,7 @@ def follow(app: str, until: threading.Event, needs_every_replica: bool) -> None:
         if now.failure and str(now.failure) != last_warning:
             _log.warning("Trying again, because %s", now.failure)
         last, last_warning = now, str(now.failure or "")
-        until.wait(POLL_EVERY_S)
+        until.wait(_POLL_HEALTHY_EVERY_S if now.deployed else POLL_EVERY_S)
 
 
 def engine_handle(app: str) -> DeploymentHandle:

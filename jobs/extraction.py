@@ -284,9 +284,7 @@ def _engines(job: Job, plan: "EnginePlan | None", rows: int, console: TextIO) ->
     device, dtype = "GPU" if plan.gpu else "CPU", plan.info.catalog.dtype
     waits = plan.gpu and ray.available_resources().get("GPU", 0) < plan.ranks * plan.settings.replicas
     with own_engines(build_engine(plan), job.output) as app:
-        say(
-            describe_first_prompt(job, plan)
-        )  # This takes seconds, in which the engines import their libraries.
+        say(describe_first_prompt(job, plan))  # Meanwhile the engines import their libraries.
         say(f"Loading {plan.settings.model} ({dtype}, {device}) for {count_rows(rows)}")
         if waits:
             say("Waiting for GPUs that other work holds; `ray status` shows it")

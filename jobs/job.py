@@ -180,7 +180,7 @@ class Job:
     def compiled_if_worthwhile(self, plan: "EnginePlan", rows: int) -> "EnginePlan":
         """Returns a plan for a compiled engine if a CPU job is long enough to gain from it.
 
-        Compiling takes minutes on a CPU. It gains a third in bfloat16, and far less in float32.
+        Compiling takes minutes on a CPU. It gains a third in bfloat16, and nothing in float32.
         """
         args = plan.settings.engine_args
         repaid = rows >= _ROWS_THAT_REPAY_COMPILING and plan.info.catalog.dtype == "bfloat16"

@@ -38,6 +38,11 @@ def bypass_decoder(decoder: Any) -> None:
     decoder.forward = forward
 
 
+def bypass_output_head(model: Any, vocabulary: int) -> None:
+    """Give vLLM's sampler zeros, for an engine that cannot generate and so drops the token that it draws."""
+    model.compute_logits = lambda hidden: hidden.new_zeros(len(hidden), vocabulary)
+
+
 def stop_tower(blocks: nn.Module, count: int) -> None:
     """Replace the tower's blocks after the first `count` with layers that pass their input through."""
     for name, _ in list(blocks.named_children())[count:]:

@@ -83,6 +83,9 @@ class CaptureWorker(Worker):
             early_exit.stop_tower(model.get_submodule(family.tower_blocks.engine), load_scope.tower_stop)
         self._trim_last_block(decoder, family)
         self._install(model, decoder, family)
+        if load_scope.decoder_blocks < family.text_config.num_hidden_layers:
+            # Only now, since installing compares our output head with the model's.
+            early_exit.bypass_output_head(model, self.model_config.get_vocab_size())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         kv_cache_config.needs_kv_cache_zeroing = True  # As the scheduler has it.
