@@ -56,7 +56,8 @@ def model(request, tmp_path_factory):
         tensor_parallel=ranks,
         dtype="auto",
         gpu_paths=name in NEWER,  # Their towers then take several images at once.
-        engine_args={"max_num_batched_tokens": 96 if name in NEWER else 256},
+        # A short step cuts through images, and a longer one holds several of Gemma 4's.
+        engine_args={"max_num_batched_tokens": 96 if name in NEWER and name != "gemma4_moe" else 256},
     ) as running:
         running.name = name
         yield running
@@ -77,6 +78,9 @@ def test_matches_transformers(model):
         requests += [ask(taps, image, max_new_tokens=3) for image in IMAGES]
         requests += [ask(taps, *IMAGES[1:]), ask(["final:image:mean", "vision.0:patches/sample9"], IMAGES[1])]
         requests += [ask(taps, *IMAGES[1:], **tower_edits(model))]
+    if model.name.startswith("gemma4"):  # Its tower takes images with equally many patches as one batch.
+        wide, tall, other = picture(230, 70, seed=4), picture(70, 230, seed=5), picture(230, 70, seed=6)
+        requests += [ask([*taps, "vision.0.attention[sample9,each]:all"], wide, tall, IMAGES[0], other)]
     model.check(*requests)
     if isinstance(family := model.plan.load_family(), VisionFamily):
         check_tracing_and_feedback(model, family)
