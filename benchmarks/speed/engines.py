@@ -21,7 +21,8 @@ class Plain:
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
         if not torch.cuda.is_available():
             threads = max(len(os.sched_getaffinity(0)) // model.ranks, 1)
-            os.environ.update(OMP_NUM_THREADS=str(threads))
+            # The older vLLM that vllm-lens needs would otherwise leave a core unused.
+            os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS=str(threads))
             engine_args |= {"kv_cache_memory_bytes": 1 << 29, "block_size": 32, "max_num_seqs": 16}
             engine_args |= {"skip_mm_profiling": True, "async_scheduling": False}
         from vllm import LLM
