@@ -16,6 +16,7 @@ from vlmtap.io.s3 import client as s3_client
 from vlmtap.io.s3.client import S3Client
 from vlmtap.store import WriteSession, check_writable, open_location, open_store, read_shard_ids
 from vlmtap.store.backends import s3, s3_upload
+from vlmtap.store.format import lease
 from vlmtap.store.format.index import find_contents
 from vlmtap.store.write import writer as writer_module
 
@@ -279,6 +280,25 @@ def test_a_server_that_takes_20_seconds_over_every_answer_is_usable(s3_url, answ
     with WriteSession(s3_url, MANIFEST) as session:
         write_shard(session.target, ["a"])
     assert open_store(s3_url).ids() == ["a"] and "not released" not in caplog.text
+
+
+def test_a_lost_answer_does_not_let_the_lease_lapse(s3_url, monkeypatch, clock):
+    real, waits, again = HTTPConnection.getresponse, [], threading.Event()
+
+    def getresponse(connection):
+        if threading.current_thread().name == "vlmtap-lease":
+            waits.append(connection.timeout)
+            if len(waits) == 1:
+                clock.sleep(connection.timeout)
+                raise TimeoutError
+            again.set()
+        return real(connection)
+
+    monkeypatch.setattr(HTTPConnection, "getresponse", getresponse)
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.01)
+    with WriteSession(s3_url, MANIFEST):
+        assert again.wait(60)
+    assert waits[0] < lease.LAPSE_SECONDS / 2 and waits[1] == s3_client.ANSWER_SECONDS
 
 
 def test_a_slow_tls_handshake_is_outlasted(s3_url, intercept, clock):

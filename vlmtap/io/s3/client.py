@@ -23,6 +23,8 @@ from vlmtap.io.s3.identity import split_bucket
 LAPSE_SECONDS = 30.0
 ANSWER_SECONDS = 30.0
 """A server that has accepted the connection gets this long to answer, however short the retry time is."""
+_SINGLE_TRY_SECONDS = 5.0
+"""It gets only this long from a client with no retry time, whose caller can do without the answer."""
 
 # The answer to a HEAD has no body, so its code is its bare status.
 _REFUSED_CODES = {"400", "ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
@@ -83,6 +85,7 @@ class S3Client:
         self.bucket = bucket
         self._identity, self._bare_bucket = split_bucket(bucket)
         self._retry_seconds = retry_seconds
+        self._answer_seconds = ANSWER_SECONDS if retry_seconds else _SINGLE_TRY_SECONDS
 
     def with_short_retries(self) -> "S3Client":
         return S3Client(self.bucket, retry_seconds=0)
@@ -98,9 +101,9 @@ class S3Client:
             try:
                 answer = self._call_once(operation, arguments)
             except (exceptions.ClientError, exceptions.BotoCoreError, ValueError, RuntimeError) as error:
-                # A slow TLS handshake is reported like this too, but already after the connect timeout.
+                # A slow TLS handshake also raises this, after only the connect timeout, so keep retrying.
                 if isinstance(error, exceptions.ReadTimeoutError):
-                    deadline = max(deadline, started + ANSWER_SECONDS)
+                    deadline = max(deadline, started + self._answer_seconds)
                 if is_refusal(error):
                     fault: StoreError = RefusedError(f"{where}: {_cause(error)}; {self._credentials_fix()}")
                 else:
@@ -153,7 +156,7 @@ class S3Client:
         return True
 
     def _call_once(self, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        client = connect(self._identity, read_timeout=min(max(self._retry_seconds, ANSWER_SECONDS), 60))
+        client = connect(self._identity, read_timeout=min(max(self._retry_seconds, self._answer_seconds), 60))
         payer = {"RequestPayer": "requester"} if self._identity.requester_pays else {}
         answer = getattr(client, operation)(Bucket=self._bare_bucket, **payer, **arguments)
         if "Body" in answer:

@@ -139,16 +139,19 @@ class Lease:
         location.put(_file_of(token), json.dumps(asdict(claim)).encode(), replace=replace)
 
     def _keep_renewing(self) -> None:
+        # Waiting long for a lost answer would let the lease lapse, so only a second try has that patience.
+        location = single_try = open_location(self._location.url, retry_seconds=0)
         renewed = time.monotonic()
         while not self._stop.wait(RENEW_SECONDS):
             try:
                 with self._lock:
-                    if not is_held(self._with_short_retries, self.token):
+                    if not is_held(location, self.token):
                         self._fault = lease_lost(self._location.url)
                         return
-                    self._write(self._with_short_retries, self.token, replace=True)
-                renewed, self._fault = time.monotonic(), None
+                    self._write(location, self.token, replace=True)
+                renewed, location, self._fault = time.monotonic(), single_try, None
             except StoreError as error:
+                location = self._with_short_retries
                 logger.info("the lease was not renewed: %s", error)
                 if time.monotonic() - renewed > LONG_RETRY_SECONDS:
                     self._fault = error
