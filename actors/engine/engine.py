@@ -195,7 +195,7 @@ class Engine:
                     size = attempt.builder.feature_bytes + prepared.prompt.nbytes
                     await held.enter_async_context(self._budgets[urgent].hold(size))
             if not urgent:
-                await self._groups.join()
+                await self._groups.join(size)
             with self._in_stage("admitted"):
                 yield partial(self._answer, prepared, attempt, 0 if urgent else 1)
 

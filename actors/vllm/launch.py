@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -68,7 +68,8 @@ def launch(
         | plan.settings.engine_args
         | _required(plan, family)
     )
-    context = SimpleNamespace(Process=partial(_CoreProcess, core, plan.ranks == 1))
+    alone = plan.ranks == 1 and args["distributed_executor_backend"] == "uni"
+    context = SimpleNamespace(Process=partial(_CoreProcess, core, alone))
     make_pool = renderers.maybe_make_thread_pool
     with (
         # vLLM configures logging, which would close every handler of this process.
@@ -86,7 +87,7 @@ def launch(
         if plan.settings.engine_args.get("max_model_len", FIT_TO_MEMORY) == FIT_TO_MEMORY:
             # vLLM then lowers the context length to what its KV cache holds, where it would refuse to start.
             set_existing(config.model_config, "original_max_model_len", FIT_TO_MEMORY)
-        if plan.ranks == 1:  # The threads that this starts would make forking other ranks unsafe.
+        if alone:  # The threads that this starts would make forking a rank unsafe.
             core.call(_load_processor, config)
         device, compiled = "GPU" if plan.gpu else "CPU", plan.load_scope.compiled_points is not None
         report(f"Loading {'and compiling ' * compiled}the model ({plan.info.catalog.dtype}, {device})")
@@ -124,7 +125,8 @@ def _load_processor(config: Any) -> None:
 
     load_general_plugins()
     if config.model_config.supports_multimodal_inputs:
-        MultiModalBudget(config, MULTIMODAL_REGISTRY)
+        with suppress(Exception):  # The replica and the scheduler make this call too, and report its error.
+            MultiModalBudget(config, MULTIMODAL_REGISTRY)
 
 
 def _set_environment(plan: EnginePlan, spans_nodes: bool, engines_on_node: int) -> None:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, nullcontext
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -65,6 +66,9 @@ class CaptureWorker(Worker):
         with budgeting_free_memory() if shares_gpu else nullcontext():
             super().init_device()
         use_full_float32()
+        if self.parallel_config.world_size == 1 and self.distributed_init_method.startswith("file://"):
+            # A single rank ends by being killed, and has no more use for the file through which ranks meet.
+            Path(self.distributed_init_method.removeprefix("file://")).unlink(missing_ok=True)
 
     def load_model(self, **kwargs: Any) -> None:
         family, load_scope = find_family(self.model_config.hf_config), self._load_scope

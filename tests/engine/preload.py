@@ -27,5 +27,18 @@ def spoil_kv_cache(worker):
             layer.kv_cache[1:] = torch.nan
 
 
-for method in (break_buffer, fail_next_step, spoil_kv_cache):
+def shortcuts(worker):
+    """The savings that change no result, so that no comparison would miss them."""
+    from vllm import ir
+
+    model = worker.model_runner.get_model()
+    forwards = [vars(module).get("forward") for module in model.modules()]
+    return {
+        "norm": ir.ops.rms_norm.get_priority()[0],
+        "activations": any(getattr(one, "__module__", "").endswith("cpu.layers") for one in forwards),
+        "no logits": "compute_logits" in vars(model),
+    }
+
+
+for method in (break_buffer, fail_next_step, spoil_kv_cache, shortcuts):
     setattr(CaptureWorker, method.__name__, method)

@@ -1,9 +1,12 @@
-"""The CPU's norms, rotary embedding and activations, against vLLM's and PyTorch's own in float64."""
+"""The CPU's norms, rotary embedding and activations, against vLLM's and PyTorch's own."""
 
 import pytest
 import torch
 
-pytestmark = [pytest.mark.engine, pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])]
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16]),
+]
 
 
 def assert_same(function, reference, *args):
@@ -69,7 +72,7 @@ def test_activations(dtype, monkeypatch):
     monkeypatch.setattr(layers, "_CACHED_VALUES", 7)
     torch.manual_seed(0)
     rows, functional = (3 * torch.randn(10, 3, 5)).to(dtype).permute(1, 2, 0), torch.nn.functional
-    rows[0, 0, :4] = torch.tensor([-1e15, 1e15, -30, 30])
+    rows[0, 0, :4] = torch.tensor([-30, 30, *(sign * torch.finfo(dtype).max ** 0.4 for sign in (-1, 1))])
     assert_same(layers.tanh_gelu, lambda x: functional.gelu(x, approximate="tanh"), rows)
     assert_same(layers.quick_gelu, lambda x: x * (1.702 * x).sigmoid(), rows)
     assert_same(layers.silu_and_mul, lambda x: functional.silu(x[..., :5]) * x[..., 5:], rows)

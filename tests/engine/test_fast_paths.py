@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engine import questions, tap_language
-from tests.engine.harness import ask, running_engine
+from tests.engine.harness import ON_GPU, ask, running_engine
 from tests.tiny import build, picture
 from vlmtap.errors import BadRequestError
 
@@ -108,6 +108,12 @@ def test_an_engine_cut_short(family, taps, refused, layout, tmp_path):
         loaded = sum(rank["decoder_blocks"] for rank in running.stats()["ranks"])
         ranks = layout.get("tensor_parallel", 1)
         assert loaded == ranks * max(running.plan.load_scope.decoder_blocks, 1) < ranks * 4
+        if not ON_GPU and running.plan.load_scope.compiled_points is None:
+            assert running.on_ranks("shortcuts")[0] == {
+                "norm": "vlmtap_cpu",
+                "activations": True,
+                "no logits": True,
+            }
 
 
 @pytest.mark.full

@@ -10,6 +10,7 @@ from importlib import import_module
 from types import FrameType
 from typing import NoReturn
 
+from vlmtap.actors.warnings_filter import silence_harmless_warnings
 from vlmtap.errors import UsageError, VlmtapError
 
 _COMMANDS = {
@@ -58,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run() -> NoReturn:
     """The program's entry point."""
+    silence_harmless_warnings()
     status = main()
     gc.freeze()  # Python would take seconds to search torch's and transformers' objects for garbage.
     sys.exit(status)

@@ -29,7 +29,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, variance_size: in
 def fused_add_rms_norm(
     x: Tensor, x_residual: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    summed = (x + x_residual).to(x.dtype)
+    summed = (x + x_residual).to(x.dtype)  # Rounded before the norm, as in transformers.
     return _normalised(summed, weight, epsilon, variance_size), summed
 
 
