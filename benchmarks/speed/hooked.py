@@ -65,8 +65,6 @@ class Hooked:
 
     def _modules(self, workload: Workload) -> list[Any]:
         decoder, children = self._network.get_decoder(), dict(self._network.model.named_children())
-        if workload.point == "projector" and "visual" in children:
-            return [children["visual"].merger]
         if workload.point == "projector":
             return [children.get("connector") or children["multi_modal_projector"]]
         if workload.point == "final":

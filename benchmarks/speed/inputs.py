@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from benchmarks.speed.workloads import Model
-from tests.tiny import FAMILIES, randomise
+from tests.tiny import randomise
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PHOTOS = Path(__file__).parents[2] / "examples" / "photos"
@@ -50,23 +50,6 @@ def llava(dtype: str, ranks: int, folder: Path) -> Model:
         chat_template=_TEMPLATE,
     ).save_pretrained(folder)
     return Model("LLaVA, random", str(folder), dtype, ranks, decoder.num_hidden_layers, {})
-
-
-def qwen3_vl(folder: Path) -> Model:
-    """Random weights in the shape of Qwen3-VL-2B, drawn on the GPU."""
-    decoder = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
-    decoder |= {"num_attention_heads": 16, "num_key_value_heads": 8, "max_position_embeddings": 262144}
-    config, processor = FAMILIES["qwen3_vl"](decoder, {"tie_word_embeddings": True})
-    config.text_config.vocab_size, tower = 151936, config.vision_config
-    tower.depth, tower.hidden_size, tower.intermediate_size, tower.num_heads = 24, 1024, 4096, 16
-    tower.num_position_embeddings, tower.deepstack_visual_indexes = 2304, [5, 11, 17]
-    sizes = {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}
-    processor.image_processor = hf.Qwen2VLImageProcessor(patch_size=tower.patch_size, size=sizes)
-    with torch.device("cuda"):
-        model = hf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
-    return Model("Qwen3-VL-2B, random", str(folder), "bfloat16", 1, decoder["num_hidden_layers"], {})
 
 
 def _restore_tower_names(file: Path) -> None:
