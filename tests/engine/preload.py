@@ -36,6 +36,7 @@ def shortcuts(worker):
     return {
         "norm": ir.ops.rms_norm.get_priority()[0],
         "activations": any(getattr(one, "__module__", "").endswith("cpu.layers") for one in forwards),
+        "packed": any(weight.is_mkldnn for weight in model.parameters()),
         "no logits": "compute_logits" in vars(model),
     }
 

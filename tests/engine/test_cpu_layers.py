@@ -1,4 +1,4 @@
-"""The CPU's norms, rotary embedding and activations, against vLLM's and PyTorch's own."""
+"""The CPU's linear layers, norms, rotary embedding and activations, against vLLM's and PyTorch's own."""
 
 import pytest
 import torch
@@ -64,6 +64,29 @@ def test_rotary_embedding(dtype, is_neox, rotated):
         chosen = op.dispatch(*args)
     assert (chosen.provider == layers.PROVIDER) == (is_neox and rotated == 8)
     assert_same(chosen.impl_fn, op.impls["native"].impl_fn, *args)
+
+
+@pytest.mark.parametrize("shape", [(0, 16), (1, 16), (300, 16), (2, 5, 16)])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("is_head", [False, True])
+def test_linear_layers(dtype, is_head, has_bias, shape):
+    from vllm.model_executor.layers.linear import LinearBase
+
+    from vlmtap.actors.vllm.cpu import linear
+
+    torch.manual_seed(0)
+    layer = object.__new__(torch.nn.Module if is_head else LinearBase)
+    torch.nn.Module.__init__(layer)
+    weight, bias = (torch.randn(24, 16) / 4).to(dtype), torch.randn(24).to(dtype) if has_bias else None
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    rows = torch.randn(*shape[:-1], 32).to(dtype)[..., :16]
+    for _ in range(2):
+        assert_same(
+            lambda rows, _, bias: linear.packing_linear(layer, rows, layer.weight, bias),
+            torch.nn.functional.linear,
+            *(rows, weight, bias),
+        )
+    assert layer.weight.is_mkldnn == (linear._DTYPES[dtype] and not is_head)
 
 
 def test_activations(dtype, monkeypatch):

@@ -112,6 +112,7 @@ def test_an_engine_cut_short(family, taps, refused, layout, tmp_path):
             assert running.on_ranks("shortcuts")[0] == {
                 "norm": "vlmtap_cpu",
                 "activations": True,
+                "packed": True,
                 "no logits": True,
             }
 

@@ -127,6 +127,17 @@ def _cached_as_they_are(layer: Any, key: torch.Tensor | None, cache: torch.Tenso
     return key is not None and key.dtype == cache.dtype and layer.kv_sharing_target_layer_name is None
 
 
+def _scores(queries: torch.Tensor, rows: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """Multiply float32 queries by the `rows` that `keys`, `[requests, KV heads, tokens]`, names.
+
+    One request's keys at a time stay in the processor's cache between the copy and their use.
+    """
+    scores = []
+    for heads, own in zip(queries.unflatten(1, (keys.shape[1], -1)), keys, strict=True):
+        scores.append(heads @ rows.index_select(0, own.flatten()).unflatten(0, own.shape).float().mT)
+    return torch.stack(scores)
+
+
 class TorchAttention(AttentionImpl):
     def __init__(
         self,
@@ -194,20 +205,24 @@ class TorchAttention(AttentionImpl):
         return output
 
     def _reads_in_place(self, cache: torch.Tensor, queries: torch.Tensor, results: torch.Tensor) -> bool:
-        """PyTorch's sparse product takes only float32."""
         plain = not self.logits_soft_cap and queries.shape == results.shape and cache.is_contiguous()
-        return plain and queries.dtype == cache.dtype == torch.float32
+        return plain and queries.dtype == cache.dtype
 
     def _attend_in_place(
         self, queries: torch.Tensor, cache: torch.Tensor, group: RequestGroup, mask: torch.Tensor | None
     ) -> torch.Tensor:
-        """Attend with one query a request, and read each key and value where it lies in the cache."""
+        """Attend with one query a request, and read each value where it lies in the cache."""
         rows, (pattern, values) = cache.view(-1, self.head_size), group.cache_rows(cache, self.num_heads)
-        scores = torch.sparse.sampled_addmm(pattern, queries.flatten(0, 1), rows.T, beta=0, alpha=self.scale)
-        scores = scores.values().view(len(queries), self.num_heads, -1)
+        scaled = queries.float() * self.scale
+        if rows.dtype == torch.float32:  # The sparse product takes no other.
+            scores = torch.sparse.sampled_addmm(pattern, scaled.flatten(0, 1), rows.T, beta=0).values()
+        else:
+            keys = values.unflatten(0, (len(queries), self.num_kv_heads, -1))[:, :, 0] - 1
+            scores = _scores(scaled, rows, keys)
+        scores = scores.view(len(queries), self.num_heads, -1)
         if mask is not None:
             scores = scores.masked_fill(~mask[:, 0], -torch.inf)
-        weights = scores.softmax(-1).flatten(0, 1)
+        weights = scores.softmax(-1).flatten(0, 1).to(rows.dtype)
         return embedding_bag(values, rows, mode="sum", per_sample_weights=weights).view_as(queries)
 
     def _attend_gathered(

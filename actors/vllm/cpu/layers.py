@@ -37,7 +37,8 @@ def _normalised(x: Tensor, weight: Tensor | None, epsilon: float, variance_size:
     rows = x.float()
     measured = rows if variance_size is None else rows[..., :variance_size]
     lengths = torch.linalg.vector_norm(measured, dim=-1, keepdim=True)
-    rows = rows * lengths.square_().div_(measured.shape[-1]).add_(epsilon).rsqrt_()
+    scales = lengths.square_().div_(measured.shape[-1]).add_(epsilon).rsqrt_()
+    rows = rows * scales if rows is x else rows.mul_(scales)
     return (rows if weight is None else rows.to(weight.dtype).mul_(weight)).to(x.dtype)
 
 
@@ -76,12 +77,13 @@ def quick_gelu(x: Tensor) -> Tensor:
 
 def tanh_gelu(x: Tensor) -> Tensor:
     """GELU's tanh form, written with a sigmoid, which PyTorch computes faster than its own kernel's tanh."""
-    if x.dtype != torch.float32:  # Each step would round.
-        return torch.nn.functional.gelu(x, approximate="tanh")
-    result, linear = x.new_empty(x.shape), x.new_tensor(_GELU_LINEAR)
+    result, linear = x.new_empty(x.shape), x.new_tensor(_GELU_LINEAR, dtype=torch.float32)
     size = _CACHED_VALUES * torch.get_num_threads()
     for part, out in zip(x.flatten().split(size), result.flatten().split(size), strict=True):
-        torch.addcmul(linear, part, part, value=_GELU_CUBIC, out=out).mul_(part).sigmoid_().mul_(part)
+        # In a narrower dtype, each step would round.
+        exact, work = part.float(), out if out.dtype == torch.float32 else None
+        work = torch.addcmul(linear, exact, exact, value=_GELU_CUBIC, out=work)
+        out.copy_(work.mul_(exact).sigmoid_().mul_(exact))
     return result
 
 

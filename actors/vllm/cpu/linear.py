@@ -1,24 +1,42 @@
-"""The matrix product of vLLM's linear layers, on a CPU."""
+"""The matrix product of vLLM's linear layers, on a CPU.
+
+It uses oneDNN, because MKL, which PyTorch picks for float32, is slow on few rows and on AMD's cores.
+"""
 
 import torch
+from torch import Tensor
+from vllm.model_executor.layers.linear import LinearBase
 
-_VERY_FEW_ROWS, _FEW_ROWS = range(2, 5), range(2, 129)
-_PANEL = 64
+_USUAL_ROWS = 256
+_DTYPES = {
+    torch.float32: True,
+    torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+}
+"""Whether oneDNN multiplies each on this processor."""
 
 
-def linear(
-    layer: torch.nn.Module, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`rows @ weight.T + bias`.
+def linear(layer: torch.nn.Module, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias`."""
+    if torch.compiler.is_compiling() or not _suits_onednn(rows, weight):
+        return torch.nn.functional.linear(rows, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
 
-    For the few float32 rows of a decode step, MKL would take longer to repack the weights than to multiply.
-    It does not repack narrow panels of them, and oneDNN repacks faster.
+
+def packing_linear(
+    layer: torch.nn.Module, rows: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`linear` for an eager engine. It leaves the weight in oneDNN's layout, which saves a copy a call.
+
+    Nothing else can read that layout, so only weights that come here are packed, and never the output head's.
     """
-    if not torch.compiler.is_compiling() and rows.dtype == weight.dtype == torch.float32 and rows.ndim == 2:
-        count = rows.shape[0]
-        if count in _VERY_FEW_ROWS and bias is None and weight.shape[0] % _PANEL == 0:
-            panels = weight.unflatten(0, (-1, _PANEL)).mT
-            return torch.bmm(rows.expand(len(panels), -1, -1), panels).transpose(0, 1).flatten(1)
-        if count in _FEW_ROWS:
-            return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(rows, weight, bias)
+    if not weight.is_mkldnn and isinstance(layer, LinearBase) and _suits_onednn(rows, weight):
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        layer.weight = weight = torch.nn.Parameter(packed, requires_grad=False)
+    return linear(layer, rows, weight, bias)
+
+
+def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
+    # On a slice of a weight's columns, oneDNN falls back to a kernel that is 200 times as slow.
+    dense = weight.is_mkldnn or weight.is_contiguous()
+    return dense and rows.dtype == weight.dtype and _DTYPES.get(weight.dtype, False)

@@ -21,7 +21,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vlmtap.actors.vllm.cpu import heap
 from vlmtap.actors.vllm.cpu.experts import TorchExperts
 from vlmtap.actors.vllm.cpu.layers import replace_activations
-from vlmtap.actors.vllm.cpu.linear import linear
+from vlmtap.actors.vllm.cpu.linear import linear, packing_linear
 from vlmtap.actors.vllm.cpu.linear_attention import TorchGatedDeltaNet
 from vlmtap.patching import set_existing
 
@@ -65,7 +65,8 @@ class CpuWorker(Worker):
         )
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
-        set_existing(layer_utils, "default_unquantized_gemm", linear)
+        gemm = packing_linear if self.model_config.enforce_eager else linear
+        set_existing(layer_utils, "default_unquantized_gemm", gemm)
         heap.install()
 
     def determine_available_memory(self) -> int:
