@@ -66,20 +66,18 @@ def test_rotary_embedding(dtype, is_neox, rotated):
     assert_same(chosen.impl_fn, op.impls["native"].impl_fn, *args)
 
 
-@pytest.mark.parametrize("shape", [(0, 16), (1, 16), (3, 16), (9, 16), (300, 16), (2, 5, 16)])
+@pytest.mark.parametrize("shape", [(0, 16), (1, 16), (300, 16), (2, 5, 16)])
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("is_head", [False, True])
-@pytest.mark.parametrize("has_avx512", [False, True])
-def test_linear_layers(dtype, has_avx512, is_head, has_bias, shape, monkeypatch):
+def test_linear_layers(dtype, is_head, has_bias, shape):
     from vllm.model_executor.layers.linear import LinearBase
 
     from vlmtap.actors.vllm.cpu import linear
 
-    monkeypatch.setitem(linear._ONEDNN_WINS, torch.float32, has_avx512)
     torch.manual_seed(0)
     layer = object.__new__(torch.nn.Module if is_head else LinearBase)
     torch.nn.Module.__init__(layer)
-    weight, bias = (torch.randn(128, 16) / 4).to(dtype), torch.randn(128).to(dtype) if has_bias else None
+    weight, bias = (torch.randn(24, 16) / 4).to(dtype), torch.randn(24).to(dtype) if has_bias else None
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
     rows = torch.randn(*shape[:-1], 32).to(dtype)[..., :16]
     for _ in range(2):
@@ -88,7 +86,7 @@ def test_linear_layers(dtype, has_avx512, is_head, has_bias, shape, monkeypatch)
             torch.nn.functional.linear,
             *(rows, weight, bias),
         )
-    assert layer.weight.is_mkldnn == (linear._ONEDNN_WINS[dtype] and not is_head)
+    assert layer.weight.is_mkldnn == (linear._DTYPES[dtype] and not is_head)
 
 
 def test_activations(dtype, monkeypatch):

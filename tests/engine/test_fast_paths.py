@@ -1,7 +1,6 @@
 """Engines that are compiled or cut short give the same rows."""
 
 import pytest
-import torch
 
 from tests.engine import questions, tap_language
 from tests.engine.harness import ON_GPU, ask, running_engine
@@ -113,7 +112,7 @@ def test_an_engine_cut_short(family, taps, refused, layout, tmp_path):
             assert running.on_ranks("shortcuts")[0] == {
                 "norm": "vlmtap_cpu",
                 "activations": True,
-                "packed": torch.backends.cpu.get_cpu_capability() == "AVX512",
+                "packed": True,
                 "no logits": True,
             }
 
