@@ -85,7 +85,7 @@ class Contender:
                 return answer
         self.stop()
         causes = re.findall(r"\b\w+(?:Error|Exception): .+", self._log.read_text())
-        raise ContenderError(causes[0][:200] if causes else "its process died")
+        raise ContenderError(causes[0][:200] if causes else f"its process died; see {self._log}")
 
     @contextmanager
     def _awake(self) -> Iterator[None]:
