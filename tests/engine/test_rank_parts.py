@@ -109,7 +109,7 @@ def test_keys_are_read_through_a_backend_of_two_kernels():
 
 @pytest.mark.parametrize(("shares_gpu", "budget"), [(True, 9 << 30), (False, None)])
 def test_a_worker_starts_on_a_card_that_a_notebook_uses_and_switches_tf32_off(
-    shares_gpu, budget, monkeypatch
+    shares_gpu, budget, monkeypatch, tmp_path
 ):
     from vllm.config import CacheConfig
     from vllm.v1.worker import gpu_worker
@@ -126,8 +126,12 @@ def test_a_worker_starts_on_a_card_that_a_notebook_uses_and_switches_tf32_off(
     worker = object.__new__(CaptureWorker)
     worker.budget = None
     worker.vllm_config = SimpleNamespace(additional_config={MOST_KV_BYTES: 1} if shares_gpu else {})
+    (rendezvous := tmp_path / "ranks").touch()
+    worker.parallel_config = SimpleNamespace(world_size=1)
+    worker.distributed_init_method = rendezvous.as_uri()
     worker.init_device()
     assert (worker.budget, torch.backends.cudnn.allow_tf32) == (budget, False)
+    assert not rendezvous.exists()
 
 
 @pytest.mark.parametrize(
