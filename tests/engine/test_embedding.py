@@ -57,6 +57,7 @@ def test_sentence_transformers(family, pooling, ranks, tmp_path):
             model.extract(ask(["final+logits"]))
 
 
+@pytest.mark.full
 def test_colqwen2_through_a_job_and_a_search(tmp_path):
     checkpoint, theirs, processor = colqwen2(tmp_path)
     (tmp_path / "pages").mkdir()

@@ -238,6 +238,7 @@ def test_inside_a_ray_actor(model):
     assert_same(record, expected(model, ask(TAPS, CAT)))
 
 
+@pytest.mark.full
 def test_the_example_notebook():
     notebook = nbformat.read(ROOT / "examples" / "first_look.ipynb", 4)
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": ROOT / "examples"}}).execute()
