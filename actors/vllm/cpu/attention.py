@@ -217,8 +217,8 @@ class TorchAttention(AttentionImpl):
         if rows.dtype == torch.float32:  # The sparse product takes no other.
             scores = torch.sparse.sampled_addmm(pattern, scaled.flatten(0, 1), rows.T, beta=0).values()
         else:
-            keys = values.unflatten(0, (len(queries), self.num_kv_heads, -1))[:, :, 0] - 1
-            scores = _scores(scaled, rows, keys)
+            keys = pattern.col_indices().view(len(queries), self.num_kv_heads, -1, values.shape[1])
+            scores = _scores(scaled, rows, keys[:, :, 0])
         scores = scores.view(len(queries), self.num_heads, -1)
         if mask is not None:
             scores = scores.masked_fill(~mask[:, 0], -torch.inf)

@@ -1,6 +1,6 @@
 """The matrix product of vLLM's linear layers, on a CPU.
 
-It uses oneDNN, because MKL, which PyTorch picks for float32, is slow on few rows and on AMD's cores.
+It uses oneDNN, because MKL, PyTorch's pick for float32, is slow on few rows and on AMD's AVX-512 cores.
 """
 
 import torch
