@@ -4,10 +4,12 @@ The whole-job tests start theirs as users do.
 """
 
 import os
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing import context, forkserver
 from unittest import mock
+
+import psutil
 
 from tests.engine import like_gpu
 from vlmtap.actors import preloaded
@@ -31,6 +33,15 @@ def _start(gpu_paths, connection):
     process = context.ForkServerProcess(target=_run_calls, args=(gpu_paths, connection), name="EngineCore")
     process.start()
     return process
+
+
+def shared_memory(processes):
+    """The files in /dev/shm that they have mapped, including those that have lost their name."""
+    paths = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            paths |= {area.path for area in process.memory_maps()}
+    return {path for path in paths if path.startswith("/dev/shm/")}
 
 
 @contextmanager

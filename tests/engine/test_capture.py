@@ -1,14 +1,17 @@
 """Every point and selection, under everything the engine does, on tiny LLaVA."""
 
 import asyncio
+import os
 import time
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 
 from tests.engine import questions, tap_language
 from tests.engine.harness import TOLERANCE, ask, assert_same, running_engine
+from tests.engine.processes import shared_memory
 from tests.engine.questions import write_heads
 from tests.tiny import build, picture
 from vlmtap.errors import BadRequestError, CaptureError, TooLargeError
@@ -86,6 +89,12 @@ def test_every_point(llava):
     assert count(llava, "shared_steps")
     assert record.features["vision_3_all"].shape[0] == 577  # The block past the feature layer.
     assert (record.features["layer_3_all"] - record.features["final_all"]).abs().max() > 0.1
+
+
+def test_a_kill_would_leave_no_shared_memory(llava):
+    files = shared_memory(psutil.Process().children(recursive=True))
+    assert files or llava.plan.ranks == 1
+    assert not list(filter(os.path.exists, files))
 
 
 def test_the_last_block_runs_only_for_the_wanted_rows(llava):

@@ -19,6 +19,7 @@ import torch
 import vlmtap
 from tests import seaweed
 from tests.engine.harness import TOLERANCE
+from tests.engine.processes import shared_memory
 from tests.tiny import build, picture
 from vlmtap.deployments.cluster import connect
 
@@ -143,9 +144,11 @@ def test_kills_and_an_s3_outage(victims, ranks, s3, start, undisturbed):
         wait_for_progress(name, driver)
         engine = running("core") + running("rank")
         assert len(engine) == (1 if ranks == 1 else 1 + ranks)
+        files = shared_memory(engine)
         running(victim)[-1].kill()
         if victim not in ("preparer", "data worker"):
             assert_gone(engine)
+            assert not list(filter(os.path.exists, files))
 
     wait_for_progress(name, driver)
     s3.send_signal(signal.SIGSTOP)

@@ -49,8 +49,10 @@ def register() -> None:
     from vllm.model_executor.layers.activation import _ACTIVATION_REGISTRY
 
     from vlmtap.actors.vllm.error_relay import relay_fatal_errors
+    from vlmtap.actors.vllm.message_queues import unlink_queues_when_ready
 
     relay_fatal_errors()
+    unlink_queues_when_ready()
     # By name, so that a process which never loads a model does not import it.
     for architecture, module in _MODELS.items():
         ModelRegistry.register_model(architecture, f"{module}:{architecture}")
