@@ -91,6 +91,7 @@ def test_sigterm_is_the_good_end_of_a_running_service(command):
     assert command.ending() == (0, "Stopped", [])
 
 
+@pytest.mark.full
 def test_a_service_that_cannot_restart_exits_with_the_cause(command, tmp_path):
     command.start("serve")
     command.wait_until(lambda: "Serving at" in command.output())

@@ -17,6 +17,7 @@ ONE_TILE = {"do_image_splitting": False}
 CAT = "examples/photos/cat.jpg"
 
 
+@pytest.mark.full
 def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_block("docs/tutorial.md", "ImageDraw")

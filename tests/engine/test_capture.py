@@ -24,7 +24,7 @@ LAYOUTS = [
     pytest.param({"preparers": 2}, id="one-rank"),
     pytest.param({"tensor_parallel": 2}, id="two-ranks"),
     pytest.param({"pipeline_parallel": 2}, id="two-stages"),
-    pytest.param({"overlap": True}, id="async-one-rank"),
+    pytest.param({"overlap": True}, id="async-one-rank", marks=pytest.mark.full),
     pytest.param({"overlap": True, "tensor_parallel": 2, "kv_heads": 1}, id="async-two-ranks-one-kv"),
     pytest.param({"overlap": True, "pipeline_parallel": 2}, id="async-two-stages", marks=pytest.mark.full),
     pytest.param(

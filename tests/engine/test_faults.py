@@ -23,7 +23,7 @@ from tests.engine.processes import shared_memory
 from tests.tiny import build, picture
 from vlmtap.deployments.cluster import connect
 
-pytestmark = [pytest.mark.engine, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.engine, pytest.mark.full, pytest.mark.timeout(1800)]
 
 IMAGES = 400
 TITLES = {
@@ -132,9 +132,7 @@ def assert_complete(name, undisturbed):
     ("victims", "ranks"),
     [
         pytest.param(["preparer", "core", "data worker"], 1, id="short"),
-        pytest.param(
-            ["preparer", "rank", "core", "replica", "data worker"], 2, id="long", marks=pytest.mark.full
-        ),
+        pytest.param(["preparer", "rank", "core", "replica", "data worker"], 2, id="long"),
     ],
 )
 def test_kills_and_an_s3_outage(victims, ranks, s3, start, undisturbed):
@@ -164,7 +162,6 @@ def test_kills_and_an_s3_outage(victims, ranks, s3, start, undisturbed):
     assert_gone(engine + running("core") + running("rank"))
 
 
-@pytest.mark.full
 def test_adding_a_tap_goes_on_after_a_kill(start, undisturbed):
     assert start("added", taps=["final"], batches=()).wait() == 3
     job, taps = ("added", "--add-taps"), ["layer.0.mlp_act:image/sample4"]
@@ -192,7 +189,6 @@ def worker_node():
                 process.kill()
 
 
-@pytest.mark.full
 def test_losing_one_of_two_nodes(start, undisturbed):
     with worker_node() as node:
         driver = start("nodes", "--replicas", "2")

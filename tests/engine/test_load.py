@@ -148,6 +148,7 @@ def test_rows_from_before_the_source_failed_are_delivered(engine):
         next(records)
 
 
+@pytest.mark.full
 def test_map_keeps_the_batch_full_and_holds_a_bounded_number_of_rows(engine):
     inner, read, alive = engine._thread, itertools.count(1), weakref.WeakSet()
     pulled, batch = 0, inner.engine.info.batch_size

@@ -16,7 +16,7 @@ from tests.tiny import build, picture
 from tests.tiny.scorers import qwen3_vl_reranker, qwen3_vl_score
 from vlmtap.deployments.cluster import connect
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.full]
 
 TAPS = ["last=final:last", "mean=layer.1:all:mean", "small=layer.1:image+l2+merge2+int8"]
 
@@ -60,7 +60,6 @@ def test_a_stored_image_finds_itself(folder):
     assert PIL.Image.open(folder / "sheet.png").width > 5 * 192
 
 
-@pytest.mark.full
 def test_a_text_is_embedded_as_transformers_would(folder):
     store = vlmtap.open(folder / "store")
     model = store.settings["model"]
@@ -71,7 +70,6 @@ def test_a_text_is_embedded_as_transformers_would(folder):
     assert search(folder, "--text", "What is this?", "--column", "mean") == cosines(store, "mean", query)
 
 
-@pytest.mark.full
 def test_compact_hits_are_reranked_and_drawn(folder):
     reranker = qwen3_vl_reranker(folder)
     queries = ["--image", "photos/1.png", "--image", "photos/2.png", "--text", "Why?"]

@@ -187,6 +187,7 @@ def assert_stored(record, store):
         assert (rows - stored).abs().max() <= TOLERANCE * max(stored.abs().max(), 1)
 
 
+@pytest.mark.full
 def test_a_format_1_store_gains_taps_and_resumes_and_load_gives_its_rows(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "corpus")
     for name in ("cat.jpg", "coffee.jpg"):

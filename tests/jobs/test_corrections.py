@@ -43,7 +43,7 @@ def engine(s3_server):
         serve.shutdown()
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=[pytest.param("folder", marks=pytest.mark.full), "s3"])
 def output(request, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
     monkeypatch.setattr(lease, "LAPSE_SECONDS", 0.6)

@@ -351,6 +351,7 @@ def test_a_job_deletes_its_engines_and_a_killed_job_s(own_engine, tmp_path, monk
     assert str(vlmtap.extract(folder, output, model="mock")).startswith("Nothing to do: 2 rows")
 
 
+@pytest.mark.full
 def test_a_job_scales_up_to_max_replicas(own_engine, tmp_path, monkeypatch):
     options = scaling(EngineSettings(model="mock", max_replicas=2), None)
     own_engine.info = replace(INFO, replicas=2)

@@ -77,6 +77,7 @@ def test_a_failed_start_keeps_its_class_and_its_whole_text(starts, tmp_path, fat
     assert len(list(tmp_path.glob("start-*"))) == 1
 
 
+@pytest.mark.full
 def test_one_replica_that_cannot_start_ends_the_job(starts, tmp_path):
     starts("runs", RuntimeError("its GPU is taken"), replicas=2)
     with pytest.raises(VlmtapError, match=r"^the engine did not start: its GPU is taken$"):
