@@ -14,6 +14,7 @@ def silence_harmless_warnings() -> None:
     for logger in _HARMLESS:
         logging.getLogger(logger).addFilter(_matters)
     warnings.filterwarnings("ignore", "`torch.distributed.reduce_op` is deprecated", module="vllm")
+    warnings.filterwarnings("ignore", "`torch.distributed.all_gather_into_tensor` is", module="torch")
     warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module="vlmtap")
 
 

@@ -16,6 +16,7 @@ from vlmtap.actors.planning.context_length import FIT_TO_MEMORY
 from vlmtap.actors.planning.hardware import usable_cores
 from vlmtap.actors.planning.plan import EnginePlan
 from vlmtap.actors.preloaded import PreloadedProcess, end_with_parent, import_modules
+from vlmtap.actors.resource_tracker import use_detached_tracker
 from vlmtap.actors.vllm import cpu, models
 from vlmtap.actors.vllm.memory import needed_kv_bytes
 from vlmtap.actors.vllm.request_metadata import HEADS, KEY, MOST_KV_BYTES, OWNER_VARIABLE
@@ -89,6 +90,8 @@ def launch(
             set_existing(config.model_config, "original_max_model_len", FIT_TO_MEMORY)
         if alone:  # The threads that this starts would make forking a rank unsafe.
             core.call(_load_processor, config)
+        else:  # The queue to the ranks has a name in /dev/shm for as long as the model loads.
+            core.call(use_detached_tracker)
         device, compiled = "GPU" if plan.gpu else "CPU", plan.load_scope.compiled_points is not None
         report(f"Loading {'and compiling ' * compiled}the model ({plan.info.catalog.dtype}, {device})")
         llm = AsyncLLM.from_vllm_config(config, disable_log_stats=args["disable_log_stats"])

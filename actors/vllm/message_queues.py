@@ -8,7 +8,7 @@ _wait_until_ready = MessageQueue.wait_until_ready
 
 
 def unlink_queues_when_ready() -> None:
-    """vLLM leaves that to a clean exit or to Python's resource tracker, which Ray kills with the replica."""
+    """vLLM leaves that to a clean exit or to a resource tracker, which may be killed with the engine."""
     set_existing(MessageQueue, "wait_until_ready", _wait_and_unlink)
 
 

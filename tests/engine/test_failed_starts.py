@@ -1,6 +1,8 @@
 """An engine that cannot work does not start, and says why in its own words."""
 
 import asyncio
+import time
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,10 +21,19 @@ from vlmtap.errors import UsageError, VlmtapError
 pytestmark = pytest.mark.engine
 
 
+def queues():
+    return set(Path("/dev/shm").glob("psm_*"))
+
+
 def failed_start(model, kind=VlmtapError, **settings):
+    earlier = queues()
     with pytest.raises(kind) as caught, running_engine(model, **settings):
         pass
     assert not [child for child in psutil.Process().children(True) if child.name().startswith("VLLM::")]
+    new, deadline = queues() - earlier, time.monotonic() + 120
+    while left := new & queues():  # Another test's go too, once its engine has started.
+        assert time.monotonic() < deadline, left
+        time.sleep(0.1)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -34,7 +45,7 @@ def with_weights(folder, change):
     return folder
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_weight_is_missing(ranks, tmp_path):
     model = with_weights(tmp_path, lambda weights: weights.pop("model.norm.weight"))
     unchecked = {"download_dir": str(tmp_path)}  # It is then a rank that finds the fault.
