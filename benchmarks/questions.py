@@ -14,7 +14,7 @@ from benchmarks.speed import inputs
 from benchmarks.speed.process import Contender, in_turns
 from benchmarks.speed.report import spread
 from benchmarks.speed.workloads import NEW_TOKENS, WORKLOADS, Model, Workload
-from vlmtap.actors.vllm.launch import CPU_ALLOCATOR
+from vlmtap.actors.preloaded import CPU_ALLOCATOR
 
 _SHARES = Workload("", "layer.*.attention[generated]", "image+sum", new_tokens=NEW_TOKENS)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import PIL.Image
 import psutil
+import pyarrow.parquet as pq
 
 from tests.tiny import build, picture
 
@@ -37,21 +38,26 @@ def run(folder: Path, model: Path, images: int, tap: str) -> dict[str, float]:
     for n in range(images):
         PIL.Image.fromarray(picture(160, 120, n)).save(corpus / f"{n}.jpg")
     command = [sys.executable, "-m", "vlmtap", "extract", corpus, output, "--model", model, "--tap", tap]
+    command += ["--batch-size", "100"]  # By default, a small corpus would fill only a shard or two.
     driver = psutil.Popen(command, env=os.environ | {"RAY_ADDRESS": "local"})
     peaks: Counter[str] = Counter()
-    samples: list[tuple[int, float, float]] = []
+    arrivals: dict[int, tuple[float, float]] = {}
     while driver.poll() is None:
         sizes, cpu_seconds = usage(driver)
         peaks |= sizes
-        samples.append((len(list(output.glob("part-*.parquet"))), time.monotonic(), cpu_seconds))
+        stored = sum(pq.read_metadata(shard).num_rows for shard in output.glob("part-*.parquet"))
+        if 0 < stored < images:  # After the last shard, processes end, and take their CPU time with them.
+            arrivals.setdefault(stored, (time.monotonic(), cpu_seconds))
         time.sleep(2)
     if driver.returncode:
         sys.exit(f"the job on {images} images exited with {driver.returncode}")
     # Between the first shard and the last, so that the engine's start does not flatter the larger corpus.
-    shards = samples[-1][0]
-    steady = [sample for sample in samples if 0 < sample[0] < shards]
-    written, wall, cpu = (last - first for first, last in zip(steady[0], steady[-1], strict=True))
-    rows = images * written / shards
+    if len(arrivals) < 2:
+        sys.exit(f"the shards of {images} images all came at once; use more images")
+    rows = max(arrivals) - min(arrivals)
+    wall, cpu = (
+        end - start for start, end in zip(arrivals[min(arrivals)], arrivals[max(arrivals)], strict=True)
+    )
     figures = {"ms per row": 1000 * wall / rows, "CPU ms per row": 1000 * cpu / rows}
     return figures | {f"peak MiB, {role}": size for role, size in sorted(peaks.items())}
 
