@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import PIL.Image
@@ -32,6 +33,11 @@ def usage(driver: psutil.Process) -> tuple[Counter[str], float]:
     return sizes, cpu_seconds
 
 
+@cache
+def rows_in(shard: Path) -> int:
+    return pq.read_metadata(shard).num_rows
+
+
 def run(folder: Path, model: Path, images: int, tap: str) -> dict[str, float]:
     corpus, output = folder / f"corpus-{images}", folder / f"store-{images}"
     corpus.mkdir()
@@ -45,19 +51,18 @@ def run(folder: Path, model: Path, images: int, tap: str) -> dict[str, float]:
     while driver.poll() is None:
         sizes, cpu_seconds = usage(driver)
         peaks |= sizes
-        stored = sum(pq.read_metadata(shard).num_rows for shard in output.glob("part-*.parquet"))
+        stored = sum(map(rows_in, output.glob("part-*.parquet")))
         if 0 < stored < images:  # After the last shard, processes end, and take their CPU time with them.
             arrivals.setdefault(stored, (time.monotonic(), cpu_seconds))
         time.sleep(2)
     if driver.returncode:
         sys.exit(f"the job on {images} images exited with {driver.returncode}")
-    # Between the first shard and the last, so that the engine's start does not flatter the larger corpus.
     if len(arrivals) < 2:
         sys.exit(f"the shards of {images} images all came at once; use more images")
-    rows = max(arrivals) - min(arrivals)
-    wall, cpu = (
-        end - start for start, end in zip(arrivals[min(arrivals)], arrivals[max(arrivals)], strict=True)
-    )
+    # From the first shard on, so that the engine's start does not flatter the larger corpus.
+    first, last = min(arrivals), max(arrivals)
+    rows = last - first
+    wall, cpu = (end - start for start, end in zip(arrivals[first], arrivals[last], strict=True))
     figures = {"ms per row": 1000 * wall / rows, "CPU ms per row": 1000 * cpu / rows}
     return figures | {f"peak MiB, {role}": size for role, size in sorted(peaks.items())}
 
